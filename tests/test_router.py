@@ -65,6 +65,9 @@ def test_the_scores_are_those_of_decoding_token_by_token_under_the_trie(bases, m
     scores = trie.Trie(slugs, model.vocabulary).log_probabilities(model.scorer, prompts)
     np.testing.assert_allclose(scores, expected, atol=1e-4)
     np.testing.assert_allclose(np.exp(scores).sum(1), 1)
+    # The probe is fitted on states from a shorter pass than the one that it is then given.
+    tree, arguments = trie.Trie(slugs, model.vocabulary), (model.scorer, prompts, lambda: None)
+    np.testing.assert_allclose(tree.states(*arguments), tree.read(*arguments)[1], atol=1e-4)
 
 
 def test_a_router_learns_and_evaluate_compares_it_with_the_baselines(trained, router_home, tmp_path):
@@ -73,7 +76,8 @@ def test_a_router_learns_and_evaluate_compares_it_with_the_baselines(trained, ro
     ran = stage("evaluate", run="r", data=data)
     assert ran.result["metrics"]["hit_at_1"] == ran.result["metrics"]["hit_at_5"] == 40 / 41
     assert ran.result["metrics"]["model_hit_at_1"] > 0.7
-    assert list(ran.result["methods"]) == ["combined", "model", "tfidf", "bm25"]
+    assert ran.result["metrics"]["probe_hit_at_1"] > 0.7
+    assert list(ran.result["methods"]) == ["combined", "model", "probe", "tfidf", "bm25"]
     assert ran.result["confusions"] == [{"slug": "new", "routed_to": "valve", "count": 1}]
     assert "count as misses" in ran.stderr
     assert "The cheap baseline does as well" in summary(ran.result)

@@ -4,6 +4,7 @@ Shapes: B rows, T positions.
 """
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,6 +94,14 @@ class ExampleRows:
             tokens[row, :length] = split.tokens.read(start, length)
             scored[row, :length] = split.scored.read(start, length)
         return TokenRows(tokens[:, 1:], tokens[:, 0], scored[:, 1:], self._end)
+
+
+def examples_of(corpus: Corpus) -> Iterator[tuple[list[int], list[int]]]:
+    """Each training example whole and in order, as the tokens of its prompt and those from its first answer on."""
+    sizes, stream, start = corpus.sizes("train"), corpus.stream("train"), 0
+    for length, prompt in zip((sizes.lengths + 1).tolist(), (sizes.prompts + 1).tolist(), strict=True):
+        ids, start = stream.read(start, length).tolist(), start + length
+        yield ids[:prompt], ids[prompt:]
 
 
 class _Split:

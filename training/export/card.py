@@ -23,9 +23,7 @@ def model_card(name: str, run: RunFolder | None, folder: Path) -> str:
     if (folder / "hybrid").exists():
         contents.append("`hybrid/`: the whole model with its diffusion mode, which Staticfire's `generate` loads.")
     if (folder / "router.json").exists():
-        contents.append(
-            "`router.json` and `lexical.safetensors`: the slugs and the classifiers of Staticfire's `route`."
-        )
+        contents.append("`router.json`, with the classifiers' files: what Staticfire's `route` needs besides.")
     contents += [f"`{path.name}`: for llama.cpp." for path in sorted(folder.glob("*.gguf"))]
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),

@@ -52,8 +52,9 @@ def write_standard(found: Finished, destination: Path, workspace: Workspace) -> 
     )
     if found.routes:
         from training.routing.lexical import FILES
+        from training.routing.probe import PROBE_FILE
 
-        for name in FILES:
+        for name in [*FILES, *[PROBE_FILE] * (folder / PROBE_FILE).exists()]:
             shutil.copyfile(folder / name, destination / name)
 
 

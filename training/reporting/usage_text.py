@@ -8,7 +8,7 @@ from training.storage import Json
 Table = tuple[list[str], list[list[str]]]
 
 _OBJECTIVES = {"ar": "Autoregressive", "diffusion": "Diffusion (upper bound)", "unigram": "Unigram baseline"}
-_METHODS = {"combined": "Model and TF-IDF", "model": "Model alone", "tfidf": "TF-IDF", "bm25": "BM25"}
+_METHODS = {"combined": "The default", "model": "Model alone", "probe": "Its probe", "tfidf": "TF-IDF", "bm25": "BM25"}
 
 
 def generation_lines(result: Json) -> list[str]:

@@ -28,6 +28,15 @@ _MOST_WEIGHTS = 10_000_000
 _BM25_K1, _BM25_B = 1.5, 0.75
 
 
+def fit_softmax(features_QF: Any, targets_Q: NDArray[np.intp]) -> dict[str, NDArray[np.float64]]:
+    """The `weights`, (F, C), and `biases` of a logistic regression. Every slug must be among the targets."""
+    fitted = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000).fit(features_QF, targets_Q)
+    weights, biases = fitted.coef_, fitted.intercept_
+    if len(biases) == 1:  # of two slugs, it keeps the second's alone
+        weights, biases = np.pad(weights, [(1, 0), (0, 0)]), np.pad(biases, (1, 0))
+    return {"weights": weights.T, "biases": biases}
+
+
 @dataclass(frozen=True)
 class Lexical:
     slugs: list[str]
@@ -41,10 +50,7 @@ class Lexical:
         index, most = {slug: number for number, slug in enumerate(slugs)}, _MOST_WEIGHTS // len(slugs)
         targets_Q = np.array([index[label] for label in labels])
         tfidf = TfidfVectorizer(max_features=most, **_NGRAMS)
-        fitted = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000).fit(tfidf.fit_transform(queries), targets_Q)
-        weights, biases = fitted.coef_, fitted.intercept_
-        if len(slugs) == 2:  # it then keeps the second slug's alone
-            weights, biases = np.pad(weights, [(1, 0), (0, 0)]), np.pad(biases, (1, 0))
+        fitted = fit_softmax(tfidf.fit_transform(queries), targets_Q)
 
         # For BM25, all queries of a slug are one document. The added word keeps a vocabulary from being empty.
         counter = CountVectorizer(max_features=most, **_WORDS).fit([*queries, "_"])
@@ -54,7 +60,7 @@ class Lexical:
         damping = _BM25_K1 * (1 - _BM25_B + _BM25_B * lengths / max(lengths.mean(), 1))
         bm25 = np.log1p((len(slugs) - having + 0.5) / (having + 0.5)) * counts * (_BM25_K1 + 1) / (counts + damping)
 
-        arrays = {"idf": tfidf.idf_, "weights": weights.T, "biases": biases, "bm25": bm25.T}
+        arrays = {"idf": tfidf.idf_, **fitted, "bm25": bm25.T}
         ngrams, words = tfidf.get_feature_names_out().tolist(), counter.get_feature_names_out().tolist()
         return cls(slugs, ngrams, words, {k: np.ascontiguousarray(v, np.float32) for k, v in arrays.items()})
 

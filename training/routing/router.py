@@ -1,4 +1,4 @@
-"""A finished router: the model under its trie, and the lexical classifiers beside it."""
+"""A finished router: the model under its trie, its probe, and the lexical classifiers beside it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -16,8 +16,9 @@ from training.data.vocabulary import Vocabulary
 from training.errors import InputError
 from training.models.causal.model import CausalModel
 from training.models.causal.scorer import Scorer
-from training.routing.flags import TFIDF_WEIGHT, Method
+from training.routing.flags import PROBE_WEIGHT, TFIDF_WEIGHT, Method
 from training.routing.lexical import FILES, Lexical
+from training.routing.probe import Probe
 from training.routing.rows import plain_query
 from training.routing.trie import Trie
 from training.storage import Json
@@ -42,8 +43,10 @@ class Route:
 
 
 class Router:
-    def __init__(self, scorer: Scorer, vocabulary: Vocabulary, lexical: Lexical, context: int) -> None:
-        self.slugs, self._trie = lexical.slugs, Trie(lexical.slugs, vocabulary)
+    def __init__(
+        self, scorer: Scorer, vocabulary: Vocabulary, lexical: Lexical, context: int, probe: Probe | None = None
+    ) -> None:
+        self.slugs, self.probe, self._trie = lexical.slugs, probe, Trie(lexical.slugs, vocabulary)
         self._scorer, self._vocabulary, self._lexical = scorer, vocabulary, lexical
         self._context = min(context, _LONGEST_ROW)
 
@@ -54,7 +57,11 @@ class Router:
         if not (Path(folder) / FILES[0]).is_file():
             raise InputError(f"{folder} is not a router. A finished train_router run has one, named model.")
         model = CausalModel.load(folder, device, workspace)
-        return cls(model.scorer, model.vocabulary, Lexical.read(Path(folder)), model.context)
+        return cls(model.scorer, model.vocabulary, Lexical.read(Path(folder)), model.context, Probe.read(Path(folder)))
+
+    def fit_probe(self, prompts: list[list[int]], targets: Sequence[int], check: Callable[[], None]) -> None:
+        """To the model as it is now. A target is a place in `slugs`."""
+        self.probe = Probe.fit(self._trie.states(self._scorer, self._fitting(prompts), check), targets)
 
     def route(
         self,
@@ -72,8 +79,10 @@ class Router:
                 f"Routing needs queries that are not blank, a top k of 1 or more, and one of the methods "
                 f"{', '.join(get_args(Method))}."
             )
+        if method == "probe" and not self.probe:
+            raise InputError("This router was stored without a probe. Choose another --method, or train it again.")
         found = []
-        scores = self.scores(queries, tfidf_weight, check, with_model=method in ("combined", "model"))[method]
+        scores = self.scores(queries, tfidf_weight, check, with_model=method not in ("tfidf", "bm25"))[method]
         for query, odds in zip(queries, special.softmax(scores, axis=1), strict=True):
             best = [
                 {"slug": self.slugs[at], "score": float(odds[at])} for at in np.argsort(-odds, kind="stable")[:top_k]
@@ -92,11 +101,16 @@ class Router:
         scores = {"tfidf": self._lexical.tfidf(queries), "bm25": self._lexical.bm25(queries)}
         if not with_model:
             return scores
+        prompts = self._fitting([self._vocabulary.prompt([{"role": "user", "content": query}]) for query in queries])
+        model, states = self._trie.read(self._scorer, prompts, check)
+        scores = {"model": model} | ({"probe": self.probe.log_probabilities(states)} if self.probe else {}) | scores
+        weights = {"model": 1, "probe": PROBE_WEIGHT, "tfidf": tfidf_weight}
+        used = [name for name in weights if name in scores]
+        # A mean ranks as the sum does, and does not count twice what several routers are sure of.
+        return {"combined": np.average([scores[n] for n in used], axis=0, weights=[weights[n] for n in used])} | scores
+
+    def _fitting(self, prompts: list[list[int]]) -> list[list[int]]:
         room = self._context - self._trie.depth
-        prompts = [self._vocabulary.prompt([{"role": "user", "content": query}]) for query in queries]
         if long := sum(len(prompt) > room for prompt in prompts):
             warn(f"{long:,} queries have over {room:,} tokens. The model reads only so many of each.")
-        prompts = [prompt[:-1][: room - 1] + prompt[-1:] for prompt in prompts]
-        model = self._trie.log_probabilities(self._scorer, prompts, check)
-        # A mean ranks as the sum does, and does not count twice what both routers are sure of.
-        return {"combined": (model + tfidf_weight * scores["tfidf"]) / (1 + tfidf_weight), "model": model} | scores
+        return [prompt[:-1][: room - 1] + prompt[-1:] for prompt in prompts]

@@ -5,18 +5,21 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from training.data.token_rows import examples_of
 from training.data.windows import evenly_spaced
 from training.models.causal.task import CausalTask
 from training.routing.figures import routing_metrics
 from training.routing.lexical import FILES, Lexical
 from training.routing.router import Router
-from training.routing.rows import held_out_routes
+from training.routing.rows import as_answer, held_out_routes
 
 _SAMPLES = 5
+_PROBE_ROWS, _PROBE_ROWS_OF_A_SLUG = 10_000, 200
 
 
 class RouterTask(CausalTask):
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
+        self._router.fit_probe(*self._probe_rows, check)
         queries, slugs = self._held_out(len(self.rows.held_out(most_tokens)))
         figures = routing_metrics(self._router.scores(queries, check=check), self._router.slugs, slugs)
         return figures | super().evaluate(rows, most_tokens, check)
@@ -29,11 +32,24 @@ class RouterTask(CausalTask):
         super().describe_model(folder)
         for name in FILES:
             shutil.copyfile(self.corpus.folder / name, folder / name)
+        assert self._router.probe, "the last step is always evaluated"
+        self._router.probe.write(folder)
 
     def _held_out(self, most: int) -> tuple[list[str], list[str]]:
         queries, slugs = held_out_routes(self.corpus.folder)
         chosen = evenly_spaced(len(queries), most)
         return [queries[row] for row in chosen], [slugs[row] for row in chosen]
+
+    @functools.cached_property
+    def _probe_rows(self) -> tuple[list[list[int]], list[int]]:
+        """Training prompts of every slug, and the slugs' places."""
+        slugs, vocabulary = self._router.slugs, self.vocabulary
+        prompts: dict[tuple[int, ...], list[list[int]]] = {(*vocabulary.encode(as_answer(slug)),): [] for slug in slugs}
+        for prompt, answer in examples_of(self.corpus):
+            prompts[(*answer[:-1],)].append(prompt)
+        most = max(min(_PROBE_ROWS // len(slugs), _PROBE_ROWS_OF_A_SLUG), 2)
+        rows = [(own[at], place) for place, own in enumerate(prompts.values()) for at in evenly_spaced(len(own), most)]
+        return [prompt for prompt, _ in rows], [place for _, place in rows]
 
     @functools.cached_property
     def _router(self) -> Router:

@@ -3,16 +3,17 @@
 Every slug ends in the end token, so one that begins another is a branch like any other. No beam is needed:
 all forks are scored in one pass, and the slugs' probabilities are exact and sum to 1.
 
-Shapes: Q queries, C slugs, E edges that leave a fork.
+Shapes: Q queries, C slugs, F forks, E edges that leave a fork, S scored tokens, D width.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
+from torch import Tensor
 
 from training.data.token_rows import TokenRows
 from training.data.vocabulary import Vocabulary
@@ -22,6 +23,9 @@ from training.models.causal.scorer import Scorer
 from training.routing.rows import as_answer
 
 _ROWS_IN_A_PASS = 256
+
+_Path = tuple[tuple[int, ...], list[int]]
+"""Tokens down the trie, and the depths along them that are scored."""
 
 
 class Trie:
@@ -44,36 +48,59 @@ class Trie:
         self._takes_EC = sparse.csr_array((np.ones(len(steps)), tuple(steps.T)))
 
         # One row reaches a deepest fork, and scores those on its way that no earlier row has.
-        self._rows: list[tuple[tuple[int, ...], list[int]]] = []
+        self._rows: list[_Path] = []
         for fork in self._forks:
             if not self._rows or fork[: len(self._rows[-1][0])] != self._rows[-1][0]:
                 self._rows.append((fork, []))
             self._rows[-1] = (fork, [*self._rows[-1][1], len(fork)])
         self.depth = max(map(len, self._forks))
 
-    @torch.no_grad()
     def log_probabilities(
         self, scorer: Scorer, prompts: Sequence[Sequence[int]], check: Callable[[], None] = lambda: None
     ) -> NDArray[np.float64]:
         """(Q, C)."""
-        together, tokens = max(_ROWS_IN_A_PASS // len(self._rows), 1), torch.from_numpy(self._tokens)
-        starts_E, results = np.flatnonzero(np.diff(self._fork_E, prepend=-1)), []
-        for start in range(0, len(prompts), together):
-            rows_S, logits = [], []
-            for batch in scorer.batches(self._rows_for(prompts[start : start + together]), Share(_ROWS_IN_A_PASS)):
-                check()
-                rows_S.append(batch.rows_S)
-                logits.append(scorer.logits(scorer.on_device(batch), tokens.to(scorer.model.device)).float().cpu())
-            by_fork = torch.cat(logits)[torch.cat(rows_S).argsort(stable=True)].unflatten(0, (-1, len(self._forks)))
+        return self.read(scorer, prompts, check)[0]
+
+    def read(
+        self, scorer: Scorer, prompts: Sequence[Sequence[int]], check: Callable[[], None]
+    ) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
+        """The slugs' log-probabilities, and from the same pass the hidden state at the first fork."""
+        starts_E, results, states = np.flatnonzero(np.diff(self._fork_E, prepend=-1)), [], []
+        for by_fork, states_QD in self._passes(scorer, prompts, self._rows, check):
             logits_QE = by_fork.double().numpy()[:, self._fork_E, self._token_E]
             totals = np.logaddexp.reduceat(logits_QE, starts_E, axis=1)
             results.append((logits_QE - totals[:, self._fork_E]) @ self._takes_EC)
-        return np.concatenate(results)
+            states.append(states_QD)
+        return np.concatenate(results), torch.cat(states).numpy()
 
-    def _rows_for(self, prompts: Sequence[Sequence[int]]) -> TokenRows:
-        shape = len(prompts) * len(self._rows), max(map(len, prompts)) + self.depth + 1
+    def states(
+        self, scorer: Scorer, prompts: Sequence[Sequence[int]], check: Callable[[], None]
+    ) -> NDArray[np.float32]:
+        """Those states alone, which need no pass beyond the first fork."""
+        passes = self._passes(scorer, prompts, [(self._forks[0], [len(self._forks[0])])], check)
+        return torch.cat([states_QD for _, states_QD in passes]).numpy()
+
+    @torch.no_grad()
+    def _passes(
+        self, scorer: Scorer, prompts: Sequence[Sequence[int]], paths: list[_Path], check: Callable[[], None]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """For some queries at a time: the logits at each fork of these paths, and the state at the first."""
+        together, tokens = max(_ROWS_IN_A_PASS // len(paths), 1), torch.from_numpy(self._tokens)
+        for start in range(0, len(prompts), together):
+            some, rows_S, logits, states = prompts[start : start + together], [], [], []
+            for batch in scorer.batches(self._rows_for(some, paths), Share(_ROWS_IN_A_PASS)):
+                check()
+                rows_S.append(batch.rows_S)
+                hidden_SD = scorer.hidden(batch := scorer.on_device(batch))
+                logits.append(scorer.logits(batch, tokens.to(hidden_SD.device), hidden_SD).float().cpu())
+                states.append(hidden_SD.float().cpu())
+            order_QF = torch.cat(rows_S).argsort(stable=True).view(len(some), -1)
+            yield torch.cat(logits)[order_QF], torch.cat(states)[order_QF[:, 0]]
+
+    def _rows_for(self, prompts: Sequence[Sequence[int]], paths: list[_Path]) -> TokenRows:
+        shape = len(prompts) * len(paths), max(map(len, prompts)) + self.depth + 1
         ids_BT, scored_BT = np.zeros(shape, np.int64), np.zeros(shape, bool)
-        pairs = ((prompt, *row) for prompt in prompts for row in self._rows)
+        pairs = ((prompt, *path) for prompt in prompts for path in paths)
         for row, (prompt, path, depths) in enumerate(pairs):
             ids_BT[row, : len(prompt) + len(path)] = [*prompt, *path]
             scored_BT[row, [len(prompt) + depth for depth in depths]] = True

@@ -31,7 +31,7 @@ class Config(CombiningFlags, UseFlags):
     threshold: Share = 0.0
     """Abstain if the best slug's score, a probability, is below this."""
     method: Method = "combined"
-    """The model and TF-IDF together, or one router alone."""
+    """The model, its probe and TF-IDF together, or one router alone."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

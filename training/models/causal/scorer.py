@@ -52,14 +52,20 @@ class Scorer:
             losses_S = F.cross_entropy(self.logits(batch).float(), batch.targets_S, reduction="none")
             return losses_S.sum(), losses_S.detach()
         losses_S = torch.empty_like(batch.targets_S, dtype=torch.float32)
-        hidden_SD, head_VD = self._run(self.model.base_model, batch), self.model.get_output_embeddings().weight
+        hidden_SD, head_VD = self.hidden(batch), self.model.get_output_embeddings().weight
         return linear_cross_entropy(hidden_SD, head_VD, batch.targets_S, all_scored=True, losses_out=losses_S), losses_S
 
-    def logits(self, batch: CausalBatch, tokens: Tensor | slice = slice(None)) -> Tensor:
-        """Of these tokens, at the scored positions."""
+    def hidden(self, batch: CausalBatch) -> Tensor:
+        """The last layer's output at the scored positions."""
+        return self._run(self.model.base_model, batch)
+
+    def logits(self, batch: CausalBatch, tokens: Tensor | slice = slice(None), hidden: Tensor | None = None) -> Tensor:
+        """Of these tokens, at the scored positions. The batch's `hidden` saves a pass, where the head is plain."""
         if not self.fused:
             return self._run(self.model, batch)[:, tokens]
-        return F.linear(self._run(self.model.base_model, batch), self.model.get_output_embeddings().weight[tokens])
+        return F.linear(
+            self.hidden(batch) if hidden is None else hidden, self.model.get_output_embeddings().weight[tokens]
+        )
 
     @torch.no_grad()
     def nats(self, rows: TokenRows, micro_batch: int, check: Callable[[], None] = lambda: None) -> Nats:
