@@ -18,7 +18,7 @@ import modal
 import modal.config
 from modal.exception import FunctionTimeoutError, InputCancellation, NotFoundError
 
-from images import CHECK_IMAGE, CONDUCTOR_IMAGE, CPU_IMAGE, EXPORT_IMAGE, GPU_IMAGE, IN_A_CHECKOUT
+from images import CHECK_IMAGE, CONDUCTOR_IMAGE, CPU_IMAGE, EXPORT_IMAGE, GPU_IMAGE, GRPO_IMAGE, IN_A_CHECKOUT
 from training.cloud import prices
 from training.cloud.meter import STARTUP_SECONDS
 from training.cloud.prices import LEG_SECONDS
@@ -27,6 +27,7 @@ from training.cloud.volume_workspace import VolumeWorkspace
 from training.console import say
 from training.errors import InputError, RunError, StaticfireError, UnreachableError
 from training.flags import build_config, is_switch
+from training.jobs.chain import Chain
 from training.jobs.launch import credentials, launch_flags
 from training.jobs.launch_using import use_flags, use_seconds
 from training.jobs.using import ModelFlags
@@ -73,6 +74,16 @@ def train_sft_on_gpu(job: Json) -> Json:
 
 @app.function(gpu="L4", image=GPU_IMAGE, timeout=DAY, retries=5, **_beside(1), **EVERY_FUNCTION)
 def train_router_on_gpu(job: Json) -> Json:
+    return _in_container(job, "train")
+
+
+@app.function(gpu="A10", image=GPU_IMAGE, timeout=DAY, retries=5, **_beside(1), **EVERY_FUNCTION)
+def train_world_model_on_gpu(job: Json) -> Json:
+    return _in_container(job, "train")
+
+
+@app.function(gpu="A100", image=GRPO_IMAGE, timeout=DAY, retries=5, **_beside(1), **EVERY_FUNCTION)
+def train_strategist_on_gpu(job: Json) -> Json:
     return _in_container(job, "train")
 
 
@@ -135,6 +146,8 @@ ON_GPU = {
     "train_lm": train_lm_on_gpu,
     "train_sft": train_sft_on_gpu,
     "train_router": train_router_on_gpu,
+    "train_world_model": train_world_model_on_gpu,
+    "train_strategist": train_strategist_on_gpu,
     **dict.fromkeys(["generate", "evaluate", "route"], use_on_gpu),
 }
 ON_CPU = {"prepare_data": prepare_on_cpu, "export": export_on_cpu}
@@ -151,7 +164,24 @@ DECLARED_GPU = {name: function.info().gpus[0][0] for name, function in ON_GPU.it
 )
 def conduct(job: Json) -> Json:
     """Chain the halves here and not on the laptop: under --detach only the last call outlives that."""
+    answer = _conduct_stage(job)
+    if "chain" not in job or "result" not in answer:
+        return answer
+    chain = Chain(**job["chain"]).after(answer["result"])
+    return {"next_call": _spawn_next(chain, job).object_id} if chain.next_stage() else {"result": chain.result()}
+
+
+def _spawn_next(chain: Chain, job: Json) -> Any:
+    """Each stage of a chain has a conductor, which starts the next one's."""
+    stage, flags = chain.next_stage() or ("", {})
+    job = job | {"stage": stage, "flags": flags, "chain": chain.model_dump(), "launch": f"{job['launch']}+", "leg": 0}
+    return _spawn_once(conduct, job, "conduct")
+
+
+def _conduct_stage(job: Json) -> Json:
     deadline = time.time() + job["leg_seconds"]
+    if job["stage"] in ON_CPU:
+        return _spawn_once(ON_CPU[job["stage"]], job, "run").get()
     if job["leg"] == 0:
         answer = _spawn_once(prepare_on_cpu, job, "prepare").get()
         if "result" in answer:
@@ -185,7 +215,8 @@ def _spawn_once(function: Any, job: Json, step: str, **options: Any) -> Any:
     key = f"call/{job['launch']}/{job['leg']}/{step}"
     if call_id := SHARED.get(key):
         return modal.FunctionCall.from_id(call_id)
-    if environment := credentials(job["flags"]):
+    later = [flags for _, flags in job.get("chain", {}).get("waiting", [])] if function is conduct else []
+    if environment := {k: v for flags in [job["flags"], *later] for k, v in credentials(flags).items()}:
         options["secrets"] = [modal.Secret.from_dict(dict(environment))]
     call = (function.with_options(**options) if options else function).spawn(job)
     SHARED.put(key, call.object_id)
@@ -251,16 +282,14 @@ def _launch(name: str, values: Json) -> Json:
     if getattr(config, "nodes", 1) != NODES:
         raise InputError("Give --nodes on the command line, as a plain number: it is needed before --config is read.")
     data, runs = _Remote(VOLUMES["data"]), _Remote(VOLUMES["runs"])
-    checked: Any = use_flags if isinstance(config, ModelFlags) else launch_flags
-    flags = checked(config, DECLARED_GPU.get(name), data, runs, HOME)
-    job = {
-        "stage": name,
-        "flags": flags,
-        "launch": uuid.uuid4().hex,
-        "leg": 0,
-        "leg_seconds": min(float(os.environ.get("STATICFIRE_LEG_SECONDS", LEG_SECONDS)), LEG_SECONDS),
-    }
-    answer = _spawn_once(ON_CPU.get(name, conduct), job, "conduct").get()
+    leg_seconds = min(float(os.environ.get("STATICFIRE_LEG_SECONDS", LEG_SECONDS)), LEG_SECONDS)
+    job = {"stage": name, "launch": uuid.uuid4().hex, "leg": 0, "leg_seconds": leg_seconds}
+    if hasattr(stage, "launch_chain"):
+        answer = _spawn_next(stage.launch_chain(config, DECLARED_GPU, data, runs, HOME), job).get()
+    else:
+        checked: Any = use_flags if isinstance(config, ModelFlags) else launch_flags
+        job["flags"] = checked(config, DECLARED_GPU.get(name), data, runs, HOME)
+        answer = _spawn_once(ON_CPU.get(name, conduct), job, "conduct").get()
     while "next_call" in answer:
         answer = modal.FunctionCall.from_id(answer["next_call"]).get()
     remember_speed(answer["result"], Workspace())
@@ -325,6 +354,9 @@ train_diffusion = _entrypoint("train_diffusion")
 train_lm = _entrypoint("train_lm")
 train_sft = _entrypoint("train_sft")
 train_router = _entrypoint("train_router")
+train_world_model = _entrypoint("train_world_model")
+train_strategist = _entrypoint("train_strategist")
+train_scheduler = _entrypoint("train_scheduler")
 generate = _entrypoint("generate")
 evaluate = _entrypoint("evaluate")
 route = _entrypoint("route")

@@ -35,6 +35,7 @@ _WITH_LLAMA_CPP = modal.Image.micromamba(python_version=_PYTHON).micromamba_inst
 
 CONDUCTOR_IMAGE = _with_sources(_install(_BASE, *_EVERYWHERE))
 GPU_IMAGE = _with_sources(_WITH_TORCH)
+GRPO_IMAGE = _with_sources(_install(_WITH_TORCH, "datasets", "trl"))
 CPU_IMAGE = _with_sources(_install(_WITH_TORCH, "datasets"))
 EXPORT_IMAGE = _with_sources(_install(_WITH_LLAMA_CPP, *_EVERYWHERE, *_MODELS, "gguf"))
 

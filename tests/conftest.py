@@ -45,6 +45,25 @@ def pairs_file(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", pairs())
 
 
+@pytest.fixture(scope="session")
+def system(tmp_path_factory):
+    from tests.systems import write_system
+
+    return write_system(tmp_path_factory.mktemp("system"))
+
+
+@pytest.fixture(scope="session")
+def scheduler_base(tmp_path_factory):
+    """With room for a transition, and a head that can be sure of an answer although LoRA leaves it frozen."""
+    from tests.bases import byte_level_tokenizer, random_model
+
+    folder, model = tmp_path_factory.mktemp("scheduler"), random_model("llama", max_position_embeddings=256)
+    model.model.norm.weight.data *= 4
+    model.save_pretrained(folder)
+    byte_level_tokenizer("llama").save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture
 def hub(monkeypatch):
     """For child processes only: the Hub's client reads its address when it is imported."""

@@ -38,7 +38,7 @@ def test_pre_training_imports_no_cloud_or_data_set_library(text_file):
 
 
 def test_imports_point_one_way():
-    layers = [{"stages"}, {"jobs", "reporting"}, {"export"}, {"evaluation"}, {"routing"}]
+    layers = [{"stages"}, {"jobs", "reporting"}, {"export"}, {"evaluation"}, {"routing", "scheduling"}]
     layers += [{"cloud", "models"}, {"data", "engine"}]
     depth = {name: index for index, layer in enumerate(layers) for name in layer}
     for path in [*ROOT.glob("training/**/*.py"), *ROOT.glob("kernels/**/*.py")]:

@@ -1,14 +1,18 @@
 """The stages beside train_diffusion, through the real `modal` command and the stand-in."""
 
+import pickle
+
 import pytest
 
 from tests.bases import stage
 from tests.running import ROOT, arguments, training, wait_for
 from tests.standins.hub_server import Repo
+from tests.systems import write_system
 from tests.test_modal import cloud, failure_of, launch, result_of
 from tests.test_router import routes, write_sheet
 from training.cloud.meter import STARTUP_SECONDS
 from training.cloud.prices import Prices
+from training.engine.run_folder import RunFolder
 from training.storage import verify
 
 __all__ = ["cloud"]
@@ -75,3 +79,18 @@ def test_no_gpu_starts_for_what_cannot_work_and_an_export_is_fetched(cloud, text
     client = cloud.start("local_runner.py", *words, cwd=ROOT, program="python")
     assert client.wait() == 0
     assert {*verify(tmp_path / "fetched"), "manifest.json"} == files.keys()
+
+
+def test_the_scheduler_pipeline_outlives_its_laptop_under_one_cap(cloud, scheduler_base, tmp_path):
+    data = write_system(tmp_path / "data", 40, settings={"model": {"name": str(scheduler_base)}})
+    flags = {"data": data, "run": "r", "steps": 2, "max_usd": 1, "gguf": "Q8_0", "simulator": "world-model"}
+    client = launch(cloud, "train_scheduler", *arguments(strategist_flags="warm_rows=8 batch=2", **flags), detach=True)
+    wait_for(lambda: cloud.started("prepare_on_cpu"))
+    client.kill()
+    runs = cloud.volume("runs")
+    wait_for((runs / "r" / "export" / "model-Q8_0.gguf").exists, 300)
+    assert (gpu_of(cloud, "train_world_model_on_gpu"), gpu_of(cloud, "train_strategist_on_gpu")) == ("A10", "A100")
+    assert "world_unparsed" in RunFolder(runs / "r").result()["metrics"]
+    spent = RunFolder(runs / "r-world").result()["usd"]
+    jobs = [pickle.loads(request.pipelined_inputs[0].input.args)[0][0] for request in cloud.sent("FunctionMap")]
+    assert {job["flags"]["max_usd"] for job in jobs if job["stage"] == "train_strategist"} == {1 - spent}

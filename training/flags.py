@@ -86,7 +86,7 @@ def help_text(field: FieldInfo) -> str:
     text = " ".join((field.description or "").split())
     if get_origin(field.annotation) is Literal:
         text += f" One of: {', '.join(get_args(field.annotation))}."
-    if field.default is not None and not is_switch(field):
+    if field.default is not None and not field.is_required() and not is_switch(field):
         text += f" Default: {field.default}."
     return text
 
@@ -117,6 +117,8 @@ def _explain(kind: type[Flags], problem: Any) -> str:
     if not problem["loc"]:
         return message
     name = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        return f"{flag(name)} is needed. {kind.model_fields[name].description}"
     if problem["type"] == "extra_forbidden":
         return f"There is no setting {name!r}." + did_you_mean(name, list(kind.model_fields))
     return f"{flag(name)} {problem['input']!r}: {message.replace('Input should', 'it should', 1).rstrip('.')}."

@@ -7,6 +7,8 @@ on neither locks nor atomic renames, which Modal's volumes do not promise.
 import hashlib
 import json
 import os
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +71,16 @@ def seal(folder: Path) -> None:
         files[path.relative_to(folder).as_posix()] = {"bytes": path.stat().st_size, "sha256": file_sha256(path)}
     write_json(folder / MANIFEST, {"format_version": MANIFEST_VERSION, "files": files})
     _flush(folder.parent)
+
+
+def copy_folder(source: Path, target: Path, after_each_file: Callable[[], None] = lambda: None) -> None:
+    """Manifests go last, so that a copy that was cut short never looks sealed."""
+    for path in sorted(
+        filter(Path.is_file, source.rglob("*")), key=lambda path: (path.name == MANIFEST, -len(path.parts))
+    ):
+        (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+        after_each_file()
 
 
 def is_sealed(folder: Path) -> bool:

@@ -133,7 +133,7 @@ def _assumed_step_seconds(workload: Workload, gpu: Gpu, layout: Layout, size: in
         traffic = tokens * workload.saved_bytes_per_token[size] * _PASSES_OVER_ACTIVATIONS[case]
         link = gpu.gb_per_second * 1e9 * _LINK_SHARE_OF_BANDWIDTH[case]
         on_device = products + traffic / (gpu.gb_per_second * 1e9) + exchanged / link
-        return max(on_device, passes * _HOST_SECONDS_PER_PASS[case])
+        return max(on_device, passes * workload.serial_passes * _HOST_SECONDS_PER_PASS[case])
 
     return seconds(0), seconds(1)
 

@@ -12,11 +12,12 @@ from training.data.prepare import is_path
 from training.data.pretokenized import FILES, Pretokenized
 from training.data.sources import LocalFiles, PythonDocs, content_sha256, existing_path
 from training.data.tokenizer import find_tokenizer
+from training.data.transitions import FOLDER_FILES, SETTINGS_FILE
 from training.models.base import base_folder, model_files
 from training.storage import Json, is_sealed, json_sha256
 from training.workspace import Workspace
 
-MODEL_FLAGS = ("base", "architecture", "model")
+MODEL_FLAGS = ("base", "architecture", "model", "world_model")
 
 
 def upload_inputs(flags: Json, volume: RemoteVolume, mounted_at: PurePosixPath) -> Json:
@@ -47,6 +48,8 @@ def _files_of(root: Path, flag: str) -> list[Path]:
         return sorted(filter(Path.is_file, root.rglob("*")))
     if flag in MODEL_FLAGS:
         return model_files(root, weights=flag != "architecture")
+    if (root / SETTINGS_FILE).is_file():
+        return [root / name for name in FOLDER_FILES]
     if root.is_dir() and Pretokenized.find(root):
         return [root / name for name in FILES]
     return LocalFiles.find(str(root), quiet=True).files

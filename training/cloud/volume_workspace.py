@@ -1,6 +1,5 @@
 """The workspace inside a Modal container."""
 
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +10,7 @@ from typing import Protocol
 from training.cloud.lease import STALE_SECONDS, Lease, SharedDict
 from training.console import say
 from training.errors import InputError
+from training.storage import copy_folder
 from training.workspace import Workspace, in_use
 
 
@@ -47,10 +47,7 @@ class VolumeWorkspace(Workspace):
 
     def local_copy(self, folder: Path, after_each_file: Callable[[], None] = lambda: None) -> Path:
         # A commit may reload the volume, which fails while a file on it is open.
-        (copy := self._local / "copies" / folder.name).mkdir(parents=True, exist_ok=True)
-        for path in sorted(filter(Path.is_file, folder.iterdir())):
-            shutil.copyfile(path, copy / path.name)
-            after_each_file()
+        copy_folder(folder, copy := self._local / "copies" / folder.name, after_each_file)
         return copy
 
     @contextmanager

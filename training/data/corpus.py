@@ -58,8 +58,9 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        """Of the tokens: equal fingerprints train equal weights."""
+        """Of the tokens, and of whatever else training reads here: equal fingerprints train equal weights."""
         scored = [self.meta[part]["sha256"] for part in EXAMPLE_PARTS if self.examples]
+        scored += [self.meta["besides_sha256"]] if "besides_sha256" in self.meta else []
         return json_sha256([self.meta["train"]["sha256"], self.meta["val"]["sha256"], self.vocab_size, *scored])
 
     @property

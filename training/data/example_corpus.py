@@ -16,6 +16,7 @@ from training.data.spool import essence
 from training.data.tokenizer import load_tokenizer, train_tokenizer
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
+from training.storage import Json
 
 MOST_HELD_OUT_ROWS = 5000
 _TOKENIZER_SAMPLE_ROWS = 50_000
@@ -54,10 +55,17 @@ def tokenize_examples(
     else:
         writer = CorpusWriter(destination, load_tokenizer(tokenizer) if isinstance(tokenizer, Path) else tokenizer)
 
-    parts = {name: ShardWriter(destination, name, dtype) for name, dtype in EXAMPLE_PARTS.items()}
+    facts = write_examples(writer, training(), held_out())
+    kind.add_files(destination, None if rows is None else training, held_out)
+    writer.finish(0, {"examples": kind.kind} | facts)
+
+
+def write_examples(writer: CorpusWriter, training: Iterator[Example], held_out: Iterator[Example]) -> Json:
+    """Returns what corpus.json must say of them."""
+    parts = {name: ShardWriter(writer.folder, name, dtype) for name, dtype in EXAMPLE_PARTS.items()}
     digest, done = hashlib.sha256(), 0
     with progress("Tokenising", None) as show:
-        for split, shards, examples in (("train", writer.train, training()), ("val", writer.val, held_out())):
+        for split, shards, examples in (("train", writer.train, training), ("val", writer.val, held_out)):
             while batch := list(itertools.islice(examples, 500)):
                 encoded = [writer.vocabulary.conversation(example) for example in batch]
                 shards.write([id_ for ids, _ in encoded for id_ in ids])
@@ -66,9 +74,7 @@ def tokenize_examples(
                 digest.update(json.dumps(batch).encode())
                 show(done := done + len(batch), f"{done:,} rows")
             digest.update(b"\xff")
-    kind.add_files(destination, None if rows is None else training, held_out)
-    facts = {"examples": kind.kind, "text_sha256": digest.hexdigest(), "documents": done}
-    writer.finish(0, facts | {name: part.summary() for name, part in parts.items()})
+    return {"text_sha256": digest.hexdigest(), "documents": done} | {name: p.summary() for name, p in parts.items()}
 
 
 def prompt_key(example: Example) -> bytes:

@@ -6,10 +6,12 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar, Protocol
 
 from training.console import say, warn
 from training.data.corpus import CORPUS_VERSION, Corpus, is_corpus
 from training.data.example_corpus import tokenize_examples
+from training.data.example_sizes import ExampleSizes
 from training.data.examples import ExampleFormat, read_examples
 from training.data.flags import BUILTIN_SOURCE, DataFlags
 from training.data.pretokenized import Pretokenized
@@ -19,10 +21,24 @@ from training.data.tokenizing import tokenize_held_out_text, tokenize_text
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
 from training.flags import flag
-from training.storage import MANIFEST, DamagedError, json_sha256, verify
+from training.storage import DamagedError, copy_folder, json_sha256, verify
 from training.workspace import Workspace
 
 PREPARED_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{12}")
+
+
+class CorpusBuilder(Protocol):
+    """For examples whose source is more than rows of text."""
+
+    kind: ClassVar[str]
+
+    def key(self, flags: DataFlags, workspace: Workspace) -> tuple[str, object]:
+        """A label, and a value that changes whenever the corpus would."""
+
+    def sizes(self, flags: DataFlags) -> ExampleSizes:
+        """Check all of the data, and estimate these without a tokenizer."""
+
+    def build(self, flags: DataFlags, vocabulary: Vocabulary, workspace: Workspace, destination: Path) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -32,12 +48,13 @@ class Needs:
     vocabulary: Vocabulary | None = None
     """None leaves the tokenizer to the flags."""
     examples: ExampleFormat | None = None
-    """None means a stream of text."""
+    """None means a stream of text, unless there is a builder."""
+    builder: CorpusBuilder | None = None
 
     def require_met(self, corpus: Corpus, name: str) -> None:
         """Data that was prepared for another job may not serve."""
-        if corpus.examples != (self.examples and self.examples.kind):
-            wanted = self.examples.kind if self.examples else "text"
+        maker = self.examples or self.builder
+        if (corpus.examples or "text") != (wanted := maker.kind if maker else "text"):
             raise InputError(
                 f"{name} was prepared as {corpus.examples or 'text'}, and this job needs {wanted}. "
                 "Give the files themselves."
@@ -59,10 +76,17 @@ def prepare_corpus(
         given = _open_prepared(folder, flags)
 
         def copy(destination: Path, _: Path) -> None:
-            for path in sorted(folder.iterdir(), key=lambda path: path.name == MANIFEST):
-                shutil.copyfile(path, destination / path.name)
+            copy_folder(folder, destination)
 
         corpus = _cached(workspace, folder.resolve().name, given.fingerprint, copy)
+    elif (builder := needs.builder) and (vocabulary := needs.vocabulary):
+        label, content = builder.key(flags, workspace)
+        corpus = _cached(
+            workspace,
+            label,
+            [content, vocabulary.sha256()],
+            lambda to, _: builder.build(flags, vocabulary, workspace, to),
+        )
     elif folder and (tokens := Pretokenized.find(folder)):
         refuse_text_flags(flags, tokens.vocab_size)
         corpus = _cached(workspace, tokens.label, tokens.fingerprint(), lambda to, _: tokens.convert(to, seq_len))

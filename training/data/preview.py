@@ -88,6 +88,12 @@ def preview_data(
     if sample_in:
         (sample_in / "sample-000000000000").mkdir(parents=True)
         sample_in = sample_in / "sample-000000000000"
+    if needs.builder and sample_in and needs.vocabulary:
+        needs.builder.build(flags, needs.vocabulary, workspace, sample_in)
+        return dataclasses.replace(Preview.of(Corpus.open(sample_in)), note="Read and checked all of it.")
+    if needs.builder:
+        sizes = needs.builder.sizes(flags)
+        return Preview(default_vocab_size, int((sizes.lengths + 1).sum()), False, "", sizes=sizes)
     if folder and (tokens := Pretokenized.find(folder)):
         refuse_text_flags(flags, tokens.vocab_size)
         preview = _of_tokens(tokens, sample_in)

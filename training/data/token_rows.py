@@ -4,7 +4,7 @@ Shapes: B rows, T positions.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,16 @@ class TokenRows:
     scored_BT: NDArray[np.bool_]
     end_id: int | None = None
     """In examples, the token that closes an answer."""
+
+    @classmethod
+    def of(cls, examples: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "TokenRows":
+        """Of prompts with their answers, which are scored."""
+        ids_BT = np.zeros((len(examples), max(len(prompt) + len(answer) for prompt, answer in examples)), np.int64)
+        scored_BT = np.zeros(ids_BT.shape, bool)
+        for row, (prompt, answer) in enumerate(examples):
+            ids_BT[row, : len(prompt) + len(answer)] = [*prompt, *answer]
+            scored_BT[row, len(prompt) : len(prompt) + len(answer)] = True
+        return cls(ids_BT[:, 1:], ids_BT[:, 0], scored_BT[:, 1:])
 
     def __len__(self) -> int:
         return len(self.tokens_BT)

@@ -78,7 +78,7 @@ class Loop:
         row = {"step": step, "tokens": step * task.tokens_per_step, "lr": lr, **losses}
         self.recorder.log(row | {"tokens_per_second": round(speed, 1)})
         self._logged_step, self._logged_at = step, time.monotonic()
-        parts = [f"{name.removesuffix('_loss')} {losses[name]:.3f}" for name in task.loss_names if name in losses]
+        parts = [f"{name.removesuffix('_loss')} {losses[name]:.3f}" for name in task.loss_names[:2] if name in losses]
         left = duration((self.schedule.steps - step) * seconds_per_step)
         return "  ".join([f"{step}/{self.schedule.steps}", *parts, f"{speed:,.0f} tokens/s", f"{left} left"])
 
@@ -87,9 +87,8 @@ class Loop:
         metrics = self.trainer.evaluate(self.flags.eval_tokens, self._check)
         self.recorder.amend({"step": step, **metrics})
         if step < self.schedule.steps:
-            figures = (
-                f"{name} {value:.3f}" for name, value in metrics.items() if name.endswith(("per_byte", "hit_at_1"))
-            )
+            shown = ("per_byte", "hit_at_1", "parse_rate", "reward")
+            figures = (f"{name} {value:.3f}" for name, value in metrics.items() if name.endswith(shown))
             say(f"held out at step {step}: {'  '.join(figures)}")
         self._logged_at += time.monotonic() - started  # tokens/s leaves evaluation out
 

@@ -19,7 +19,7 @@ class Stop(Exception):
 
 
 class Supervisor(Protocol):
-    """What stands outside the loop: signals, limits and stores. Only the last three methods may write."""
+    """What stands outside the loop: signals, limits and stores. Only the last four methods may write."""
 
     def check(self, step: int) -> None:
         """Called often. Raises Stop to have the loop save and end."""
@@ -35,6 +35,9 @@ class Supervisor(Protocol):
 
     def saved(self, checkpoint: Path) -> None:
         """Makes a new checkpoint outlive this machine."""
+
+    def commit(self) -> None:
+        """The same for whatever else has been written."""
 
 
 @contextmanager

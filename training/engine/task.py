@@ -36,7 +36,8 @@ class Task(Protocol):
     def tokens_per_step(self) -> int: ...
 
     @property
-    def loss_names(self) -> tuple[str, ...]: ...
+    def loss_names(self) -> tuple[str, ...]:
+        """All are logged, and the first two are shown."""
 
     def hidden_matrices(self) -> Collection[str]:
         """The parameters that Muon may take."""

@@ -86,6 +86,10 @@ class Workload:
     """The mean length of a row, if rows are examples. Memory is planned for rows of `seq_len`."""
     packed: bool = False
     """Whether a short row costs only its own tokens."""
+    serial_passes: int = 1
+    """Forward passes that a micro-batch takes one after another. Writing takes one for each token."""
+    other_weight_bytes: int = 0
+    """Of a second model on the same device."""
 
     @property
     def tokens_per_step(self) -> int:
@@ -117,7 +121,7 @@ class Workload:
         cast = low * 2 * self.hidden_parameters
         if self.frozen_parameters and not layout.sharded:  # frozen matrices are kept in the low type alone
             weights, cast = weights - cast, 0
-        optimizer = self.optimizer_bytes // shards
+        weights, optimizer = weights + self.other_weight_bytes, self.optimizer_bytes // shards
         if layout.sharded:  # the embedding and two blocks are whole at a time, with their gradients
             weights += 8 * (head + 2 * self.hidden_parameters // self.layers)
         elif layout.processes > 1:  # DDP's buckets

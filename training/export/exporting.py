@@ -12,7 +12,7 @@ from training.errors import InputError, StaticfireError
 from training.export.card import model_card
 from training.export.gguf_file import require_convertible, write_gguf
 from training.hub import hub_call
-from training.models.base import find_base
+from training.models.base import find_base, read_about
 from training.models.finished import Finished
 from training.storage import MANIFEST, DamagedError, Json, is_sealed, json_sha256, seal, verify
 from training.workspace import Workspace
@@ -50,8 +50,17 @@ def export_model(found: Finished, run: RunFolder | None, types: list[str], out: 
         partial.rename(out)
         gc.collect()  # a model that is still alive keeps its files open
         workspace.commit()
-    files = {path.relative_to(out).as_posix(): path.stat().st_size for path in sorted(out.rglob("*")) if path.is_file()}
-    return {"folder": str(out), "files": files, "log_probability_difference": difference}
+    return {"folder": str(out), "files": file_sizes(out), "log_probability_difference": difference}
+
+
+def is_current(out: Path, found: Finished, types: list[str]) -> bool:
+    """Whether an export is of this very model, and has these types. `require_exportable` has verified it."""
+    complete = is_sealed(out) and all((out / f"model-{kind}.gguf").exists() for kind in types)
+    return complete and read_about(out).get("exported_from") == found.base.identity
+
+
+def file_sizes(out: Path) -> dict[str, int]:
+    return {path.relative_to(out).as_posix(): path.stat().st_size for path in sorted(out.rglob("*")) if path.is_file()}
 
 
 def publish(folder: Path, repo: str, public: bool = False) -> str:

@@ -28,12 +28,13 @@ def require_convertible(base: Base, types: list[str]) -> None:
         llama_cpp("llama-quantize")
 
 
-def llama_cpp(program: str) -> str:
+def llama_cpp(program: str, needed_by: str = "Q4_K_M") -> str:
     if not (path := shutil.which(program, path=os.environ.get("LLAMA_CPP_BIN")) or shutil.which(program)):
         raise InputError(
-            f"Q4_K_M needs llama.cpp's {program}, which is not on PATH. Install it with `conda install -c "
-            "conda-forge llama.cpp` or `brew install llama.cpp`, or name its folder in LLAMA_CPP_BIN. F16 and "
-            "Q8_0 need nothing, and Modal's image has it."
+            f"{needed_by} needs llama.cpp's {program}, which is not on PATH. Install it with `conda install -c "
+            "conda-forge llama.cpp` or `brew install llama.cpp`, or name its folder in LLAMA_CPP_BIN."
+            + " F16 and Q8_0 need nothing, and Modal's image has it."
+            * (needed_by in TYPES)
         )
     return path
 

@@ -13,6 +13,7 @@ from training.models.base import ABOUT_FILE, MODEL_VERSION
 from training.models.causal.loading import copy_tokenizer, load_model, write_tokenizer
 from training.models.finished import Finished
 from training.models.llama_family import config_of, shape_of, their_name
+from training.scheduling.brief import BRIEF_FILE
 from training.storage import Json, write_json
 from training.workspace import Workspace
 
@@ -47,9 +48,10 @@ def write_standard(found: Finished, destination: Path, workspace: Workspace) -> 
     write_json(path, generation)
 
     examples = found.about.get("examples") or ("conversations" if found.answers else None)
-    write_json(
-        destination / ABOUT_FILE, {"format_version": MODEL_VERSION, "examples": examples, "seq_len": found.seq_len}
-    )
+    about = {"examples": examples, "seq_len": found.seq_len, "exported_from": found.base.identity}
+    write_json(destination / ABOUT_FILE, {"format_version": MODEL_VERSION} | about)
+    if (folder / BRIEF_FILE).exists():
+        shutil.copyfile(folder / BRIEF_FILE, destination / BRIEF_FILE)
     if found.routes:
         from training.routing.lexical import FILES
         from training.routing.probe import PROBE_FILE

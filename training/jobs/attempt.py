@@ -66,6 +66,9 @@ class AttemptSupervisor:
         if self.mirror:
             self.mirror.offer(checkpoint)
 
+    def commit(self) -> None:
+        self.meter.renew()
+
     def finish_upload(self) -> str | None:
         """Wait for the Hub until another signal arrives or the money ends. Returns what went wrong."""
         signals = len(self.signals)

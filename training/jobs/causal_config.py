@@ -74,9 +74,11 @@ class CausalConfig(TrainingConfig):
         return causal_workload(self.found_start, *sizes, self, self.lora(), self.row_tokens)
 
     def build_task(self, corpus: "Corpus") -> "CausalTask":
+        return self.task_type()(*self.task_arguments(corpus))
+
+    def task_arguments(self, corpus: "Corpus") -> "tuple[Base, Corpus, int, int, int, Lora | None, int]":
         work = self.workload()
-        sizes = work.seq_len, work.batch, work.tokens_per_step
-        return self.task_type()(self.found_start, corpus, *sizes, self.lora(), self.seed)
+        return self.found_start, corpus, work.seq_len, work.batch, work.tokens_per_step, self.lora(), self.seed
 
     def task_type(self) -> "type[CausalTask]":
         from training.models.causal.task import CausalTask

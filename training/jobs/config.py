@@ -2,8 +2,9 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from pydantic import PrivateAttr, field_validator, model_validator
 
@@ -35,10 +36,20 @@ class BaseFlags(Flags):
     """The model to start from: OWNER/NAME[@REV] on the Hub, a folder, or a finished run."""
 
 
+class WarmStart(NamedTuple):
+    """Training that comes before a run's first step, with an optimiser and a schedule of its own."""
+
+    build_task: "Callable[[], Task]"
+    steps: int
+    lr: float
+
+
 class TrainingConfig(DataFlags, BaseFlags, RecipeFlags, RunFlags):
     """The methods after `defaults` are for a config whose defaults have been filled in."""
 
     stage: ClassVar[str]
+    traceable: ClassVar[bool] = True
+    """Whether its step can run on shapes alone, which lets the dry run count instead of estimate."""
 
     # What the flags point at. The CPU half finds them, and config.json keeps them.
     _start: Base | None = PrivateAttr(None)
@@ -70,6 +81,13 @@ class TrainingConfig(DataFlags, BaseFlags, RecipeFlags, RunFlags):
     @abstractmethod
     def load_model(self, folder: Path) -> object: ...
 
+    def warm_start(self, corpus: "Corpus") -> WarmStart | None:
+        return None
+
+    def continue_task(self, corpus: "Corpus", weights: Path | None) -> "Task":
+        """The task, from the weights that its warm start ended with."""
+        return self.build_task(corpus)
+
     def require_consistent(self) -> None:
         """Refuse flags that do not suit the base or the data. This needs no torch."""
 
@@ -85,6 +103,9 @@ class TrainingConfig(DataFlags, BaseFlags, RecipeFlags, RunFlags):
         return (self.base, True) if self.base else None
 
     def start_by_default(self) -> tuple[str, bool] | None:
+        return None
+
+    def start_named_by_data(self) -> str | None:
         return None
 
     def default_epochs(self) -> float | None:

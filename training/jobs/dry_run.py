@@ -12,6 +12,7 @@ from training.console import hushed, say, warn
 from training.data.corpus import Corpus
 from training.data.preview import READ_SECONDS, Preview, preview_data
 from training.engine.run_folder import RunFolder
+from training.engine.workload import Workload
 from training.errors import InputError, RunError
 from training.flags import build_config, flag
 from training.jobs.attempt import attempt_run
@@ -60,11 +61,7 @@ def dry_run(asked: TrainingConfig, workspace: Workspace) -> Json:
         with hushed():
             estimate_job(asked, config, config.workload(), data, progress, workspace).chosen()
 
-        from training.engine.tracing import traced_workload
-
-        say("Building the full-size model on fake tensors.")
-        hollow = config.having(config.start and dataclasses.replace(config.start, pretrained=False))
-        workload = traced_workload(lambda: hollow.build_task(corpus), config.workload())
+        workload = _traced(config, corpus) if config.traceable else config.workload()
         estimate = estimate_job(asked, config, workload, data, progress, workspace)
         plan = estimate.chosen()
         shrunk = _rehearse(config, corpus, workspace, Workspace(Path(folder) / "rehearsal"))
@@ -91,6 +88,14 @@ def dry_run(asked: TrainingConfig, workspace: Workspace) -> Json:
         "unproven": _unproven(config, data, shrunk),
         "warnings": warnings,
     }
+
+
+def _traced(config: TrainingConfig, corpus: Corpus) -> Workload:
+    from training.engine.tracing import traced_workload
+
+    say("Building the full-size model on fake tensors.")
+    hollow = config.having(config.start and dataclasses.replace(config.start, pretrained=False))
+    return traced_workload(lambda: hollow.build_task(corpus), config.workload())
 
 
 def _progress(asked: TrainingConfig, name: str | None, workspace: Workspace) -> Progress | None:
@@ -141,7 +146,7 @@ def _rehearse(config: TrainingConfig, corpus: Corpus, home: Workspace, workspace
     # Guessing evenly costs log(vocabulary) a token, and an untrained model is close to that.
     # The diffusion bound of an answer also pays for the end tokens that fill its row.
     ending = "ar_val_loss" if corpus.examples else "_val_loss"
-    worst = max(value for name, value in result["metrics"].items() if name.endswith(ending))
+    worst = max((value for name, value in result["metrics"].items() if name.endswith(ending)), default=0)
     if worst > 2 * math.log(corpus.vocab_size):
         raise InputError(
             f"The loss diverges: after {_STEPS} steps it is {worst:,.1f}, where guessing gives "
@@ -154,7 +159,7 @@ def _rehearse(config: TrainingConfig, corpus: Corpus, home: Workspace, workspace
 def _unproven(config: TrainingConfig, data: Preview, shrunk: list[str]) -> list[str]:
     unproven = ["the GPU's kernels, precision, speed and memory", "that the loss stays stable over the whole run"]
     if shrunk:
-        unproven.append("the full-size model's arithmetic, which ran on shapes alone")
+        unproven.append(f"the full-size model's arithmetic{', which ran on shapes alone' * config.traceable}")
     if not data.all_checked:
         unproven.append("the data beyond what was read")
     unproven += [f"uploads to {repo}" for repo in (config.hf_repo, config.publish) if repo]

@@ -52,6 +52,10 @@ def launch_flags(
             config = config.model_copy(
                 update={"gpu": config.gpu or default_gpu, "max_usd": config.max_usd or DEFAULT_MAX_USD}
             )
+            if not (progress or config.start_asked_for()) and (named := config.start_named_by_data()):
+                flags["base"] = named  # it may need an upload, or the Hub's token
+            if "world_model" in flags:
+                is_remote_run(flags["world_model"], runs)
             if config.start_asked_for() or not progress:
                 config = _with_start(config, runs, Path(scratch))
             started = resumed(config, progress.record) if progress else config

@@ -32,6 +32,10 @@ def use_flags(
         require_weights(find_base(str(config.model), Workspace()))
     if "out" in flags:
         raise InputError("On Modal an export goes into its run's folder. Give --run, and drop --out.")
+    if "live_seconds" in flags:
+        raise InputError(
+            "A live trial measures the scheduler of your own machine. Fetch the run, and evaluate it there."
+        )
     if "publish" in flags:
         require_writable(flags["publish"], "--publish", create=False, public=flags.get("public", False))
     if isinstance(config, UseFlags):

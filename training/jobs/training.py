@@ -27,6 +27,7 @@ from training.engine.workload import Layout, leanest
 from training.errors import InputError
 from training.jobs.orders import Orders
 from training.jobs.targets import timed_steps
+from training.jobs.warm_start import warm_weights
 from training.models.base import Base
 from training.storage import json_sha256, verify
 
@@ -54,9 +55,11 @@ def train(
         team.follow(lambda: run.write_record(record))
 
     def new_trainer() -> Trainer:
-        return Trainer(config.build_task(corpus), config, hardware, layout, team)
+        return Trainer(config.continue_task(corpus, weights), config, hardware, layout, team)
 
     write_record(layout)
+    warm = config.warm_start(corpus)
+    weights = warm_weights(warm, orders, supervisor, hardware, layout) if warm else None
     cache = orders.cache / "compiled" / json_sha256([record.execution, record.versions, repr(config.workload())])[:24]
     if layout.compiled and (content := team.follow(lambda: cache.read_bytes() if cache.exists() else None)):
         load_compile_cache(content)

@@ -202,19 +202,24 @@ def stage_base(base: Base, workspace: Workspace, found_in: Workspace | None = No
 
     def build(destination: Path, _: Path) -> None:
         say(f"Fetching {base.source}.")
-        folder = with_weights(base).folder
-        if base.pretrained and (folder / ADAPTER_CONFIG).is_file():
-            from training.models.causal.loading import write_merged
-
-            write_merged(folder, found_in or workspace, destination)
-        else:
-            for file in model_files(folder, base.pretrained):
-                shutil.copyfile(file, destination / ("config.json" if file == folder else file.name))
+        copy_base(base, found_in or workspace, destination)
         seal(destination)
 
     key = json_sha256([base.identity, base.pretrained])[:12]
     folder, _ = cached_folder(workspace, f"base-{base.label}", key, build)
     return dataclasses.replace(base, folder=folder)
+
+
+def copy_base(base: Base, workspace: Workspace, destination: Path) -> None:
+    """As a model that loads by itself: an adapter comes merged."""
+    folder = with_weights(base).folder
+    if base.pretrained and (folder / ADAPTER_CONFIG).is_file():
+        from training.models.causal.loading import write_merged
+
+        write_merged(folder, workspace, destination)
+    else:
+        for file in model_files(folder, base.pretrained):
+            shutil.copyfile(file, destination / ("config.json" if file == folder else file.name))
 
 
 def model_files(path: Path, weights: bool = True) -> list[Path]:

@@ -17,11 +17,11 @@ class LoraFlags(Flags):
     """LoRA (part of the recipe)."""
 
     lora_rank: Annotated[Count, Field(le=1024)] | None = None
-    """Freeze the base, and train an adapter of this rank. train_sft takes 16 unless told, and train_router 32."""
+    """Freeze the base, and train an adapter of this rank. The LoRA stages take 16 unless told, and train_router 32."""
     lora_alpha: Positive | None = None
     """The adapter's output is scaled by alpha / rank. Without it: twice the rank."""
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of the adapter's inputs that training drops. train_router takes 0.1 unless told."""
+    """The share of the adapter's inputs that is dropped. train_router takes 0.1, and train_world_model 0.05."""
     lora_targets: Text | None = None
     """The layers to adapt, by name, such as q_proj,v_proj. Without it: every linear layer of the blocks."""
 

@@ -4,11 +4,14 @@ import signal
 import textwrap
 
 from training.console import duration, printable
+from training.flags import flag
 from training.reporting.estimate_text import estimate_lines
+from training.reporting.scheduling_text import trained_lines
 from training.reporting.usage_text import LINES, verdict
 from training.storage import Json
 
 SAMPLE_TITLES = {"ar": "Autoregressive sample", "diffusion": "Diffusion sample", "routes": "Held-out queries"}
+SAMPLE_TITLES["transitions"] = "Held-out states"
 
 
 def exit_status(result: Json) -> int:
@@ -18,6 +21,8 @@ def exit_status(result: Json) -> int:
 
 
 def summary(result: Json) -> str:
+    if "stages" in result:
+        return _chain_summary(result)
     if "stage" in result:
         return printable("\n".join(LINES[result["stage"]](result)))
     if "plans" in result:
@@ -51,7 +56,24 @@ def summary(result: Json) -> str:
     return printable("\n".join(lines))
 
 
+def _chain_summary(result: Json) -> str:
+    parts = [f"== {stage}\n{summary(each | {'message': ''})}" for stage, each in result["stages"].items()]
+    if plans := [
+        next(p for p in each["plans"] if p["gpu"] == each["gpu"])
+        for each in result["stages"].values()
+        if "plans" in each
+    ]:
+        low, high = (sum(plan["usd"][end] for plan in plans) for end in (0, 1))
+        parts.append(f"Together, on {' and '.join(plan['gpu'] for plan in plans)}: {low:.2f} to {high:.2f} USD.")
+    elif result["status"] != "finished":
+        limit = f", with a higher {flag(result['reason'])}," * (result["status"] == "paused")
+        parts.append(f"The pipeline is {result['status']}. The same command{limit} continues it.")
+    return "\n\n".join(parts)
+
+
 def _held_out(metrics: Json) -> list[str]:
+    if metrics.keys() & {"parse_rate", "val_reward"}:
+        return trained_lines(metrics)
     if "hit_at_1" in metrics:
         others = {"model": "the model alone", "tfidf": "TF-IDF", "bm25": "BM25"}
         figures = ", ".join(f"{title} {metrics[f'{name}_hit_at_1']:.1%}" for name, title in others.items())

@@ -77,6 +77,11 @@ def charts(runs: Sequence[History]) -> list[str]:
     return [
         chart("Training loss (nats a token)", "tokens", both("loss"), marks),
         chart("Held-out bits per byte", "tokens", both("bits_per_byte"), marks),
+        *(
+            chart("Reward", "tokens", lines, marks)
+            for lines in [one("reward")]
+            if any(run.latest("reward") for run in runs)
+        ),
         chart("Learning rate", "tokens", one("lr"), marks, from_zero=True),
         chart("Speed (tokens a second)", "tokens", one("tokens_per_second"), marks, from_zero=True),
         chart("Spend (USD)", "tokens", spend, marks, from_zero=True),

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+Table = tuple[list[str], list[list[str]]]
+"""A header and rows."""
+
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]

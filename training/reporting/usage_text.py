@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from training.reporting.tables import table
+from training.reporting import scheduling_text
+from training.reporting.tables import Table, table
 from training.storage import Json
-
-Table = tuple[list[str], list[list[str]]]
 
 _OBJECTIVES = {"ar": "Autoregressive", "diffusion": "Diffusion (upper bound)", "unigram": "Unigram baseline"}
 _METHODS = {"combined": "The default", "model": "Model alone", "probe": "Its probe", "tfidf": "TF-IDF", "bm25": "BM25"}
@@ -36,7 +35,8 @@ def export_lines(result: Json) -> list[str]:
         if name.endswith((".gguf", ".safetensors"))
     ]
     published = [f"Published to {result['published']}."] if "published" in result else []
-    return [f"Wrote {result['folder']}, and checked it by loading it:", *large, *published]
+    done = "{} is up to date:" if result.get("kept") else "Wrote {}, and checked it by loading it:"
+    return [done.format(result["folder"]), *large, *published]
 
 
 def evaluation_lines(result: Json) -> list[str]:
@@ -49,7 +49,10 @@ def evaluation_lines(result: Json) -> list[str]:
 def evaluation_tables(result: Json) -> list[Table]:
     if "methods" in result:
         return _router_tables(result)
-    metrics = result["metrics"]
+    if "policies" in result:
+        return scheduling_text.policy_tables(result)
+    if "parse_rate" in (metrics := result["metrics"]):
+        return [scheduling_text.world_table(metrics)]
     figures = [("bits_per_byte", 3), ("perplexity", 2), ("loss", 3)]
     rows = [
         [title, *(_with_error(metrics, f"{name}_{figure}", digits) for figure, digits in figures)]
@@ -64,6 +67,10 @@ def evaluation_tables(result: Json) -> list[Table]:
 def evaluation_notes(result: Json) -> list[str]:
     if "methods" in result:
         return [f"{result['rows']:,} queries, with 95% intervals.", verdict(result["metrics"], result["methods"])]
+    if "policies" in result:
+        return scheduling_text.policy_notes(result)
+    if "parse_rate" in result["metrics"]:
+        return [scheduling_text.world_note(result["metrics"])]
     notes = [
         f"{result['tokens']:,} tokens in {result['rows']:,} row(s), with standard errors over rows. The unigram "
         f"baseline is fitted on {result['unigram_fitted_on']}."
@@ -113,4 +120,7 @@ LINES: dict[str, Callable[[Json], list[str]]] = {
     "evaluate": evaluation_lines,
     "route": route_lines,
     "export": export_lines,
+    "advise": scheduling_text.advice_lines,
+    "record_transitions": scheduling_text.transitions_lines,
+    "prepare_transitions": scheduling_text.transitions_lines,
 }

@@ -7,18 +7,23 @@ and `train`.
 from types import ModuleType
 
 from training.stages import (
+    advise,
     evaluate,
     export,
     generate,
     prepare_data,
+    prepare_transitions,
+    record_transitions,
     route,
     train_diffusion,
     train_lm,
     train_router,
+    train_scheduler,
     train_sft,
+    train_strategist,
+    train_world_model,
 )
 
-STAGES: dict[str, ModuleType] = {
-    stage.__name__.rpartition(".")[2]: stage
-    for stage in (prepare_data, train_diffusion, train_lm, train_sft, train_router, generate, evaluate, route, export)
-}
+_LANGUAGE = (prepare_data, train_diffusion, train_lm, train_sft, train_router, generate, evaluate, route, export)
+_SCHEDULER = (record_transitions, prepare_transitions, train_world_model, train_strategist, train_scheduler, advise)
+STAGES: dict[str, ModuleType] = {stage.__name__.rpartition(".")[2]: stage for stage in (*_LANGUAGE, *_SCHEDULER)}

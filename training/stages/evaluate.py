@@ -1,15 +1,17 @@
 """Measure a finished model on its held-out split, or on other data."""
 
 import gc
-from typing import TYPE_CHECKING, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from training.data.flags import DataFlags, Encoding
 from training.errors import InputError
-from training.flags import Count, Text, build_config, flag
+from training.flags import Count, Positive, Text, build_config, flag
 from training.jobs.using import UseFlags
 from training.routing.flags import CombiningFlags
+from training.scheduling.brief import STRATEGIST_KIND, WORLD_KIND
 from training.storage import Json
 from training.workspace import Workspace
 
@@ -44,6 +46,12 @@ class Config(CombiningFlags, UseFlags):
     """Read rows as prompts and responses, and score the responses. Without it: as the model was trained."""
     eval_tokens: Count = 262_144
     """The most tokens to score for each objective. A router is given every query."""
+    eval_rows: Count = 1000
+    """For a strategist or a world model, the most rows of the test split to answer."""
+    live_seconds: Positive | None = None
+    """For a strategist, also run a trial of this length on the recorder's workload, on this machine."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides that trial's workloads, and the random actions that a strategist is compared with."""
     micro_batch: Count | None = None
     """Rows in one forward pass. Without it: about 4,096 tokens."""
 
@@ -69,6 +77,8 @@ class Config(CombiningFlags, UseFlags):
 def prepare(config: Config, workspace: Workspace) -> Json:
     """The CPU half. Returns flags under which `run` finds the data prepared, and reaches no network for it."""
     found = config.finished(workspace)
+    if found.about.get("examples") in (WORLD_KIND, STRATEGIST_KIND):
+        return config.flags_for(found) | ({"data": _transitions(config, workspace).name} if config.data else {})
     corpus = _held_out(config, found, workspace)
     flags = {name: value for name, value in config.flags_for(found).items() if name not in _READING}
     return flags | {"data": corpus.name, "response_only": bool(corpus.examples)} if config.data else flags
@@ -86,6 +96,14 @@ def run(config: Config, workspace: Workspace) -> Json:
 
 def _measure(config: Config, workspace: Workspace) -> Json:
     found = config.finished(workspace)
+    if config.live_seconds:
+        from training.scheduling.episodes import require_measurable
+        from training.scheduling.policy import brief_of
+
+        brief_of(found)
+        require_measurable()
+    if found.about.get("examples") in (WORLD_KIND, STRATEGIST_KIND):
+        return _measure_scheduling(config, found, workspace)
     corpus, hardware = _held_out(config, found, workspace), config.hardware()
     with hardware.autocast():
         if found.routes:
@@ -100,11 +118,39 @@ def _measure(config: Config, workspace: Workspace) -> Json:
     return {"data": corpus.name if config.data else "held-out"} | figures
 
 
+def _measure_scheduling(config: Config, found: "Finished", workspace: Workspace) -> Json:
+    from training.data.transitions import TransitionSet
+    from training.evaluation.scheduling import strategist_figures, world_figures
+
+    folder, hardware = _transitions(config, workspace), config.hardware()
+    arguments = found, TransitionSet.read(folder), config.eval_rows, hardware.device, workspace
+    with hardware.autocast():
+        if found.about["examples"] == WORLD_KIND:
+            figures = world_figures(*arguments)
+        else:
+            figures = strategist_figures(*arguments, config.live_seconds, config.seed)
+    return {"data": folder.name if config.data else "held-out"} | figures
+
+
+def _transitions(config: Config, workspace: Workspace) -> Path:
+    from training.scheduling.preparing import stored_transitions
+
+    if unusable := [flag(name) for name in _READING if name in config.given() and name != "encoding"]:
+        raise InputError(f"{unusable[0]} does not apply to transitions. Drop it; --eval-rows bounds the work.")
+    if config.data:
+        return stored_transitions(config.data, config.encoding, workspace)
+    return _own_data(config, workspace).folder
+
+
 def _held_out(config: Config, found: "Finished", workspace: Workspace) -> "Corpus":
     from training.data.prepare import prepare_held_out
 
     if config.data:
         return prepare_held_out(config.data_flags(), workspace, _needs(config, found))
+    return _own_data(config, workspace)
+
+
+def _own_data(config: Config, workspace: Workspace) -> "Corpus":
     if not (corpus := _training_data(config, workspace)):
         raise InputError(
             f"The prepared data of run {config.run} is gone. Repeat its training command, which prepares it "

@@ -24,6 +24,8 @@ class Config(ModelFlags):
     """Upload all of it, with its card, to this Hub repo, OWNER/NAME."""
     public: bool = False
     """Let that repo be public. Without it, a new repo is private and a public one is refused."""
+    keep_current: bool = False
+    """Write nothing if the folder holds an export of this very model, with these GGUF types."""
     dry_run: bool = False
     """Check the model, the folder, llama.cpp and the write access, and write nothing."""
 
@@ -46,7 +48,14 @@ class Config(ModelFlags):
 
 def run(config: Config, workspace: Workspace) -> Json:
     from training.cloud.hub_store import require_writable
-    from training.export.exporting import EXPORT_FOLDER, export_model, publish, require_exportable
+    from training.export.exporting import (
+        EXPORT_FOLDER,
+        export_model,
+        file_sizes,
+        is_current,
+        publish,
+        require_exportable,
+    )
 
     found, run = config.finished(workspace), config.run_folder(workspace)
     out = run.path / EXPORT_FOLDER if run and not config.out else Path(str(config.out)).expanduser()
@@ -57,5 +66,8 @@ def run(config: Config, workspace: Workspace) -> Json:
     result: Json = {"status": "finished", "stage": "export", "run": config.run, "folder": str(out)}
     if config.dry_run:
         return result | {"dry_run": True}
-    result |= export_model(found, run, types, out, workspace)
+    if config.keep_current and is_current(out, found, types):
+        result |= {"files": file_sizes(out), "kept": True}
+    else:
+        result |= export_model(found, run, types, out, workspace)
     return result | ({"published": publish(out, config.publish, config.public)} if config.publish else {})

@@ -28,7 +28,7 @@ from training.storage import write_json
 
 
 class CausalTask:
-    loss_names = ("ar_loss",)
+    loss_names: tuple[str, ...] = ("ar_loss",)
 
     def __init__(
         self, base: Base, corpus: Corpus, seq_len: int, batch: int, tokens_per_step: int, lora: Lora | None, seed: int

@@ -1,0 +1,98 @@
+"""Ask a strategist for a task's action, from its run or from its GGUF file. It changes no process."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Self
+
+from pydantic import Field, model_validator
+
+from training.data.transitions import FEATURES, Numbers
+from training.engine.flags import Device, RunName
+from training.errors import InputError
+from training.export.gguf_file import TYPES
+from training.flags import Count, Flags, Text
+from training.jobs.using import ModelFlags
+from training.scheduling.brief import BRIEF_FILE, Brief
+from training.storage import Json
+from training.workspace import Workspace
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+_MAX_NEW_TOKENS = 16  # for a GGUF file that has left its export
+
+
+class Config(Flags):
+    """Advice."""
+
+    run: RunName | None = None
+    """A finished train_strategist run."""
+    model: Text | None = None
+    """Instead, a strategist's folder."""
+    gguf: Text | None = None
+    """Answer through llama-server: a GGUF file, or the type of one in the export of --run or --model."""
+    server: Annotated[str, Field(pattern="^https?://")] | None = None
+    """Instead, the URL of a llama-server that has the strategist loaded."""
+    state: Text | None = None
+    """The state, as "cpu=0 prio=120 ...", as JSON, or as ten numbers. The counters are logs, as in the data."""
+    states: Text | None = None
+    """Instead, a JSON Lines file whose rows have a `state`."""
+    pid: Annotated[Count, Field(lt=2**31)] | None = None
+    """Instead, watch this process for one window."""
+    device: Device = "auto"
+    """auto, cpu, mps, cuda or cuda:N, when no server answers."""
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        if sum(map(bool, (self.state, self.states, self.pid))) != 1:
+            raise ValueError("Give one of --state, --states and --pid.")
+        named, file = bool(self.run) + bool(self.model), bool(self.gguf) and str(self.gguf).upper() not in TYPES
+        if named > 1 or (self.gguf and self.server) or not (named or file or self.server):
+            raise ValueError("Name one strategist, with --run, --model, --gguf FILE or --server.")
+        return self
+
+
+def run(config: Config, workspace: Workspace) -> Json:
+    from training.export.gguf_file import llama_cpp
+    from training.scheduling.advice import advise
+    from training.scheduling.llama_server import LlamaServer, serving
+    from training.scheduling.policy import Policy, brief_of
+
+    found = ModelFlags(**config.given(ModelFlags)).finished(workspace) if config.run or config.model else None
+    brief, gguf = found and brief_of(found), _gguf_file(config, workspace)
+    if gguf and not brief and gguf.with_name(BRIEF_FILE).exists():
+        brief = Brief.read(gguf.parent)
+    states_NF = _states(config, brief.feature_names if brief else FEATURES)
+    most = brief.max_new_tokens if brief else _MAX_NEW_TOKENS
+    if gguf:
+        with serving(llama_cpp("llama-server", "--gguf"), gguf, most) as server:
+            advice = advise(server.texts, states_NF)
+    elif config.server:
+        advice = advise(LlamaServer(config.server, most).texts, states_NF)
+    else:
+        from training.engine.hardware import choose_hardware
+
+        assert found
+        advice = advise(Policy.of(found, choose_hardware(config.device, "fp32").device, workspace).texts, states_NF)
+    return {"status": "finished", "stage": "advise", **({} if config.states else advice["results"][0])} | advice
+
+
+def _gguf_file(config: Config, workspace: Workspace) -> Path | None:
+    from training.data.sources import existing_path
+    from training.export.exporting import EXPORT_FOLDER
+
+    if not config.gguf or (kind := config.gguf.upper()) not in TYPES:
+        return existing_path(config.gguf) if config.gguf else None
+    folder = workspace.runs / config.run / EXPORT_FOLDER if config.run else Path(str(config.model)).expanduser()
+    if not (path := folder / f"model-{kind}.gguf").is_file():
+        raise InputError(f"There is no {path}. Write it with `export --gguf {kind}`.")
+    return path
+
+
+def _states(config: Config, names: "Sequence[str]") -> Numbers:
+    from training.data.sources import existing_path
+    from training.scheduling.advice import given_state, states_in
+    from training.scheduling.procfs import watch
+
+    if config.pid:
+        return watch(config.pid)[None]
+    return states_in(existing_path(config.states), names) if config.states else given_state(str(config.state), names)

@@ -1,0 +1,38 @@
+"""Turn KernelX's raw state_transitions.jsonl into a folder of training, validation and test transitions."""
+
+from pathlib import Path
+
+from training.data.flags import Encoding
+from training.flags import Flags, Text
+from training.storage import Json
+from training.workspace import Workspace
+
+
+class Config(Flags):
+    """Transitions."""
+
+    data: Text
+    """The raw file, or the folder that has it as state_transitions.jsonl."""
+    out: Text
+    """The folder to write."""
+    base: Text | None = None
+    """The model that the folder should name as the base to train."""
+    encoding: Encoding | None = None
+    """The file's encoding, if it is neither UTF-8 nor marked by a byte-order mark."""
+    dry_run: bool = False
+    """Read, check and split all of it, and write nothing."""
+
+
+def run(config: Config, workspace: Workspace) -> Json:
+    from training.data.decoding import DataFile
+    from training.data.sources import existing_path
+    from training.data.transitions import require_free
+    from training.scheduling.raw import read_raw
+    from training.scheduling.splitting import split_in_time, write_splits
+
+    require_free(out := Path(config.out).expanduser())
+    path, result = existing_path(config.data), {"status": "finished", "stage": "prepare_transitions"}
+    rows = read_raw(DataFile(path / "state_transitions.jsonl" if path.is_dir() else path, config.encoding))
+    if config.dry_run:
+        return result | {"dry_run": True, "rows": {name: len(part) for name, part in split_in_time(rows).items()}}
+    return result | write_splits(rows, out, {"model": {"name": config.base}} if config.base else {})

@@ -1,0 +1,52 @@
+"""Record how nice values change the wait of a small workload on this Linux machine. It needs no root."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from training.console import progress, say
+from training.flags import Flags, Positive, Text
+from training.storage import Json
+from training.workspace import Workspace
+
+_FEWEST_EPISODES = 3  # one for each split
+
+
+class Config(Flags):
+    """Recording."""
+
+    out: Text
+    """The folder to write."""
+    seconds: Positive = 20.0
+    """How long to record. An interrupted recording keeps what it has."""
+    window_ms: Annotated[float, Field(ge=10, le=10_000)] = 60.0
+    """How long each state is measured."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the workloads and the actions."""
+    dry_run: bool = False
+    """Record one episode, to show that this system allows it, and keep nothing."""
+
+
+def run(config: Config, workspace: Workspace) -> Json:
+    from training.data.transitions import require_free
+    from training.engine.stopping import deferred_signals
+    from training.scheduling.episodes import recorded_rows, require_measurable
+    from training.scheduling.splitting import write_splits
+
+    require_measurable()
+    require_free(out := Path(config.out).expanduser())
+    result, window = {"status": "finished", "stage": "record_transitions"}, config.window_ms / 1000
+    if config.dry_run:
+        return result | {"dry_run": True, "rows": {"read": len(recorded_rows(0, config.seed, window))}}
+    out.mkdir(parents=True, exist_ok=True)
+    say(f"Recording for {config.seconds:g} seconds. Other work on this machine adds noise.")
+    rows, episodes, started = [], 0, time.monotonic()
+    with deferred_signals() as signals, progress("Recording", config.seconds) as show:
+        while episodes < _FEWEST_EPISODES or (time.monotonic() - started < config.seconds and not signals):
+            rows += recorded_rows(episodes, config.seed, window)
+            episodes += 1
+            show(time.monotonic() - started, f"{len(rows):,} transitions")
+        written = write_splits(rows, out, {"recorded": True, "window_ms": config.window_ms})
+    return result | written | ({"status": "interrupted", "reason": signals[0].name} if signals else {})

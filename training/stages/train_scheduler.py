@@ -1,0 +1,191 @@
+"""Run the scheduler's whole pipeline under one cap: world model, warm start, GRPO, merge and GGUF."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from training.cloud.hub_store import require_writable
+from training.cloud.ledger import LEDGER_FILE, Ledger
+from training.cloud.remote import RemoteVolume, download
+from training.console import say
+from training.data.transitions import TransitionFolder
+from training.engine.flags import TARGETS, Device, Precision, Repo, RunFlags, RunName
+from training.errors import InputError, StaticfireError
+from training.export.gguf_file import require_convertible
+from training.flags import Count, Flags, Positive, Text, build_config
+from training.jobs.chain import Chain
+from training.jobs.estimate import DEFAULT_MAX_USD
+from training.jobs.launch import launch_flags
+from training.jobs.starting import with_start
+from training.stages import export, train_strategist, train_world_model
+from training.storage import MANIFEST, Json, is_sealed, json_sha256
+from training.workspace import Workspace
+
+_STAGES = {"train_world_model": train_world_model, "train_strategist": train_strategist, "export": export}
+_SHARED = ("data", "base", "seed", "limit", "steps", "epochs", "batch", "gpu", "prices", "device", "precision", "fresh")
+_CHAINS_OWN = ("run", "data", "max_usd", "hours", "dry_run", "world_model", "nodes", "publish")
+
+
+def _settings(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not all("=" in word for word in value.split()):
+        raise ValueError('write settings as "steps=100 lr=0.001"')
+    return {name.lstrip("-").replace("-", "_"): text for name, text in (word.split("=", 1) for word in value.split())}
+
+
+Settings = Annotated[Json, BeforeValidator(_settings)]
+
+
+class Config(Flags):
+    """Pipeline."""
+
+    data: Text
+    """A folder of transitions, or hf:OWNER/NAME[@REV] that holds one."""
+    run: Annotated[RunName, Field(max_length=90)] | None = None
+    """The strategist's run. The world model's is NAME-world. Without it, the name derives from the recipe."""
+    base: Text | None = None
+    """The model that both start from. Without it: the one that the data names, or SmolLM2-360M-Instruct."""
+    skip_world_model: bool = False
+    """Train no world model."""
+    skip_strategist: bool = False
+    """Train no strategist. One that the run has already is still exported."""
+    skip_export: bool = False
+    """Do not merge the strategist, and write no GGUF file."""
+    skip_gguf: bool = False
+    """Merge it, and write no GGUF file."""
+    simulator: Literal["auto", "neighbours", "world-model"] = "auto"
+    """What GRPO trains against. auto takes the world model if it parses and beats the neighbours on wt_us."""
+    gguf: Text = "Q4_K_M"
+    """The types of the GGUF files, separated by commas."""
+    publish: Repo | None = None
+    """A private Hub repo, OWNER/NAME, that receives the export."""
+    world_model_flags: Settings | None = None
+    """Settings for train_world_model alone, as in "epochs=1 lora_rank=8". In --config, a table."""
+    strategist_flags: Settings | None = None
+    """The same for train_strategist."""
+    max_usd: Positive | None = None
+    """Pause before both stages together have spent this much. On Modal, without it: 2."""
+    hours: Positive | None = None
+    """Pause after both stages together have taken this long."""
+    dry_run: bool = False
+    """Prove and price both stages on this CPU."""
+    fresh: bool = False
+    """Set aside the runs of the stages that are not skipped, and start again."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """For both stages, like all the flags below."""
+    limit: Count | None = None
+    """The most training rows."""
+    steps: Count | None = None
+    """The target in optimiser steps."""
+    epochs: Positive | None = None
+    """The target in passes over the data."""
+    batch: Count | None = None
+    """Rows in one optimiser step."""
+    gpu: Text | None = None
+    """The Modal GPU. Without it, each stage takes its own default."""
+    prices: Text | None = None
+    """A TOML file that overrides the built-in prices."""
+    device: Device | None = None
+    """auto, cpu, mps, cuda or cuda:N."""
+    precision: Precision | None = None
+    """The type of the matrix products: auto, fp32, bf16 or fp16."""
+
+    @model_validator(mode="after")
+    def _has_work(self) -> Self:
+        if self.skip_world_model and self.skip_strategist and self.skip_export:
+            raise ValueError("Every stage is skipped. Drop one of the --skip flags.")
+        if taken := [n for n in _CHAINS_OWN if n in (self.world_model_flags or {}) | (self.strategist_flags or {})]:
+            raise ValueError(f"{taken[0]} is for the pipeline to set, and not for one stage's flags.")
+        return self
+
+    def chain(self, ledger_of: Callable[[str], Ledger], finished: Callable[[str], bool], rehearsed: bool) -> Chain:
+        """Every stage's flags are checked here, before any stage runs."""
+        name, waiting, used = self.run or self._derived_name(), [], {}
+        for stage, run, own, skipped in [
+            ("train_world_model", f"{name}-world", self.world_model_flags or {}, self.skip_world_model),
+            ("train_strategist", name, self.strategist_flags or {}, self.skip_strategist),
+        ]:
+            shared = [key for key in _SHARED if key not in TARGETS or not own.keys() & set(TARGETS)]
+            flags = {key: value for key, value in self.given().items() if key in shared} | own | {"run": run}
+            config = build_config(_STAGES[stage].Config, flags)
+            if self.hours and not any(getattr(config, target) for target in TARGETS):
+                flags["epochs"] = 3 if stage == "train_world_model" else 1  # or the first would take all the time
+            waiting += [] if skipped else [(stage, build_config(type(config), flags).given())]
+            ledger = Ledger() if self.fresh and not skipped else ledger_of(run)
+            used[run] = {"max_usd": ledger.usd(rehearsed=rehearsed), "hours": ledger.seconds() / 3600}
+        if not self.skip_export and (not self.skip_strategist or self.skip_world_model or finished(name)):
+            flags = {"run": name, "gguf": None if self.skip_gguf else self.gguf, "publish": self.publish}
+            waiting.append(("export", build_config(export.Config, flags | {"keep_current": True}).given()))
+        if self.simulator == "world-model" and self.skip_world_model and not finished(f"{name}-world"):
+            raise InputError(f"--simulator world-model needs the run {name}-world. Drop --skip-world-model.")
+        limits = {key: value for key in ("max_usd", "hours") if (value := getattr(self, key))}
+        return Chain(
+            run=name, waiting=waiting, limits=limits, used=used, simulator=self.simulator, world_run=f"{name}-world"
+        )
+
+    def _derived_name(self) -> str:
+        recipe = {key: getattr(self, key) for key in ("base", "seed", "limit", "steps", "epochs", "batch")}
+        own = [
+            {key: str(value) for key, value in (flags or {}).items() if key not in RunFlags.model_fields}
+            for flags in (self.world_model_flags, self.strategist_flags)
+        ]
+        return f"scheduler-{json_sha256([TransitionFolder.find(self.data).fingerprint(), recipe, own])[:10]}"
+
+
+def run(config: Config, workspace: Workspace) -> Json:
+    chain = config.chain(
+        lambda name: Ledger.read(workspace.runs / name),
+        lambda name: is_sealed(workspace.runs / name / "model"),
+        rehearsed=bool(config.gpu),
+    )
+    _require_exportable(chain, workspace)
+    if config.dry_run:
+        trained = [(stage, flags | {"dry_run": True}) for stage, flags in chain.waiting if stage != "export"]
+        chain = chain.model_copy(update={"waiting": trained or [("export", chain.waiting[0][1] | {"dry_run": True})]})
+        chain.simulator = "neighbours"  # the world model does not exist yet
+    while following := chain.next_stage():
+        say(f"== {following[0]}")
+        stage = _STAGES[following[0]]
+        try:
+            chain = chain.after(stage.run(build_config(stage.Config, following[1]), workspace))
+        except StaticfireError as error:
+            chain = chain.after(error.as_result())
+    return chain.result()
+
+
+def launch_chain(
+    config: Config, gpus: Mapping[str, str], data: RemoteVolume, runs: RemoteVolume, home: PurePosixPath
+) -> Chain:
+    """The laptop's part on Modal: every stage's checks, estimate and uploads."""
+    if not config.max_usd:
+        say(f"No --max-usd was given, so the pipeline is capped at {DEFAULT_MAX_USD:g} USD.")
+        config = config.model_copy(update={"max_usd": DEFAULT_MAX_USD})
+    with tempfile.TemporaryDirectory() as scratch:
+        chain = config.chain(
+            lambda name: Ledger.read(download(runs, name, [LEDGER_FILE], Path(scratch, name))),
+            lambda name: MANIFEST in runs.names(f"{name}/model"),
+            rehearsed=False,
+        )
+    _require_exportable(chain, None)
+    for at, (stage, flags) in enumerate(chain.waiting):
+        if stage != "export":
+            asked = build_config(_STAGES[stage].Config, flags | chain.limits)
+            chain.waiting[at] = stage, launch_flags(asked, gpus[stage], data, runs, home)
+    return chain
+
+
+def _require_exportable(chain: Chain, workspace: Workspace | None) -> None:
+    """Refuse now what the export would refuse after all the training. No workspace means Modal, which has llama.cpp."""
+    flags = dict(chain.waiting)
+    if repo := flags.get("export", {}).get("publish"):
+        require_writable(repo, "--publish", create=False)
+    if workspace and (types := flags.get("export", {}).get("gguf")) and "train_strategist" in flags:
+        start = with_start(build_config(train_strategist.Config, flags["train_strategist"]), workspace).found_start
+        try:
+            require_convertible(start, types.split(","))
+        except InputError as error:
+            raise InputError(f"{error} In this pipeline, give --skip-gguf or another --gguf.") from error

@@ -1,0 +1,92 @@
+"""Train a model to advise the scheduler: a warm start on a rule's labels, and then GRPO against a simulator."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from pydantic import model_validator
+
+from training.cloud.prices import parse_gpus
+from training.data.prepare import Needs
+from training.engine.workload import Workload
+from training.jobs.config import WarmStart
+from training.jobs.halves import prepare, run, train
+from training.jobs.scheduler_config import SchedulerConfig
+from training.scheduling.flags import GrpoFlags
+from training.scheduling.reward import RewardFlags
+from training.scheduling.rule import RuleFlags
+from training.storage import Json
+
+if TYPE_CHECKING:
+    from training.data.corpus import Corpus
+    from training.models.causal.task import CausalTask
+
+__all__ = ["Config", "prepare", "run", "train"]
+
+_GRPO_SHARE_OF_LR = 0.2
+_ANSWER_TOKENS, _WORLD_ANSWER_TOKENS = 6, 80
+
+
+class Config(GrpoFlags, RuleFlags, RewardFlags, SchedulerConfig):
+    stage: ClassVar[str] = "train_strategist"
+    traceable: ClassVar[bool] = False
+
+    @model_validator(mode="after")
+    def _one_device(self) -> Self:
+        if self.processes > 1 or parse_gpus(self.gpu or "auto")[1] > 1:
+            raise ValueError("GRPO runs on one device. Drop --processes, and ask for a single --gpu.")
+        return self
+
+    def default_epochs(self) -> float | None:
+        return 1
+
+    def default_lr(self, workload: Workload) -> float:
+        return float(f"{super().default_lr(workload) * _GRPO_SHARE_OF_LR:.2g}")
+
+    def needs(self, tokenizing: bool = True) -> Needs:
+        from training.scheduling.preparing import StrategistCorpus
+
+        rule, reward = RuleFlags(**self.given(RuleFlags)), RewardFlags(**self.given(RewardFlags))
+        corpus = StrategistCorpus(rule, reward, self.max_new_tokens, self.world_model)
+        return Needs(super().needs(tokenizing).vocabulary, builder=corpus)
+
+    def workload(self) -> Workload:
+        """A row is a state with its group of answers. A world model is taken to be of the base's size."""
+        work, group, world = super().workload(), self.generations, bool(self.world_model)
+        row = work.row_tokens or work.seq_len
+        # Drawing and simulating are forward passes, which cost half of what training a frozen base does.
+        tokens = 1.5 * (row + group * _ANSWER_TOKENS) + 0.5 * world * group * (row + _WORLD_ANSWER_TOKENS)
+        written = group * self.max_new_tokens / work.seq_len
+        saved = {k: v * (1 + written) + 16 * work.vocab_size * written for k, v in work.saved_bytes_per_token.items()}
+        return dataclasses.replace(
+            work,
+            flops_per_token=work.flops_per_token * tokens / row,
+            saved_bytes_per_token=saved,
+            serial_passes=2 + _ANSWER_TOKENS + world * _WORLD_ANSWER_TOKENS,
+            other_weight_bytes=world * 4 * work.parameters,
+        )
+
+    def warm_start(self, corpus: "Corpus") -> WarmStart | None:
+        from training.scheduling.strategist import WarmStartTask
+
+        def build() -> WarmStartTask:
+            task = WarmStartTask(*self.task_arguments(corpus))
+            task.keep_rows(self.warm_rows)
+            return task
+
+        if not (rows := min(self.warm_rows, len(corpus.sizes("train").lengths))):
+            return None
+        steps = math.ceil(self.warm_epochs * rows / self.workload().batch)
+        return WarmStart(build, steps, self.warm_lr or super().default_lr(self.workload()))
+
+    def build_task(self, corpus: "Corpus") -> "CausalTask":
+        return self.continue_task(corpus, None)
+
+    def continue_task(self, corpus: "Corpus", weights: Path | None) -> "CausalTask":
+        from training.scheduling.strategist import GrpoTask
+
+        return GrpoTask(*self.task_arguments(corpus), self, weights)
+
+    def shrunk(self) -> Json:
+        return super().shrunk() | {"warm_rows": min(self.warm_rows, 2), "warm_epochs": 1}
