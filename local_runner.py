@@ -1,4 +1,4 @@
-"""Run a Staticfire stage on this machine, or look at runs."""
+"""Run a Staticfire stage on this machine, look at runs, or supervise a campaign."""
 
 import argparse
 import contextlib
@@ -56,6 +56,14 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("names", nargs="*", metavar="NAME", help="A run, or modal:NAME. Default: every local run.")
     report.add_argument("--run", action="append", default=[], metavar="NAME", help="The same, as a flag.")
     report.add_argument("--out", type=Path, default=Path("report.html"), help="Default: report.html.")
+
+    campaign = add_command("campaign", "Train to a token target across platforms, unattended.")
+    actions = ["plan", "run", "tick", "status", "pause", "resume", "fetch"]
+    campaign.add_argument("action", choices=actions, help="run supervises in the foreground; tick takes one step.")
+    campaign.add_argument(
+        "--file", "--config", type=Path, default=Path("campaign.toml"), help="Default: campaign.toml."
+    )
+    campaign.add_argument("--poll-seconds", type=float, default=60, help="Between the ticks of run. Default: 60.")
     return parser
 
 
@@ -66,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         arguments = _parse(argv)
-        command = {"runs": _runs, "report": _report}.get(arguments.command, _stage)
+        command = {"runs": _runs, "report": _report, "campaign": _campaign}.get(arguments.command, _stage)
         with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints is not the result
             result, text = command(arguments)
     except StaticfireError as error:
@@ -141,6 +149,14 @@ def _report(arguments: argparse.Namespace) -> Answer:
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(arguments.out, page.encode(errors="backslashreplace"))
     return {"status": "finished", "runs": names, "report": str(arguments.out)}, f"Wrote {arguments.out}"
+
+
+def _campaign(arguments: argparse.Namespace) -> Answer:
+    from training.campaign.commands import command
+
+    if not 0 < arguments.poll_seconds <= 86_400:
+        raise InputError("--poll-seconds must be above 0, and a day at most.")
+    return command(arguments.action, arguments.file, arguments.poll_seconds, Workspace())
 
 
 def _modal_runs() -> RemoteVolume | None:

@@ -8,6 +8,7 @@ import argparse
 import inspect
 import json
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -18,10 +19,19 @@ import modal
 import modal.config
 from modal.exception import FunctionTimeoutError, InputCancellation, NotFoundError
 
-from images import CHECK_IMAGE, CONDUCTOR_IMAGE, CPU_IMAGE, EXPORT_IMAGE, GPU_IMAGE, GRPO_IMAGE, IN_A_CHECKOUT
+from images import (
+    CHECK_IMAGE,
+    CONDUCTOR_IMAGE,
+    CPU_IMAGE,
+    CRON_IMAGE,
+    EXPORT_IMAGE,
+    GPU_IMAGE,
+    GRPO_IMAGE,
+    IN_A_CHECKOUT,
+)
 from training.cloud import prices
 from training.cloud.meter import STARTUP_SECONDS
-from training.cloud.prices import LEG_SECONDS
+from training.cloud.prices import LEG_SECONDS, beside_gpus
 from training.cloud.speeds import remember_speed
 from training.cloud.volume_workspace import VolumeWorkspace
 from training.console import say
@@ -53,41 +63,37 @@ EVERY_FUNCTION: dict[str, Any] = {
 }
 
 
-def _beside(gpus: int) -> dict[str, Any]:
-    return {"cpu": gpus * prices.CORES_PER_GPU, "memory": gpus * prices.GIB_PER_GPU * 1024}
-
-
-@app.function(gpu="L4", image=GPU_IMAGE, timeout=DAY, retries=5, **_beside(1), **EVERY_FUNCTION)
+@app.function(gpu="L4", image=GPU_IMAGE, timeout=DAY, retries=5, **beside_gpus(1), **EVERY_FUNCTION)
 def train_diffusion_on_gpu(job: Json) -> Json:
     return _in_container(job, "train")
 
 
-@app.function(gpu="A100", image=GPU_IMAGE, timeout=DAY, retries=5, **_beside(1), **EVERY_FUNCTION)
+@app.function(gpu="A100", image=GPU_IMAGE, timeout=DAY, retries=5, **beside_gpus(1), **EVERY_FUNCTION)
 def train_lm_on_gpu(job: Json) -> Json:
     return _in_container(job, "train")
 
 
-@app.function(gpu="A10", image=GPU_IMAGE, timeout=DAY, retries=5, **_beside(1), **EVERY_FUNCTION)
+@app.function(gpu="A10", image=GPU_IMAGE, timeout=DAY, retries=5, **beside_gpus(1), **EVERY_FUNCTION)
 def train_sft_on_gpu(job: Json) -> Json:
     return _in_container(job, "train")
 
 
-@app.function(gpu="L4", image=GPU_IMAGE, timeout=DAY, retries=5, **_beside(1), **EVERY_FUNCTION)
+@app.function(gpu="L4", image=GPU_IMAGE, timeout=DAY, retries=5, **beside_gpus(1), **EVERY_FUNCTION)
 def train_router_on_gpu(job: Json) -> Json:
     return _in_container(job, "train")
 
 
-@app.function(gpu="A10", image=GPU_IMAGE, timeout=DAY, retries=5, **_beside(1), **EVERY_FUNCTION)
+@app.function(gpu="A10", image=GPU_IMAGE, timeout=DAY, retries=5, **beside_gpus(1), **EVERY_FUNCTION)
 def train_world_model_on_gpu(job: Json) -> Json:
     return _in_container(job, "train")
 
 
-@app.function(gpu="A100", image=GRPO_IMAGE, timeout=DAY, retries=5, **_beside(1), **EVERY_FUNCTION)
+@app.function(gpu="A100", image=GRPO_IMAGE, timeout=DAY, retries=5, **beside_gpus(1), **EVERY_FUNCTION)
 def train_strategist_on_gpu(job: Json) -> Json:
     return _in_container(job, "train")
 
 
-@app.function(gpu="L4", image=GPU_IMAGE, timeout=DAY, retries=0, **_beside(1), **EVERY_FUNCTION)
+@app.function(gpu="L4", image=GPU_IMAGE, timeout=DAY, retries=0, **beside_gpus(1), **EVERY_FUNCTION)
 def use_on_gpu(job: Json) -> Json:
     """generate, evaluate and route. Their cap is the timeout that `conduct` sets."""
     return _repeated(job["launch"]) or _in_container(job, "run")
@@ -103,7 +109,7 @@ def export_on_cpu(job: Json) -> Json:
     return _in_container(job, "run")
 
 
-@app.function(gpu="L4", image=CHECK_IMAGE, timeout=900, retries=0, **_beside(1), **EVERY_FUNCTION)
+@app.function(gpu="L4", image=CHECK_IMAGE, timeout=900, retries=0, **beside_gpus(1), **EVERY_FUNCTION)
 def check_on_gpu(launch: str, device: str) -> Json:
     from benchmarks.gpu_check import gpu_check
 
@@ -134,7 +140,7 @@ def _nodes_asked_for() -> int:
 NODES = _nodes_asked_for() if modal.is_local() else 2
 if NODES > 1:
 
-    @app.function(gpu="H100:8", image=GPU_IMAGE, timeout=DAY, retries=5, **_beside(8), **EVERY_FUNCTION)
+    @app.function(gpu="H100:8", image=GPU_IMAGE, timeout=DAY, retries=5, **beside_gpus(8), **EVERY_FUNCTION)
     @modal.clustered(size=NODES, rdma=True)
     def train_on_cluster(job: Json) -> Json:
         cluster = modal.Cluster.from_context()
@@ -189,7 +195,7 @@ def _conduct_stage(job: Json) -> Json:
         job = job | answer
     gpus = job["flags"]["gpu"]
     on_gpu = train_on_cluster if job["flags"].get("nodes", 1) > 1 else ON_GPU[job["stage"]]
-    options = {"gpu": gpus, **_beside(prices.parse_gpus(gpus)[1])}
+    options = {"gpu": gpus, **beside_gpus(prices.parse_gpus(gpus)[1])}
     if on_gpu is use_on_gpu:
         try:
             return _spawn_once(on_gpu, job, "use", timeout=use_seconds(job["flags"]), **options).get()
@@ -225,6 +231,12 @@ def _spawn_once(function: Any, job: Json, step: str, **options: Any) -> Any:
 
 def _in_container(job: Json, half: str, cluster: Cluster | None = None) -> Json:
     stage, call_id = STAGES[job["stage"]], str(modal.current_function_call_id())
+    if (
+        (key := job.get("only_call"))
+        and not SHARED.put(key, call_id, skip_if_exists=True)
+        and SHARED.get(key) != call_id
+    ):
+        return {"result": RunError("Its campaign had given this job up before it started.").as_result()}
     workspace = VolumeWorkspace(Path(HOME), VOLUMES, SHARED, call_id, job["launch"], job.get("deadline"))
     workspace.cluster = cluster
     try:
@@ -274,6 +286,42 @@ def runs_volume() -> _Remote | None:
     return _Remote(modal.Volume.from_name("staticfire-runs"))
 
 
+def _schedule() -> dict[str, Any]:
+    """Only `modal deploy` reads campaign.toml, so a mistake in it never stops a `modal run`."""
+    if not (modal.is_local() and "deploy" in sys.argv[1:3]):
+        return {}
+    from training.campaign.deploying import deployment
+
+    try:
+        found = deployment(DECLARED_GPU, _Remote(VOLUMES["data"]), HOME)
+    except StaticfireError as error:
+        say(f"error: {error}")
+        raise SystemExit(error.exit_status) from None
+    return {"schedule": modal.Cron(found[0]), "secrets": [modal.Secret.from_dict(dict(found[1]))]} if found else {}
+
+
+@app.function(
+    cpu=1, memory=4096, image=CRON_IMAGE, timeout=DAY, retries=0, max_containers=1, **EVERY_FUNCTION | _schedule()
+)
+def tick_campaign() -> Json:
+    from training.campaign.deploying import deployed_tick
+
+    call_id = str(modal.current_function_call_id())
+    workspace = VolumeWorkspace(Path(HOME), VOLUMES, SHARED, call_id, call_id, None)
+    return deployed_tick(workspace, _run_recurring)
+
+
+def _run_recurring(stage: str, flags: Json, launch: str) -> Json | None:
+    """Start it unless it has been started. Returns its result, once it has one."""
+    from training.campaign.platforms.on_modal import answer_of
+
+    job = {"stage": stage, "flags": flags, "launch": launch, "leg": 0, "leg_seconds": LEG_SECONDS}
+    answer = answer_of(_spawn_once(conduct, job, "conduct").object_id)
+    while answer and "next_call" in answer:
+        answer = answer_of(answer["next_call"])
+    return answer and answer["result"]
+
+
 def _launch(name: str, values: Json) -> Json:
     stage = STAGES[name]
     config = build_config(stage.Config, values, values.pop("config"))
@@ -304,7 +352,7 @@ def _check(gpu: str, max_usd: float, device: str, out: Path) -> Json:
     if not seconds >= 300:
         raise InputError(f"--max-usd {max_usd:g} is too little for {gpu}. Give {420 * rate + 0.005:.2f} or more.")
     say(f"Checking {gpu} for {seconds:.0f} seconds at most, within {max_usd:g} USD.")
-    call = check_on_gpu.with_options(gpu=gpu, timeout=int(seconds), **_beside(1)).spawn(uuid.uuid4().hex, device)
+    call = check_on_gpu.with_options(gpu=gpu, timeout=int(seconds), **beside_gpus(1)).spawn(uuid.uuid4().hex, device)
     try:
         result = call.get()
     except FunctionTimeoutError as error:

@@ -37,6 +37,7 @@ CONDUCTOR_IMAGE = _with_sources(_install(_BASE, *_EVERYWHERE))
 GPU_IMAGE = _with_sources(_WITH_TORCH)
 GRPO_IMAGE = _with_sources(_install(_WITH_TORCH, "datasets", "trl"))
 CPU_IMAGE = _with_sources(_install(_WITH_TORCH, "datasets"))
+CRON_IMAGE = _with_sources(_install(_WITH_TORCH, "croniter", "datasets", "kaggle", "kagglesdk"))
 EXPORT_IMAGE = _with_sources(_install(_WITH_LLAMA_CPP, *_EVERYWHERE, *_MODELS, "gguf"))
 
 # Only a checkout has the tests. Every launch declares every image, so an installed copy must not name them.

@@ -5,8 +5,11 @@ import os
 # find a real account or reach a real Hub.
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_ENDPOINT": "http://127.0.0.1:9", "HF_HUB_DISABLE_TELEMETRY": "1"}
 for _name in list(os.environ):
-    if _name.lower().endswith("_proxy") or _name.startswith(("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MODAL_", "WANDB_")):
+    if _name.lower().endswith("_proxy") or _name.startswith(
+        ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "KAGGLE_", "MODAL_", "WANDB_")
+    ):
         del os.environ[_name]
+os.environ["KAGGLE_API_ENDPOINT"] = "http://127.0.0.1:9"
 
 import pytest  # noqa: E402
 

@@ -24,7 +24,7 @@ def modules_imported_by(*words):
     return {line.split("|")[-1].strip() for line in child.stderr.splitlines()}
 
 
-@pytest.mark.parametrize("words", [[], *([name] for name in [*STAGES, "runs", "report"])], ids=str)
+@pytest.mark.parametrize("words", [[], *([name] for name in [*STAGES, "runs", "report", "campaign"])], ids=str)
 def test_help_imports_no_torch(words):
     modules = modules_imported_by(*words, "--help")
     assert "pydantic" in modules
@@ -38,14 +38,15 @@ def test_pre_training_imports_no_cloud_or_data_set_library(text_file):
 
 
 def test_imports_point_one_way():
-    layers = [{"stages"}, {"jobs", "reporting"}, {"export"}, {"evaluation"}, {"routing", "scheduling"}]
+    layers = [{"campaign"}, {"stages"}, {"jobs", "reporting"}, {"export"}, {"evaluation"}, {"routing", "scheduling"}]
     layers += [{"cloud", "models"}, {"data", "engine"}]
     depth = {name: index for index, layer in enumerate(layers) for name in layer}
     for path in [*ROOT.glob("training/**/*.py"), *ROOT.glob("kernels/**/*.py")]:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 parts = (getattr(node, "module", None) or node.names[0].name).split(".")
-                assert parts[0] not in ("modal", "modal_app", "local_runner"), path
+                assert parts[0] not in ("modal_app", "local_runner"), path
+                assert parts[0] != "modal" or path.name in ("modal_files.py", "on_modal.py"), path
                 if parts[0] == "training" and len(parts) > 1:
                     assert "kernels" not in path.parts
                     assert depth.get(parts[1], 9) >= depth.get(path.relative_to(ROOT).parts[1], 9), (path, parts)

@@ -20,5 +20,12 @@ class RunError(StaticfireError):
     """The job failed, and would fail in the same way if it were tried again now."""
 
 
+class DivergedError(RunError):
+    """The recipe itself fails, on any machine."""
+
+    def as_result(self) -> dict[str, object]:
+        return super().as_result() | {"reason": "diverged"}
+
+
 class UnreachableError(StaticfireError):
     """A service did not answer. Trying again later may help."""

@@ -50,8 +50,12 @@ def write_json(path: Path, value: Json) -> None:
 
 def read_json(path: Path, version: int) -> Json:
     """Read one of our own files, whose `format_version` may be `version` at most."""
+    return parse_json(path.read_bytes(), path, version)
+
+
+def parse_json(content: bytes, path: Path | str, version: int) -> Json:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(content)
     except ValueError as error:
         raise DamagedError(f"{path} is damaged: {error}") from error
     if not isinstance(value, dict) or not isinstance(value.get("format_version"), int):
@@ -73,13 +77,18 @@ def seal(folder: Path) -> None:
     _flush(folder.parent)
 
 
-def copy_folder(source: Path, target: Path, after_each_file: Callable[[], None] = lambda: None) -> None:
+def copy_folder(
+    source: Path, target: Path, after_each_file: Callable[[], None] = lambda: None, durable: bool = False
+) -> None:
     """Manifests go last, so that a copy that was cut short never looks sealed."""
     for path in sorted(
         filter(Path.is_file, source.rglob("*")), key=lambda path: (path.name == MANIFEST, -len(path.parts))
     ):
         (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
+        if durable:
+            _flush(copy)
+            _flush(copy.parent)
         after_each_file()
 
 
@@ -103,8 +112,8 @@ def verify(folder: Path, *, hashes: bool = True) -> dict[str, str]:
             raise DamagedError(f"{path} is missing")
         if path.stat().st_size != size:
             raise DamagedError(f"{path} is damaged: it has {path.stat().st_size} bytes, not {size}")
-        if hashes and file_sha256(path) != sha256:
-            raise DamagedError(f"{path} is damaged: its hash differs from the manifest's")
+        if hashes and (found := file_sha256(path)) != sha256:
+            raise DamagedError(f"{path} is damaged: its hash differs from the manifest's, and begins {found[:8]}")
     return {path.relative_to(folder).as_posix(): sha256 for path, _, sha256 in expected}
 
 

@@ -58,6 +58,9 @@ class Ledger(BaseModel):
     def seconds(self) -> float:
         return sum(attempt.seconds for attempt in self.attempts)
 
+    def charged_seconds(self) -> float:
+        return sum(attempt.charged_seconds for attempt in self.attempts)
+
     def usd(self, *, rehearsed: bool = False) -> float:
         """Real and rehearsed dollars are separate accounts."""
         return sum(attempt.usd for attempt in self.attempts if attempt.rehearsed == rehearsed)

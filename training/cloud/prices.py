@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from training.errors import InputError
 from training.flags import did_you_mean, read_settings
@@ -58,6 +59,11 @@ def parse_gpus(value: str) -> tuple[str, int]:
     if colon and count not in map(str, range(1, most + 1)):
         raise InputError(f"A container has from 1 to {most} of {name}. Write the count as in {name}:2.")
     return name, int(count or 1)
+
+
+def beside_gpus(count: int) -> dict[str, Any]:
+    """As a Modal function's options."""
+    return {"cpu": count * CORES_PER_GPU, "memory": count * GIB_PER_GPU * 1024}
 
 
 def gpus_label(name: str, count: int) -> str:

@@ -18,12 +18,13 @@ from training.storage import Json, is_sealed, json_sha256
 from training.workspace import Workspace
 
 MODEL_FLAGS = ("base", "architecture", "model", "world_model")
+PATH_FLAGS = ("data", "val_data", "tokenizer", "prices", "prompts", "queries", *MODEL_FLAGS)
 
 
 def upload_inputs(flags: Json, volume: RemoteVolume, mounted_at: PurePosixPath) -> Json:
     """Return the flags with each local path replaced by that of its copy in a container."""
     moved = {}
-    for name in ("data", "val_data", "tokenizer", "prices", "prompts", "queries", *MODEL_FLAGS):
+    for name in PATH_FLAGS:
         value = flags.get(name)
         if value == BUILTIN_SOURCE:  # it differs between Python versions, so the laptop's goes along
             docs = PythonDocs()

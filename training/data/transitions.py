@@ -109,7 +109,8 @@ class TransitionSet:
         facts, arrays = read_json(folder / _STORED_FACTS, TRANSITIONS_VERSION), (folder / _STORED_ARRAYS).read_bytes()
         del facts["format_version"]
         stored, parts = load(arrays), Transitions.__dataclass_fields__
-        return cls(**facts | {s: Transitions(*(stored[f"{s}.{part}"] for part in parts)) for s in SPLITS})
+        facts |= {split: Transitions(*(stored[f"{split}.{part}"] for part in parts)) for split in SPLITS}
+        return cls(**facts)
 
     def write(self, folder: Path) -> str:
         """Returns a hash of all that was written."""

@@ -1,5 +1,6 @@
 """Choosing the device, and the precision that it does natively."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -39,6 +40,16 @@ class Hardware:
             return torch.mps.recommended_max_memory()
         # The other half is for what the C allocator keeps, a checkpoint's snapshot and the system.
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+    def product_flops(self) -> float:
+        """Measured in a moment, on large matrix products."""
+        side = 1024 if self.device.type == "cpu" else 4096
+        matrix, best = torch.ones(side, side, dtype=self.dtype, device=self.device), math.inf
+        for _ in range(4):
+            started = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            best = min(best, time.perf_counter() - started)
+        return 2 * side**3 / best
 
     def wait_for_memory(self, fits: Callable[[int], bool], meanwhile: Callable[[], None]) -> None:
         """If the job would fit this GPU, but another program holds too much of it, give that time to end."""

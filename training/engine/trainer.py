@@ -15,7 +15,7 @@ from training.engine.optimizer import MuonAdamW
 from training.engine.task import Share, Task
 from training.engine.team import Team, own_part
 from training.engine.workload import Layout
-from training.errors import RunError
+from training.errors import DivergedError
 
 T = TypeVar("T")
 
@@ -165,7 +165,7 @@ class Trainer:
 
     def _require_finite(self, what: str, tensors: list[Tensor]) -> None:
         if self.team.sum(torch.stack([(~tensor.isfinite()).sum() for tensor in tensors]).sum()):
-            raise RunError(
+            raise DivergedError(
                 f"The {what} is not finite by step {self.step}, so the run has stopped. Its checkpoints "
                 "are from before that. Start a new run with a lower --lr."
             )

@@ -14,6 +14,7 @@ from training.data.prepare import Needs
 from training.data.preview import Preview
 from training.engine.flags import RecipeFlags, RunFlags
 from training.engine.recipe_rules import batch_for, lr_for
+from training.errors import InputError
 from training.flags import Flags, Text, build_config
 from training.models.base import Base
 from training.storage import Json
@@ -90,6 +91,11 @@ class TrainingConfig(DataFlags, BaseFlags, RecipeFlags, RunFlags):
 
     def require_consistent(self) -> None:
         """Refuse flags that do not suit the base or the data. This needs no torch."""
+
+    def require_xla(self) -> None:
+        """Refuse a job whose shapes change from step to step, each of which XLA would compile."""
+        if self.stage not in ("train_diffusion", "train_lm"):
+            raise InputError(f"XLA trains train_diffusion and train_lm, and not {self.stage}. Choose another device.")
 
     def require_buildable(self) -> None:
         """Refuse, before a GPU starts, what only building the model would show."""

@@ -1,0 +1,1 @@
+"""Unattended training to a token target: what to do next, and doing it on any platform."""

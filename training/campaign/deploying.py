@@ -1,0 +1,101 @@
+"""A campaign under Modal's cron. `modal deploy` puts all that it needs into one secret, and onto the data volume."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from training.campaign.cargo import parent_tokens
+from training.campaign.commands import tick
+from training.campaign.planning import plan, plan_lines
+from training.campaign.reach import site_of
+from training.campaign.recurring import Runner
+from training.campaign.spec import Campaign, Recurring
+from training.campaign.status import status_lines
+from training.campaign.supervisor import require_same_recipe
+from training.cloud.prices import parse_gpus
+from training.cloud.remote import RemoteVolume
+from training.cloud.uploads import MODEL_FLAGS, upload_inputs
+from training.console import say
+from training.engine.flags import RUN_NAME
+from training.errors import InputError
+from training.hub import hub_environment
+from training.jobs.launch import credentials
+from training.stages import STAGES
+from training.storage import Json
+from training.workspace import Workspace
+
+FILE_VARIABLE, CAMPAIGN_VARIABLE = "STATICFIRE_CAMPAIGN", "STATICFIRE_DEPLOYED_CAMPAIGN"
+
+
+def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath) -> tuple[str, dict[str, str]] | None:
+    """The cron string and the secret's content. None if there is nothing to schedule."""
+    named = os.environ.get(FILE_VARIABLE)
+    if named == "none" or not (named or Path("campaign.toml").exists()):
+        say("No campaign.toml is used, so nothing is scheduled.")
+        return None
+    campaign, workspace = Campaign.load(Path(named or "campaign.toml")), Workspace()
+    spec, secret = campaign.spec, dict[str, str]()
+
+    def uploaded(flags: Json) -> Json:
+        """A path on the volume stays as it is."""
+        there = {key: value for key, value in flags.items() if str(value).startswith(f"{home}/")}
+        secret.update(credentials(flags))
+        return (
+            upload_inputs({key: value for key, value in flags.items() if key not in there}, data, home / "data") | there
+        )
+
+    changes: Json = {
+        "recurring": [
+            job.model_copy(update={"flags": uploaded(_with_gpu(job, gpus))})
+            for job in spec.recurring
+            if job.on == "modal"
+        ]
+    }
+    if spec.stage:
+        site = site_of(campaign, workspace, in_cloud=True)
+        if not site.platforms:
+            raise InputError("The cron skips the local platform, and this campaign has no other. Use `campaign run`.")
+        site.store.check()
+        if state := site.store.read():
+            require_same_recipe(campaign, state)
+        in_cloud = spec.model_copy(
+            update={"platforms": [each for each in spec.platforms if each.name in site.platforms]}
+        )
+        say(
+            "\n".join(
+                plan_lines(plan(campaign.model_copy(update={"spec": in_cloud}), state, site.platforms, workspace))
+            )
+        )
+        for platform in site.platforms.values():
+            secret |= platform.account.environment() if hasattr(platform, "account") else {}
+        secret |= hub_environment() if str(spec.store).startswith("hf:") else {}
+        if not state:  # or else its inputs are in the store
+            runs = {
+                key: str(workspace.runs / v)
+                for key, v in spec.flags.items()
+                if key in MODEL_FLAGS and RUN_NAME.fullmatch(v)
+            }
+            changes |= {
+                "flags": uploaded({"data": spec.config().data} | spec.flags | runs),
+                "parent_tokens": parent_tokens(spec, workspace),
+            }
+    secret[CAMPAIGN_VARIABLE] = campaign.model_copy(update={"spec": spec.model_copy(update=changes)}).model_dump_json()
+    return spec.schedule, secret
+
+
+def deployed_tick(workspace: Workspace, run: Runner) -> Json:
+    if CAMPAIGN_VARIABLE not in os.environ:
+        raise InputError("This app was deployed without a campaign.toml, so there is nothing to tick.")
+    campaign = Campaign.model_validate_json(os.environ[CAMPAIGN_VARIABLE])
+    site = site_of(campaign, workspace, in_cloud=True) if campaign.spec.stage else None
+    say("\n".join(status_lines(result := tick(campaign, site, workspace, "modal", run), jobs=False)))
+    return result
+
+
+def _with_gpu(job: Recurring, gpus: Mapping[str, str]) -> Json:
+    if job.stage not in gpus:
+        return job.flags
+    name, count = parse_gpus(gpu := job.flags.get("gpu", gpus[job.stage]))
+    if name == "auto":
+        raise InputError(f"The recurring job {job.name} cannot choose its GPU. Name one, or leave gpu out.")
+    return ({"processes": count} if hasattr(STAGES[job.stage], "train") else {}) | job.flags | {"gpu": gpu}

@@ -1,0 +1,121 @@
+"""Launching a job: take the lease and reserve its cost, deliver its files, see that the lease still holds, start."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from training.campaign import changes
+from training.campaign.cargo import input_names
+from training.campaign.decide import GRACE_SECONDS, Launch, decide
+from training.campaign.platforms.platform import Order, Platform
+from training.campaign.site import Site
+from training.campaign.spec import Campaign, PlatformSpec
+from training.campaign.state import Job, State
+from training.console import say, warn
+from training.engine.flags import RunFlags
+from training.errors import InputError, StaticfireError, UnreachableError
+from training.storage import DamagedError
+
+
+def launch(site: Site, on: PlatformSpec) -> State:
+    platform, taken = site.platforms[on.name], list[Job]()
+    try:
+        quota = platform.quota()
+    except StaticfireError as error:
+        return _refused(site, on.name, error)
+
+    def lease(state: State) -> State:
+        """Decided again on the latest state, so that of two supervisors one launches."""
+        taken.clear()
+        state, now = state.with_standing(on.name, quota=quota) if quota else state, site.clock()
+        if state.wants_job and isinstance(offer := decide(site.campaign, state, now, [on.name]), Launch):
+            state = changes.leasing(state, offer, now, site.host if on.kind == "local" else None)
+            taken.append(state.jobs[-1])
+        return state
+
+    state = site.update(lease)
+    if not taken:
+        return state
+    job, order = taken[0], _order(site.campaign, taken[0], state)
+    say(f"Launching job {job.id} on {on.name} from step {job.from_step:,}, for up to {job.seconds / 3600:.3g} hours.")
+    with site.cargo.scratch() as scratch, _beating(site, job):
+        run = _checkpoint(site, job, state, scratch)
+        try:
+            platform.deliver(order, run, site.cargo.find_input)
+        except StaticfireError as error:
+            _unstarted(site, job, error)
+            return _refused(site, on.name, error)
+    state = site.note(job, heartbeat=site.clock())
+    if not changes.holds_lease(state, job):
+        return state
+    return _start(site, platform, order) or state
+
+
+def _checkpoint(site: Site, job: Job, state: State, scratch: Path) -> Path:
+    """If it does not arrive, no platform is at fault and none could do better. The tick ends."""
+    try:
+        run = site.cargo.run_to_continue(state, scratch)
+    except (DamagedError, UnreachableError) as error:
+        if isinstance(error, DamagedError):
+            damage = str(error)
+            site.update(lambda latest: changes.doubting(latest, state.checkpoints[-1], damage))
+        _unstarted(site, job, error)
+        raise UnreachableError(f"The checkpoint did not arrive, so nothing was launched: {error}") from error
+    if state.checkpoints and state.checkpoints[-1].damage:
+        site.update(lambda latest: changes.trusting(latest, state.checkpoints[-1]))
+    return run
+
+
+def _start(site: Site, platform: Platform, order: Order) -> State | None:
+    """A start that fails may have started the job all the same. It is given up only once it is known to be absent."""
+    job = order.job
+    try:
+        platform.start(order)
+    except StaticfireError as error:
+        try:
+            absent = platform.look(job).phase == "absent"
+        except StaticfireError:
+            absent = False
+        if absent:
+            site.note(job, outcome="lost", note=str(error))
+            state = _refused(site, job.platform, error)
+            return site.settle(state.job(job.id)) or state
+        warn(f"{error} The job may have started all the same.")
+    return None
+
+
+def _unstarted(site: Site, job: Job, error: StaticfireError) -> None:
+    site.note(job, outcome="lost", note=str(error), usd=0.0, seconds=0.0, settled=True)
+
+
+def _refused(site: Site, platform: str, error: StaticfireError) -> State:
+    warn(f"{platform}: {error}")
+    now, lasting = site.clock(), isinstance(error, InputError)
+    return site.update(lambda state: changes.failing(site.campaign, state, platform, str(error), now, lasting))
+
+
+def _order(campaign: Campaign, job: Job, state: State) -> Order:
+    flags = {name: value for name, value in campaign.spec.flags.items() if name in RunFlags.model_fields}
+    pause_at = job.deadline - state.save_seconds - min(job.seconds / 10, 600)
+    return Order(job, str(campaign.spec.stage), flags | {"run": job.id}, pause_at, input_names(state.record))
+
+
+@contextmanager
+def _beating(site: Site, job: Job) -> Iterator[None]:
+    """Through a long upload, so that no other supervisor takes the launch for a dead one."""
+    over = threading.Event()
+
+    def beat() -> None:
+        while not over.wait(GRACE_SECONDS / 4):
+            try:
+                site.note(job, heartbeat=site.clock())
+            except StaticfireError as error:  # the next may pass, and the lease is checked before the start
+                warn(f"Could not renew the lease: {error}")
+
+    (heart := threading.Thread(target=beat, name="heartbeat", daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        heart.join()

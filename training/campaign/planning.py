@@ -1,0 +1,170 @@
+"""`campaign plan`: the real decisions, played forward on a clock that skips, with jobs that never fail."""
+
+import math
+import time
+from collections.abc import Mapping
+
+from training.campaign import changes
+from training.campaign.cargo import own_tokens, parent_tokens
+from training.campaign.decide import WEEK, Launch, decide
+from training.campaign.platforms.platform import Platform
+from training.campaign.spec import Campaign, PlatformSpec
+from training.campaign.state import Saved, State
+from training.campaign.status import when
+from training.cloud.meter import STARTUP_SECONDS
+from training.cloud.plan import make_plans
+from training.cloud.prices import Prices
+from training.cloud.speeds import known_speeds
+from training.console import warn
+from training.data.preview import READ_SECONDS, preview_data
+from training.engine.run_folder import RunRecord
+from training.errors import InputError
+from training.jobs.config import TrainingConfig
+from training.jobs.estimate import MANY_PASSES
+from training.jobs.identity import resumed
+from training.jobs.starting import with_start
+from training.jobs.targets import target_steps
+from training.jobs.terms import terms_of
+from training.reporting.tables import table
+from training.storage import Json
+from training.workspace import Workspace
+
+_TPU_FLOPS, _ASSUMED_UTILISATION = 8 * 197e12, {"tpu": 0.15, "local": 0.4}
+_KAGGLE_OUTPUT_BYTES = 20e9
+_LONGEST_PLAN_SECONDS = 520 * WEEK
+
+
+def plan(campaign: Campaign, state: State | None, platforms: Mapping[str, Platform], workspace: Workspace) -> Json:
+    config, state = _job(campaign, state, workspace)
+    speeds = {each.name: _speed(campaign, each, config, state, workspace) for each in campaign.spec.platforms}
+    for name, platform in platforms.items():
+        state = state.with_standing(name, quota=platform.quota())
+    spent, verified, earlier = state.usd(), state.tokens, len(state.jobs)
+    state, now, obstacle = _play(campaign, state, {name: speed for name, (speed, _) in speeds.items()}, time.time())
+    shares = []
+    for name, (speed, basis) in speeds.items():
+        jobs = [job for job in state.jobs[earlier:] if job.platform == name]
+        tokens = sum(job.to_step - job.from_step for job in jobs) * state.tokens_per_step
+        used = {"hours": sum(job.seconds for job in jobs) / 3600, "usd": sum(job.usd for job in jobs)}
+        shares.append(
+            {"platform": name, "jobs": len(jobs), "tokens": tokens, **used, "tokens_per_second": speed, "basis": basis}
+        )
+    return {
+        "campaign": campaign.spec.name,
+        "status": "finished",
+        "platforms": shares,
+        "verified_tokens": verified,
+        "tokens": state.tokens,
+        "target_tokens": campaign.spec.tokens,
+        "finish": None if obstacle else when(now),
+        "obstacle": obstacle,
+        "usd": round(state.usd(), 2),
+        "usd_spent": round(spent, 2),
+    }
+
+
+def plan_lines(result: Json) -> list[str]:
+    rows = [
+        [
+            p["platform"],
+            f"{p['jobs']:,}",
+            f"{p['hours']:,.1f}",
+            f"{p['tokens']:,}",
+            f"{p['usd']:,.2f}",
+            f"{p['tokens_per_second']:,.0f} {p['basis']}",
+        ]
+        for p in result["platforms"]
+    ]
+    end = f"It reaches {result['target_tokens']:,} tokens on {result['finish']}"
+    if result["obstacle"]:
+        end = f"It does not finish: {result['obstacle']}. It stops at {result['tokens']:,} tokens"
+    begun = f" It starts from {result['verified_tokens']:,} tokens and {result['usd_spent']:.2f} USD." * bool(
+        result["verified_tokens"]
+    )
+    return [
+        *table(["Platform", "Jobs", "Hours", "Tokens", "USD", "Tokens/s"], rows),
+        f"{end}, for {result['usd']:,.2f} USD in all.{begun}",
+        "That leaves out queues, failures and the time between ticks.",
+    ]
+
+
+def _job(campaign: Campaign, state: State | None, workspace: Workspace) -> tuple[TrainingConfig, State]:
+    spec = campaign.spec
+    if state:
+        return resumed(spec.config(), RunRecord.model_validate(state.record)), state
+    parent = parent_tokens(spec, workspace)
+    asked = with_start(spec.config(tokens=own_tokens(spec, parent)), workspace)
+    needs, vocab_size = asked.needs(tokenizing=False), asked.defaults()["vocab_size"]
+    data = preview_data(asked.only_data(), workspace, vocab_size, READ_SECONDS, None, needs)
+    config = asked.for_data(data)
+    if data.train_tokens and (passes := (config.tokens or 0) / data.train_tokens) > MANY_PASSES:
+        warn(f"The target is about {passes:,.0f} passes over the data. After a few, a model learns it by heart.")
+    sizes: Json = {"steps": target_steps(config, math.inf), "tokens_per_step": config.workload().tokens_per_step}
+    save_seconds = terms_of(config, rented=False).save_seconds
+    return config, State(id="plan", recipe="", record={}, parent_tokens=parent, save_seconds=save_seconds, **sizes)
+
+
+def _speed(
+    campaign: Campaign, platform: PlatformSpec, config: TrainingConfig, state: State, workspace: Workspace
+) -> tuple[float, str]:
+    """Tokens a second, and how that is known. Refuses a platform that the job cannot run on."""
+    workload, tpu = config.workload(), platform.accelerator == "tpu"
+    if tpu or platform.device == "xla":
+        config.require_xla()
+    if (
+        platform.kind == "kaggle"
+        and (size := 2 * workload.checkpoint_bytes + 4 * workload.parameters) > _KAGGLE_OUTPUT_BYTES
+    ):
+        raise InputError(
+            f"{platform.name}: its checkpoints take {size / 1e9:,.0f} GB, and Kaggle keeps 20 GB of output."
+        )
+    if gpu := platform.gpu or ("T4:2" if platform.kind == "kaggle" and not tpu else None):
+        if gpu.startswith("T4") and config.precision == "bf16":
+            raise InputError(f"{platform.name}: a T4 has no bf16 arithmetic. Remove precision from [flags].")
+        flags = config.model_copy(update={"gpu": gpu})
+        plans = make_plans(workload, 1, flags, Prices.load(campaign.spec.prices), known_speeds(workspace))
+        if not (on_gpu := next(each for each in plans if each.gpu == gpu)).tokens_per_second:
+            raise InputError(
+                f"{platform.name}: the job needs {on_gpu.peak_gib:,.1f} GiB, and {gpu} has {on_gpu.usable_gib:g}."
+            )
+    jobs = [job for job in state.jobs if job.platform == platform.name and job.settled and job.to_step > job.from_step]
+    if platform.tokens_per_second:
+        return platform.tokens_per_second, "given"
+    if seconds := sum(job.seconds for job in jobs):
+        return sum(job.to_step - job.from_step for job in jobs) * state.tokens_per_step / seconds, "measured"
+    if gpu and on_gpu.tokens_per_second:
+        return sum(on_gpu.tokens_per_second) / 2, str(on_gpu.basis)
+    if tpu or platform.device == "xla":
+        return _TPU_FLOPS * _ASSUMED_UTILISATION["tpu"] / workload.flops_per_token, "assumed"
+    from training.engine.hardware import choose_hardware
+
+    flops = choose_hardware(platform.device or "auto", config.precision).product_flops()
+    return flops * _ASSUMED_UTILISATION["local"] / workload.flops_per_token, "assumed"
+
+
+def _play(campaign: Campaign, state: State, speeds: Mapping[str, float], now: float) -> tuple[State, float, str | None]:
+    """The final state, the time then, and what keeps it from finishing."""
+    state, horizon = changes.resuming(state), now + _LONGEST_PLAN_SECONDS
+    if job := state.leased:  # as if it ended now, with what is verified
+        lived = min(now, job.deadline) - job.started
+        state = changes.settling(state.with_job(job.id, outcome="ended"), job, job.usd * lived / job.seconds, lived)
+    while state.step < state.steps:
+        if now > horizon:
+            return state, now, "it would take over ten years"
+        if not isinstance(offer := decide(campaign, state, now, speeds), Launch):
+            if offer.until == math.inf:
+                return state, now, offer.reason
+            now = max(offer.until, now + 1)
+            continue
+        name, idle = offer.platform.name, min(STARTUP_SECONDS + state.save_seconds, offer.seconds / 2)
+        step_seconds = state.tokens_per_step / speeds[name]
+        steps = min(max(int((offer.seconds - idle) / step_seconds), 1), state.steps - state.step)
+        seconds, job = idle + steps * step_seconds, (state := changes.leasing(state, offer, now, None)).jobs[-1]
+        state = changes.accepting(state, job, Saved(name=job.id, step=state.step + steps), 1)
+        usd = min(seconds * campaign.usd_per_second[name], offer.usd)
+        state = changes.settling(state.with_job(job.id, outcome="ended"), job, usd, seconds)
+        if quota := state.standing(name).quota:
+            resets = quota.resets + WEEK * max(math.floor((now - quota.resets) / WEEK) + 1, 0)
+            state = state.with_standing(name, quota=quota.but(seconds_left=quota.left_at(now) - seconds, resets=resets))
+        now += seconds
+    return state, now, None

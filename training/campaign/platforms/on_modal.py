@@ -1,0 +1,122 @@
+"""Modal, through the deployed app's GPU functions.
+
+One key of the shared Dict says which call is the job. The supervisor and the container each put it if it is absent,
+so the job is found even if the supervisor died just after spawning it. Giving the job up puts a mark there instead.
+"""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import modal
+from modal.exception import (
+    ExecutionError,
+    FunctionTimeoutError,
+    InternalFailure,
+    NotFoundError,
+    OutputExpiredError,
+    RemoteError,
+)
+
+from training.campaign.files import read_bytes
+from training.campaign.modal_files import APP, VolumeFiles, modal_errors, shared_dict
+from training.campaign.platforms.platform import Order, Sight
+from training.campaign.spec import Campaign, PlatformSpec
+from training.campaign.state import Job
+from training.cloud import prices
+from training.cloud.ledger import LEDGER_FILE, Ledger
+from training.cloud.meter import STARTUP_SECONDS
+from training.errors import InputError, RunError
+from training.storage import MANIFEST, Json, write_json
+
+_GIVEN_UP = "given up"
+_ENDINGS = (ExecutionError, FunctionTimeoutError, InternalFailure, NotFoundError, OutputExpiredError, RemoteError)
+_PRICES = "/srv/staticfire/runs/{}/prices.json"
+
+
+class ModalPlatform:
+    has_heartbeat = True
+
+    def __init__(self, spec: PlatformSpec, campaign: Campaign) -> None:
+        self._gpu, self._rate, self._shared = str(spec.gpu), campaign.usd_per_second[spec.name], shared_dict()
+        self._function_name = f"{campaign.spec.stage}_on_gpu"
+        self._data, self._runs = VolumeFiles("staticfire-data"), VolumeFiles("staticfire-runs")
+        self._prices = campaign.prices
+
+    def check(self) -> None:
+        self._function()
+
+    def quota(self) -> None:
+        return None
+
+    def deliver(self, order: Order, run: Path, find_input: Callable[[str], Path]) -> None:
+        self.check()
+        for name in order.inputs:
+            if MANIFEST not in self._data.names(name):
+                self._data.send(find_input(name), name)
+        write_json(run / "prices.json", self._prices)
+        self._runs.send(run, order.job.id)
+
+    def start(self, order: Order) -> None:
+        job, count = order.job, prices.parse_gpus(self._gpu)[1]
+        limits = {"gpu": self._gpu, "processes": count, "max_usd": job.usd, "prices": _PRICES.format(job.id)}
+        call = {"stage": order.stage, "flags": order.flags | limits, "launch": job.id, "deadline": order.pause_at}
+        with modal_errors():
+            function = self._function().with_options(gpu=self._gpu, **prices.beside_gpus(count))
+            spawned = function.spawn(call | {"only_call": _key(job)})
+            self._shared.put(_key(job), spawned.object_id, skip_if_exists=True)
+
+    def look(self, job: Job) -> Sight:
+        with modal_errors():
+            call_id = self._shared.get(_key(job))
+        answer = {} if call_id in (None, _GIVEN_UP) else answer_of(call_id)
+        with tempfile.TemporaryDirectory() as scratch:
+            content = read_bytes(self._runs, f"{job.id}/{LEDGER_FILE}", Path(scratch))
+        ledger = Ledger.model_validate_json(content) if content else Ledger()
+        if answer is None:
+            return Sight("running", f"{len(ledger.attempts)}/{ledger.seconds()}" * bool(content))
+        if not (call_id or content):
+            return Sight("absent")
+        # A container that never wrote its ledger may have been billed for starting.
+        return Sight(
+            "ended", "", ledger.usd() or STARTUP_SECONDS * self._rate, ledger.charged_seconds(), answer.get("result")
+        )
+
+    def stop(self, job: Job, force: bool) -> None:
+        with modal_errors():
+            if force:
+                self._shared.put(_key(job), _GIVEN_UP, skip_if_exists=True)
+            if (call_id := self._shared.get(_key(job))) not in (None, _GIVEN_UP):
+                modal.FunctionCall.from_id(call_id).cancel(terminate_containers=force)
+
+    def run_files(self, job: Job, scratch: Path) -> VolumeFiles:
+        return VolumeFiles("staticfire-runs", job.id)
+
+    def clear(self, job: Job) -> None:
+        self._runs.remove(job.id)
+
+    def _function(self) -> modal.Function:  # type: ignore[type-arg]
+        with modal_errors():
+            try:
+                return modal.Function.from_name(APP, self._function_name).hydrate()
+            except NotFoundError as error:
+                raise InputError("A campaign uses Modal's deployed app. Run `modal deploy modal_app.py`.") from error
+
+
+def _key(job: Job) -> str:
+    return f"campaign-job/{job.id}"
+
+
+def answer_of(call_id: str) -> Json | None:
+    """What a call returned, or a result that says why it did not. None while it runs."""
+    with modal_errors():
+        try:
+            return modal.FunctionCall.from_id(call_id).get(timeout=0)
+        except _ENDINGS as error:
+            return {"result": {"status": "interrupted", "message": f"Modal ended it: {error!r}."}}
+        except TimeoutError:
+            return None
+        except (modal.Error, ConnectionError):
+            raise
+        except Exception as error:  # noqa: BLE001 - the job's own, raised again here after its last retry
+            return {"result": RunError(f"It crashed with {error!r}.").as_result()}

@@ -1,0 +1,68 @@
+"""What every platform offers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from training.campaign.files import Files
+from training.campaign.state import Job, Quota
+from training.storage import Json
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a job is given."""
+
+    job: Job
+    stage: str
+    flags: Json
+    """Its run is named by the job's id."""
+    pause_at: float
+    """Early enough to save before the job's deadline."""
+    inputs: list[str]
+    """The names of its prepared data and its base."""
+
+
+@dataclass(frozen=True)
+class Sight:
+    phase: Literal["absent", "running", "ended"]
+    beat: str = ""
+    """Changes while it makes progress."""
+    usd: float = 0.0
+    seconds: float | None = None
+    result: Json | None = None
+    """None if it ended without a word."""
+
+    def lived(self, job: Job, now: float) -> float:
+        """For a job that is over. If its platform does not say, all the time since its launch."""
+        return self.seconds if self.seconds is not None else (now - job.started) * (self.phase != "absent")
+
+
+class Platform(Protocol):
+    """UnreachableError means to try later, and InputError that waiting will not help."""
+
+    has_heartbeat: bool
+    """Whether a running job's progress and files can be seen."""
+
+    def check(self) -> None:
+        """Refuse a platform that this supervisor cannot use. It changes nothing."""
+
+    def quota(self) -> Quota | None: ...
+
+    def deliver(self, order: Order, run: Path, find_input: Callable[[str], Path]) -> None:
+        """The slow part of a launch, which starts nothing."""
+
+    def start(self, order: Order) -> None:
+        """The quick part. If it raises, the job may have started all the same."""
+
+    def look(self, job: Job) -> Sight:
+        """Finds the job by its id alone."""
+
+    def stop(self, job: Job, force: bool) -> None:
+        """As far as the platform can. With `force`, a job that has not started yet never will."""
+
+    def run_files(self, job: Job, scratch: Path) -> Files:
+        """Its run folder."""
+
+    def clear(self, job: Job) -> None: ...

@@ -1,0 +1,32 @@
+"""One job, as a program: FOLDER. The folder has order.json, data/ and runs/. It leaves outcome.json there."""
+
+import json
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+from training.cloud.watchdog import Watchdog
+from training.errors import StaticfireError
+from training.flags import build_config
+from training.stages import STAGES
+from training.storage import write_json
+from training.workspace import Workspace
+
+ORDER_FILE, OUTCOME_FILE = "order.json", "outcome.json"
+
+
+def main(folder: Path) -> None:
+    order, workspace, started = json.loads((folder / ORDER_FILE).read_bytes()), Workspace(folder), time.time()
+    stage, workspace.deadline = STAGES[order["stage"]], order["pause_at"]
+    with closing(Watchdog()) as watchdog:
+        watchdog.arm(order["deadline"] - started)
+        try:
+            result = stage.train(build_config(stage.Config, order["flags"]), workspace)
+        except StaticfireError as error:
+            result = error.as_result()
+    write_json(folder / OUTCOME_FILE, {"result": result, "seconds": time.time() - started})
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

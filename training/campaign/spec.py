@@ -1,0 +1,237 @@
+"""campaign.toml."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from training.cloud.prices import Prices, checked_gpus, parse_gpus
+from training.cloud.uploads import PATH_FLAGS
+from training.data.decoding import DataFile
+from training.engine.flags import TARGETS, Device, RunFlags
+from training.errors import InputError
+from training.flags import Count, Flags, Positive, Text, build_config, did_you_mean, read_settings
+from training.hub import REPO_ID
+from training.jobs.config import TrainingConfig
+from training.stages import STAGES
+from training.storage import Json, json_sha256
+
+SESSION_HOURS = {"kaggle": 12.0, "tpu": 9.0, "modal": 23.0, "local": 24.0 * 7}
+"""The longest that each allows."""
+_DEFAULT_SESSION_HOURS = SESSION_HOURS | {"kaggle": 11.5, "tpu": 8.5, "modal": 6.0, "local": 6.0}
+_PER_JOB = (
+    "log_every",
+    "eval_every",
+    "eval_tokens",
+    "ckpt_every",
+    "ckpt_minutes",
+    "precision",
+    "micro_batch",
+    "grad_ckpt",
+    "compile",
+    "fsdp",
+)
+
+_NOT_RECURRING = ("advise", "record_transitions", "prepare_transitions", "train_scheduler", "export")
+
+
+def _cron(text: str) -> str:
+    from croniter import CroniterError, croniter
+
+    try:
+        if not re.fullmatch(r"[\d*/,-]+( +[\d*/,-]+){2}( +[A-Za-z\d*/,-]+){2}", text.strip()):
+            raise CroniterError
+        croniter(text).get_next()
+    except CroniterError:
+        raise ValueError('write a cron string of five fields that comes true, such as "*/15 * * * *"') from None
+    return text.strip()
+
+
+def _store(text: str) -> str:
+    if text.startswith("hf:") and not re.fullmatch(f"hf:{REPO_ID}", text, re.ASCII):
+        raise ValueError("write a Hub repo as hf:OWNER/NAME")
+    if text.startswith("modal:") and not re.fullmatch(r"modal:[\w.-]{1,63}", text, re.ASCII):
+        raise ValueError("write a volume as modal:NAME")
+    if "://" in text:
+        raise ValueError("give hf:OWNER/NAME, modal:VOLUME or a folder")
+    return text
+
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,63}$")]
+Usd = Annotated[float, Field(ge=0)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"there is no key {key!r}.{did_you_mean(key, list(cls.model_fields))}")
+        return values
+
+
+class PlatformSpec(_Table):
+    kind: Literal["kaggle", "modal", "local"]
+    accelerator: Literal["gpu", "tpu"] | None = None
+    gpu: Annotated[Text | None, AfterValidator(checked_gpus)] = None
+    device: Device | None = None
+    hours_per_week: Positive | None = None
+    session_hours: Positive | None = None
+    tokens_per_second: Positive | None = None
+
+    @model_validator(mode="after")
+    def _own_keys(self) -> Self:
+        for key, kind in {"accelerator": "kaggle", "gpu": "modal", "device": "local"}.items():
+            if getattr(self, key) and self.kind != kind:
+                raise ValueError(f"{key} is for the kind {kind}")
+        if self.kind == "modal" and parse_gpus(self.gpu or "auto")[0] == "auto":
+            raise ValueError('Modal needs a gpu, such as "A100"')
+        if self.session_seconds > (most := SESSION_HOURS[self._limits]) * 3600:
+            raise ValueError(f"a session there has {most:g} hours at most")
+        return self
+
+    @property
+    def name(self) -> str:
+        return "-".join(filter(None, [self.kind, self.gpu, "tpu" * (self.accelerator == "tpu")]))
+
+    @property
+    def session_seconds(self) -> float:
+        return 3600 * (self.session_hours or _DEFAULT_SESSION_HOURS[self._limits])
+
+    @property
+    def _limits(self) -> str:
+        return "tpu" if self.accelerator == "tpu" else self.kind
+
+
+class Recurring(_Table):
+    name: Name
+    stage: str
+    flags: Json
+    on: Literal["modal", "local"] = "modal"
+
+
+class Spec(_Table):
+    """The example file explains each key."""
+
+    name: Name
+    schedule: Annotated[str, AfterValidator(_cron)] = "*/15 * * * *"
+    webhook: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    recurring: list[Recurring] = []
+
+    stage: str | None = None
+    flags: Json = {}
+    tokens: Count | None = None
+    parent_tokens: Count | Literal[0] | None = None
+    max_usd: Usd | None = None
+    weekly_usd: Usd | None = None
+    store: Annotated[Text, AfterValidator(_store)] | None = None
+    platforms: list[PlatformSpec] = []
+    prices: Text | None = None
+    keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
+    sync_minutes: Positive = 60.0
+    hung_minutes: Annotated[float, Field(ge=0.2)] = 30.0
+    min_session_minutes: Positive = 10.0
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        campaign = {"stage": self.stage, "tokens": self.tokens, "store": self.store, "platforms": self.platforms}
+        if (any(campaign.values()) or not self.recurring) and not all(campaign.values()):
+            raise ValueError(f"a campaign needs {', '.join(key for key, value in campaign.items() if not value)}")
+        for names in ([each.name for each in self.platforms], [each.name for each in self.recurring]):
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise ValueError(f"{twice[0]} is listed twice")
+        if any(platform.kind == "modal" for platform in self.platforms) and self.max_usd is None:
+            raise ValueError("Modal costs money, so the campaign needs a max_usd")
+        return self
+
+    def config(self, **more: Any) -> TrainingConfig:
+        return build_config(STAGES[str(self.stage)].Config, self.flags | more)
+
+
+class Campaign(BaseModel):
+    """A checked spec, with what only the machine that has its files can find out. This travels to the cron."""
+
+    spec: Spec
+    recipe: str
+    """A hash of what may not change once it has begun."""
+    usd_per_second: dict[str, float]
+    """By platform."""
+    prices: Json = {}
+    """The content of its prices file."""
+
+    @classmethod
+    def load(cls, path: Path) -> "Campaign":
+        if not path.is_file():
+            raise InputError(f"There is no {path}. Copy campaign.example.toml to it, or name another with --file.")
+        try:
+            spec = Spec.model_validate(tomllib.loads("".join(DataFile(path).blocks())))
+        except ValidationError as error:
+            raise InputError("\n".join(_explain(path, problem) for problem in error.errors())) from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid TOML: {error}.") from error
+        try:
+            return cls._of(spec, path.absolute().parent)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+
+    @classmethod
+    def _of(cls, spec: Spec, folder: Path) -> "Campaign":
+        recipe = ""
+        changes: Json = {"flags": _located(spec.flags, folder), "recurring": []}
+        if spec.stage:
+            _require_stage(spec.stage, [name for name, stage in STAGES.items() if hasattr(stage, "train")])
+            given = spec.model_copy(update=changes).config().given()
+            if taken := [key for key in given if key in (*TARGETS, *RunFlags.model_fields) and key not in _PER_JOB]:
+                raise InputError(f"[flags] has {taken[0]}, which the campaign sets itself. Remove it.")
+            # Paths count as they are written, so that the file may move to another machine.
+            written = {k: v for k, v in given.items() if k not in _PER_JOB} | {
+                k.replace("-", "_"): v for k, v in spec.flags.items() if k.replace("-", "_") in PATH_FLAGS
+            }
+            recipe = json_sha256([spec.stage, written, spec.tokens, spec.parent_tokens])
+            if not re.match("hf:|modal:", str(spec.store)):
+                changes["store"] = str(folder / Path(str(spec.store)).expanduser())
+        for job in spec.recurring:
+            _require_stage(job.stage, [name for name in STAGES if name not in _NOT_RECURRING])
+            flags = _checked(STAGES[job.stage].Config, _located(job.flags, folder), job)
+            changes["recurring"].append(job.model_copy(update={"flags": flags}))
+        changes["prices"] = file = spec.prices and str(folder / Path(spec.prices).expanduser())
+        prices, own = Prices.load(file), read_settings(Path(file), "prices") if file else {}
+        rates = {each.name: prices.usd_per_second(each.gpu) if each.gpu else 0.0 for each in spec.platforms}
+        own.pop("date", None)
+        return cls(spec=spec.model_copy(update=changes), recipe=recipe, usd_per_second=rates, prices=own)
+
+
+def _require_stage(name: str, known: list[str]) -> None:
+    if name not in known:
+        raise InputError(
+            f"the stage {name!r} cannot serve here.{did_you_mean(name, known)} Choose from {', '.join(known)}."
+        )
+
+
+def _checked(kind: type[Flags], flags: Json, job: Recurring) -> Json:
+    given = build_config(kind, flags).given()
+    if not given.keys() & {"data", "prompts", "queries"}:
+        raise InputError(f"the recurring job {job.name} has no data, prompts or queries that could change.")
+    if taken := given.keys() & {"dry_run", "fresh", "nodes"}:
+        raise InputError(f"the recurring job {job.name} cannot have {min(taken)}.")
+    if job.on == "modal" and "max_usd" in kind.model_fields and "max_usd" not in given:
+        raise InputError(f"the recurring job {job.name} needs a max_usd among its flags, for each time that it runs.")
+    return given
+
+
+def _located(flags: Json, folder: Path) -> Json:
+    """A path is relative to the file, because cron starts anywhere."""
+    flags = {key.replace("-", "_"): value for key, value in flags.items()}
+    paths = {key: folder / Path(v).expanduser() for key, v in flags.items() if key in PATH_FLAGS and isinstance(v, str)}
+    return flags | {key: str(path) for key, path in paths.items() if flags[key] and path.exists()}
+
+
+def _explain(path: Path, problem: Any) -> str:
+    where = ".".join(str(part + 1) if isinstance(part, int) else part for part in problem["loc"][:3])
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
+    return f"{path}: {where + ': ' if where else ''}{message.rstrip('.')}{'' if message.endswith('?') else '.'}"

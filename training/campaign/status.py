@@ -1,0 +1,105 @@
+"""A campaign's state as a result, and as text."""
+
+import math
+import time
+from collections.abc import Collection
+
+from training.campaign.decide import Launch, decide, week_start
+from training.campaign.spec import Campaign
+from training.campaign.state import State
+from training.reporting.tables import table
+from training.storage import Json
+
+_JOBS_SHOWN = 10
+
+
+def when(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(unix_time))
+
+
+def status_of(campaign: Campaign, state: State | None, now: float, usable: Collection[str]) -> Json:
+    """`status` is new, running, ready, waiting, out_of_budget, paused, failed or finished."""
+    spec = campaign.spec
+    if not state:
+        return {"campaign": spec.name, "status": "new", "message": "It has not begun. `campaign tick` begins it."}
+    jobs = [
+        job.model_dump(
+            include={
+                "id",
+                "platform",
+                "started",
+                "from_step",
+                "to_step",
+                "usd",
+                "seconds",
+                "outcome",
+                "settled",
+                "note",
+            }
+        )
+        for job in state.jobs
+    ]
+    return {
+        "campaign": spec.name,
+        **_phase(campaign, state, now, usable),
+        "step": state.step,
+        "steps": state.steps,
+        "tokens": state.tokens,
+        "target_tokens": spec.tokens,
+        "usd": round(state.usd(), 6),
+        "usd_this_week": round(state.usd(week_start(now)), 6),
+        "jobs": jobs,
+    }
+
+
+def _phase(campaign: Campaign, state: State, now: float, usable: Collection[str]) -> Json:
+    job = state.leased
+    if state.finished:
+        return {"status": "finished", "message": "It has reached its target."}
+    if state.failure:
+        return {"status": "failed", "message": f"{state.failure} Once that is mended, `campaign resume` goes on."}
+    if state.paused:
+        ending = f" Job {job.id} on {job.platform} has yet to end and be collected." if job else ""
+        return {"status": "paused", "message": f"`campaign resume` goes on.{ending}"}
+    if job:
+        return {
+            "status": "running",
+            "message": f"Job {job.id} is on {job.platform}, until {when(job.deadline)} at most.",
+        }
+    if isinstance(wait := decide(campaign, state, now, usable), Launch):
+        return {"status": "ready", "message": f"The next tick launches on {wait.platform.name}."}
+    if wait.until == math.inf:
+        status = "out_of_budget" if wait.for_money else "waiting"
+        return {
+            "status": status,
+            "until": None,
+            "for_money": wait.for_money,
+            "message": f"It cannot go on as it is: {wait.reason}.",
+        }
+    message = f"It waits until {when(wait.until)}: {wait.reason}."
+    return {"status": "waiting", "until": wait.until, "for_money": wait.for_money, "message": message}
+
+
+def status_lines(result: Json, jobs: bool = True) -> list[str]:
+    lines = [
+        f"Campaign {result['campaign']}: {result['status'].replace('_', ' ')}. {result.get('message', '')}".rstrip()
+    ]
+    if "steps" in result:
+        lines.append(
+            f"{result['tokens']:,} of {result['target_tokens']:,} tokens are verified (step {result['step']:,} of "
+            f"{result['steps']:,}). Used or reserved: {result['usd']:.2f} USD, {result['usd_this_week']:.2f} this week."
+        )
+    rows = [
+        [
+            *(job["id"], job["platform"], when(job["started"]), f"{job['from_step']:,} to {job['to_step']:,}"),
+            *(
+                f"{job['seconds'] / 3600:.2f}",
+                f"{job['usd']:.2f}",
+                job["outcome"] + ", reserved" * (not job["settled"]),
+            ),
+        ]
+        for job in result.get("jobs", [])[-_JOBS_SHOWN:]
+    ]
+    lines += ["", *table(["Job", "Platform", "Started", "Steps", "Hours", "USD", ""], rows)] * bool(jobs and rows)
+    lines += [f"Recurring job {name}: {outcome}." for name, outcome in result.get("recurring", {}).items()]
+    return lines + [f"Run: {result.get('run')}"] * ("run" in result)

@@ -1,0 +1,1 @@
+"""Where a campaign keeps its state, its inputs and its checkpoints."""

@@ -1,0 +1,123 @@
+"""Looking after the job that holds the lease: its heartbeat, its checkpoints, its end, and taking the lease away."""
+
+from training.campaign import changes
+from training.campaign.decide import GRACE_SECONDS, Launch, decide, is_hung
+from training.campaign.platforms.platform import Sight
+from training.campaign.site import Site
+from training.campaign.state import Job, State
+from training.console import say, warn
+from training.errors import StaticfireError
+from training.storage import DamagedError
+
+_OUT_OF_SIGHT_SECONDS = 2 * 3600
+
+
+def watch(site: Site, job: Job, state: State) -> State:
+    try:
+        now, sight = site.clock(), site.platform_of(job).look(job)
+        if sight.phase == "running":
+            return _running(site, job, sight, state, now)
+        if sight.phase == "ended":
+            return _ended(site, job, sight, state)
+        return _give_up(site, job, "Its launch never showed.") if now - job.heartbeat > GRACE_SECONDS else state
+    except StaticfireError as error:
+        warn(str(error))
+        return _out_of_sight(site, job, str(error))
+
+
+def ask_to_stop(site: Site, job: Job) -> None:
+    """It saves and ends, where its platform can pass that on. A later tick collects it."""
+    try:
+        site.platform_of(job).stop(job, force=False)
+    except StaticfireError as error:
+        warn(f"{error} A later tick asks it to stop.")
+
+
+def _running(site: Site, job: Job, sight: Sight, state: State, now: float) -> State:
+    spec, visible = site.campaign.spec, site.platform_of(job).has_heartbeat
+    # Seldom, because on the Hub each write is a commit.
+    if sight.beat != job.beat and now - job.heartbeat > 60 * spec.hung_minutes / 4:
+        state = site.note(job, heartbeat=now, beat=sight.beat, unreachable_since=None)
+    elif job.unreachable_since:
+        state = site.note(job, unreachable_since=None)
+    hung = is_hung(site.campaign, job := state.job(job.id), now, visible)
+    if visible and (hung or now - job.synced > 60 * spec.sync_minutes):
+        try:
+            _carry(site, job, state)
+        except DamagedError as error:  # the job may have pruned it meanwhile
+            warn(f"{error}. That copy does not count.")
+        state = site.note(job, synced=now)
+    if hung:
+        return _give_up(site, job, "It hung.")
+    if state.paused:
+        ask_to_stop(site, job)
+    return state
+
+
+def _ended(site: Site, job: Job, sight: Sight, state: State) -> State:
+    try:
+        _carry(site, job, state)
+    except DamagedError as error:
+        warn(f"{error}. The next tick fetches it again, or an earlier checkpoint.")
+        return site.note(job, bad_copies=job.bad_copies + 1)
+    now, result = site.clock(), sight.result or {"status": "interrupted", "message": "It ended without a word."}
+    note, failed = result.get("error") or result.get("message", ""), result["status"] == "failed"
+
+    def change(state: State) -> State:
+        if not changes.holds_lease(state, job):
+            return state
+        state = changes.settling(
+            state.with_job(job.id, outcome="ended", note=note), job, sight.usd, sight.lived(job, now)
+        )
+        if result.get("reason") == "diverged":
+            return state.but(failure=note)
+        if failed or (state.job(job.id).to_step == job.from_step and not (state.finished or state.paused)):
+            return changes.failing(site.campaign, state, job.platform, note or "It made no progress.", now, failed)
+        return state
+
+    say(f"Job {job.id} on {job.platform} has ended: {result['status']}. {result.get('error', '')}".rstrip())
+    return site.update(change)
+
+
+def _carry(site: Site, job: Job, state: State) -> None:
+    with site.cargo.scratch() as scratch:
+        saved = site.cargo.collect(site.platform_of(job).run_files(job, scratch), job, state, scratch)
+    if saved:
+        state = site.update(lambda state: changes.accepting(state, job, saved, site.campaign.spec.keep_checkpoints))
+        if saved in state.checkpoints:
+            say(f"Stored and verified step {saved.step:,} of {state.steps:,}, from {job.platform}.")
+            site.cargo.prune(state)
+
+
+def _give_up(site: Site, job: Job, why: str) -> State:
+    """Unless it has shown life since."""
+
+    def change(state: State) -> State:
+        silent = changes.holds_lease(state, job) and state.jobs[-1].heartbeat == job.heartbeat
+        return changes.losing(site.campaign, state, job, why, site.clock()) if silent else state
+
+    if (state := site.update(change)).job(job.id).outcome == "lost":
+        warn(f"Job {job.id} on {job.platform} has lost its lease. {why}")
+    return state
+
+
+def _out_of_sight(site: Site, job: Job, why: str) -> State:
+    """Its work is given up only after hours, and only if another platform can take over."""
+    now, platform = site.clock(), site.platforms.get(job.platform)
+    overdue = not platform or platform.has_heartbeat or now > job.deadline + GRACE_SECONDS
+    others = [name for name in site.platforms if name != job.platform or not site.sees(job)]
+
+    def change(state: State) -> State:
+        if not changes.holds_lease(state, job):
+            return state
+        if (since := state.jobs[-1].unreachable_since) is None:
+            return state.with_job(job.id, unreachable_since=now)
+        if (
+            overdue
+            and now - since > _OUT_OF_SIGHT_SECONDS
+            and isinstance(decide(site.campaign, state, now, others), Launch)
+        ):
+            return changes.losing(site.campaign, state, job, why, now)
+        return state
+
+    return site.update(change)
