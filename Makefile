@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
+XLA_VENV ?= .venv/xla
 LLAMA_CPP := $(CURDIR)/.venv/llama.cpp
 
-.PHONY: run setup llama-cpp lint test test-all bench gpu-check
+.PHONY: run setup llama-cpp lint test test-all test-xla bench gpu-check
 
 run: setup
 	$(BIN)/python local_runner.py train_diffusion --device cpu
@@ -32,6 +33,18 @@ test: lint
 
 test-all: lint
 	$(PYTEST)
+
+# torch_xla needs an older torch, and so an environment of its own, of about 7 GB. CI does not run this.
+test-xla: $(XLA_VENV)/.installed
+	PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 $(XLA_VENV)/bin/pytest tests/test_xla.py
+
+$(XLA_VENV)/.installed: pyproject.toml images/versions.txt
+	test -x $(XLA_VENV)/bin/python || $(PYTHON) -m venv $(XLA_VENV)
+	grep -v -e '^torch=' -e '^triton=' images/versions.txt > $(XLA_VENV)/versions.txt
+	$(XLA_VENV)/bin/python -m pip install --constraint $(XLA_VENV)/versions.txt torch==2.9.0 torch_xla==2.9.0 \
+		filelock huggingface_hub jinja2 numpy pydantic pytest rich safetensors tokenizers transformers
+	$(XLA_VENV)/bin/python -m pip install --no-deps --editable .
+	touch $@
 
 bench: setup
 	$(BIN)/python -m benchmarks.speed

@@ -174,10 +174,10 @@ def conduct(job: Json) -> Json:
     if "chain" not in job or "result" not in answer:
         return answer
     chain = Chain(**job["chain"]).after(answer["result"])
-    return {"next_call": _spawn_next(chain, job).object_id} if chain.next_stage() else {"result": chain.result()}
+    return {"next_call": _spawn_next(chain, job)} if chain.next_stage() else {"result": chain.result()}
 
 
-def _spawn_next(chain: Chain, job: Json) -> Any:
+def _spawn_next(chain: Chain, job: Json) -> str:
     """Each stage of a chain has a conductor, which starts the next one's."""
     stage, flags = chain.next_stage() or ("", {})
     job = job | {"stage": stage, "flags": flags, "chain": chain.model_dump(), "launch": f"{job['launch']}+", "leg": 0}
@@ -187,9 +187,9 @@ def _spawn_next(chain: Chain, job: Json) -> Any:
 def _conduct_stage(job: Json) -> Json:
     deadline = time.time() + job["leg_seconds"]
     if job["stage"] in ON_CPU:
-        return _spawn_once(ON_CPU[job["stage"]], job, "run").get()
+        return _answer(_spawn_once(ON_CPU[job["stage"]], job, "run"))
     if job["leg"] == 0:
-        answer = _spawn_once(prepare_on_cpu, job, "prepare").get()
+        answer = _answer(_spawn_once(prepare_on_cpu, job, "prepare"))
         if "result" in answer:
             return _published(job, answer)
         job = job | answer
@@ -198,13 +198,13 @@ def _conduct_stage(job: Json) -> Json:
     options = {"gpu": gpus, **beside_gpus(prices.parse_gpus(gpus)[1])}
     if on_gpu is use_on_gpu:
         try:
-            return _spawn_once(on_gpu, job, "use", timeout=use_seconds(job["flags"]), **options).get()
+            return _answer(_spawn_once(on_gpu, job, "use", timeout=use_seconds(job["flags"]), **options))
         except FunctionTimeoutError:
             return {"result": RunError("It reached --max-usd before its end. Raise that, or give it less.").as_result()}
-    answer = _spawn_once(on_gpu, job | {"deadline": deadline}, "train", **options).get()
+    answer = _answer(_spawn_once(on_gpu, job | {"deadline": deadline}, "train", **options))
     if answer["result"].get("reason") != "deadline":
         return _published(job, answer)
-    return {"next_call": _spawn_once(conduct, job | {"leg": job["leg"] + 1}, "conduct").object_id}
+    return {"next_call": _spawn_once(conduct, job | {"leg": job["leg"] + 1}, "conduct")}
 
 
 def _published(job: Json, answer: Json) -> Json:
@@ -212,21 +212,25 @@ def _published(job: Json, answer: Json) -> Json:
     if not repo or result["status"] != "finished":
         return answer
     export = job | {"stage": "export", "flags": {"run": result["run"], "publish": repo}}
-    exported = _spawn_once(export_on_cpu, export, "publish").get()["result"]
+    exported = _answer(_spawn_once(export_on_cpu, export, "publish"))["result"]
     return {"result": result | ({"upload_error": exported["error"]} if "error" in exported else {"published": repo})}
 
 
-def _spawn_once(function: Any, job: Json, step: str, **options: Any) -> Any:
+def _spawn_once(function: Any, job: Json, step: str, **options: Any) -> str:
     """A preempted conductor is run again, and must find its call instead of paying for a second."""
     key = f"call/{job['launch']}/{job['leg']}/{step}"
     if call_id := SHARED.get(key):
-        return modal.FunctionCall.from_id(call_id)
+        return call_id
     later = [flags for _, flags in job.get("chain", {}).get("waiting", [])] if function is conduct else []
     if environment := {k: v for flags in [job["flags"], *later] for k, v in credentials(flags).items()}:
         options["secrets"] = [modal.Secret.from_dict(dict(environment))]
     call = (function.with_options(**options) if options else function).spawn(job)
     SHARED.put(key, call.object_id)
-    return call
+    return call.object_id
+
+
+def _answer(call_id: str) -> Json:
+    return modal.FunctionCall.from_id(call_id).get()
 
 
 def _in_container(job: Json, half: str, cluster: Cluster | None = None) -> Json:
@@ -316,7 +320,7 @@ def _run_recurring(stage: str, flags: Json, launch: str) -> Json | None:
     from training.campaign.platforms.on_modal import answer_of
 
     job = {"stage": stage, "flags": flags, "launch": launch, "leg": 0, "leg_seconds": LEG_SECONDS}
-    answer = answer_of(_spawn_once(conduct, job, "conduct").object_id)
+    answer = answer_of(_spawn_once(conduct, job, "conduct"))
     while answer and "next_call" in answer:
         answer = answer_of(answer["next_call"])
     return answer and answer["result"]
@@ -333,13 +337,13 @@ def _launch(name: str, values: Json) -> Json:
     leg_seconds = min(float(os.environ.get("STATICFIRE_LEG_SECONDS", LEG_SECONDS)), LEG_SECONDS)
     job = {"stage": name, "launch": uuid.uuid4().hex, "leg": 0, "leg_seconds": leg_seconds}
     if hasattr(stage, "launch_chain"):
-        answer = _spawn_next(stage.launch_chain(config, DECLARED_GPU, data, runs, HOME), job).get()
+        answer = _answer(_spawn_next(stage.launch_chain(config, DECLARED_GPU, data, runs, HOME), job))
     else:
         checked: Any = use_flags if isinstance(config, ModelFlags) else launch_flags
         job["flags"] = checked(config, DECLARED_GPU.get(name), data, runs, HOME)
-        answer = _spawn_once(ON_CPU.get(name, conduct), job, "conduct").get()
+        answer = _answer(_spawn_once(ON_CPU.get(name, conduct), job, "conduct"))
     while "next_call" in answer:
-        answer = modal.FunctionCall.from_id(answer["next_call"]).get()
+        answer = _answer(answer["next_call"])
     remember_speed(answer["result"], Workspace())
     return answer["result"]
 

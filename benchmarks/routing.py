@@ -15,7 +15,7 @@ from pathlib import Path
 import local_runner
 from training.workspace import Workspace
 
-_TRAINING_ROWS, _DEV_ROWS = 10, 8
+_TRAINING_ROWS, _DEV_ROWS = 10, 20
 
 
 def write_splits(source: Path, folder: Path) -> None:
@@ -24,7 +24,7 @@ def write_splits(source: Path, folder: Path) -> None:
         header, *rows = csv.reader(file)
     for row in rows:
         by_slug[row[1]].append(row)
-    generator = random.Random(0)
+    generator = random.Random(1)
     splits = {
         "train": [row for rows in by_slug.values() for row in rows[:_TRAINING_ROWS]],
         "dev": [row for rows in by_slug.values() for row in generator.sample(rows[_TRAINING_ROWS:], _DEV_ROWS)],

@@ -37,7 +37,7 @@ class HubStandIn:
     def __init__(self):
         self.repos, self.requests, self.faults_served = {}, [], []
         self.fault = lambda method, path: None  # may return a status with which to refuse a request
-        self._objects = {}
+        self._objects, self._committing = {}, threading.Lock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -137,9 +137,15 @@ class HubStandIn:
         return 200, {}, {}
 
     def _commit(self, request):
-        files = dict(request.files)
+        with self._committing:
+            return self._commit_alone(request)
+
+    def _commit_alone(self, request):
+        files = dict(request.repo.files)
         for line in map(json.loads, request.body.splitlines()):
             key, value = line["key"], line["value"]
+            if key == "header" and value.get("parentCommit", request.repo.sha) != request.repo.sha:
+                return 412, {"error": "a commit has happened since"}, {}
             if key == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
             elif key == "lfsFile":

@@ -8,6 +8,8 @@ import asyncio
 import hashlib
 import itertools
 import os
+import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -61,6 +63,7 @@ class ModalStandIn:
         self._numbers = itertools.count(1)
         self._blobs, self._files, self._mounts, self._images, self._secrets, self._dict = {}, {}, {}, {}, {}, {}
         self._apps, self._functions, self._calls = {}, {}, {}
+        self._deployed, self._cancelled = None, set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
@@ -92,6 +95,20 @@ class ModalStandIn:
 
     def sent(self, method):
         return [request for name, request, _ in self.requests if name == method]
+
+    def schedules(self):
+        functions = (self._functions[id_][1] for id_ in self._apps[self._deployed]["functions"].values())
+        return {f.function_name: f.schedule.cron.cron_string for f in functions if f.HasField("schedule")}
+
+    def fire(self, name):
+        """Call a deployed function as its schedule would, and wait for its output."""
+        assert name in self.schedules()
+        arguments = pb.FunctionInput(args=pickle.dumps(((), {})), data_format=pb.DATA_FORMAT_PICKLE)
+        call = self._call(self._id("fc"), *self._functions[self._apps[self._deployed]["functions"][name]], arguments)
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+
+    def idle(self):
+        return all(call.done() for call in list(self._calls.values()))
 
     def logs(self):
         return "\n".join(f"--- {container.name}\n{container.log}" for container in self.containers)
@@ -165,6 +182,11 @@ class ModalStandIn:
 
     def AppPublish(self, request, _):
         self._apps[request.app_id]["functions"] = dict(request.function_ids)
+        if request.app_state == pb.APP_STATE_DEPLOYED:
+            self._deployed = request.app_id
+
+    def AppGetByDeploymentName(self, request, _):
+        """Each deployment is a new app here."""
 
     def AppClientDisconnect(self, request, _):
         (app := self._apps[request.app_id])["left"].set()
@@ -241,6 +263,11 @@ class ModalStandIn:
             urls.append(f"{self._blob_url}/{blob}")
         return {"get_urls": urls, "size": len(content), "len": len(content)}
 
+    def VolumeRemoveFile(self, request, _):
+        if not (path := self._volume(request.volume_id) / request.path.lstrip("/")).exists():
+            raise GRPCError(Status.NOT_FOUND, "No such file or directory")
+        shutil.rmtree(path)
+
     def VolumeCommit(self, request, container):
         container.views[request.volume_id].commit()
         return {"skip_reload": False}  # the stricter of the server's two answers
@@ -274,6 +301,19 @@ class ModalStandIn:
             "function": function,
             "function_data": {"ranked_functions": [{"function": function}]},
         }
+
+    def FunctionGet(self, request, _):
+        if not self._deployed:
+            raise GRPCError(Status.NOT_FOUND, "no such app")
+        function_id = self._apps[self._deployed]["functions"][request.object_tag]
+        declared = {"ranked_functions": [{"function": self._functions[function_id][1]}]}
+        return {"function_id": function_id, "handle_metadata": self._handle(request.object_tag), "function": declared}
+
+    def FunctionCallCancel(self, request, _):
+        self._cancelled.add(request.function_call_id)
+        for container in self.containers:
+            if container.call_id == request.function_call_id and container.running:
+                container.signal(signal.SIGKILL if request.terminate_containers else signal.SIGUSR1)
 
     def FunctionBindParams(self, request, _):
         app_id, declared = self._functions[request.function_id]
@@ -322,6 +362,8 @@ class ModalStandIn:
             container, *_ = await asyncio.gather(
                 *(self._run_container(call_id, app_id, function, arguments, r) for r in ranks)
             )
+            if call_id in self._cancelled:
+                return {"result": pb.GenericResult(status=pb.GenericResult.GENERIC_STATUS_TERMINATED)}
             if container.preempted and not container.output:
                 continue
             crash = pb.GenericResult(status=2, exception=f"exit status {container.process.returncode}")
@@ -342,6 +384,7 @@ class ModalStandIn:
             for mount in function.volume_mounts
         }
         container = Container(root, function, views, rank)
+        container.call_id = call_id
         container.input = {"input_id": f"in-{task_id}", "function_call_id": call_id, "input": arguments}
 
         names = self._apps[app_id]["functions"]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from training.engine import xla
 from training.engine.task import Share, Task
 
 
@@ -27,9 +28,13 @@ class Feed:
         batches = (self._ahead.get((step, share)) or self._thread.submit(self._build, step, share)).result()
         self._ahead = {(step + 1, share): self._thread.submit(self._build, step + 1, share)}
         for batch in batches:
-            # Only pinned memory can be copied without waiting, and safely.
-            moved = map_tensors(batch, lambda tensor: tensor.to(self._device, non_blocking=self._device.type == "cuda"))
-            yield moved, batch is batches[-1]
+            yield map_tensors(batch, self.moved), batch is batches[-1]
+
+    def moved(self, tensor: Tensor) -> Tensor:
+        if self._device.type == "xla":
+            return xla.spread(tensor)
+        # Only pinned memory can be copied without waiting, and safely.
+        return tensor.to(self._device, non_blocking=self._device.type == "cuda" and tensor.is_pinned())
 
     def _build(self, step: int, share: Share) -> list[Any]:
         batches = list(self._task.micro_batches(step, share))

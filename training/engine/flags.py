@@ -34,14 +34,21 @@ def _known_device(device: str) -> str:
             "DirectML is not supported. Its last release, torch-directml 0.2.5, needs torch 2.4.1, and Staticfire "
             "needs 2.9 or later, so the two cannot be installed together. Use --device cpu, or run on Modal"
         )
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
-        raise ValueError("write auto, cpu, mps, cuda or cuda:N")
+    if not re.fullmatch(r"auto|cpu|mps|xla|cuda(:\d+)?", device):
+        raise ValueError("write auto, cpu, mps, cuda, cuda:N or xla")
+    return device
+
+
+def _not_xla(device: str) -> str:
+    if device == "xla":
+        raise ValueError("XLA only trains, because writing text changes shapes at every token. Use --device cpu")
     return device
 
 
 RunName = Annotated[Text, AfterValidator(_plain_name)]
 Repo = Annotated[Text, AfterValidator(_repo_id)]
 Device = Annotated[str, AfterValidator(_known_device)]
+WritingDevice = Annotated[Device, AfterValidator(_not_xla)]
 
 
 class RecipeFlags(Flags):
@@ -101,7 +108,7 @@ class RunFlags(Flags):
     prices: Text | None = None
     """A TOML file that overrides the built-in prices."""
     device: Device = "auto"
-    """auto, cpu, mps, cuda or cuda:N. auto takes the first of CUDA, MPS and the CPU."""
+    """auto, cpu, mps, cuda, cuda:N or xla. auto takes the first of CUDA, MPS and the CPU."""
     precision: Precision = "auto"
     """The type of the matrix products; weights stay fp32. auto takes what the device does natively."""
     micro_batch: Count | None = None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from training.console import say
+from training.engine import xla
 from training.engine.flags import Precision
 from training.errors import InputError, RunError
 
@@ -22,6 +23,17 @@ class Hardware:
     device: torch.device
     precision: str
     name: str
+    cores: int = 1
+    """That one process drives, under XLA."""
+
+    @property
+    def static(self) -> bool:
+        """Whether each new shape costs a compilation."""
+        return self.device.type == "xla"
+
+    def run_pending(self) -> None:
+        if self.static:
+            xla.run_pending()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,6 +50,8 @@ class Hardware:
             return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
         if self.device.type == "mps":
             return torch.mps.recommended_max_memory()
+        if self.name.startswith("TPU"):
+            return xla.TPU_BYTES
         # The other half is for what the C allocator keeps, a checkpoint's snapshot and the system.
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
@@ -71,6 +85,10 @@ class Hardware:
 
 
 def choose_hardware(device_flag: str, precision: Precision, processes: int = 1, local_rank: int = 0) -> Hardware:
+    if device_flag == "xla":
+        device, kind, cores = xla.open_xla()
+        native = "bf16" if kind == "TPU" else "fp32"
+        return Hardware(device, native if precision == "auto" else precision, f"{kind}, {cores} core(s)", cores)
     device = _choose_device(device_flag)
     if processes > 1 and device.type != "cpu":
         if device.type != "cuda" or device.index is not None or processes > torch.cuda.device_count():
@@ -95,7 +113,7 @@ def choose_hardware(device_flag: str, precision: Precision, processes: int = 1, 
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    messages = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    messages = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "RESOURCE_EXHAUSTED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(m in str(error) for m in messages)
 
 

@@ -39,7 +39,7 @@ class Loop:
             raise
         self._save()
         self._evaluate()
-        samples = trainer.infer(lambda: trainer.task.samples(self._check))
+        samples = trainer.last_samples(self._check)
         self.recorder.model(trainer.step, trainer.task.describe_model)
         return samples
 

@@ -12,7 +12,7 @@ from torch.optim.adamw import adamw
 from training.engine.team import own_part, own_part_of, whole
 from training.engine.workload import STACK_ELEMENTS
 
-BETAS = (0.9, 0.95)
+BETAS, _EPSILON = (0.9, 0.95), 1e-10
 # A quintic whose repetition drives every singular value to about 1 (Jordan et al., 2024).
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
@@ -28,6 +28,11 @@ def orthogonalize(matrices_NRC: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def _muon_scale(weight: Tensor) -> float:
+    """An orthogonal update has an RMS of 1 / sqrt(longer side); AdamW's is about 0.2."""
+    return 0.2 * math.sqrt(max(weight.shape))
 
 
 def round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
@@ -55,7 +60,8 @@ class MuonAdamW:
         self.parameters: dict[str, Any] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._weight_decay, self._muon_dtype, self._low_memory = weight_decay, muon_dtype, low_memory
         self._momentum = momentum
-        self._generator = torch.Generator(next(iter(self.parameters.values())).device)
+        self._device = next(iter(self.parameters.values())).device
+        self._generator = torch.Generator("cpu" if self._device.type == "xla" else self._device)
         self.state: dict[str, Tensor] = {}
         alike: dict[tuple[bool, torch.Size], list[str]] = {}
         for name, p in self.parameters.items():
@@ -87,8 +93,32 @@ class MuonAdamW:
     def step(self, lr: float, rounding_seed: int, skip: Tensor | None = None) -> None:
         """`skip` is a boolean on the device. If it is true, nothing changes. The gradients are used up."""
         self._generator.manual_seed(rounding_seed)
+        if self._device.type == "xla":
+            self._step_plainly(torch.tensor(lr).to(self._device))
+            return
         for muon, names in self._stacks:
             (self._muon if muon else self._adamw)(names, lr, skip)
+
+    def _step_plainly(self, lr: Tensor) -> None:
+        """The same step for XLA, which fuses by itself. A rate that is a number would be compiled into it."""
+        for muon, names in self._stacks:
+            weights, momenta = [self.parameters[n] for n in names], [self.state[f"{n}.momentum"] for n in names]
+            for weight, momentum in zip(weights, momenta, strict=True):
+                momentum.lerp_(weight.grad, 1 - (self._momentum if muon else BETAS[0]))
+            if muon:
+                ahead = [w.grad.lerp(momentum, self._momentum) for w, momentum in zip(weights, momenta, strict=True)]
+                updates = list(orthogonalize(torch.stack(ahead).to(self._muon_dtype)).float() * _muon_scale(weights[0]))
+            else:
+                updates = list(map(self._adamw_update, names))
+            for weight, update in zip(weights, updates, strict=True):
+                weight.sub_(lr * (update + weight * self._weight_decay * (weight.ndim > 1)))
+
+    def _adamw_update(self, name: str) -> Tensor:
+        momentum, variance, step = (self.state[f"{name}.{part}"] for part in ("momentum", "variance", "step"))
+        variance.lerp_(self.parameters[name].grad.square(), 1 - BETAS[1])
+        first, second = (1 - beta ** step.add(1) for beta in BETAS)
+        step.add_(1)
+        return momentum / first / ((variance / second).sqrt() + _EPSILON)
 
     def _muon(self, names: list[str], lr: float, skip: Tensor | None) -> None:
         parameters = [self.parameters[name] for name in names]
@@ -100,8 +130,7 @@ class MuonAdamW:
             torch._foreach_lerp_(momenta, gradients, 1 - self._momentum)
             torch._foreach_lerp_(gradients, momenta, self._momentum)  # Nesterov
         updates = orthogonalize(torch.stack([whole(p.grad) for p in parameters]).to(self._muon_dtype))
-        # An orthogonal update has an RMS of 1 / sqrt(longer side); AdamW's is about 0.2.
-        scale, weights = 0.2 * math.sqrt(max(updates.shape[1:])), [own_part(p) for p in parameters]
+        scale, weights = _muon_scale(parameters[0]), [own_part(p) for p in parameters]
         torch._foreach_copy_(
             gradients, [own_part_of(u, p) for u, p in zip(updates.contiguous(), parameters, strict=True)]
         )
@@ -127,7 +156,7 @@ class MuonAdamW:
                 beta2=BETAS[1],
                 lr=lr,
                 weight_decay=self._weight_decay if parameters[0].ndim > 1 else 0.0,
-                eps=1e-10,
+                eps=_EPSILON,
                 maximize=False,
             )
 

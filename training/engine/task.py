@@ -18,6 +18,12 @@ class Share(NamedTuple):
     processes: int = 1
     padded: bool = False
     """Add empty rows, so that every process has as many micro-batches and all have one shape."""
+    static: bool = False
+    """For XLA: nothing but the values of tensors may differ between two micro-batches."""
+
+    @classmethod
+    def on_cores(cls, rows: int, cores: int) -> "Share":
+        return cls(-(-rows // cores) * cores, padded=True, static=True)
 
     def parts(self, order: NDArray[np.intp]) -> Iterator[NDArray[np.intp]]:
         """This process's micro-batches of the rows in `order`. Processes take turns, and -1 is an empty row."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from training.engine import xla
 from training.engine.feed import Feed, map_tensors
 from training.engine.flags import RecipeFlags
 from training.engine.hardware import Hardware, is_out_of_memory
@@ -73,6 +74,7 @@ class Trainer:
         if overflowed is not None:
             self.loss_scale.update(overflowed)
         self.optimizer.zero_grad()
+        self.hardware.run_pending()
         self.step += 1
 
     def take_losses(self) -> dict[str, float]:
@@ -93,6 +95,12 @@ class Trainer:
         self._require_finite("held-out loss", [torch.tensor(list(metrics.values()), device=self.hardware.device)])
         return metrics
 
+    def last_samples(self, check: Callable[[], None]) -> dict[str, str]:
+        """After the last step. XLA would compile again for every token, so its model moves to the CPU for good."""
+        if self.hardware.static:
+            xla.move(self._root, torch.device("cpu"))
+        return self.infer(lambda: self.task.samples(check))
+
     def infer(self, work: Callable[[], T]) -> T:
         try:
             with torch.no_grad(), self.hardware.autocast():
@@ -108,9 +116,8 @@ class Trainer:
         # By their norms, which also overflow for weights that are finite but beyond recovery.
         state = (*self.optimizer.parameters.values(), *self.optimizer.state.values())
         self._require_finite("state", [own_part(tensor.detach()).norm() for tensor in state])
-        row = map_tensors(
-            next(iter(self.task.micro_batches(self.step, Share(1)))), lambda t: t.to(self.hardware.device)
-        )
+        share = Share.on_cores(1, self.hardware.cores) if self.hardware.static else Share(1)
+        row = map_tensors(next(iter(self.task.micro_batches(self.step, share))), self._feed.moved)
         self._require_finite("loss", [self.infer(lambda: self.task.loss(row)[0])])
 
     @property
@@ -121,8 +128,13 @@ class Trainer:
         root.train()
         if not self.layout.sharded:
             for weight in (weight for block in self.task.blocks() for weight in block.parameters()):
-                if weight.ndim == 2 and not weight.requires_grad:  # autocast would make this copy in every pass
+                if weight.ndim == 2 and not (
+                    weight.requires_grad or self.hardware.static
+                ):  # autocast would make this copy in every pass
                     weight.data = weight.data.to(self.hardware.dtype)
+            if self.hardware.static:
+                xla.move(root, self.hardware.device)
+                return root
             return root.to(self.hardware.device)
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -137,6 +149,9 @@ class Trainer:
         self.optimizer.zero_grad()
         totals = torch.zeros_like(self.loss_totals)
         share = Share(layout.micro_batch, team.rank, team.size, layout.compiled or team.size > 1)
+        if self.hardware.static:
+            share = Share.on_cores(layout.micro_batch, self.hardware.cores)
+        self.hardware.run_pending()  # what a resume or a log has left, which would make this step's graph a new one
         for index, (micro_batch, last) in enumerate(self._feed.micro_batches(self.step, share)):
             check()
             torch.manual_seed(hash((self.flags.seed, self.step, team.rank, index)))  # for dropout
@@ -146,6 +161,7 @@ class Trainer:
                 # The loss is a part of the whole batch's mean already, and the processes average theirs.
                 (loss * (self._scale * team.size)).backward()
             totals += part.detach()
+            self.hardware.run_pending()
         return totals
 
     def _fitting(self, work: Callable[[], T]) -> T:

@@ -8,7 +8,7 @@ from training.engine.flags import OptimizerName, RunFlags
 from training.errors import RunError
 
 # Beyond this a larger micro-batch is no faster. A CPU slows down, as its caches overflow.
-_ENOUGH_TOKENS = {"cuda": 65_536, "mps": 8192, "cpu": 4096}
+_ENOUGH_TOKENS = {"cuda": 65_536, "xla": 4096, "mps": 8192, "cpu": 4096}
 STACK_ELEMENTS = 1 << 24
 """The optimiser updates about this many at once."""
 

@@ -70,7 +70,9 @@ def verify_standard(found: Finished, destination: Path, workspace: Workspace) ->
     expected = found.load("cpu", workspace).causal_logits(ids, len(ids))
     spoken = expected.isfinite().all(0)
     with torch.no_grad():
-        logits = transformers.AutoModelForCausalLM.from_pretrained(destination)(torch.tensor([ids])).logits[0]
+        logits = transformers.AutoModelForCausalLM.from_pretrained(destination, use_kernels=False)(
+            torch.tensor([ids])
+        ).logits[0]
     difference = float((logits[:, spoken].log_softmax(1) - expected[:, spoken].log_softmax(1)).abs().max())
     if not difference < 1e-2:
         raise RunError(f"The exported model's log-probabilities are off by {difference:.3g}. Nothing was written.")

@@ -131,6 +131,8 @@ def _train(
         meter.begin(workspace.launch_id or uuid.uuid4().hex, step, time.time())
         allowed = min(meter.seconds_left, (config.hours or math.inf) * 3600 - meter.seconds)
         orders = Orders(config, run, record, step, workspace.cache, workspace.rented, allowed)
+        if config.device == "xla":  # the recipe is known by now
+            config.require_xla()
         corpus = _local_inputs(record, workspace, meter.keep_alive)
         with trackers(config, run, record, step, workspace) as supervisor.trackers:
             if config.processes > 1 or workspace.cluster:

@@ -15,7 +15,7 @@ from training.data.preview import Preview
 from training.engine.flags import RecipeFlags, RunFlags
 from training.engine.recipe_rules import batch_for, lr_for
 from training.errors import InputError
-from training.flags import Flags, Text, build_config
+from training.flags import Flags, Text, build_config, flag
 from training.models.base import Base
 from training.storage import Json
 
@@ -96,6 +96,11 @@ class TrainingConfig(DataFlags, BaseFlags, RecipeFlags, RunFlags):
         """Refuse a job whose shapes change from step to step, each of which XLA would compile."""
         if self.stage not in ("train_diffusion", "train_lm"):
             raise InputError(f"XLA trains train_diffusion and train_lm, and not {self.stage}. Choose another device.")
+        unusable = {name: getattr(self, name) for name in ("low_memory", "grad_ckpt", "compile", "fsdp")}
+        if used := [flag(name) for name, value in (unusable | {"processes": self.processes > 1}).items() if value]:
+            raise InputError(f"{used[0]} does not apply under XLA, where one process drives every core. Drop it.")
+        if self.precision == "fp16":
+            raise InputError("XLA trains in bf16 or fp32. Drop --precision.")
 
     def require_buildable(self) -> None:
         """Refuse, before a GPU starts, what only building the model would show."""

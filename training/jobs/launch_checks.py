@@ -27,5 +27,5 @@ def is_remote_run(value: str, runs: RemoteVolume) -> bool:
 
 
 def require_modal_device(device: str) -> None:
-    if device == "mps" or device.removesuffix(":0").startswith("cuda:"):
+    if device in ("mps", "xla") or device.removesuffix(":0").startswith("cuda:"):
         raise InputError(f"A Modal container has no --device {device}. Drop it, and choose with --gpu.")

@@ -21,6 +21,8 @@ def run_here(config: TrainingConfig, workspace: Workspace) -> Json:
         raise InputError("--nodes needs a Modal cluster. On this machine, use --processes.")
     if config.gpu and config.gpu.startswith("auto"):
         config = config.model_copy(update={"gpu": cheapest_gpu(config, workspace)})
+    if config.device == "xla":
+        config.require_xla()
     if config.device not in ("auto", "cpu"):
         from training.engine.hardware import choose_hardware
 

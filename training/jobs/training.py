@@ -122,6 +122,13 @@ def _choose_layout(orders: Orders, hardware: Hardware, processes: int) -> Layout
     if "micro_batch" in fixed:
         fixed["micro_batch"] = min(config.micro_batch or 1, -(-workload.batch // processes))
 
+    if hardware.static:  # each core holds the whole model, and its part of a micro-batch
+        plain = config.model_copy(update={"grad_ckpt": False, "fsdp": False, "micro_batch": None})
+        each = workload.layout(hardware.memory_bytes(), device, item_bytes, plain, hardware.cores)
+        if not (each or config.micro_batch):
+            raise InputError(f"The job does not fit on one core of {hardware}. Use a smaller model or --seq-len.")
+        return Layout(fixed.get("micro_batch") or (each.micro_batch if each else 1) * hardware.cores)
+
     layout: Layout | None
     if (_machine(hardware) | {"processes": processes}).items() <= earlier.items():
         layout = orders.record.layout()  # the same sums in the same order give the same bits

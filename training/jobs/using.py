@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Self
 from pydantic import field_validator, model_validator
 
 from training.cloud.prices import checked_gpus
-from training.engine.flags import Device, Precision, RunName
+from training.engine.flags import Precision, RunName, WritingDevice
 from training.engine.run_folder import RunFolder
 from training.errors import InputError
 from training.flags import Flags, Positive, Text, did_you_mean
@@ -45,7 +45,7 @@ class ModelFlags(Flags):
 class UseFlags(ModelFlags):
     """Hardware."""
 
-    device: Device = "auto"
+    device: WritingDevice = "auto"
     """auto, cpu, mps, cuda or cuda:N. auto takes the first of CUDA, MPS and the CPU."""
     precision: Precision = "fp32"
     """The type of the matrix products. In a lower one, two modes may break a near tie differently."""

@@ -11,6 +11,8 @@ from training.data.tokenizer import SpecialIds
 from training.engine.feed import map_tensors
 from training.engine.task import Share
 from training.models.block_objective import BlockRows
+from training.models.dense import static_share, summed_nats
+from training.models.dense_hybrid import DenseHybridBatch
 from training.models.objective import Scoring, held_out_rows, hybrid_loss
 from training.models.transformer import HybridTransformer
 
@@ -33,13 +35,17 @@ def hybrid_nats(
     check: Callable[[], None] = lambda: None,
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Each row's causal loss, and its diffusion bound when `per_pass` tokens are revealed at a time."""
-    nats = np.zeros((2, len(rows)))
-    for batch in _noised(model, special, rows, Share(micro_batch), draws, per_pass):
-        check()
-        on_device = map_tensors(batch, lambda tensor: tensor.to(model.head_VD.device))
-        hybrid_loss(model, on_device, special.mask, nats_S := torch.empty_like(on_device.weights_S))
-        noisy_S = np.arange(len(nats_S)) >= batch.causal_tokens
-        np.add.at(nats, (noisy_S.astype(int), batch.rows_S.numpy() % len(rows)), nats_S.cpu().numpy())
+    if model.head_VD.device.type == "xla":
+        batches = map(DenseHybridBatch.of, _noised(model, special, rows, static_share(micro_batch), draws, per_pass))
+        nats = summed_nats(batches, lambda batch: batch.logits(model, special.mask), (2, len(rows)), check)
+    else:
+        nats = np.zeros((2, len(rows)))
+        for batch in _noised(model, special, rows, Share(micro_batch), draws, per_pass):
+            check()
+            on_device = map_tensors(batch, lambda tensor: tensor.to(model.head_VD.device))
+            hybrid_loss(model, on_device, special.mask, nats_S := torch.empty_like(on_device.weights_S))
+            noisy_S = np.arange(len(nats_S)) >= batch.causal_tokens
+            np.add.at(nats, (noisy_S.astype(int), batch.rows_S.numpy() % len(rows)), nats_S.cpu().numpy())
     return nats[0] / (max(draws, 1) if model.shape.block_size else 1), nats[1] / max(draws, 1)
 
 

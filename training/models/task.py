@@ -13,6 +13,7 @@ from training.data.token_rows import rows_of
 from training.engine.task import Share
 from training.models.base import Base
 from training.models.block_objective import BlockRows
+from training.models.dense_hybrid import DenseHybridBatch
 from training.models.figures import held_out_metrics
 from training.models.held_out import hybrid_nats, noise_draws
 from training.models.hybrid import HybridModel
@@ -54,7 +55,11 @@ class HybridTask:
         for block in self.blocks():
             block.compiled, block.grad_ckpt = compiled, grad_ckpt
 
-    def micro_batches(self, step: int, share: Share) -> Iterator[Scoring]:
+    def micro_batches(self, step: int, share: Share) -> Iterator[Scoring | DenseHybridBatch]:
+        batches = self._scorings(step, share)
+        return map(DenseHybridBatch.of, batches) if share.static else batches
+
+    def _scorings(self, step: int, share: Share) -> Iterator[Scoring]:
         rows = self._rows.training(step, self._batch)
         if not (size := self.model.shape.block_size):
             noised = training_rows(rows.tokens_BT, self._seed, step, self._ar_fraction, rows)
@@ -63,7 +68,9 @@ class HybridTask:
         blocks = BlockRows.draw(rows, size, generator, self._ar_fraction, staggered=self._hybrid.answers)
         return blocks.micro_batches(share, self._special)
 
-    def loss(self, micro_batch: Scoring) -> tuple[Tensor, Tensor]:
+    def loss(self, micro_batch: Scoring | DenseHybridBatch) -> tuple[Tensor, Tensor]:
+        if isinstance(micro_batch, DenseHybridBatch):
+            return micro_batch.loss(micro_batch.logits(self.model, self._special.mask))
         return hybrid_loss(self.model, micro_batch, self._special.mask)
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Logistic regression on the model's last hidden state, where it is about to choose among the slugs.
+"""Logistic regression on the model's hidden state, where it is about to choose among the slugs.
 
 With few examples, that state tells slugs apart better than the frozen output head can read it, one token at a time.
 

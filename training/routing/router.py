@@ -16,7 +16,7 @@ from training.data.vocabulary import Vocabulary
 from training.errors import InputError
 from training.models.causal.model import CausalModel
 from training.models.causal.scorer import Scorer
-from training.routing.flags import PROBE_WEIGHT, TFIDF_WEIGHT, Method
+from training.routing.flags import TFIDF_WEIGHT, WEIGHTS_WITH_PROBE, Method
 from training.routing.lexical import FILES, Lexical
 from training.routing.probe import Probe
 from training.routing.rows import plain_query
@@ -104,10 +104,9 @@ class Router:
         prompts = self._fitting([self._vocabulary.prompt([{"role": "user", "content": query}]) for query in queries])
         model, states = self._trie.read(self._scorer, prompts, check)
         scores = {"model": model} | ({"probe": self.probe.log_probabilities(states)} if self.probe else {}) | scores
-        weights = {"model": 1, "probe": PROBE_WEIGHT, "tfidf": tfidf_weight}
-        used = [name for name in weights if name in scores]
+        weights = (WEIGHTS_WITH_PROBE if self.probe else {"model": 1.0}) | {"tfidf": tfidf_weight}
         # A mean ranks as the sum does, and does not count twice what several routers are sure of.
-        return {"combined": np.average([scores[n] for n in used], axis=0, weights=[weights[n] for n in used])} | scores
+        return {"combined": np.average([scores[name] for name in weights], 0, list(weights.values()))} | scores
 
     def _fitting(self, prompts: list[list[int]]) -> list[list[int]]:
         room = self._context - self._trie.depth

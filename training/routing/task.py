@@ -2,12 +2,17 @@
 
 import functools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from training.data.token_rows import examples_of
+import numpy as np
+
+from training.data.token_rows import TokenRows, examples_of
 from training.data.windows import evenly_spaced
+from training.engine.task import Share
+from training.models.causal.packing import CausalBatch
 from training.models.causal.task import CausalTask
+from training.models.dense import DenseBatch
 from training.routing.figures import routing_metrics
 from training.routing.lexical import FILES, Lexical
 from training.routing.router import Router
@@ -18,6 +23,18 @@ _PROBE_ROWS, _PROBE_ROWS_OF_A_SLUG = 10_000, 200
 
 
 class RouterTask(CausalTask):
+    query_dropout = 0.0
+
+    def micro_batches(self, step: int, share: Share) -> Iterator[CausalBatch | DenseBatch]:
+        if not self.query_dropout:
+            return super().micro_batches(step, share)
+        rows, generator, examples = self.rows.training(step, self._batch), np.random.default_rng([self._seed, step]), []
+        for row in range(len(rows)):
+            begin, *query, end = rows.prompt(row)
+            kept = [token for token in query if generator.random() >= self.query_dropout] or query
+            examples.append(([begin, *kept, end], rows.tokens_BT[row][rows.scored_BT[row]].tolist()))
+        return self.scorer.batches(TokenRows.of(examples), share)
+
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
         self._router.fit_probe(*self._probe_rows, check)
         queries, slugs = self._held_out(len(self.rows.held_out(most_tokens)))

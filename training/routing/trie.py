@@ -20,9 +20,11 @@ from training.data.vocabulary import Vocabulary
 from training.engine.task import Share
 from training.errors import InputError
 from training.models.causal.scorer import Scorer
+from training.models.causal.task import blocks_of
 from training.routing.rows import as_answer
 
 _ROWS_IN_A_PASS = 256
+_INNER_DEPTH = 0.8  # a state is the output of the block at this depth, beside the last hidden state
 
 _Path = tuple[tuple[int, ...], list[int]]
 """Tokens down the trie, and the depths along them that are scored."""
@@ -64,7 +66,7 @@ class Trie:
     def read(
         self, scorer: Scorer, prompts: Sequence[Sequence[int]], check: Callable[[], None]
     ) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
-        """The slugs' log-probabilities, and from the same pass the hidden state at the first fork."""
+        """The slugs' log-probabilities, and from the same pass the model's state at the first fork."""
         starts_E, results, states = np.flatnonzero(np.diff(self._fork_E, prepend=-1)), [], []
         for by_fork, states_QD in self._passes(scorer, prompts, self._rows, check):
             logits_QE = by_fork.double().numpy()[:, self._fork_E, self._token_E]
@@ -86,14 +88,20 @@ class Trie:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """For some queries at a time: the logits at each fork of these paths, and the state at the first."""
         together, tokens = max(_ROWS_IN_A_PASS // len(paths), 1), torch.from_numpy(self._tokens)
+        blocks, inner = blocks_of(scorer.model), list[Tensor]()
+        block = blocks[max(int(len(blocks) * _INNER_DEPTH) - 1, 0)]
         for start in range(0, len(prompts), together):
             some, rows_S, logits, states = prompts[start : start + together], [], [], []
             for batch in scorer.batches(self._rows_for(some, paths), Share(_ROWS_IN_A_PASS)):
                 check()
                 rows_S.append(batch.rows_S)
-                hidden_SD = scorer.hidden(batch := scorer.on_device(batch))
+                with block.register_forward_hook(
+                    lambda _, __, out: inner.append(out[0] if isinstance(out, tuple) else out)
+                ):
+                    hidden_SD = scorer.hidden(batch := scorer.on_device(batch))
                 logits.append(scorer.logits(batch, tokens.to(hidden_SD.device), hidden_SD).float().cpu())
-                states.append(hidden_SD.float().cpu())
+                inner_SD = inner.pop().flatten(0, 1).index_select(0, batch.scored_S)
+                states.append(torch.cat([inner_SD.float(), hidden_SD.float()], dim=1).cpu())
             order_QF = torch.cat(rows_S).argsort(stable=True).view(len(some), -1)
             yield torch.cat(logits)[order_QF], torch.cat(states)[order_QF[:, 0]]
 

@@ -12,7 +12,7 @@ class GrpoFlags(Flags):
 
     warm_rows: Annotated[int, BeforeValidator(parse_count), Field(ge=0)] = 500
     """The rows of the warm start, which the rule labels. 0 skips it."""
-    warm_epochs: Positive = 2.0
+    warm_epochs: Positive = 6.0
     """The warm start's passes over them."""
     warm_lr: Positive | None = None
     """The warm start's peak learning rate. Without it: train_sft's. GRPO's is --lr."""

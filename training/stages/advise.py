@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import Field, model_validator
 
 from training.data.transitions import FEATURES, Numbers
-from training.engine.flags import Device, RunName
+from training.engine.flags import RunName, WritingDevice
 from training.errors import InputError
 from training.export.gguf_file import TYPES
 from training.flags import Count, Flags, Text
@@ -38,7 +38,7 @@ class Config(Flags):
     """Instead, a JSON Lines file whose rows have a `state`."""
     pid: Annotated[Count, Field(lt=2**31)] | None = None
     """Instead, watch this process for one window."""
-    device: Device = "auto"
+    device: WritingDevice = "auto"
     """auto, cpu, mps, cuda or cuda:N, when no server answers."""
 
     @model_validator(mode="after")

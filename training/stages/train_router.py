@@ -1,9 +1,9 @@
 """Train a model, and a TF-IDF classifier beside it, to route a query to its slug."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from training.data.prepare import Needs
 from training.engine.workload import Workload
@@ -14,6 +14,7 @@ from training.routing.rows import Routes
 from training.storage import Json
 
 if TYPE_CHECKING:
+    from training.data.corpus import Corpus
     from training.models.causal.task import CausalTask
 
 __all__ = ["Config", "prepare", "run", "train"]
@@ -28,6 +29,8 @@ class Config(AdapterConfig):
     """The column that holds the query. Without it: query or text."""
     slug_field: Text | None = None
     """The column that holds the slug. Without it: slug, category or label."""
+    query_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of a query's tokens that are left out, so that no slug hangs on one word. A new run takes 0.15."""
 
     @model_validator(mode="after")
     def _own_columns(self) -> Self:
@@ -36,23 +39,25 @@ class Config(AdapterConfig):
         return self
 
     def defaults(self) -> Json:
-        return super().defaults() | ({} if self.all_weights else {"lora_rank": 32, "lora_dropout": 0.1})
+        return super().defaults() | {"query_dropout": 0.15} | ({} if self.all_weights else {"lora_rank": 32})
 
     def default_epochs(self) -> float | None:
-        return 5
+        return 10
 
     def default_lr(self, workload: Workload) -> float:
-        return super().default_lr(workload) / 2
+        return float(f"{0.7 * super().default_lr(workload):.2g}")
 
     def needs(self, tokenizing: bool = True) -> Needs:
         # A chat template's system prompt would be longer than most queries.
         vocabulary = super().needs(tokenizing).vocabulary
         return Needs(vocabulary and vocabulary.without_template(), Routes(self.query_field, self.slug_field))
 
-    def task_type(self) -> "type[CausalTask]":
+    def build_task(self, corpus: "Corpus") -> "CausalTask":
         from training.routing.task import RouterTask
 
-        return RouterTask
+        task = RouterTask(*self.task_arguments(corpus))
+        task.query_dropout = self.query_dropout
+        return task
 
     def load_model(self, folder: Path) -> object:
         from training.routing.router import Router

@@ -24,7 +24,7 @@ class HubCampaignStore:
 
     def names(self, folder: str) -> list[str]:
         prefix = f"{self._prefix}/{folder}/"
-        paths = hub_call(f"list {self._repo}", lambda: self._api.list_repo_files(self._repo))
+        paths = hub_call(f"list {self._repo}", lambda: self._api.list_repo_files(self._repo)) if self._exists() else []
         return sorted({path.removeprefix(prefix).split("/")[0] for path in paths if path.startswith(prefix)})
 
     def fetch(self, path: str, target: Path, revision: str = "main") -> bool:
@@ -64,8 +64,7 @@ class HubCampaignStore:
         hub_call(f"remove {folder} from {self._repo}", commit)
 
     def read(self) -> State | None:
-        exists = hub_call(f"find {self._repo}", lambda: self._api.repo_exists(self._repo))
-        return self._latest()[1] if exists else None
+        return self._latest()[1] if self._exists() else None
 
     def replace(self, state: State) -> bool:
         def commit() -> bool:
@@ -82,6 +81,9 @@ class HubCampaignStore:
             return True
 
         return hub_call(f"write the campaign's state to {self._repo}", commit)
+
+    def _exists(self) -> bool:
+        return hub_call(f"find {self._repo}", lambda: self._api.repo_exists(self._repo))
 
     def _latest(self) -> tuple[str, State | None]:
         commit = str(hub_call(f"read {self._repo}", lambda: self._api.model_info(self._repo, revision="main")).sha)

@@ -47,8 +47,10 @@ def load_model(folder: Path, workspace: Workspace | None = None) -> Any:
         base = with_weights(base_of_adapter(folder, workspace or workspace_of(folder)))
         return PeftModel.from_pretrained(load_model(base.folder, workspace), folder).merge_and_unload()
     try:
+        # Unless told, it fetches kernels from the Hub, which are code too.
+        no_code = {"trust_remote_code": False, "use_safetensors": True, "use_kernels": False}
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+            folder, dtype=torch.float32, output_loading_info=True, **no_code
         )
     except (SafetensorError, OSError, ValueError, RuntimeError) as error:
         raise InputError(f"The model in {folder} does not load: {error}") from error

@@ -19,6 +19,7 @@ from training.data.token_rows import TokenRows
 from training.engine.feed import map_tensors
 from training.engine.task import Share
 from training.models.causal.packing import CausalBatch, causal_batches, packed_attention
+from training.models.dense import DenseBatch, dense_causal_batches, static_share, summed_nats
 from training.models.figures import Nats
 
 _PACKED = "staticfire_packed"
@@ -67,8 +68,17 @@ class Scorer:
             self.hidden(batch) if hidden is None else hidden, self.model.get_output_embeddings().weight[tokens]
         )
 
+    def all_logits(self, batch: DenseBatch) -> Tensor:
+        """With attention written out: XLA has no fused kernel for it, and its autocast passes over that call."""
+        with self.usual_attention():
+            self.model.config._attn_implementation = "eager"
+            return self.model(input_ids=batch.inputs_BL, use_cache=False)[0]
+
     @torch.no_grad()
     def nats(self, rows: TokenRows, micro_batch: int, check: Callable[[], None] = lambda: None) -> Nats:
+        if self.model.device.type == "xla":
+            batches = dense_causal_batches(rows, static_share(micro_batch))
+            return summed_nats(batches, self.all_logits, (1, len(rows)), check)[0]
         nats = np.zeros(len(rows))
         for batch in self.batches(rows, Share(micro_batch)):
             check()

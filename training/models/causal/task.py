@@ -22,6 +22,7 @@ from training.models.causal.packing import CausalBatch
 from training.models.causal.scorer import Scorer
 from training.models.causal.workload import Dimensions
 from training.models.decoding.flags import DecodingFlags
+from training.models.dense import DenseBatch, dense_causal_batches
 from training.models.figures import held_out_metrics
 from training.models.lora import Lora, add_lora
 from training.storage import write_json
@@ -59,10 +60,13 @@ class CausalTask:
                 if name == "mlp" or "norm" in name:
                     part.compile(dynamic=True)
 
-    def micro_batches(self, step: int, share: Share) -> Iterator[CausalBatch]:
-        return self.scorer.batches(self.rows.training(step, self._batch), share)
+    def micro_batches(self, step: int, share: Share) -> Iterator[CausalBatch | DenseBatch]:
+        rows = self.rows.training(step, self._batch)
+        return dense_causal_batches(rows, share) if share.static else self.scorer.batches(rows, share)
 
-    def loss(self, micro_batch: CausalBatch) -> tuple[Tensor, Tensor]:
+    def loss(self, micro_batch: CausalBatch | DenseBatch) -> tuple[Tensor, Tensor]:
+        if isinstance(micro_batch, DenseBatch):
+            return micro_batch.loss(self.scorer.all_logits(micro_batch))
         total, losses_S = self.scorer.loss(micro_batch)
         return total / micro_batch.all_tokens, torch.stack([total.detach(), total.new_full((), len(losses_S))])[None]
 
