@@ -91,6 +91,19 @@ def test_a_plan_counts_the_parents_tokens_and_waits_for_new_weeks(tmp_path, text
     assert not (tmp_path / "store").exists()
 
 
+def test_bad_data_stops_the_campaign_until_it_is_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalPlatform, "start", lambda self, order: None)
+    (data := tmp_path / "notes.txt").write_bytes(b"\xff\x00")
+    ran = campaign("tick", file := write_campaign(tmp_path, data))
+    assert (ran.status, "notes.txt, line 1" in ran.result["message"]) == (2, True)
+    data.write_text(prose(8000))
+    assert [campaign(action, file).result["status"] for action in ("tick", "resume", "tick")] == [
+        "failed",
+        "new",
+        "running",
+    ]
+
+
 def test_a_job_pauses_itself_in_time(tmp_path, text_file, monkeypatch, workspace):
     monkeypatch.setattr(LocalPlatform, "start", lambda self, order: None)
     campaign("tick", write_campaign(tmp_path, text_file))

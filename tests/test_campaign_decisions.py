@@ -16,7 +16,7 @@ MONDAY = week_start(1.8e9)
 PLATFORMS = [{"kind": "kaggle"}, {"kind": "modal", "gpu": "L4"}, {"kind": "local", "hours_per_week": 5}]
 SPEC = Spec(name="c", stage="s", tokens=10**9, store="x", platforms=PLATFORMS, max_usd=10, weekly_usd=4)
 CAMPAIGN = Campaign(spec=SPEC, recipe="", usd_per_second={"kaggle": 0, "modal-L4": 1 / HOUR, "local": 0})
-NEW = State(id="c", recipe="", record={}, steps=100, tokens_per_step=1, save_seconds=10)
+NEW = State(id="c", recipe="", record={"id": "r"}, steps=100, tokens_per_step=1, save_seconds=10)
 ALL = list(CAMPAIGN.usd_per_second)
 
 

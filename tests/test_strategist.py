@@ -15,7 +15,8 @@ from tests.bases import random_model, refusal, stage
 from tests.running import arguments, call, finish, logged_steps, start, wait_for
 from tests.standins.hub_server import Repo
 from tests.systems import write_system
-from training.data.transitions import EXEC, FEATURES, SWITCHES, WAIT, TransitionFolder, logged
+from training.data.transition_folder import TransitionFolder
+from training.data.transitions import EXEC, FEATURES, SWITCHES, WAIT, logged
 from training.models.causal.batched import complete
 from training.models.causal.model import CausalModel
 from training.models.causal.scorer import Scorer

@@ -12,7 +12,8 @@ import pytest
 from tests.bases import refusal, stage, write_rows
 from tests.running import finish, start, wait_for
 from tests.systems import write_system
-from training.data.transitions import EXEC, FEATURES, OTHERS, SPLITS, WAIT, TransitionFolder, plain, symlog
+from training.data.transition_folder import OTHERS, TransitionFolder
+from training.data.transitions import EXEC, FEATURES, SPLITS, WAIT, plain, symlog
 from training.errors import InputError
 from training.scheduling import episodes
 from training.scheduling.text import outcome_text, parse_action, parse_outcome

@@ -216,6 +216,9 @@ class World:
     def find_input(self, name):
         return name
 
+    def require_unused_store(self):
+        assert not self.parcels or self.state
+
     def begin(self):
         sizes = {"steps": STEPS, "tokens_per_step": TOKENS_PER_STEP, "save_seconds": 60}
         return State(id="c", recipe="r", record={"data_name": "d", "base": None}, **sizes)

@@ -42,11 +42,11 @@ class Cargo:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        with self.workspace.scratch(f"campaigns/{self.campaign.spec.name}") as folder:
+        key = f"cache/carrying-{self.campaign.spec.name}"
+        with self.workspace.claim(key, wait=True), self.workspace.scratch(key) as folder:
             yield folder
 
-    def begin(self) -> State:
-        """Prepare the data, fix the recipe and the schedule, and put the inputs in the store."""
+    def require_unused_store(self) -> None:
         spec = self.campaign.spec
         self.store.check()
         if self.store.names(CHECKPOINTS):
@@ -54,6 +54,10 @@ class Cargo:
                 f"The store has checkpoints of {spec.name} and no state, so it was not started from zero. Restore "
                 "its state, or give the campaign another name."
             )
+
+    def begin(self) -> State:
+        """Prepare the data, fix the recipe and the schedule, and put the inputs in the store."""
+        spec = self.campaign.spec
         parent = parent_tokens(spec, self.workspace)
         config = spec.config(tokens=own_tokens(spec, parent), run=f"campaign-{uuid.uuid4().hex[:10]}")
         run = RunFolder(self.workspace.runs / str(open_run(config, self.workspace).config.run))
@@ -128,9 +132,9 @@ class Cargo:
 
     def install(self, state: State) -> Path:
         """Make the newest checkpoint an ordinary run of this workspace, under the campaign's name."""
-        run, record = RunFolder(self.workspace.runs / self.campaign.spec.name), RunRecord.model_validate(state.record)
         if not state.checkpoints:
             raise InputError("The campaign has no checkpoint yet.")
+        run, record = RunFolder(self.workspace.runs / self.campaign.spec.name), RunRecord.model_validate(state.record)
         with self.workspace.claim(f"runs/{run.name}"), self.scratch() as scratch:
             if (
                 (there := run.record())

@@ -42,8 +42,10 @@ def command(action: str, file: Path, poll_seconds: float, workspace: Workspace) 
         if state := store.read():
             require_same_recipe(campaign, state)
         return (result := plan(campaign, state, site.platforms, workspace)), "\n".join(plan_lines(result))
-    if not (state := store.read()) and action != "status":
-        raise InputError(f"The campaign {campaign.spec.name} has not begun, so there is nothing to {action}.")
+    if not (state := store.read()):
+        store.check()  # a private repo looks empty without its token
+        if action != "status":
+            raise InputError(f"The campaign {campaign.spec.name} has not begun, so there is nothing to {action}.")
     extra: Json = {"exit_status": 0}
     if state and action == "fetch":
         extra["run"] = str(site.cargo.install(state))

@@ -69,7 +69,7 @@ def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath)
         for platform in site.platforms.values():
             secret |= platform.account.environment() if hasattr(platform, "account") else {}
         secret |= hub_environment() if str(spec.store).startswith("hf:") else {}
-        if not state:  # or else its inputs are in the store
+        if not (state and state.record):  # or else its inputs are in the store
             runs = {
                 key: str(workspace.runs / v)
                 for key, v in spec.flags.items()

@@ -90,7 +90,7 @@ def plan_lines(result: Json) -> list[str]:
 
 def _job(campaign: Campaign, state: State | None, workspace: Workspace) -> tuple[TrainingConfig, State]:
     spec = campaign.spec
-    if state:
+    if state and state.record:
         return resumed(spec.config(), RunRecord.model_validate(state.record)), state
     parent = parent_tokens(spec, workspace)
     asked = with_start(spec.config(tokens=own_tokens(spec, parent)), workspace)

@@ -87,7 +87,7 @@ class State(_Value):
     id: str
     recipe: str
     record: Json
-    """The run's config.json, with its one schedule."""
+    """The run's config.json, with its one schedule. Empty if preparing it has failed."""
     steps: int
     tokens_per_step: int
     parent_tokens: int = 0
@@ -114,7 +114,7 @@ class State(_Value):
 
     @property
     def wants_job(self) -> bool:
-        return not (self.leased or self.finished or self.paused or self.failure)
+        return bool(self.record) and not (self.leased or self.finished or self.paused or self.failure)
 
     @property
     def rank(self) -> tuple[int, bool]:

@@ -20,7 +20,7 @@ def when(unix_time: float) -> str:
 def status_of(campaign: Campaign, state: State | None, now: float, usable: Collection[str]) -> Json:
     """`status` is new, running, ready, waiting, out_of_budget, paused, failed or finished."""
     spec = campaign.spec
-    if not state:
+    if not state or not (state.record or state.failure):
         return {"campaign": spec.name, "status": "new", "message": "It has not begun. `campaign tick` begins it."}
     jobs = [
         job.model_dump(
@@ -57,7 +57,8 @@ def _phase(campaign: Campaign, state: State, now: float, usable: Collection[str]
     if state.finished:
         return {"status": "finished", "message": "It has reached its target."}
     if state.failure:
-        return {"status": "failed", "message": f"{state.failure} Once that is mended, `campaign resume` goes on."}
+        message = f"{state.failure} Once that is mended, `campaign resume` goes on."
+        return {"status": "failed", "message": message, "exit_status": 1 if state.record else 2}
     if state.paused:
         ending = f" Job {job.id} on {job.platform} has yet to end and be collected." if job else ""
         return {"status": "paused", "message": f"`campaign resume` goes on.{ending}"}

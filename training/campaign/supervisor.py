@@ -13,9 +13,9 @@ from training.errors import InputError
 
 
 def supervise(site: Site) -> State:
-    if not (state := site.store.read()):
-        site.store.replace(site.cargo.begin())  # or another supervisor's has come first
-        state = site.update(lambda state: state)
+    state = site.store.read()
+    if not state or not (state.record or (state.failure and state.recipe == site.campaign.recipe)):
+        state = _begin(site, state)
     require_same_recipe(site.campaign, state)
     if job := state.leased:
         state = watch(site, job, state)
@@ -31,8 +31,22 @@ def supervise(site: Site) -> State:
     return state
 
 
+def _begin(site: Site, earlier: State | None) -> State:
+    """Bad data is a failure that is stored, or every tick would prepare it again."""
+    site.cargo.require_unused_store()
+    try:
+        state = site.cargo.begin()
+    except InputError as error:
+        sizes = {"steps": 0, "tokens_per_step": 0, "save_seconds": 0}
+        state = State.model_validate(
+            sizes | {"id": "", "recipe": site.campaign.recipe, "record": {}, "failure": str(error)}
+        )
+    site.store.replace(state.but(revision=earlier.revision + 1 if earlier else 1))  # unless another has come first
+    return site.update(lambda state: state)
+
+
 def require_same_recipe(campaign: Campaign, state: State) -> None:
-    if state.recipe != campaign.recipe:
+    if state.record and state.recipe != campaign.recipe:
         raise InputError(
             f"The campaign {campaign.spec.name} began with another stage, target or recipe. Put those back, or give "
             "it another name. Caps, platforms and intervals may change."

@@ -12,7 +12,7 @@ from training.data.prepare import is_path
 from training.data.pretokenized import FILES, Pretokenized
 from training.data.sources import LocalFiles, PythonDocs, content_sha256, existing_path
 from training.data.tokenizer import find_tokenizer
-from training.data.transitions import FOLDER_FILES, SETTINGS_FILE
+from training.data.transition_folder import FOLDER_FILES, SETTINGS_FILE
 from training.models.base import base_folder, model_files
 from training.storage import Json, is_sealed, json_sha256
 from training.workspace import Workspace

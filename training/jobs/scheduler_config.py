@@ -7,7 +7,7 @@ from pydantic import model_validator
 from training.data.flags import BUILTIN_SOURCE
 from training.data.prepare import is_tokenized
 from training.data.preview import Preview
-from training.data.transitions import TransitionFolder
+from training.data.transition_folder import TransitionFolder
 from training.errors import InputError
 from training.flags import Count, Text, flag
 from training.jobs.causal_config import AdapterConfig

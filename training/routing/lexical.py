@@ -5,6 +5,7 @@ Shapes: Q queries, C slugs.
 """
 
 import functools
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,9 @@ _BM25_K1, _BM25_B = 1.5, 0.75
 
 def fit_softmax(features_QF: Any, targets_Q: NDArray[np.intp]) -> dict[str, NDArray[np.float64]]:
     """The `weights`, (F, C), and `biases` of a logistic regression. Every slug must be among the targets."""
-    fitted = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000).fit(features_QF, targets_Q)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # few rows a slug are what a router is for
+        fitted = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000).fit(features_QF, targets_Q)
     weights, biases = fitted.coef_, fitted.intercept_
     if len(biases) == 1:  # of two slugs, it keeps the second's alone
         weights, biases = np.pad(weights, [(1, 0), (0, 0)]), np.pad(biases, (1, 0))

@@ -15,7 +15,8 @@ from training.console import warn
 from training.data.columns import Columns
 from training.data.decoding import DataFile
 from training.data.json_rows import read_json_rows
-from training.data.transitions import FEATURES, SETTINGS_FILE, Numbers, cells_of, read_settings_file, read_state
+from training.data.transition_folder import SETTINGS_FILE, cells_of, read_settings_file, read_state
+from training.data.transitions import FEATURES, Numbers
 from training.errors import InputError
 from training.flags import did_you_mean
 from training.scheduling.episodes import nice_of

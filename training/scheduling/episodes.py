@@ -17,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from training.data.transitions import OTHERS, WAIT, Numbers, Transitions
+from training.data.transition_folder import OTHERS
+from training.data.transitions import WAIT, Numbers, Transitions
 from training.errors import InputError, RunError
 from training.scheduling.procfs import WINDOW_SECONDS, Reading, require_procfs
 from training.storage import Json

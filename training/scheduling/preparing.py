@@ -14,7 +14,8 @@ from training.data.example_sizes import ExampleSizes
 from training.data.examples import Example
 from training.data.flags import DataFlags
 from training.data.prepare import cached_folder, is_prepared_name, prepared_folder
-from training.data.transitions import TransitionFolder, Transitions, TransitionSet
+from training.data.transition_folder import TransitionFolder
+from training.data.transitions import Transitions, TransitionSet
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
 from training.models.base import Base, copy_base, find_base, read_about

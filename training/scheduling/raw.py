@@ -7,7 +7,8 @@ import numpy as np
 from training.data.columns import Columns, Row
 from training.data.decoding import DataFile
 from training.data.json_rows import read_json_rows
-from training.data.transitions import FEATURES, OTHERS, cells_of, logged, read_action, read_number
+from training.data.transition_folder import OTHERS, cells_of, read_action, read_number
+from training.data.transitions import FEATURES, logged
 from training.errors import InputError
 from training.storage import Json
 

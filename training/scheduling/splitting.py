@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from training.data.transitions import SPLITS, TransitionFolder, write_folder
+from training.data.transition_folder import TransitionFolder, write_folder
+from training.data.transitions import SPLITS
 from training.errors import InputError
 from training.storage import Json
 

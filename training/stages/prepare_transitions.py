@@ -26,7 +26,7 @@ class Config(Flags):
 def run(config: Config, workspace: Workspace) -> Json:
     from training.data.decoding import DataFile
     from training.data.sources import existing_path
-    from training.data.transitions import require_free
+    from training.data.transition_folder import require_free
     from training.scheduling.raw import read_raw
     from training.scheduling.splitting import split_in_time, write_splits
 

@@ -30,7 +30,7 @@ class Config(Flags):
 
 
 def run(config: Config, workspace: Workspace) -> Json:
-    from training.data.transitions import require_free
+    from training.data.transition_folder import require_free
     from training.engine.stopping import deferred_signals
     from training.scheduling.episodes import recorded_rows, require_measurable
     from training.scheduling.splitting import write_splits

@@ -11,7 +11,7 @@ from training.cloud.hub_store import require_writable
 from training.cloud.ledger import LEDGER_FILE, Ledger
 from training.cloud.remote import RemoteVolume, download
 from training.console import say
-from training.data.transitions import TransitionFolder
+from training.data.transition_folder import TransitionFolder
 from training.engine.flags import TARGETS, Device, Precision, Repo, RunFlags, RunName
 from training.errors import InputError, StaticfireError
 from training.export.gguf_file import require_convertible

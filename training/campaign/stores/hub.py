@@ -67,6 +67,9 @@ class HubCampaignStore:
         return self._latest()[1] if self._exists() else None
 
     def replace(self, state: State) -> bool:
+        if state.revision == 1:
+            require_writable(self._repo, "The store")
+
         def commit() -> bool:
             parent, stored = self._latest()
             if not follows(state, stored):
