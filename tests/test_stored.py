@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.bases import stage
+from tests.campaigns import campaign
 from tests.running import ROOT, call
 from training.models.hybrid import HybridModel
 
@@ -24,6 +25,22 @@ def test_a_stored_run_lists_reports_samples_and_resumes(version, workspace, tmp_
     resumed = call("train_diffusion", "--run", "kept", "--steps", 80)
     assert "Resuming from step 40" in resumed.stderr
     assert resumed.result["metrics"]["ar_bits_per_byte"] < stored["ar_bits_per_byte"]
+
+
+def test_a_stored_campaign_opens_and_its_checkpoint_resumes(tmp_path):
+    file = shutil.copytree(ROOT / "tests" / "stored_campaigns" / "v1", tmp_path / "v1") / "campaign.toml"
+    status = campaign("tick", file).result
+    assert (status["status"], status["step"], len(status["jobs"])) == ("paused", 1, 1)
+    assert campaign("fetch", file).status == 0
+    assert "Resuming from step 1" in stage("train_diffusion", run="c").stderr
+
+
+def test_a_stored_strategist_still_advises():
+    state = "cpu=0 prio=120 sprio=120 nprio=120 exec_ns=15 vrt=0 migr=0 cpus=1 csw=30 wt_us=5"
+    assert (
+        stage("advise", model=ROOT / "tests" / "stored_models" / "v2" / "strategist", state=state).result["action"]
+        == -0.3
+    )
 
 
 def test_models_of_format_version_2_still_answer():

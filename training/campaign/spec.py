@@ -59,7 +59,13 @@ def _store(text: str) -> str:
     return text
 
 
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,63}$")]
+def _name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w-]{0,63}", text, re.ASCII):
+        raise ValueError("use up to 64 ASCII letters, digits, '_' and '-', and begin with a letter or digit")
+    return text
+
+
+Name = Annotated[str, AfterValidator(_name)]
 Usd = Annotated[float, Field(ge=0)]
 
 
@@ -233,5 +239,10 @@ def _located(flags: Json, folder: Path) -> Json:
 
 def _explain(path: Path, problem: Any) -> str:
     where = ".".join(str(part + 1) if isinstance(part, int) else part for part in problem["loc"][:3])
-    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
+    message = (
+        problem["msg"]
+        .removeprefix("Value error, ")
+        .replace("Input should", "it should", 1)
+        .replace("Field required", "it is needed")
+    )
     return f"{path}: {where + ': ' if where else ''}{message.rstrip('.')}{'' if message.endswith('?') else '.'}"
