@@ -11,6 +11,7 @@ from tests.campaigns import TOKENS_PER_STEP, write_campaign
 from tests.running import QUICK, ROOT, SMALL_MODEL, finish, logged_steps, prose, start, train, wait_for, weights
 from tests.standins.kaggle_server import KEY, KaggleStandIn
 from tests.test_modal import cloud
+from training.cloud.ledger import Ledger
 
 __all__ = ["cloud"]
 pytestmark = pytest.mark.slow
@@ -94,6 +95,18 @@ def test_a_run_passes_from_kaggle_to_modal_to_this_machine(cloud, kaggle, tmp_pa
     train(text_file, run="whole", tokens=900 * TOKENS_PER_STEP)
     assert weights(workspace.runs / "c") == weights(workspace.runs / "whole")
     assert logged_steps(workspace.runs / "c") == logged_steps(workspace.runs / "whole")
+
+
+def test_a_supervisor_killed_after_spawning_finds_that_call_again(cloud, tmp_path, text_file, workspace):
+    file = write_campaign(tmp_path, text_file, platforms=[{"kind": "modal", "gpu": "L4"}], max_usd=1)
+    words = ["campaign", "run", "--file", file, "--poll-seconds", 0.2, "--json"]
+    dying = "import local_runner, modal, os; modal.Dict.put = lambda *_, **__: os._exit(9); local_runner.main()"
+    deploy(cloud, None)
+    assert cloud.start("-c", dying, *words, cwd=ROOT, program="python").wait() == 9
+    result = finish(cloud.start("local_runner.py", *words, cwd=ROOT, program="python")).result
+    assert (result["status"], len(result["jobs"]), len(cloud.started("train_diffusion_on_gpu"))) == ("finished", 1, 1)
+    assert result["usd"] == pytest.approx(Ledger.read(workspace.runs / "c").usd(), abs=1e-6)
+    assert not list(cloud.volume("runs").iterdir())
 
 
 def test_kaggles_silent_failures_are_heard(kaggle, tmp_path, text_file, monkeypatch):

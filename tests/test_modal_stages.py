@@ -94,3 +94,4 @@ def test_the_scheduler_pipeline_outlives_its_laptop_under_one_cap(cloud, schedul
     spent = RunFolder(runs / "r-world").result()["usd"]
     jobs = [pickle.loads(request.pipelined_inputs[0].input.args)[0][0] for request in cloud.sent("FunctionMap")]
     assert {job["flags"]["max_usd"] for job in jobs if job["stage"] == "train_strategist"} == {1 - spent}
+    assert "warm_start" in remote(cloud, "evaluate", run="r", data=data)["policies"]

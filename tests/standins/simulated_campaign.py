@@ -74,6 +74,9 @@ class Cloud:
         with self.world.call(self.name):
             if self.world.chance("refusal", 0.01):
                 raise InputError("It is refused.")
+            if self.world.chance("stall", 0.03):  # for long enough to lose the lease
+                self.world.now += HOUR
+                self.world.tick()
             self.delivered[order.job.id] = run
 
     def start(self, order):
