@@ -235,12 +235,10 @@ def _answer(call_id: str) -> Json:
 
 def _in_container(job: Json, half: str, cluster: Cluster | None = None) -> Json:
     stage, call_id = STAGES[job["stage"]], str(modal.current_function_call_id())
-    if (
-        (key := job.get("only_call"))
-        and not SHARED.put(key, call_id, skip_if_exists=True)
-        and SHARED.get(key) != call_id
-    ):
-        return {"result": RunError("Its campaign had given this job up before it started.").as_result()}
+    if key := job.get("only_call"):  # a campaign's job, which its supervisor finds under this key
+        SHARED.put(key, call_id, skip_if_exists=True)
+        if SHARED.get(key) != call_id:
+            return {"result": RunError("Its campaign had given this job up before it started.").as_result()}
     workspace = VolumeWorkspace(Path(HOME), VOLUMES, SHARED, call_id, job["launch"], job.get("deadline"))
     workspace.cluster = cluster
     try:

@@ -132,8 +132,10 @@ def test_deploying_schedules_only_what_can_work(cloud, tmp_path, text_file):
     for keys, cause in [({"schedule": "daily"}, "five fields"), ({}, "cannot reach the folder")]:
         status, output = deploy(cloud, write_campaign(tmp_path, text_file, **modal | keys))
         assert (status, cause in output) == (2, True), output
-    words = ["local_runner.py", "campaign", "plan", "--file", tmp_path / "campaign.toml", "--json"]
-    assert "Run `modal deploy" in finish(cloud.start(*words, cwd=ROOT, program="python")).result["error"]
+    for action, status in [("plan", 0), ("run", 2)]:
+        words = ["local_runner.py", "campaign", action, "--file", tmp_path / "campaign.toml", "--json"]
+        ran = finish(cloud.start(*words, cwd=ROOT, program="python"))
+        assert (ran.status, "Run `modal deploy" in ran.stderr) == (status, True)
     assert (deploy(cloud, None)[0], cloud.schedules()) == (0, {})
 
 

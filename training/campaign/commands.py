@@ -1,17 +1,19 @@
 """The `campaign` command, and the tick that Modal's cron shares with it."""
 
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from training.campaign import changes
 from training.campaign.planning import plan, plan_lines
+from training.campaign.platforms.platform import NotDeployedError
 from training.campaign.reach import site_of
 from training.campaign.recurring import Runner, run_here, tick_recurring
 from training.campaign.site import Site
 from training.campaign.spec import Campaign
 from training.campaign.status import status_lines, status_of
-from training.campaign.supervisor import require_same_recipe, supervise
+from training.campaign.supervisor import supervise
 from training.campaign.watching import ask_to_stop
 from training.campaign.webhook import report
 from training.console import say, warn
@@ -21,32 +23,35 @@ from training.workspace import Workspace
 
 
 def command(action: str, file: Path, poll_seconds: float, workspace: Workspace) -> tuple[Json, str]:
+    """The result, and the same for people."""
     campaign = Campaign.load(file)
-    if action in ("tick", "run"):
-        site = site_of(campaign, workspace, in_cloud=False) if campaign.spec.stage else None
+    site = site_of(campaign, workspace, in_cloud=False) if campaign.spec.stage else None
+    once = functools.partial(tick, campaign, site, workspace, "local", run_here(workspace))
+    if action == "tick":
+        return (result := once()), "\n".join(status_lines(result, jobs=False))
+    if site and action in ("plan", "run"):
+        _require_reach(site, planning=action == "plan")
+    if action == "run":
+        result = _until_done(once, poll_seconds)
+    elif not site:
+        names = [job.name for job in campaign.spec.recurring]
+        return {
+            "status": "finished",
+            "jobs": names,
+        }, f"{file} is sound. It has only recurring jobs: {', '.join(names)}."
+    elif action == "plan":
+        return (result := plan(campaign, site.store.read(), site.platforms, workspace)), "\n".join(plan_lines(result))
+    else:
+        result = _manage(site, action)
+    return result, "\n".join(status_lines(result))
 
-        def once() -> Json:
-            return tick(campaign, site, workspace, "local", run_here(workspace))
 
-        if action == "run" and site:
-            _require_reach(site)
-        result = _until_done(once, poll_seconds) if action == "run" else once()
-        return result, "\n".join(status_lines(result, jobs=action == "run"))
-    if not campaign.spec.stage:
-        names = ", ".join(job.name for job in campaign.spec.recurring)
-        return {"status": "finished", "recurring_jobs": names}, f"{file} is sound. It has only recurring jobs: {names}."
-    site = site_of(campaign, workspace, in_cloud=False)
-    store = site.store
-    if action == "plan":
-        _require_reach(site)
-        if state := store.read():
-            require_same_recipe(campaign, state)
-        return (result := plan(campaign, state, site.platforms, workspace)), "\n".join(plan_lines(result))
-    if not (state := store.read()):
-        store.check()  # a private repo looks empty without its token
+def _manage(site: Site, action: str) -> Json:
+    if not (state := site.store.read()):
+        site.store.check()  # a private repo looks empty without its token
         if action != "status":
-            raise InputError(f"The campaign {campaign.spec.name} has not begun, so there is nothing to {action}.")
-    extra: Json = {"exit_status": 0}
+            raise InputError(f"The campaign {site.campaign.spec.name} has not begun, so there is nothing to {action}.")
+    extra: Json = {"exit_status": 0}  # the command has worked, even if the campaign has failed
     if state and action == "fetch":
         extra["run"] = str(site.cargo.install(state))
     elif action == "resume":
@@ -55,8 +60,7 @@ def command(action: str, file: Path, poll_seconds: float, workspace: Workspace) 
         state = site.update(lambda state: state.but(paused=True))
         if job := state.leased:
             ask_to_stop(site, job)
-    result = status_of(campaign, state, time.time(), site.platforms) | extra
-    return result, "\n".join(status_lines(result))
+    return status_of(site.campaign, state, time.time(), site.platforms) | extra
 
 
 def tick(campaign: Campaign, site: Site | None, workspace: Workspace, on: str, run: Runner) -> Json:
@@ -76,10 +80,15 @@ def tick(campaign: Campaign, site: Site | None, workspace: Workspace, on: str, r
     return result | ({"recurring": recurring} if recurring else {})
 
 
-def _require_reach(site: Site) -> None:
+def _require_reach(site: Site, planning: bool) -> None:
     site.store.check()
     for platform in site.platforms.values():
-        platform.check()
+        try:
+            platform.check()
+        except NotDeployedError as error:
+            if not planning:
+                raise
+            say(str(error))
 
 
 def _until_done(once: Callable[[], Json], poll_seconds: float) -> Json:

@@ -7,11 +7,13 @@ from pathlib import Path, PurePosixPath
 from training.campaign.cargo import parent_tokens
 from training.campaign.commands import tick
 from training.campaign.planning import plan, plan_lines
+from training.campaign.platforms.kaggle_account import KaggleAccount
 from training.campaign.reach import site_of
 from training.campaign.recurring import Runner
+from training.campaign.site import Site
 from training.campaign.spec import Campaign, Recurring
+from training.campaign.state import State
 from training.campaign.status import status_lines
-from training.campaign.supervisor import require_same_recipe
 from training.cloud.prices import parse_gpus
 from training.cloud.remote import RemoteVolume
 from training.cloud.uploads import MODEL_FLAGS, upload_inputs
@@ -40,47 +42,38 @@ def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath)
         """A path on the volume stays as it is."""
         there = {key: value for key, value in flags.items() if str(value).startswith(f"{home}/")}
         secret.update(credentials(flags))
-        return (
-            upload_inputs({key: value for key, value in flags.items() if key not in there}, data, home / "data") | there
-        )
+        here = {key: value for key, value in flags.items() if key not in there}
+        return upload_inputs(here, data, home / "data") | there
 
-    changes: Json = {
-        "recurring": [
-            job.model_copy(update={"flags": uploaded(_with_gpu(job, gpus))})
-            for job in spec.recurring
-            if job.on == "modal"
-        ]
-    }
+    jobs = [job for job in spec.recurring if job.on == "modal"]
+    changes: Json = {"recurring": [job.model_copy(update={"flags": uploaded(_with_gpu(job, gpus))}) for job in jobs]}
     if spec.stage:
         site = site_of(campaign, workspace, in_cloud=True)
-        if not site.platforms:
-            raise InputError("The cron skips the local platform, and this campaign has no other. Use `campaign run`.")
-        site.store.check()
-        if state := site.store.read():
-            require_same_recipe(campaign, state)
-        in_cloud = spec.model_copy(
-            update={"platforms": [each for each in spec.platforms if each.name in site.platforms]}
-        )
-        say(
-            "\n".join(
-                plan_lines(plan(campaign.model_copy(update={"spec": in_cloud}), state, site.platforms, workspace))
-            )
-        )
-        for platform in site.platforms.values():
-            secret |= platform.account.environment() if hasattr(platform, "account") else {}
-        secret |= hub_environment() if str(spec.store).startswith("hf:") else {}
+        state = _show_plan(site, workspace)
+        secret.update(_logins(site))
         if not (state and state.record):  # or else its inputs are in the store
-            runs = {
-                key: str(workspace.runs / v)
-                for key, v in spec.flags.items()
-                if key in MODEL_FLAGS and RUN_NAME.fullmatch(v)
-            }
-            changes |= {
-                "flags": uploaded({"data": spec.config().data} | spec.flags | runs),
-                "parent_tokens": parent_tokens(spec, workspace),
-            }
-    secret[CAMPAIGN_VARIABLE] = campaign.model_copy(update={"spec": spec.model_copy(update=changes)}).model_dump_json()
+            models = {key: name for key, name in spec.flags.items() if key in MODEL_FLAGS}
+            runs = {key: str(workspace.runs / name) for key, name in models.items() if RUN_NAME.fullmatch(name)}
+            changes["flags"] = uploaded({"data": spec.config().data} | spec.flags | runs)
+            changes["parent_tokens"] = parent_tokens(spec, workspace)
+    secret[CAMPAIGN_VARIABLE] = campaign.with_spec(**changes).model_dump_json()
     return spec.schedule, secret
+
+
+def _show_plan(site: Site, workspace: Workspace) -> State | None:
+    """Of what the cron will do, and so without the local platform."""
+    if not (usable := [each for each in site.campaign.spec.platforms if each.name in site.platforms]):
+        raise InputError("The cron skips the local platform, and this campaign has no other. Use `campaign run`.")
+    site.store.check()
+    result = plan(site.campaign.with_spec(platforms=usable), state := site.store.read(), site.platforms, workspace)
+    say("\n".join(plan_lines(result)))
+    return state
+
+
+def _logins(site: Site) -> dict[str, str]:
+    on_kaggle = any(each.kind == "kaggle" for each in site.campaign.spec.platforms)
+    on_hub = str(site.campaign.spec.store).startswith("hf:")
+    return (KaggleAccount().environment() if on_kaggle else {}) | (hub_environment() if on_hub else {})
 
 
 def deployed_tick(workspace: Workspace, run: Runner) -> Json:

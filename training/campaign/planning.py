@@ -11,6 +11,7 @@ from training.campaign.platforms.platform import Platform
 from training.campaign.spec import Campaign, PlatformSpec
 from training.campaign.state import Saved, State
 from training.campaign.status import when
+from training.campaign.supervisor import require_same_recipe
 from training.cloud.meter import STARTUP_SECONDS
 from training.cloud.plan import make_plans
 from training.cloud.prices import Prices
@@ -35,6 +36,8 @@ _LONGEST_PLAN_SECONDS = 520 * WEEK
 
 
 def plan(campaign: Campaign, state: State | None, platforms: Mapping[str, Platform], workspace: Workspace) -> Json:
+    if state:
+        require_same_recipe(campaign, state)
     config, state = _job(campaign, state, workspace)
     speeds = {each.name: _speed(campaign, each, config, state, workspace) for each in campaign.spec.platforms}
     for name, platform in platforms.items():
@@ -78,12 +81,10 @@ def plan_lines(result: Json) -> list[str]:
     end = f"It reaches {result['target_tokens']:,} tokens on {result['finish']}"
     if result["obstacle"]:
         end = f"It does not finish: {result['obstacle']}. It stops at {result['tokens']:,} tokens"
-    begun = f" It starts from {result['verified_tokens']:,} tokens and {result['usd_spent']:.2f} USD." * bool(
-        result["verified_tokens"]
-    )
+    begun = f" It starts from {result['verified_tokens']:,} tokens and {result['usd_spent']:.2f} USD."
     return [
         *table(["Platform", "Jobs", "Hours", "Tokens", "USD", "Tokens/s"], rows),
-        f"{end}, for {result['usd']:,.2f} USD in all.{begun}",
+        f"{end}, for {result['usd']:,.2f} USD in all.{begun * bool(result['verified_tokens'])}",
         "That leaves out queues, failures and the time between ticks.",
     ]
 
@@ -108,38 +109,37 @@ def _speed(
     campaign: Campaign, platform: PlatformSpec, config: TrainingConfig, state: State, workspace: Workspace
 ) -> tuple[float, str]:
     """Tokens a second, and how that is known. Refuses a platform that the job cannot run on."""
-    workload, tpu = config.workload(), platform.accelerator == "tpu"
-    if tpu or platform.device == "xla":
+    workload, on_xla = config.workload(), platform.accelerator == "tpu" or platform.device == "xla"
+    if on_xla:
         config.require_xla()
-    if (
-        platform.kind == "kaggle"
-        and (size := 2 * workload.checkpoint_bytes + 4 * workload.parameters) > _KAGGLE_OUTPUT_BYTES
-    ):
-        raise InputError(
-            f"{platform.name}: its checkpoints take {size / 1e9:,.0f} GB, and Kaggle keeps 20 GB of output."
-        )
-    if gpu := platform.gpu or ("T4:2" if platform.kind == "kaggle" and not tpu else None):
-        if gpu.startswith("T4") and config.precision == "bf16":
-            raise InputError(f"{platform.name}: a T4 has no bf16 arithmetic. Remove precision from [flags].")
-        flags = config.model_copy(update={"gpu": gpu})
-        plans = make_plans(workload, 1, flags, Prices.load(campaign.spec.prices), known_speeds(workspace))
-        if not (on_gpu := next(each for each in plans if each.gpu == gpu)).tokens_per_second:
-            raise InputError(
-                f"{platform.name}: the job needs {on_gpu.peak_gib:,.1f} GiB, and {gpu} has {on_gpu.usable_gib:g}."
-            )
+    output_bytes = 2 * workload.checkpoint_bytes + 4 * workload.trained_parameters
+    if platform.kind == "kaggle" and output_bytes > _KAGGLE_OUTPUT_BYTES:
+        raise InputError(f"{platform.name}: a job leaves {output_bytes / 1e9:,.0f} GB, and Kaggle keeps 20 GB at most.")
+    gpu = platform.gpu or ("T4:2" if platform.kind == "kaggle" and not on_xla else None)
+    on_gpu = _gpu_speed(campaign, gpu, config, workspace) if gpu else None
     jobs = [job for job in state.jobs if job.platform == platform.name and job.settled and job.to_step > job.from_step]
     if platform.tokens_per_second:
         return platform.tokens_per_second, "given"
     if seconds := sum(job.seconds for job in jobs):
         return sum(job.to_step - job.from_step for job in jobs) * state.tokens_per_step / seconds, "measured"
-    if gpu and on_gpu.tokens_per_second:
-        return sum(on_gpu.tokens_per_second) / 2, str(on_gpu.basis)
-    if tpu or platform.device == "xla":
+    if on_gpu:
+        return on_gpu
+    if on_xla:
         return _TPU_FLOPS * _ASSUMED_UTILISATION["tpu"] / workload.flops_per_token, "assumed"
     from training.engine.hardware import choose_hardware
 
     flops = choose_hardware(platform.device or "auto", config.precision).product_flops()
     return flops * _ASSUMED_UTILISATION["local"] / workload.flops_per_token, "assumed"
+
+
+def _gpu_speed(campaign: Campaign, gpu: str, config: TrainingConfig, workspace: Workspace) -> tuple[float, str]:
+    if gpu.startswith("T4") and config.precision == "bf16":
+        raise InputError("A T4 has no bf16 arithmetic. Remove precision from [flags].")
+    flags, prices = config.model_copy(update={"gpu": gpu}), Prices.load(campaign.spec.prices)
+    (on_gpu,) = (p for p in make_plans(config.workload(), 1, flags, prices, known_speeds(workspace)) if p.gpu == gpu)
+    if not on_gpu.tokens_per_second:
+        raise InputError(f"The job needs {on_gpu.peak_gib:,.1f} GiB, and {gpu} has {on_gpu.usable_gib:g}.")
+    return sum(on_gpu.tokens_per_second) / 2, str(on_gpu.basis)
 
 
 def _play(campaign: Campaign, state: State, speeds: Mapping[str, float], now: float) -> tuple[State, float, str | None]:

@@ -1,5 +1,6 @@
 """campaign.toml."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -12,7 +13,7 @@ from training.cloud.uploads import PATH_FLAGS
 from training.data.decoding import DataFile
 from training.engine.flags import TARGETS, Device, RunFlags
 from training.errors import InputError
-from training.flags import Count, Flags, Positive, Text, build_config, did_you_mean, read_settings
+from training.flags import Count, Positive, Text, build_config, did_you_mean, read_settings
 from training.hub import REPO_ID
 from training.jobs.config import TrainingConfig
 from training.stages import STAGES
@@ -185,31 +186,36 @@ class Campaign(BaseModel):
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
 
+    def with_spec(self, **changes: Any) -> "Campaign":
+        return self.model_copy(update={"spec": self.spec.model_copy(update=changes)})
+
     @classmethod
-    def _of(cls, spec: Spec, folder: Path) -> "Campaign":
-        recipe = ""
-        changes: Json = {"flags": _located(spec.flags, folder), "recurring": []}
-        if spec.stage:
-            _require_stage(spec.stage, [name for name, stage in STAGES.items() if hasattr(stage, "train")])
-            given = spec.model_copy(update=changes).config().given()
-            if taken := [key for key in given if key in (*TARGETS, *RunFlags.model_fields) and key not in _PER_JOB]:
-                raise InputError(f"[flags] has {taken[0]}, which the campaign sets itself. Remove it.")
-            # Paths count as they are written, so that the file may move to another machine.
-            written = {k: v for k, v in given.items() if k not in _PER_JOB} | {
-                k.replace("-", "_"): v for k, v in spec.flags.items() if k.replace("-", "_") in PATH_FLAGS
-            }
-            recipe = json_sha256([spec.stage, written, spec.tokens, spec.parent_tokens])
-            if not re.match("hf:|modal:", str(spec.store)):
-                changes["store"] = str(folder / Path(str(spec.store)).expanduser())
-        for job in spec.recurring:
-            _require_stage(job.stage, [name for name in STAGES if name not in _NOT_RECURRING])
-            flags = _checked(STAGES[job.stage].Config, _located(job.flags, folder), job)
-            changes["recurring"].append(job.model_copy(update={"flags": flags}))
-        changes["prices"] = file = spec.prices and str(folder / Path(spec.prices).expanduser())
-        prices, own = Prices.load(file), read_settings(Path(file), "prices") if file else {}
+    def _of(cls, written: Spec, folder: Path) -> "Campaign":
+        """A path is relative to the file, because cron starts anywhere."""
+        in_folder = written.store and not re.match("hf:|modal:", written.store)
+        located = {
+            "flags": _located(written.flags, folder),
+            "store": _path(str(written.store), folder) if in_folder else written.store,
+            "prices": written.prices and _path(written.prices, folder),
+            "recurring": [_checked(job, folder) for job in written.recurring],
+        }
+        spec = written.model_copy(update=located)
+        prices, own = Prices.load(spec.prices), read_settings(Path(spec.prices), "prices") if spec.prices else {}
         rates = {each.name: prices.usd_per_second(each.gpu) if each.gpu else 0.0 for each in spec.platforms}
         own.pop("date", None)
-        return cls(spec=spec.model_copy(update=changes), recipe=recipe, usd_per_second=rates, prices=own)
+        return cls(
+            spec=spec, recipe=_recipe(spec, written.flags) if spec.stage else "", usd_per_second=rates, prices=own
+        )
+
+
+def _recipe(spec: Spec, written: Json) -> str:
+    """Paths count as they are written, so that the file may move to another machine."""
+    _require_stage(str(spec.stage), [name for name, stage in STAGES.items() if hasattr(stage, "train")])
+    given = {key: value for key, value in spec.config().given().items() if key not in _PER_JOB}
+    if taken := [key for key in given if key in (*TARGETS, *RunFlags.model_fields)]:
+        raise InputError(f"[flags] has {taken[0]}, which the campaign sets itself. Remove it.")
+    paths = {key: value for key, value in _spelt(written).items() if key in PATH_FLAGS}
+    return json_sha256([spec.stage, given | paths, spec.tokens, spec.parent_tokens])
 
 
 def _require_stage(name: str, known: list[str]) -> None:
@@ -219,22 +225,31 @@ def _require_stage(name: str, known: list[str]) -> None:
         )
 
 
-def _checked(kind: type[Flags], flags: Json, job: Recurring) -> Json:
-    given = build_config(kind, flags).given()
+def _checked(job: Recurring, folder: Path) -> Recurring:
+    _require_stage(job.stage, [name for name in STAGES if name not in _NOT_RECURRING])
+    given = build_config(kind := STAGES[job.stage].Config, _located(job.flags, folder)).given()
     if not given.keys() & {"data", "prompts", "queries"}:
         raise InputError(f"the recurring job {job.name} has no data, prompts or queries that could change.")
     if taken := given.keys() & {"dry_run", "fresh", "nodes"}:
         raise InputError(f"the recurring job {job.name} cannot have {min(taken)}.")
     if job.on == "modal" and "max_usd" in kind.model_fields and "max_usd" not in given:
         raise InputError(f"the recurring job {job.name} needs a max_usd among its flags, for each time that it runs.")
-    return given
+    return job.model_copy(update={"flags": given})
 
 
 def _located(flags: Json, folder: Path) -> Json:
-    """A path is relative to the file, because cron starts anywhere."""
-    flags = {key.replace("-", "_"): value for key, value in flags.items()}
-    paths = {key: folder / Path(v).expanduser() for key, v in flags.items() if key in PATH_FLAGS and isinstance(v, str)}
-    return flags | {key: str(path) for key, path in paths.items() if flags[key] and path.exists()}
+    texts = {
+        key: value for key, value in _spelt(flags).items() if key in PATH_FLAGS and isinstance(value, str) and value
+    }
+    return _spelt(flags) | {key: path for key, text in texts.items() if os.path.lexists(path := _path(text, folder))}
+
+
+def _spelt(flags: Json) -> Json:
+    return {key.replace("-", "_"): value for key, value in flags.items()}
+
+
+def _path(text: str, folder: Path) -> str:
+    return str(folder / os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
 
 
 def _explain(path: Path, problem: Any) -> str:

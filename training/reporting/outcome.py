@@ -58,11 +58,8 @@ def summary(result: Json) -> str:
 
 def _chain_summary(result: Json) -> str:
     parts = [f"== {stage}\n{summary(each | {'message': ''})}" for stage, each in result["stages"].items()]
-    if plans := [
-        next(p for p in each["plans"] if p["gpu"] == each["gpu"])
-        for each in result["stages"].values()
-        if "plans" in each
-    ]:
+    priced = [each for each in result["stages"].values() if "plans" in each]
+    if plans := [plan for each in priced for plan in each["plans"] if plan["gpu"] == each["gpu"]]:
         low, high = (sum(plan["usd"][end] for plan in plans) for end in (0, 1))
         parts.append(f"Together, on {' and '.join(plan['gpu'] for plan in plans)}: {low:.2f} to {high:.2f} USD.")
     elif result["status"] != "finished":

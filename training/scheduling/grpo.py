@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 import datasets
-import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer
@@ -84,20 +83,19 @@ class Grpo(GRPOTrainer):  # type: ignore[misc]
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor, None]:
-        scorer, real_BT = self._scorer, attention_mask.bool()
-        starts, answers_BT = input_ids.shape[1] - logits_to_keep, real_BT[:, -logits_to_keep:]
-        pairs = [(ids[:starts][real[:starts]], ids[starts:][real[starts:]]) for ids, real in zip(input_ids, real_BT)]  # noqa: B905
-        (batch,) = scorer.batches(TokenRows.of([(p.tolist(), a.tolist()) for p, a in pairs]), Share(len(pairs)))
-        order_S, batch = torch.from_numpy(np.argsort(batch.rows_S.numpy(), kind="stable")), scorer.on_device(batch)
-        logs_SV = (scorer.logits(batch).float() / self.temperature).log_softmax(1)
-        chosen_S, entropies_S = (
-            logs_SV.gather(1, batch.targets_S[:, None])[:, 0],
-            torch.special.entr(logs_SV.detach().exp()).sum(1),
-        )
-        laid = [
-            torch.zeros(answers_BT.shape).masked_scatter(answers_BT, v.cpu()[order_S]) for v in (chosen_S, entropies_S)
-        ]
-        return laid[0], laid[1], None
+        scorer, split, examples = self._scorer, [input_ids.shape[1] - logits_to_keep], []
+        for ids_T, real_T in zip(input_ids, attention_mask.bool(), strict=True):
+            (prompt, answer), (in_prompt, in_answer) = ids_T.tensor_split(split), real_T.tensor_split(split)
+            examples.append((prompt[in_prompt].tolist(), answer[in_answer].tolist()))
+        (batch,) = scorer.batches(TokenRows.of(examples), Share(len(examples)))
+        order_S, answers_BT = batch.rows_S.argsort(stable=True), attention_mask[:, -logits_to_keep:].bool()
+
+        def by_answer(values_S: Tensor) -> Tensor:
+            return torch.zeros(answers_BT.shape).masked_scatter(answers_BT, values_S.cpu()[order_S])
+
+        logs_SV = (scorer.logits(batch := scorer.on_device(batch)).float() / self.temperature).log_softmax(1)
+        entropies_S = torch.special.entr(logs_SV.detach().exp()).sum(1)
+        return by_answer(logs_SV.gather(1, batch.targets_S[:, None])[:, 0]), by_answer(entropies_S), None
 
     def _send_telemetry(self) -> None:
         """A training job reports to nobody."""

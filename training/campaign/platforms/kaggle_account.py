@@ -24,6 +24,10 @@ class KaggleAccount:
     def environment(self) -> dict[str, str]:
         """What another machine needs in order to be this account."""
         values = self._api.config_values
+        if "oauth" in values.get("auth_method", "").lower():
+            raise InputError(
+                "The token of `kaggle auth login` expires, so the cron cannot use it. Set KAGGLE_API_TOKEN."
+            )
         login = {"KAGGLE_API_TOKEN": values.get("token"), "KAGGLE_USERNAME": self.user, "KAGGLE_KEY": values.get("key")}
         return {
             name: value
@@ -117,7 +121,7 @@ class KaggleAccount:
         except ImportError as error:
             raise InputError("Kaggle needs its client. In a clone, run: pip install '.[kaggle]'") from error
         if not api.config_values.get("username"):
-            raise InputError("Kaggle needs a login that works. Set KAGGLE_API_TOKEN, or run `kaggle auth login`.")
+            raise InputError("Kaggle needs a login that works. Set KAGGLE_API_TOKEN to a token from its settings page.")
         build = functools.partial(type(api).build_kaggle_client, api)
 
         def patient() -> Any:

@@ -20,13 +20,13 @@ from modal.exception import (
 
 from training.campaign.files import read_bytes
 from training.campaign.modal_files import APP, VolumeFiles, modal_errors, shared_dict
-from training.campaign.platforms.platform import Order, Sight
+from training.campaign.platforms.platform import NotDeployedError, Order, Sight
 from training.campaign.spec import Campaign, PlatformSpec
 from training.campaign.state import Job
 from training.cloud import prices
 from training.cloud.ledger import LEDGER_FILE, Ledger
 from training.cloud.meter import STARTUP_SECONDS
-from training.errors import InputError, RunError
+from training.errors import RunError
 from training.storage import MANIFEST, Json, write_json
 
 _GIVEN_UP = "given up"
@@ -100,7 +100,7 @@ class ModalPlatform:
             try:
                 return modal.Function.from_name(APP, self._function_name).hydrate()
             except NotFoundError as error:
-                raise InputError("A campaign uses Modal's deployed app. Run `modal deploy modal_app.py`.") from error
+                raise NotDeployedError("Jobs need Modal's deployed app. Run `modal deploy modal_app.py`.") from error
 
 
 def _key(job: Job) -> str:

@@ -7,7 +7,12 @@ from typing import Literal, Protocol
 
 from training.campaign.files import Files
 from training.campaign.state import Job, Quota
+from training.errors import InputError
 from training.storage import Json
+
+
+class NotDeployedError(InputError):
+    """No obstacle to a plan, which people want to see before they deploy."""
 
 
 @dataclass(frozen=True)
