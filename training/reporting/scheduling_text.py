@@ -37,7 +37,7 @@ def advice_lines(result: Json) -> list[str]:
 
 def world_table(metrics: Json) -> Table:
     def cell(name: str) -> str:
-        return f"{metrics[name]:,.4g}" if name in metrics else "-"
+        return _figure(metrics[name]) if name in metrics else "-"
 
     rows = [[name, *(cell(f"{name}_{by}error") for by in ("", "unchanged_", "neighbours_"))] for name in FEATURES]
     return ["Mean error", "World model", "Nothing changes", "Neighbours"], rows
@@ -65,7 +65,7 @@ def policy_tables(result: Json) -> list[Table]:
     def row(name: str, figures: Json) -> list[str]:
         title = _POLICIES[name] + f", {result['constant']:+g}" * (name == "constant")
         lead = "" if name == "policy" else cell(figures, "policy_lead")
-        rest = f"{figures['valid']:.1%}", f"{figures['action']:+.2f}", f"{figures['wait_us']:,.4g}"
+        rest = f"{figures['valid']:.1%}", f"{figures['action']:+.2f}", _figure(figures["wait_us"])
         return [title, cell(figures, "reward"), lead, *rest]
 
     return [
@@ -89,6 +89,10 @@ def policy_notes(result: Json) -> list[str]:
             f"{title}, on {trial['samples']:,} {unit}: GRPO {verdict} its best rival ({_POLICIES[best].lower()})."
         )
     return [*notes, "Intervals are 95%. The simulated ones leave out the simulator's own error."]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _trials(result: Json) -> dict[str, Json]:
