@@ -28,7 +28,8 @@ def kaggle(tmp_path, monkeypatch):
 
 
 def deploy(cloud, file):
-    client = cloud.start("deploy", "modal_app.py", cwd=ROOT, env={"STATICFIRE_CAMPAIGN": str(file)} if file else None)
+    named = {"STATICFIRE_CAMPAIGN": str(file)} if file else None
+    client = cloud.start("deploy", ROOT / "modal_app.py", cwd=cloud.folder, env=named)  # away from any campaign.toml
     out, err = client.communicate(timeout=300)
     return client.returncode, out + err
 

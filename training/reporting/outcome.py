@@ -62,6 +62,7 @@ def _chain_summary(result: Json) -> str:
     if plans := [plan for each in priced for plan in each["plans"] if plan["gpu"] == each["gpu"]]:
         low, high = (sum(plan["usd"][end] for plan in plans) for end in (0, 1))
         parts.append(f"Together, on {' and '.join(plan['gpu'] for plan in plans)}: {low:.2f} to {high:.2f} USD.")
+        parts.append("On Modal, train_scheduler takes each stage's default GPU unless it is given a --gpu.")
     elif result["status"] != "finished":
         limit = f", with a higher {flag(result['reason'])}," * (result["status"] == "paused")
         parts.append(f"The pipeline is {result['status']}. The same command{limit} continues it.")

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from training.console import warn
+from training.console import say
 from training.data.corpus import Corpus
 from training.data.token_rows import TokenRows, examples_of
 from training.data.transitions import TransitionSet
@@ -168,9 +168,9 @@ class GrpoTask(CausalTask):
         equal = np.ptp(rewards_B.reshape(-1, self._flags.generations), axis=1) == 0
         if equal.any() and self.model.training and not self._warned:
             self._warned = True
-            warn(
-                "All rewards of a group are equal, so it teaches nothing. If `equal_groups` in the metrics stays "
-                "near 1, raise --explore or --temperature."
+            say(  # not in a rehearsal, whose model has learnt nothing
+                "warning: All rewards of a group are equal, so it teaches nothing. If `equal_groups` in the metrics "
+                "stays near 1, raise --explore or --temperature."
             )
         # The logs are about the policy's own answers.
         self._figures = {f"{name}_term": values[own_B] for name, values in terms.items()} | {"equal_groups": equal}
