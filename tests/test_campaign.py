@@ -93,9 +93,9 @@ def test_a_plan_counts_the_parents_tokens_and_waits_for_new_weeks(tmp_path, text
 
 def test_bad_data_stops_the_campaign_until_it_is_resumed(tmp_path, monkeypatch):
     monkeypatch.setattr(LocalPlatform, "start", lambda self, order: None)
-    (data := tmp_path / "notes.txt").write_bytes(b"\xff\x00")
+    (data := tmp_path / "notes.txt").write_text("a")
     ran = campaign("tick", file := write_campaign(tmp_path, data))
-    assert (ran.status, "notes.txt, line 1" in ran.result["message"]) == (2, True)
+    assert (ran.status, "too short" in ran.result["message"]) == (2, True)
     data.write_text(prose(8000))
     assert [campaign(action, file).result["status"] for action in ("tick", "resume", "tick")] == [
         "failed",

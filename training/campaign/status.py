@@ -85,7 +85,7 @@ def status_lines(result: Json, jobs: bool = True) -> list[str]:
     lines = [
         f"Campaign {result['campaign']}: {result['status'].replace('_', ' ')}. {result.get('message', '')}".rstrip()
     ]
-    if "steps" in result:
+    if result.get("steps"):
         lines.append(
             f"{result['tokens']:,} of {result['target_tokens']:,} tokens are verified (step {result['step']:,} of "
             f"{result['steps']:,}). Used or reserved: {result['usd']:.2f} USD, {result['usd_this_week']:.2f} this week."
