@@ -58,6 +58,7 @@ def test_one_cap_covers_every_stage():
     assert (paused.next_stage(), paused.result()["status"], paused.result()["usd"]) == (None, "paused", 9)
 
 
+@pytest.mark.slow
 def test_a_cap_pauses_the_pipeline_and_its_dry_run_prices_both_stages(system, scheduler_base, workspace):
     flags = {"data": system, "base": scheduler_base, "strategist_flags": "warm_rows=4", "steps": 2, "skip_gguf": True}
     result = stage("train_scheduler", dry_run=True, **flags).result
@@ -85,6 +86,7 @@ def test_advice_is_in_range_even_from_a_model_that_babbles(system, scheduler_bas
 
 
 @pytest.mark.skipif(not shutil.which("llama-server", path=os.environ.get("LLAMA_CPP_BIN")), reason="needs llama.cpp")
+@pytest.mark.slow
 def test_llama_server_gives_the_runs_advice(home, system, tmp_path):
     def answers(**flags):
         return [each["answer"] for each in stage("advise", states=system / "test.jsonl", **flags).result["results"]]
