@@ -7,7 +7,8 @@ import os
 import re
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from training.console import say
 from training.errors import InputError, UnreachableError
@@ -55,6 +56,15 @@ def hub_call(purpose: str, call: Callable[[], T]) -> T:
             wait = min(max(wait, backoff), LONGEST_WAIT_SECONDS)
             say(f"Could not {purpose}: {cause}. Trying again in {wait:g} s.")
             time.sleep(wait)
+
+
+def download_snapshot(purpose: str, repo: str, revision: str | None, **options: Any) -> Path:
+    """The folder in the Hub's cache. The options are `snapshot_download`'s, and say which files."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+    return Path(hub_call(purpose, lambda: snapshot_download(repo, revision=revision, **options)))
 
 
 def diagnose(purpose: str, error: Exception) -> tuple[str, float]:

@@ -30,10 +30,6 @@ from training.workspace import Workspace
 CHECKPOINTS, INPUTS = "checkpoints", "inputs"
 
 
-class DamagedUpload(UnreachableError):
-    """The platform's copy is sound, so it is worth trying again."""
-
-
 @dataclass(frozen=True)
 class Cargo:
     campaign: Campaign
@@ -160,8 +156,8 @@ class Cargo:
         try:
             with tempfile.TemporaryDirectory(dir=scratch) as copy:
                 fetch_sealed(self.store, name, Path(copy))
-        except DamagedError as error:
-            raise DamagedUpload(f"The upload arrived damaged, and does not count: {error}.") from error
+        except DamagedError as error:  # the source is sound, so this is worth trying again
+            raise UnreachableError(f"The upload arrived damaged, and does not count: {error}.") from error
 
 
 def input_names(record: Json) -> list[str]:

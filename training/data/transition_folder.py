@@ -16,16 +16,24 @@ from training.data.decoding import DataFile
 from training.data.flags import BUILTIN_SOURCE
 from training.data.json_rows import read_json_rows
 from training.data.sources import content_sha256, existing_path
-from training.data.transitions import COUNTERS, FEATURES, SPLITS, TRANSITIONS_VERSION, Transitions, TransitionSet
+from training.data.transitions import (
+    COUNTERS,
+    FEATURES,
+    LARGEST_LOG,
+    SPLITS,
+    TRANSITIONS_VERSION,
+    Transitions,
+    TransitionSet,
+)
 from training.errors import InputError
-from training.hub import hub_call, parse_reference
+from training.hub import download_snapshot, parse_reference
 from training.storage import Json, json_sha256, read_json, write_json
 
 OTHERS = "others_wt_us_change"
 """A row's optional key: how the mean wt_us of the other tasks on its CPU changed."""
 SETTINGS_FILE = "preprocessing_config.json"
 FOLDER_FILES = (SETTINGS_FILE, *(f"{split}.jsonl" for split in SPLITS))
-_LARGEST_NUMBER, _LARGEST_LOG = 1e20, 50
+_LARGEST_NUMBER = 1e20
 _COLUMNS = Columns([["state", "action", "next_state"]], "prepare_transitions, if the file is raw", [OTHERS])
 
 
@@ -42,7 +50,8 @@ class TransitionFolder:
             raise InputError("This job needs transitions. Give their folder as --data; record_transitions makes one.")
         if value.startswith("hf:"):
             repo, revision = parse_reference(value)
-            path, label = _download(repo, revision), repo.split("/")[1]
+            purpose, label = f"download the data set {repo}", repo.split("/")[1]
+            path = download_snapshot(purpose, repo, revision, repo_type="dataset", allow_patterns=list(FOLDER_FILES))
         else:
             label = (path := existing_path(value)).resolve().name
         if missing := [name for name in FOLDER_FILES if not (path / name).is_file()]:
@@ -115,7 +124,7 @@ def read_state(value: object, names: Sequence[str], where: str, what: str = "sta
         )
     state = [read_number(value[names.index(name)], where, f"`{what}`'s {name}") for name in FEATURES]
     for index in COUNTERS:
-        if abs(state[index]) > _LARGEST_LOG:
+        if abs(state[index]) > LARGEST_LOG:
             raise InputError(
                 f"{where}: `{what}`'s {FEATURES[index]} is {state[index]:g}. Give it as sign(x) * log(1 + |x|), as "
                 "prepare_transitions does."
@@ -155,15 +164,3 @@ def _read_split(file: DataFile, names: Sequence[str]) -> Transitions:
     if not len(table):
         raise InputError(f"{file.path} has no rows. Each of the three splits needs some.")
     return Transitions(table[:, :width], table[:, -2], table[:, width:-2], table[:, -1])
-
-
-def _download(repo: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    disable_progress_bars()
-
-    def download() -> str:
-        return snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=list(FOLDER_FILES))
-
-    return Path(hub_call(f"download the data set {repo}", download))

@@ -21,6 +21,8 @@ FEATURES = ("cpu", "prio", "sprio", "nprio", "exec_ns", "vrt", "migr", "cpus", "
 EXEC, SWITCHES, WAIT = map(FEATURES.index, ("exec_ns", "csw", "wt_us"))
 COUNTERS = [FEATURES.index(name) for name in ("exec_ns", "vrt", "migr")]
 """They only add up, and are stored as sign(x) * log(1 + |x|)."""
+LARGEST_LOG = 50
+"""A counter beyond this is no such log."""
 
 SPLITS = ("train", "val", "test")
 TRANSITIONS_VERSION = 1

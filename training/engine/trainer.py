@@ -128,9 +128,8 @@ class Trainer:
         root.train()
         if not self.layout.sharded:
             for weight in (weight for block in self.task.blocks() for weight in block.parameters()):
-                if weight.ndim == 2 and not (
-                    weight.requires_grad or self.hardware.static
-                ):  # autocast would make this copy in every pass
+                # Autocast would make this copy in every pass.
+                if weight.ndim == 2 and not (weight.requires_grad or self.hardware.static):
                     weight.data = weight.data.to(self.hardware.dtype)
             if self.hardware.static:
                 xla.move(root, self.hardware.device)

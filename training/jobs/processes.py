@@ -56,6 +56,12 @@ def follow_leader(processes: int, corpus: Path, workspace: Workspace) -> None:
         raise RuntimeError(f"torchrun ended with status {status}; the first node's output has the cause")
 
 
+def import_environment() -> dict[str, str]:
+    """Under which a child imports this very package, and nothing from the folder that it starts in."""
+    paths = [str(Path(training.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
+
+
 def _torchrun(processes: int, corpus: Path, desk: tuple[str, int], key: str, cluster: Cluster | None) -> int:
     if cluster:
         where = [f"--nnodes={len(cluster.addresses)}", f"--node-rank={cluster.rank}"]
@@ -65,9 +71,8 @@ def _torchrun(processes: int, corpus: Path, desk: tuple[str, int], key: str, clu
         where = ["--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", *where, f"--nproc-per-node={processes}"]
     command += ["--max-restarts=0", "-m", "training.jobs.worker", desk[0], str(desk[1]), str(corpus)]
-    paths = [str(Path(training.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // processes, 1))} | dict(os.environ)
-    environment |= {KEY_VARIABLE: key, "PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
+    environment |= {KEY_VARIABLE: key} | import_environment()
     # In a session of its own, so that Ctrl-C reaches this process alone. Standard output is the result's.
     return subprocess.run(command, env=environment, stdout=2, start_new_session=True).returncode
 

@@ -19,7 +19,7 @@ from training.engine.flags import RUN_NAME
 from training.engine.run_folder import RunFolder
 from training.errors import InputError
 from training.flags import did_you_mean
-from training.hub import REPO_ID, hub_call, parse_reference
+from training.hub import REPO_ID, download_snapshot, hub_call, parse_reference
 from training.storage import MANIFEST, DamagedError, Json, is_sealed, json_sha256, read_json, seal, verify
 from training.workspace import Workspace
 
@@ -240,15 +240,9 @@ def _matching(folder: Path, patterns: list[str]) -> list[Path]:
 
 
 def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    disable_progress_bars()
-
-    def download() -> str:
-        return snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-
-    return Path(hub_call(f"download the model {repo}", download))
+    return download_snapshot(
+        f"download the model {repo}", repo, revision, allow_patterns=patterns, ignore_patterns="*/*"
+    )
 
 
 def _read_object(path: Path, name: str) -> Json:

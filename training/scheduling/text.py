@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from training.data.transitions import COUNTERS, FEATURES, Numbers, logged, plain, symlog
+from training.data.transitions import COUNTERS, FEATURES, LARGEST_LOG, Numbers, logged, plain, symlog
 from training.data.vocabulary import Turn
 
 # What seldom changes comes first, because rows that begin alike share those tokens.
@@ -13,7 +13,6 @@ _ORDER = [
 ]
 _NUMBER = r"([-+]?[0-9]{1,20}(?:\.[0-9]+)?)"
 _OUTCOME = re.compile(" ".join(f"{FEATURES[at]} {_NUMBER}" for at in _ORDER) + f"(?: others {_NUMBER})?")
-_LARGEST_LOG = 50
 
 
 def state_text(state_F: Numbers, counter_digits: int = 3) -> str:
@@ -55,7 +54,7 @@ def parse_outcome(state_F: Numbers, text: str) -> tuple[Numbers, float | None] |
     *numbers, others = match.groups()
     written = np.empty(len(FEATURES))
     written[_ORDER] = list(map(float, numbers))
-    if np.abs(written[COUNTERS]).max() > _LARGEST_LOG:
+    if np.abs(written[COUNTERS]).max() > LARGEST_LOG:
         return None
     values = plain(written)
     values[COUNTERS] += plain(state_F)[COUNTERS]

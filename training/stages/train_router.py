@@ -16,6 +16,7 @@ from training.storage import Json
 if TYPE_CHECKING:
     from training.data.corpus import Corpus
     from training.models.causal.task import CausalTask
+    from training.routing.task import RouterTask
 
 __all__ = ["Config", "prepare", "run", "train"]
 
@@ -52,10 +53,13 @@ class Config(AdapterConfig):
         vocabulary = super().needs(tokenizing).vocabulary
         return Needs(vocabulary and vocabulary.without_template(), Routes(self.query_field, self.slug_field))
 
-    def build_task(self, corpus: "Corpus") -> "CausalTask":
+    def task_type(self) -> "type[RouterTask]":
         from training.routing.task import RouterTask
 
-        task = RouterTask(*self.task_arguments(corpus))
+        return RouterTask
+
+    def build_task(self, corpus: "Corpus") -> "CausalTask":
+        task = self.task_type()(*self.task_arguments(corpus))
         task.query_dropout = self.query_dropout
         return task
 

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import filelock
 
-import training
 from training.campaign.files import FolderFiles
 from training.campaign.platforms.platform import Order, Sight
 from training.campaign.platforms.session import ORDER_FILE, OUTCOME_FILE
 from training.campaign.spec import PlatformSpec
 from training.campaign.state import Job
 from training.cloud.ledger import Ledger
+from training.jobs.processes import import_environment
 from training.storage import copy_folder, write_json
 from training.workspace import Workspace
 
@@ -61,16 +61,14 @@ class LocalPlatform:
         write_json(folder / ORDER_FILE, {"stage": order.stage, "flags": order.flags | {"device": self._device}} | times)
 
     def start(self, order: Order) -> None:
-        paths = [str(Path(training.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         (logs := self._workspace.home / "campaigns" / "logs").mkdir(exist_ok=True)
         with (logs / f"{order.job.id}.log").open("ab") as log:
-            command = [sys.executable, "-P", "-c", _PROGRAM, str(self._folder(order.job))]
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-            self._children.append(
-                subprocess.Popen(
-                    command, 0, None, subprocess.DEVNULL, log, log, env=environment, start_new_session=True
-                )
+            command = [sys.executable, "-c", _PROGRAM, str(self._folder(order.job))]
+            environment = os.environ | import_environment()
+            child = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
             )
+        self._children.append(child)
 
     def look(self, job: Job) -> Sight:
         self._children = [child for child in self._children if child.poll() is None]

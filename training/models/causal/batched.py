@@ -13,7 +13,7 @@ from torch import Tensor
 
 from training.data.vocabulary import Turn, Vocabulary
 from training.errors import InputError
-from training.models.causal.scorer import Scorer
+from training.models.causal.scorer import Scorer, continue_reading
 
 _PROMPTS_IN_A_PASS = 64
 
@@ -98,14 +98,11 @@ class _Reader:
         ids_BT = torch.tensor(ids, device=model.device)
         self._mask_BT = torch.cat([self._mask_BT, (ids_BT >= 0).long()], dim=1)
         positions_BT = (self._mask_BT.cumsum(1) - 1).clamp(min=0)[:, -ids_BT.shape[1] :]
-        options = self._cache | ({"logits_to_keep": 1} if model._supports_logits_to_keep() else {})
-        output = model(
-            ids_BT.clamp(min=0), attention_mask=self._mask_BT, position_ids=positions_BT, use_cache=True, **options
-        )
-        self._cache = {key: value for key, value in output.items() if "cache" in key or key == "past_key_values"}
+        layout = {"attention_mask": self._mask_BT, "position_ids": positions_BT}
+        logits, self._cache = continue_reading(model, ids_BT.clamp(min=0), self._cache, 1, **layout)
         if not self._cache:
             raise InputError(f"A {model.config.model_type} model keeps no cache, so it cannot answer in batches.")
-        return output.logits[:, -1]
+        return logits[:, 0]
 
     def repeat(self, copies: int) -> None:
         if copies > 1:

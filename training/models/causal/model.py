@@ -13,7 +13,7 @@ from training.data.vocabulary import Vocabulary
 from training.errors import InputError
 from training.models.base import find_base, read_about
 from training.models.causal.loading import load_model, workspace_of
-from training.models.causal.scorer import Scorer
+from training.models.causal.scorer import Scorer, continue_reading
 from training.models.causal.workload import Dimensions
 from training.models.decoding.decoders import Canvas, autoregressive
 from training.models.decoding.flags import DecodingFlags
@@ -79,11 +79,9 @@ class _Reader:
 
     def logits(self, ids: Sequence[int], last: int) -> Tensor:
         model, self._unkept = self._scorer.model, [*self._unkept, *ids]
-        options = {"logits_to_keep": last} if model._supports_logits_to_keep() else {}
         with self._scorer.usual_attention():
-            output = model(torch.tensor([self._unkept], device=model.device), use_cache=True, **options, **self._state)
-        # Architectures name their cache differently. One that has none reads all of the text again.
-        self._state = {key: value for key, value in output.items() if "cache" in key or key == "past_key_values"}
-        if self._state:
+            ids_1T = torch.tensor([self._unkept], device=model.device)
+            logits, self._state = continue_reading(model, ids_1T, self._state, last)
+        if self._state:  # a model that keeps none reads all of the text again
             self._unkept = []
-        return output.logits[0, -last:]
+        return logits[0]

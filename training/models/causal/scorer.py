@@ -150,5 +150,15 @@ class Scorer:
         return None if _agree(*hidden) else "lets a row reach into the next"
 
 
+def continue_reading(
+    model: Any, ids_BT: Tensor, cache: dict[str, Any], last: int, **inputs: Tensor
+) -> tuple[Tensor, dict[str, Any]]:
+    """The last logits, and the cache as keywords, because architectures name it differently. Some keep none."""
+    options = {"logits_to_keep": last} if model._supports_logits_to_keep() else {}
+    output = model(ids_BT, use_cache=True, **inputs, **options, **cache)
+    kept = {key: value for key, value in output.items() if "cache" in key or key == "past_key_values"}
+    return output.logits[:, -last:], kept
+
+
 def _agree(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and bool((first - second).abs().max() <= 1e-4 * first.abs().max())
