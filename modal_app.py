@@ -18,6 +18,7 @@ from training.jobs.card_check import launch_check, run_check
 from training.jobs.conductor import conduct_job, work_on_cpu, work_on_gpu, work_once_on_gpu
 from training.jobs.launch import credentials
 from training.jobs.modal_backend import ModalBackend, conclude, errors_end_the_command
+from training.jobs.spreading import tokenize_in_container
 from training.storage import Json
 from training.workspace import Cluster
 
@@ -93,6 +94,16 @@ def use_on_gpu(job: Json) -> Json:
 @backend.function(image=images.CPU_IMAGE, timeout=DAY, retries=2, **WITH_A_CPU)
 def prepare_on_cpu(job: Json) -> Json:
     return work_on_cpu(job, backend)
+
+
+# A container takes one file after another, and ends as soon as none is left.
+_MAPPED = WITH_A_CPU | {"single_use_containers": False, "scaledown_window": 2}
+
+
+@backend.function(image=images.CPU_IMAGE, timeout=DAY, retries=2, **_MAPPED)
+def tokenize_on_cpu(job: Json) -> Json:
+    """What `prepare_on_cpu` maps over large data."""
+    return tokenize_in_container(job, backend)
 
 
 @backend.function(image=images.EXPORT_IMAGE, timeout=2 * 3600, retries=1, **WITH_A_CPU)

@@ -23,7 +23,8 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks import synthetic
 from benchmarks.measuring import machine
 from training.console import hushed, table
-from training.data.chat.examples import Conversations, Example, read_examples
+from training.data.chat.conversations import Conversations
+from training.data.chat.examples import Example, read_examples
 from training.data.corpus.folder import Corpus
 from training.data.flags import DataFlags
 from training.data.prepare import prepare_corpus

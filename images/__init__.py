@@ -51,7 +51,7 @@ def _with_sources(image: modal.Image, *more: str) -> modal.Image:
 
 # debian_slim has the C compiler that Triton needs.
 _WITHOUT_TORCH = _install(_pinned(modal.Image.debian_slim(python_version=PYTHON)), *_EVERYWHERE)
-_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets")
+_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets", "loky", "pygments", "python-calamine")
 _WITH_CUDA = _install(_WITHOUT_TORCH, *_MODELS, "triton", "tensorboard", "wandb", cuda=True).env(
     {"TORCHINDUCTOR_COMPILE_THREADS": str(COMPILE_WORKERS)}
 )

@@ -12,7 +12,7 @@ from training import stages
 from training.cloud.uploads import PATH_FLAGS
 from training.engine.stopping import signals_delivered_afterwards
 from training.errors import InputError, RunError
-from training.flags import build_config, help_text
+from training.flags import REPEATABLE, build_config, help_text
 from training.jobs.inference import InferenceFlags
 from training.models.base import base_folder, read_about
 from training.models.saved import SavedModel
@@ -95,6 +95,8 @@ def _as_flag(name: str, value: object, workspace: Workspace) -> object:
         return _JOINED[name](map(str, value))
     if name not in _ROWS:
         return value
+    if name in REPEATABLE and value and all(isinstance(row, os.PathLike) for row in value):
+        return [_as_flag(name, path, workspace) for path in value]
     if not value or any(isinstance(row, os.PathLike) for row in value):
         raise InputError(f"{name} is a list of {'paths' if value else 'nothing'}. Give rows, or one file or folder.")
     rows = [row if isinstance(row, Mapping) and _ROWS[name] != "state" else {_ROWS[name]: row} for row in value]

@@ -17,6 +17,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
 _HUSHED = ContextVar("hushed", default=False)
+_WARNINGS_HUSHED = ContextVar("warnings_hushed", default=False)
 _SAID: deque[str] = deque(maxlen=10_000)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -27,13 +28,14 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
-    """Leave out the running commentary of a rehearsal. Warnings still show."""
-    token = _HUSHED.set(True)
+def hushed(*, warnings: bool = False) -> Iterator[None]:
+    """Leave out the running commentary of a rehearsal. Hush its `warnings` only where they will be given again."""
+    token, other = _HUSHED.set(True), _WARNINGS_HUSHED.set(warnings or _WARNINGS_HUSHED.get())
     try:
         yield
     finally:
         _HUSHED.reset(token)
+        _WARNINGS_HUSHED.reset(other)
 
 
 def say(message: str) -> None:
@@ -43,8 +45,9 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    _SAID.append(line := printable(f"warning: {message}"))
-    write_line(line, sys.stderr)
+    if not _WARNINGS_HUSHED.get():
+        _SAID.append(line := printable(f"warning: {message}"))
+        write_line(line, sys.stderr)
 
 
 def take_transcript() -> list[str]:

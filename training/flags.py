@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import os
 import re
 import tomllib
 from collections import Counter
@@ -19,6 +20,8 @@ from training.errors import InputError
 
 _COUNT = re.compile(r"(-?\d+(?:\.\d+)?(?:e\d\d?)?)([kmbt]?)")
 _OTHER_TRAINERS_NAMES = {"learning_rate": "lr", "dataset": "data", "max_length": "seq_len", "lora_r": "lora_rank"}
+REPEATABLE = ("data",)
+"""The flags of which every value counts. A stage that takes only one refuses more."""
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
@@ -100,6 +103,15 @@ def help_text(field: FieldInfo) -> str:
     return text
 
 
+class _Repeatable(argparse.Action):
+    """Gives a value, or a list of them if there are several."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        before = getattr(namespace, self.dest, None)
+        values = [*(before if isinstance(before, list) else [before]), value]
+        setattr(namespace, self.dest, value if before is None else values)
+
+
 def add_arguments(parser: argparse.ArgumentParser, kind: type[Flags]) -> None:
     """Values stay strings here, so that both runners leave all checking to `build_config`."""
     for title, fields in groups(kind).items():
@@ -109,7 +121,8 @@ def add_arguments(parser: argparse.ArgumentParser, kind: type[Flags]) -> None:
             if is_switch(field):
                 section.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
             else:
-                section.add_argument(flag(name), metavar=name.split("_")[-1].upper(), help=text)
+                action = _Repeatable if name in REPEATABLE else "store"
+                section.add_argument(flag(name), action=action, metavar=name.split("_")[-1].upper(), help=text)
 
 
 def peek(words: Sequence[str], name: str) -> str | None:
@@ -128,6 +141,8 @@ def did_you_mean(word: str, known: list[str]) -> str:
 
 
 def no_such_flag(word: str, known: Iterable[str]) -> InputError:
+    if not word.startswith("-") and os.path.lexists(word):
+        return InputError(f"There is no flag {word}. If the shell expanded a glob, put the glob in quotes.")
     close = closest_flag(word.partition("=")[0].lstrip("-").replace("-", "_"), known)
     return InputError(f"There is no flag {word}. {f'Did you mean {flag(close)}?' if close else 'See --help.'}")
 
@@ -146,7 +161,7 @@ def closest_flag(typed: str, known: Iterable[str]) -> str | None:
 
 def warn_of_repeats(names: Iterable[str]) -> None:
     for name, count in Counter(names).items():
-        if count > 1:
+        if count > 1 and name not in REPEATABLE:
             warn(f"{flag(name)} is given {count} times. Only its last value counts.")
 
 
@@ -164,6 +179,8 @@ def _explain(kind: type[Flags], problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         close = closest_flag(name, kind.model_fields)
         return f"There is no setting {name!r}." + f" Did you mean {close}?" * bool(close)
+    if name in REPEATABLE and isinstance(problem["input"], list):
+        return f"This stage takes one {flag(name)}, and not {len(problem['input'])}. Give a folder that holds them all."
     return f"{flag(name)} {problem['input']!r}: {message.replace('Input should', 'it should', 1).rstrip('.')}."
 
 

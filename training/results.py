@@ -100,6 +100,11 @@ CAUSAL_METRICS = LANGUAGE_METRICS[::2]
 LANGUAGE_SAMPLES = {"ar": "Autoregressive sample", "diffusion": "Diffusion sample"}
 
 
+def of_source(metric: str, label: str) -> str:
+    """The name of a held-out metric of one source of a mix."""
+    return f"{metric}/{label}"
+
+
 def language_lines(metrics: Metrics) -> list[str]:
     line = f"Held-out bits per byte: {metrics['ar_bits_per_byte']:.3f}"
     if "diffusion_bits_per_byte" not in metrics:

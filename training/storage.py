@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -88,11 +88,13 @@ def parse_json(content: bytes, path: Path | str, version: int) -> Json:
     return value
 
 
-def seal(folder: Path) -> None:
+def seal(folder: Path, hashed: Mapping[str, str] | None = None) -> None:
+    """`hashed` has the hashes of files that whoever wrote them has flushed and hashed already."""
     files = {}
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-        _flush(path)
-        files[path.relative_to(folder).as_posix()] = {"bytes": path.stat().st_size, "sha256": file_sha256(path)}
+        if not (sha256 := (hashed or {}).get(name := path.relative_to(folder).as_posix())):
+            _flush(path)
+        files[name] = {"bytes": path.stat().st_size, "sha256": sha256 or file_sha256(path)}
     write_json(folder / MANIFEST, {"format_version": MANIFEST_VERSION, "files": files})
     _flush(folder.parent)
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import filelock
 
 from training.console import say
 from training.errors import InputError
+from training.storage import Json
 
 
 class Cluster(NamedTuple):
@@ -33,6 +34,8 @@ class Workspace:
     """The platform's name for the call that this process serves."""
     cluster: Cluster | None = None
     """This machine's place among several. Only the first writes."""
+    spread: Callable[[Sequence[Json], int | None], Iterator[None]] | None = None
+    """Has other machines do the jobs that tokenise large data, so many at most, and yields as they finish."""
 
     def __init__(self, home: Path | str | None = None) -> None:
         self.home = Path(home or os.environ.get("STATICFIRE_HOME") or ".staticfire").expanduser().absolute()
@@ -51,6 +54,9 @@ class Workspace:
 
     def commit(self) -> None:
         """Make what has been written outlive this machine. Call it with no file open."""
+
+    def reload_data(self) -> None:
+        """See what other machines have written to `data`. Call it with no file open."""
 
     def local_copy(self, folder: Path, after_each_file: Callable[[], None] = lambda: None) -> Path:
         """The folder's content where files may stay open and be memory-mapped."""

@@ -3,16 +3,20 @@
 import csv
 import dataclasses
 import json
+import re
 
 import pyarrow.parquet
 import pytest
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.bases import VOCAB_SIZE, pairs, refusal, stage, write_rows
-from training.data.chat.examples import Conversations, read_examples
+from training.data.chat.conversations import Conversations
+from training.data.chat.examples import read_examples
 from training.data.flags import DataFlags
 from training.data.prepare import Needs, prepare_corpus
 from training.data.readers.sources import open_sources
+from training.data.tokenizer import SpecialIds
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
 
@@ -28,8 +32,27 @@ def read(path, **flags):
 
 
 def scored_text(vocabulary, conversation):
-    ids, scored = vocabulary.conversation(conversation)
-    return vocabulary.tokenizer.decode([id_ for id_, on in zip(ids, scored, strict=True) if on], False)
+    rows = (zip(ids, scored, strict=True) for ids, scored in vocabulary.rows(conversation)[0])
+    return vocabulary.tokenizer.decode([id_ for row in rows for id_, on in row if on], False)
+
+
+CALL = {"name": "tide_at", "arguments": {"port": "Brest", "days": 2, "at": 6.5}}
+TOOL = {"name": "tide_at", "parameters": {"type": "object", "properties": {"days": {"type": "integer", "maximum": 7}}}}
+AS_TEXT = CALL | {"arguments": json.dumps(CALL["arguments"])}
+WITH_A_CALL = [
+    {"role": "user", "content": "a", "tools": [{"type": "function", "function": TOOL}]},
+    {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]},
+    {"role": "tool", "content": "high"},
+    {"role": "assistant", "content": "b"},
+]
+
+
+def said(*pairs):
+    return [{"from": role, "value": text} for role, text in pairs]
+
+
+def with_last(conversation, **more):
+    return [*conversation[:-1], conversation[-1] | more]
 
 
 @pytest.fixture(scope="module")
@@ -51,10 +74,60 @@ def vocabulary(bases):
         ({"messages": turns("a", "b", "c", "d", "e", system="s")}, [turns("a", "b", "c", "d", system="s")]),
         ({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}, [turns("a", "b")]),
         ({"prompt": turns("a"), "completion": turns("", "b")[1:]}, [turns("a", "b")]),
+        (
+            {"prompt": turns("a", "b", "c"), "completion": "d"},
+            [[*with_last(turns("a", "b"), weight=0), *turns("c", "d")]],
+        ),
+        ({"prompt": "a", "response": 6}, [turns("a", "6")]),
+        ({"prompt": "a", "response": -0.25, "label": True, "weight": 1}, [turns("a", "-0.25")]),
+        ({"prompt": "def f():", "response": "\n    x = 1\n    y\n"}, [turns("def f():", "    x = 1\n    y")]),
+        ({"instruction": "c", "output": "d", "history": [["a", "b"]], "system": "s"}, [turns(*"abcd", system="s")]),
+        ({"conversations": said(("developer", "s"), ("Human", "a"), ("model", "b"))}, [turns("a", "b", system="s")]),
+        ({"prompt": "a", "response": "b", "reasoning": "r"}, [with_last(turns("a", "b"), reasoning_content="r")]),
+        ({"messages": with_last(turns("a", "b"), thinking="r")}, [with_last(turns("a", "b"), reasoning_content="r")]),
+        (
+            {
+                "messages": [
+                    turn | {"weight": weight} for turn, weight in zip(turns(*"abcdef"), [0, 0, 0, 1, 0, 0], strict=True)
+                ]
+            },
+            [[*with_last(turns("a", "b"), weight=0), *turns("c", "d")]],
+        ),
+        (
+            {
+                "conversations": said(
+                    ("human", "a"), ("function_call", json.dumps(CALL)), ("observation", "high"), ("gpt", "b")
+                ),
+                "tools": json.dumps([TOOL]),
+            },
+            [WITH_A_CALL],
+        ),
+        *(
+            (
+                {
+                    "messages": [
+                        {"role": "user", "content": "a"},
+                        {"role": "assistant", "content": None} | call,
+                        {"role": reply, "content": "high"},
+                        {"role": "assistant", "content": "b"},
+                    ]
+                }
+                | tools,
+                [WITH_A_CALL],
+            )
+            for call, reply, tools in [
+                ({"function_call": AS_TEXT}, "function", {"functions": [TOOL]}),
+                ({"tool_calls": [{"function": AS_TEXT}]}, "tool", {"tools": [{"type": "function", "function": TOOL}]}),
+                ({"tool_calls": [{"function": CALL}]}, "ipython", {"tools": [TOOL]}),
+            ]
+        ),
     ],
 )
 def test_each_layout_reads_alike_from_json_csv_and_parquet(tmp_path, row, expected):
-    assert read(write_rows(tmp_path / "a.jsonl", [row])) == expected
+    # As JSON, which tells 2 from 2.0.
+    assert json.dumps(read(write_rows(tmp_path / "a.jsonl", [row])), sort_keys=True) == json.dumps(
+        expected, sort_keys=True
+    )
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == expected
     if not isinstance(row.get("prompt"), list):
@@ -68,9 +141,19 @@ def test_each_layout_reads_alike_from_json_csv_and_parquet(tmp_path, row, expect
     [
         ({"question": "a", "answer": "b"}, "line 1: no columns 'prompt' with 'response'"),
         ({"prompt": "a", "response": "b", "messages": []}, "Choose with --text-field"),
-        ({"prompt": "a", "response": 3}, "holds a number"),
+        ({"prompt": "a", "response": {"text": "b"}}, "holds an object"),
         ({"messages": "hello"}, "must be a list of objects"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "the role 'tool'"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "the role 'narrator'"),
+        ({"prompt": "a", "response": "b\0"}, "'response' holds a NUL"),
+        ({"prompt": "a", "response": "b", "images": ["a.png"]}, "it has 'images'"),
+        ({"prompt": "a", "response": "b", "rejected": "c"}, "it has 'rejected'"),
+        ({"prompt": "a", "response": "b", "label": 3}, "'label' is 3, which is neither true nor false"),
+        ({"prompt": "a", "response": "b", "label": False}, "nothing to score: .*1 whose label is false"),
+        ({"prompt": "a", "response": "b", "history": ["c"]}, "'history' must be a list of"),
+        ({"prompt": "a", "response": "b", "tools": "a hammer"}, "'tools' must be a list of JSON schemas"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "part of the type 'image_url'"),
+        ({"messages": [*turns("a"), {"role": "model", "content": "b", "weight": 0.5}]}, "'weight' is 0.5"),
+        ({"messages": [*turns("a"), {"role": "model", "function_call": CALL | {"arguments": "{"}}]}, "not a JSON obj"),
         ({"messages": [{"role": "user"}]}, "no 'content'"),
         ({"messages": turns("", "b")[1:]}, "begins with an answer"),
         ({"instruction": "a", "instances": [{"input": "x"}]}, "no 'output'"),
@@ -81,6 +164,20 @@ def test_each_layout_reads_alike_from_json_csv_and_parquet(tmp_path, row, expect
 def test_what_is_broken_or_ambiguous_is_refused(tmp_path, row, cause):
     with pytest.raises(InputError, match=cause):
         read(write_rows(tmp_path / "a.jsonl", [row]))
+
+
+def test_rows_labelled_false_are_counted_and_unknown_columns_are_named_once(tmp_path, capsys):
+    rows = [{"messages": with_last(turns("a", str(n)), mood="glad"), "label": n < 2, "id": n} for n in range(5)]
+    assert read(write_rows(tmp_path / "a.jsonl", rows)) == [turns("a", "0"), turns("a", "1")]
+    told = capsys.readouterr().err
+    assert "Read 2 row(s), and skipped 3 whose label is false." in told
+    assert told.count("not used") == told.count("not used: 'id', 'mood'.") == 1
+
+
+def test_a_number_keeps_its_spelling_and_verbatim_keeps_all(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"prompt": " e\\u0301\\r\\n", "response": 6.50}')
+    assert read(path) == [turns("é", "6.50")]
+    assert read(path, verbatim=True) == [turns(" e\u0301\r\n", "6.50")]
 
 
 def test_other_columns_can_be_named_and_a_limit_counts_examples(tmp_path):
@@ -94,6 +191,7 @@ def test_the_tokens_are_the_templates_and_only_answers_and_their_ends_are_scored
     tokenizer = transformers.AutoTokenizer.from_pretrained(bases())
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
     assert vocabulary.conversation(conversation)[0] == tokenizer.apply_chat_template(conversation)["input_ids"][:-1]
+    assert vocabulary.rows(conversation) == ([vocabulary.conversation(conversation)], set())
     assert scored_text(vocabulary, conversation) == "burns, naïve<|im_end|>stops<|im_end|>"
     ids, scored = vocabulary.conversation(conversation[:2])
     assert vocabulary.prompt(conversation[:1]) == ids[: scored.index(True)]
@@ -151,3 +249,44 @@ def test_truncated_rows_are_counted_and_data_with_nothing_to_score_is_refused(ba
         assert "Nothing is left to score" in refusal(
             "train_sft", data=tmp_path / "a.jsonl", seq_len=8, dry_run=dry_run, **flags
         )
+
+
+def test_a_row_that_the_template_refuses_is_named_and_can_be_skipped(bases, tmp_path):
+    call = {"messages": [turns("a")[0], {"role": "assistant", "tool_calls": [CALL]}]}
+    flags = {"base": bases(), "steps": 1, "data": write_rows(tmp_path / "a.jsonl", [*pairs(30), call])}
+    assert "a.jsonl, line 31: The chat template does not write 'tool_calls'" in refusal("train_sft", **flags)
+    assert "Left out 1 bad row(s)" in stage("train_sft", skip_bad_rows=1, **flags).stderr
+
+
+def test_the_dry_run_marks_what_is_scored_and_reports_what_the_template_discards(bases, tmp_path):
+    rows = [{"messages": turns(f"ask {n}", "yes", "more", "no"), "tools": [TOOL]} for n in range(20)]
+    ran = stage("train_sft", base=bases(), steps=1, data=write_rows(tmp_path / "a.jsonl", rows), dry_run=True)
+    assert "20 conversation(s) lose 'tools' to the chat template" in ran.stderr
+    assert [re.findall("⟦(.*?)⟧", row) for row in ran.result["rows"]] == [["yes<|im_end|>", "no<|im_end|>"]] * 2
+    assert ran.result["rows"][0].startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nask ")
+
+
+def test_a_base_without_a_template_is_given_one_and_keeps_it(bases, tmp_path):
+    source = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<stop>{% endfor %}"
+    source += "{{ '[assistant]' * add_generation_prompt }}"
+    (template := tmp_path / "mine.jinja").write_text(source, encoding="utf-16")
+    flags = {"base": bases("gpt2"), "steps": 1, "data": write_rows(tmp_path / "a.jsonl", pairs(20))}
+    ran = stage("train_sft", chat_template=template, **flags)
+    assert "lacks the chat template's <stop>, so <|endoftext|> takes its place" in ran.stderr
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ran.result["model"])
+    prompt = tokenizer.apply_chat_template(turns("hi"), add_generation_prompt=True, tokenize=False)
+    assert prompt == "[user]hi<|endoftext|>[assistant]"
+    assert stage("train_sft", **flags).result["run"] != ran.result["run"]
+    assert "has no chat_template" in refusal("train_sft", chat_template=bases("gpt2"), **flags)
+    template.write_text("{% for %}")
+    assert "does not compile" in refusal("train_sft", chat_template=template, **flags)
+
+
+def test_an_answer_is_encoded_apart_where_a_token_would_span_the_seam():
+    tokenizer = Tokenizer(models.BPE({"<e>": 0, "▁": 1, "a": 2, ":": 3, "▁a": 4}, [("▁", "a")]))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.add_special_tokens(["<e>"])
+    template = "{% for m in messages %}: {{ m.content }}<e>{% endfor %}{{ ': ' * add_generation_prompt }}"
+    vocabulary = Vocabulary(tokenizer, SpecialIds(6, 0, 0, 5), 5, {"template": template, "tokens": {}})
+    [(ids, scored)], _ = vocabulary.rows(turns("a", "a"))
+    assert (ids[:-2], ids[-2:], sum(scored)) == (vocabulary.prompt(turns("a")), [2, 0], 2)

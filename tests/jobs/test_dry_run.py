@@ -52,7 +52,7 @@ MISTAKES = [
     ({"data": "empty.txt"}, "holds no text", "Check the export"),
     ({"data": "short.txt", "seq_len": 64}, "too short", "Add text"),
     ({"data": "latin.txt"}, "line 1: byte 0xe9", "--encoding cp1252"),
-    ({"data": "sheet.xlsx"}, "Office file", "Give text, CSV"),
+    ({"data": "sheet.xlsx"}, "no Excel workbook", "Save it again"),
     ({"data": "columns.csv"}, "no column 'text'", "--text-field"),
     ({"data": "cut.jsonl"}, "line 5001: the file is cut short", "Copy it again"),
     ({"data": "cut.parquet"}, "cut short or damaged", "Copy it again"),

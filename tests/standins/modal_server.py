@@ -26,6 +26,7 @@ from modal_proto import api_grpc
 from modal_proto import api_pb2 as pb
 
 from tests.standins.modal_containers import WITH_SIGINT, Container, Image, VolumeView, build_image
+from tests.standins.modal_maps import Maps
 
 BUILDER = "2025.06"
 BLOCK_BYTES = 8 << 20
@@ -84,7 +85,7 @@ class Endpoint:
         return f"http://127.0.0.1:{self.server._server.sockets[0].getsockname()[1]}"
 
 
-class ModalStandIn:
+class ModalStandIn(Maps):
     def __init__(self, folder):
         self.folder = folder
         self.requests, self.containers, self.clients = [], [], []
@@ -101,6 +102,7 @@ class ModalStandIn:
         self._numbers = itertools.count(1)
         self._blobs, self._files, self._mounts, self._images, self._secrets, self._dict = {}, {}, {}, {}, {}, {}
         self._apps, self._functions, self._calls = {}, {}, {}
+        self._maps = {}
         self._deployed, self._cancelled = None, set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -135,7 +137,9 @@ class ModalStandIn:
         return [request for name, request, _ in self.requests if name == method]
 
     def jobs(self):
-        return [pickle.loads(request.pipelined_inputs[0].input.args)[0][0] for request in self.sent("FunctionMap")]
+        return [
+            pickle.loads(item.input.args)[0][0] for each in self.sent("FunctionMap") for item in each.pipelined_inputs
+        ]
 
     def declared(self):
         """The image of each function that any launch has declared."""
@@ -148,7 +152,8 @@ class ModalStandIn:
 
     def classes_on_the_wire(self):
         """The arguments and answers that name a class, and so might not load under another Python."""
-        sent = [request.pipelined_inputs[0].input.args for request in self.sent("FunctionMap")]
+        sent = [item.input.args for request in self.sent("FunctionMap") for item in request.pipelined_inputs]
+        sent += [item.input.args for request in self.sent("FunctionPutInputs") for item in request.inputs]
         results = [request.outputs[0].result for request in self.sent("FunctionPutOutputs")]
         sent += [result.data for result in results if result.status == pb.GenericResult.GENERIC_STATUS_SUCCESS]
         return [pickle.loads(pickled) for pickled in sent if pickled and _names_a_class(pickled)]
@@ -420,6 +425,7 @@ class ModalStandIn:
         if options.replace_secret_ids:
             function.secret_ids[:] = options.secret_ids
         function.timeout_secs = options.timeout_secs or function.timeout_secs
+        function.autoscaler_settings.max_containers = options.concurrency_limit
         if options.HasField("resources"):
             self._require_payment(options.resources)
             function.resources.CopyFrom(options.resources)  # whole, even if empty, so `rdma` is lost
@@ -427,6 +433,8 @@ class ModalStandIn:
         return {"bound_function_id": function_id, "handle_metadata": self._handle(function.function_name)}
 
     def FunctionMap(self, request, _):
+        if request.function_call_type == pb.FUNCTION_CALL_TYPE_MAP:
+            return self._begin_map(request)
         call_id, (item,) = self._id("fc"), request.pipelined_inputs
         arguments = item.input
         if self.paid_seconds:
@@ -438,6 +446,8 @@ class ModalStandIn:
         return {"function_call_id": call_id, "pipelined_inputs": [{"input_id": f"in-{call_id}"}]}
 
     async def FunctionGetOutputs(self, request, _):
+        if request.function_call_id in self._maps:
+            return await self._outputs_of_map(request)
         done, _ = await asyncio.wait([self._calls[request.function_call_id]], timeout=request.timeout)
         return {"outputs": [call.result() for call in done], "num_unfinished_inputs": 1 - len(done)}
 

@@ -121,6 +121,7 @@ NAMES = {
     },
     "training.campaign.transfers": {"Cargo": "training.campaign.transfers:Transfers"},
     "training.costs.meter": {"Terms": "training.costs.meter:Limits"},
+    "training.data.chat.examples": {"Conversations": "training.data.chat.conversations:Conversations"},
     "training.data.corpus": {
         "CORPUS_FILE": "training.data.corpus.folder:CORPUS_FILE",
         "CORPUS_VERSION": "training.data.corpus.folder:CORPUS_VERSION",
@@ -130,6 +131,12 @@ NAMES = {
         "SplitName": "training.data.corpus.folder:SplitName",
         "is_corpus": "training.data.corpus.folder:is_corpus",
         "require_window": "training.data.corpus.folder:require_window",
+    },
+    "training.data.corpus.rows": {"permute": "training.data.corpus.order:permute"},
+    "training.data.readers.sources": {
+        "FORMATS": "training.data.readers.formats:FORMATS",
+        "existing_path": "training.data.readers.folders:existing_path",
+        "read_parquet": "training.data.readers.tables:read_parquet",
     },
     "training.engine.distributed": {"Team": "training.engine.distributed:ProcessGroup"},
     "training.engine.trainer": {"TeamOutOfMemory": "training.engine.trainer:GroupOutOfMemory"},

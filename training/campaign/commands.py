@@ -10,6 +10,7 @@ from training.campaign import changes
 from training.campaign.context import Context
 from training.campaign.planning import USUAL_QUOTA_HOURS, plan, plan_lines
 from training.campaign.platforms.platform import Platform
+from training.campaign.preparing import in_the_background
 from training.campaign.recurring import Runner, run_here, tick_recurring
 from training.campaign.spec import Campaign, PlatformSpec, Spec
 from training.campaign.status import status_lines, status_of
@@ -30,7 +31,8 @@ def connect(campaign: Campaign, workspace: Workspace, in_cloud: bool) -> Context
     usable = [each for each in campaign.spec.platforms if not (in_cloud and each.kind == "local")]
     platforms = {each.name: _platform(each, campaign, workspace) for each in usable}
     host = f"{socket.gethostname()}:{workspace.home}"
-    return Context(campaign, store, Transfers(campaign, store, workspace), platforms, host)
+    prepare = None if in_cloud else in_the_background(workspace)
+    return Context(campaign, store, Transfers(campaign, store, workspace), platforms, host, prepare=prepare)
 
 
 def store_of(spec: Spec, in_cloud: bool) -> Store:
@@ -123,7 +125,7 @@ def tick(campaign: Campaign, site: Context | None, workspace: Workspace, on: str
                 report(site, state, result)
                 if state.leased and state.leased.started < began:  # a new job has nothing to report yet
                     result |= reported_progress(site, state)
-                if state.finished:
+                if state.finished and not state.preparing:
                     result["run"] = str(site.cargo.install(state))
     finally:
         recurring = tick_recurring(campaign.spec, on, workspace, run)

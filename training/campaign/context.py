@@ -12,6 +12,7 @@ from training.campaign.stores.store import Store
 from training.campaign.transfers import Transfers
 from training.console import warn
 from training.errors import StaticfireError, UnreachableError
+from training.storage import Json
 
 _MOST_TRIES = 20
 
@@ -25,6 +26,8 @@ class Context:
     """Those that it may use."""
     host: str
     clock: Callable[[], float] = time.time
+    prepare: Callable[[str, Json, str], Json | None] | None = None
+    """Prepares a run outside the tick, as a recurring job's runner runs a stage."""
 
     def update(self, change: Callable[[State], State]) -> State:
         """Apply a change to the latest state. One that changes nothing writes nothing."""

@@ -1,9 +1,12 @@
 """A campaign under Modal's cron. `modal deploy` puts all that it needs into one secret, and onto the data volume."""
 
+import dataclasses
+import functools
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from training.campaign.commands import connect, tick
 from training.campaign.context import Context
@@ -21,12 +24,13 @@ from training.cloud.uploads import MODEL_FLAGS, upload_inputs
 from training.console import say
 from training.costs.host import host_environment
 from training.costs.prices import parse_gpus
+from training.data.flags import DataFlags
 from training.engine.flags import RUN_NAME
 from training.errors import InputError
 from training.flags import Flags, build_config
 from training.hub import hub_environment
 from training.jobs.calls import Backend, Job
-from training.jobs.launch import credentials
+from training.jobs.launch import credentials, default_data
 from training.jobs.modal_backend import ModalBackend
 from training.jobs.paid_calls import spawn_conductor
 from training.stages import find_stage
@@ -43,13 +47,13 @@ def cron_options(backend: ModalBackend) -> Json:
 
 
 def tick_in_container(backend: Backend) -> Json:
-    def run(stage: str, flags: Json, launch: str) -> Json | None:
-        answer = answer_of(spawn_conductor(backend, Job(stage=stage, flags=flags, launch=launch)))
+    def run(stage: str, flags: Json, launch: str, **more: Any) -> Json | None:
+        answer = answer_of(spawn_conductor(backend, Job(stage=stage, flags=flags, launch=launch, **more)))
         while answer and "next_call" in answer:
             answer = answer_of(answer["next_call"])
         return answer and answer["result"]
 
-    return deployed_tick(backend.workspace(backend.call_id()), run)
+    return deployed_tick(backend.workspace(backend.call_id()), run, functools.partial(run, prepare_only=True))
 
 
 def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath) -> tuple[str, dict[str, str]] | None:
@@ -63,7 +67,9 @@ def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath)
 
     def uploaded(flags: Json, config: Flags) -> Json:
         """A path on the volume stays as it is."""
-        there = {key: value for key, value in flags.items() if str(value).startswith(f"{home}/")}
+        if isinstance(config, DataFlags) and config.mix:  # which a list of data is too
+            flags = {key: value for key, value in flags.items() if key != "data"} | {"mix": config.mix}
+        there = {key: value for key, value in flags.items() if key != "mix" and str(value).startswith(f"{home}/")}
         secret.update(credentials(flags))
         here = {key: value for key, value in flags.items() if key not in there}
         return upload_inputs(here, data, home / "data", config) | there
@@ -75,12 +81,12 @@ def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath)
         site = connect(campaign, workspace, in_cloud=True)
         state = _show_plan(site, workspace)
         secret.update(_logins(site))
-        if not (state and state.record):  # or else its inputs are in the store
+        unread = state and not all(source["whole"] for source in state.record.get("sources", ()))
+        if unread or not (state and state.record):  # or else all its inputs are in the store
             models = {key: name for key, name in spec.flags.items() if key in MODEL_FLAGS}
             runs = {key: str(workspace.runs / name) for key, name in models.items() if RUN_NAME.fullmatch(name)}
-            changes["flags"] = uploaded(
-                spec.config().model_dump(include={"data"}, exclude_none=True) | spec.flags | runs, spec.config()
-            )
+            changes["flags"] = uploaded(default_data(spec.config()) | spec.flags | runs, spec.config())
+        if not (state and state.record):
             changes["parent_tokens"] = parent_tokens(spec, workspace)
     campaign = campaign.model_copy(update={"cron_usd_per_second": (cron := usd_per_second_over_time(campaign))})
     until = "its recurring jobs keep it going" if spec.recurring else "it ends with the campaign, whose caps count that"
@@ -105,11 +111,12 @@ def _logins(site: Context) -> dict[str, str]:
     return (KaggleAccount().environment() if on_kaggle else {}) | (hub_environment() if on_hub else {})
 
 
-def deployed_tick(workspace: Workspace, run: Runner) -> Json:
+def deployed_tick(workspace: Workspace, run: Runner, prepare: Runner | None = None) -> Json:
     if CAMPAIGN_VARIABLE not in os.environ:
         raise InputError("This app was deployed without a campaign.toml, so there is nothing to tick.")
     campaign = Campaign.model_validate_json(os.environ[CAMPAIGN_VARIABLE])
     site, began = connect(campaign, workspace, in_cloud=True) if campaign.spec.stage else None, time.monotonic()
+    site = site and dataclasses.replace(site, prepare=prepare)
     try:
         say("\n".join(status_lines(result := tick(campaign, site, workspace, "modal", run), jobs=False)))
     except Exception:

@@ -104,7 +104,8 @@ def _order(campaign: Campaign, job: Job, state: State) -> JobRequest:
     flags = {name: value for name, value in campaign.spec.flags.items() if name in RunFlags.model_fields}
     pause_at = job.deadline - state.save_seconds - min(job.seconds / 10, 600)
     inputs, hung_seconds = input_names(state.record), 60 * campaign.spec.hung_minutes
-    return JobRequest(job, str(campaign.spec.stage), flags | {"run": job.id}, pause_at, inputs, hung_seconds)
+    assembled = state.record["data_name"] if state.record.get("sources") else None
+    return JobRequest(job, str(campaign.spec.stage), flags | {"run": job.id}, pause_at, inputs, hung_seconds, assembled)
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from training.campaign.webhook import post
 from training.console import say, warn
 from training.data.flags import DataFlags
 from training.data.prepare import is_prepared_name
-from training.data.readers.sources import content_sha256, existing_path, open_sources
+from training.data.readers.folders import existing_path
+from training.data.readers.sources import content_sha256, each_source, open_sources
 from training.errors import InputError, RunError, StaticfireError
 from training.flags import build_config
 from training.runs.folder import RunFolder
@@ -84,7 +85,8 @@ def _run_id(job: Recurring, workspace: Workspace) -> str | None:
 def _fingerprint(flags: Json) -> str:
     """Of the content: a Hub data set's commit, or the files' hashes."""
     parts = [content_sha256(existing_path(flags[name])) for name in ("prompts", "queries") if name in flags]
-    if "data" in flags and not is_prepared_name(flags["data"]):
-        reading = DataFlags(**{key: flags[key] for key in ("data", "val_data", "subset", "split") if key in flags})
-        parts += [source.fingerprint() for source in open_sources(reading) if source]
+    given: Json = {key: flags[key] for key in ("data", "mix", "val_data", "subset", "split") if key in flags}
+    for reading in each_source(build_config(DataFlags, given)) if given.keys() & {"data", "mix"} else ():
+        if not is_prepared_name(reading.data):
+            parts += [source.fingerprint() for source in open_sources(reading, quiet=True) if source]
     return json_sha256(parts)

@@ -1,5 +1,7 @@
 """campaign.toml."""
 
+import contextlib
+import glob
 import os
 import re
 import tomllib
@@ -11,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from training.cloud.billing import use_live_rates
 from training.cloud.uploads import PATH_FLAGS
 from training.costs.prices import LIVE_RATES, Prices, checked_gpus, parse_gpus
+from training.data.flags import parse_mix, write_mix
 from training.data.readers.decoding import DataFile
 from training.engine.flags import TARGETS, Device, RunFlags
 from training.errors import InputError
@@ -233,7 +236,8 @@ def _recipe(spec: Spec, written: Json) -> list[Any]:
     given = {key: value for key, value in spec.config().given().items() if key not in _PER_JOB}
     if taken := [key for key in given if key in (*TARGETS, *RunFlags.model_fields)]:
         raise InputError(f"[flags] has {taken[0]}, which the campaign sets itself. Remove it.")
-    paths = {key: value for key, value in _spelt(written).items() if key in PATH_FLAGS}
+    paths = {key: value for key, value in _spelt(written).items() if key in (*PATH_FLAGS, "mix")}
+    given.pop("mix", None)
     return [spec.stage, given | paths, spec.tokens, spec.parent_tokens]
 
 
@@ -247,7 +251,7 @@ def _require_stage(name: str, known: list[str]) -> None:
 def _checked(job: Recurring, folder: Path) -> Recurring:
     _require_stage(job.stage, [name for name, stage in all_stages().items() if stage.recurs])
     given = build_config(find_stage(job.stage).config, _located(job.flags, folder)).given()
-    if not given.keys() & {"data", "prompts", "queries"}:
+    if not given.keys() & {"data", "mix", "prompts", "queries"}:
         raise InputError(f"the recurring job {job.name} has no data, prompts or queries that could change.")
     if taken := given.keys() & {"dry_run", "fresh", "nodes"}:
         raise InputError(f"the recurring job {job.name} cannot have {min(taken)}.")
@@ -257,10 +261,20 @@ def _checked(job: Recurring, folder: Path) -> Recurring:
 
 
 def _located(flags: Json, folder: Path) -> Json:
-    texts = {
-        key: value for key, value in _spelt(flags).items() if key in PATH_FLAGS and isinstance(value, str) and value
-    }
-    return _spelt(flags) | {key: path for key, text in texts.items() if os.path.lexists(path := _path(text, folder))}
+    def located(value: object, is_data: bool = False) -> Any:
+        if isinstance(value, list) and is_data:
+            return [located(each, True) for each in value]
+        if not (isinstance(value, str) and value):
+            return value
+        found = os.path.lexists(path := _path(value, folder)) or (is_data and any(glob.iglob(path, recursive=True)))  # noqa: PTH207
+        return path if found else value
+
+    flags = _spelt(flags)
+    flags |= {key: located(value, key.endswith("data")) for key, value in flags.items() if key in PATH_FLAGS}
+    if isinstance(mix := flags.get("mix"), str):
+        with contextlib.suppress(ValueError):  # the stage's config says what is wrong with it
+            flags["mix"] = write_mix(each._replace(data=located(each.data, True)) for each in parse_mix(mix))
+    return flags
 
 
 def _spelt(flags: Json) -> Json:

@@ -93,13 +93,17 @@ class State(_Value):
     id: str
     recipe: str
     record: Json
-    """The run's config.json, with its one schedule. Empty if preparing it has failed."""
+    """The run's config.json, with its one schedule. Empty until its data is prepared."""
     steps: int
     tokens_per_step: int
     parent_tokens: int = 0
     save_seconds: float
     paused: bool = False
     failure: str = ""
+    preparing: bool = False
+    """Whether large data is being tokenised, for its beginning or for a raised target."""
+    preparations: int = 0
+    """Counts those that have ended."""
     jobs: tuple[Job, ...] = ()
     checkpoints: tuple[Saved, ...] = ()
     """Oldest first."""
@@ -107,7 +111,7 @@ class State(_Value):
     told: tuple[str, ...] = ()
     """The events that the webhook has received."""
     cron_usd: dict[int, float] = {}
-    """What Modal's cron has cost, by the Unix time at which each week began."""
+    """What Modal's cron and the preparing of data have cost, by the Unix time at which each week began."""
 
     @classmethod
     def parse(cls, content: bytes, where: str) -> "State":
@@ -124,7 +128,7 @@ class State(_Value):
 
     @property
     def wants_job(self) -> bool:
-        return bool(self.record) and not (self.leased or self.finished or self.paused or self.failure)
+        return bool(self.record) and not (self.leased or self.finished or self.paused or self.failure or self.preparing)
 
     @property
     def rank(self) -> tuple[int, bool]:

@@ -18,8 +18,11 @@ def when(unix_time: float) -> str:
 
 
 def status_of(campaign: Campaign, state: State | None, now: float, usable: Collection[str]) -> Json:
-    """`status` is new, running, ready, waiting, out_of_budget, paused, failed or finished."""
+    """`status` is new, preparing, running, ready, waiting, out_of_budget, paused, failed or finished."""
     spec = campaign.spec
+    if state and state.preparing:
+        message = "Its data is being tokenised. The first tick after that launches a job."
+        return {"campaign": spec.name, "status": "preparing", "message": message}
     if not state or not (state.record or state.failure):
         return {"campaign": spec.name, "status": "new", "message": "It has not begun. `campaign tick` begins it."}
     jobs = [

@@ -6,9 +6,10 @@ Only supervisors write to the store, and jobs never do. Any number of supervisor
 from training.campaign.context import Context
 from training.campaign.decide import Launch, decide
 from training.campaign.launching import launch
+from training.campaign.preparing import data_for_raised_target, is_large, prepared_record
 from training.campaign.spec import Campaign
 from training.campaign.state import State
-from training.campaign.transfers import own_tokens
+from training.campaign.transfers import own_tokens, parent_tokens
 from training.campaign.watching import watch
 from training.console import hushed, say
 from training.errors import InputError
@@ -28,8 +29,9 @@ def supervise(site: Context) -> State:
         if job.outcome != "running" and not job.cleared and site.sees(job):
             state = site.settle(job) or state
     if state.record and state.recipe != site.campaign.recipe and not state.leased:
-        state = site.update(lambda state: state if state.leased else with_raised_target(site.campaign, state))
-        say(f"The target is raised to {state.steps:,} steps.")
+        state = _raise_target(site, state)
+    elif state.record and state.preparing and state.recipe == site.campaign.recipe:  # the target was put back
+        state = site.update(lambda state: state.but(preparing=False))
     for _ in site.platforms:  # each that fails hands over to the next
         if not (
             state.wants_job and isinstance(offer := decide(site.campaign, state, site.clock(), site.platforms), Launch)
@@ -42,15 +44,42 @@ def supervise(site: Context) -> State:
 def _begin(site: Context, earlier: State | None) -> State:
     """Bad data is a failure that is stored, or every tick would prepare it again."""
     site.cargo.require_unused_store()
+    spec, sizes = site.campaign.spec, {"steps": 0, "tokens_per_step": 0, "save_seconds": 0}
+    empty = State.model_validate(sizes | {"id": "", "recipe": site.campaign.recipe, "record": {}})
     try:
-        state = site.cargo.begin()
+        record = None
+        if (earlier and earlier.preparing) or is_large(spec.config()):
+            if not earlier:
+                site.store.replace(empty)  # unless another has come first
+            site.update(lambda state: state if state.record else state.but(failure="", recipe=empty.recipe))
+            tokens = own_tokens(spec, parent_tokens(spec, site.cargo.workspace))
+            try:
+                record = prepared_record(site, spec.config().given() | {"tokens": tokens})
+            finally:
+                earlier = site.update(lambda state: state)
+            if not record or earlier.record:
+                return earlier
+        state = site.cargo.begin(record)
     except InputError as error:
-        sizes = {"steps": 0, "tokens_per_step": 0, "save_seconds": 0}
-        state = State.model_validate(
-            sizes | {"id": "", "recipe": site.campaign.recipe, "record": {}, "failure": str(error)}
-        )
-    site.store.replace(state.but(revision=earlier.revision + 1 if earlier else 1))  # unless another has come first
+        state = empty.but(failure=str(error))
+    if earlier:
+        state = state.but(revision=earlier.revision + 1, cron_usd=earlier.cron_usd, preparations=earlier.preparations)
+    if not (earlier and earlier.record):
+        site.store.replace(state)  # unless another has come first
     return site.update(lambda state: state)
+
+
+def _raise_target(site: Context, seen: State) -> State:
+    if (data := data_for_raised_target(site, with_raised_target(site.campaign, seen))) is None:
+        return site.update(lambda state: state)
+
+    def raised(state: State) -> State:
+        if state.leased or (data and (state.step, state.recipe) != (seen.step, seen.recipe)):
+            return state
+        return (state := with_raised_target(site.campaign, state)).but(record=state.record | data)
+
+    say(f"The target is raised to {(state := site.update(raised)).steps:,} steps.")
+    return state
 
 
 def require_same_recipe(campaign: Campaign, state: State) -> None:

@@ -24,10 +24,11 @@ from training.jobs.preparation import prepare_run
 from training.models.base import base_folder
 from training.runs.folder import STEP_FOLDER, RunFolder, RunRecord, folder_name
 from training.stages import find_stage
-from training.storage import MANIFEST, DamagedError, Json, copy_folder, is_sealed, seal, verify
+from training.storage import MANIFEST, DamagedError, Json, copy_folder, is_sealed, json_sha256, seal, verify
 from training.workspace import Workspace
 
 CHECKPOINTS, INPUTS = "checkpoints", "inputs"
+_OF_THE_TARGET = ("schedule", "config", "data_name", "sources")
 
 
 @dataclass(frozen=True)
@@ -51,22 +52,19 @@ class Transfers:
                 "its state, or give the campaign another name."
             )
 
-    def begin(self) -> State:
-        """Prepare the data, fix the recipe and the schedule, and put the inputs in the store."""
+    def begin(self, record: RunRecord | None = None) -> State:
+        """Prepare the data unless a `record` has it, fix the recipe and the schedule, and store the inputs."""
         spec = self.campaign.spec
         parent = parent_tokens(spec, self.workspace)
         config = spec.config(tokens=own_tokens(spec, parent), run=f"campaign-{uuid.uuid4().hex[:10]}")
-        prepare_run(config, self.workspace, find_stage(config.stage).metrics)
-        run = RunFolder(self.workspace.runs / str(config.run))
-        record = run.record()
-        shutil.rmtree(run.path)
+        if not record:
+            prepare_run(config, self.workspace, find_stage(config.stage).metrics)
+            record = (run := RunFolder(self.workspace.runs / str(config.run))).record()
+            shutil.rmtree(run.path)
         assert record and record.schedule
-        for name in input_names(record.model_dump()):
-            say(f"Putting {name} in the store.")
-            with self.scratch() as scratch:
-                self._send_checked(self.workspace.data / name, f"{INPUTS}/{name}", scratch)
+        self.store_inputs(record)
         return State(
-            id=run.name.removeprefix("campaign-"),
+            id=str(config.run).removeprefix("campaign-"),
             recipe=self.campaign.recipe,
             record=record.model_dump(mode="json"),
             steps=record.schedule.steps,
@@ -74,6 +72,19 @@ class Transfers:
             parent_tokens=parent,
             save_seconds=limits_of(resumed(config, record), rented=False).save_seconds,
         )
+
+    def store_inputs(self, record: RunRecord) -> None:
+        """One that has been read back from the store before is not sent again."""
+        for name in input_names(record.model_dump()):
+            mark = (
+                self.workspace.cache / "stored" / json_sha256([self.campaign.spec.store, self.campaign.spec.name, name])
+            )
+            if not (mark.exists() and MANIFEST in self.store.names(f"{INPUTS}/{name}")):
+                say(f"Putting {name} in the store.")
+                with self.scratch() as scratch:
+                    self._send_checked(self.workspace.data / name, f"{INPUTS}/{name}", scratch)
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
 
     def find_input(self, name: str) -> Path:
         """In this workspace, from the store if need be."""
@@ -96,7 +107,7 @@ class Transfers:
         if not stored:
             run.write_record(record)
         elif stored.schedule != record.schedule:  # the target has been raised since
-            run.write_record(stored.model_copy(update={"schedule": record.schedule, "config": record.config}))
+            run.write_record(stored.model_copy(update={name: getattr(record, name) for name in _OF_THE_TARGET}))
             run.clear_result()
             shutil.rmtree(run.model, ignore_errors=True)
         return run.path
@@ -172,7 +183,8 @@ class Transfers:
 
 
 def input_names(record: Json) -> list[str]:
-    return [record["data_name"], *([record["base"]["name"]] if record["base"] else [])]
+    others = (name for source in record.get("sources", ()) for name in source["folders"])
+    return [*dict.fromkeys([*others, record["data_name"]]), *([record["base"]["name"]] if record["base"] else [])]
 
 
 def parent_tokens(spec: Spec, workspace: Workspace) -> int:

@@ -6,11 +6,13 @@ from typing import Any
 
 from training.cloud.remote import RemoteVolume
 from training.console import say
-from training.data.corpus.folder import is_corpus
+from training.data.chat.template_files import find_template
+from training.data.corpus.folder import Corpus, is_corpus
 from training.data.corpus.pretokenized import FILES, Pretokenized
-from training.data.flags import BUILTIN_SOURCE
+from training.data.flags import BUILTIN_SOURCE, parse_mix, write_mix
 from training.data.prepare import is_path
-from training.data.readers.sources import LocalFiles, PythonDocs, content_sha256, existing_path
+from training.data.readers.folders import Listing, existing_path, split_glob
+from training.data.readers.sources import PythonDocs, content_sha256
 from training.data.tokenizer import find_tokenizer
 from training.flags import Flags
 from training.models.base import base_folder, model_files
@@ -18,34 +20,67 @@ from training.storage import Json, is_sealed, json_sha256
 from training.workspace import Workspace
 
 MODEL_FLAGS = ("base", "architecture", "model", "world_model")
-PATH_FLAGS = ("data", "val_data", "tokenizer", "prices", "prompts", "queries", "task", "script", *MODEL_FLAGS)
+PATH_FLAGS = (
+    "data",
+    "val_data",
+    "tokenizer",
+    "chat_template",
+    "prices",
+    "prompts",
+    "queries",
+    "task",
+    "script",
+    *MODEL_FLAGS,
+)
 
 
 def upload_inputs(flags: Json, volume: RemoteVolume, mounted_at: PurePosixPath, config: Flags | None = None) -> Json:
     """Returns the flags with each local path replaced by that of its copy. `config` may choose the files."""
     moved = {}
+    if (step := flags.get("checkpoint")) and (base := flags.get("base")) and Path(base).expanduser().exists():
+        # That checkpoint's model is what travels.
+        flags = {name: value for name, value in flags.items() if name != "checkpoint"}
+        moved["base"] = _upload("base", f"{base}@{step}", volume, mounted_at, config)
     for name in PATH_FLAGS:
-        value = flags.get(name)
-        if value == BUILTIN_SOURCE:  # it differs between Python versions, so the laptop's goes along
-            docs = PythonDocs()
-            top = f"{docs.label}.txt"
-            folder = _store(volume, value, docs.fingerprint(), {top: io.BytesIO(docs.text().encode())})
-        elif value and (Path(value).expanduser().exists() if name in MODEL_FLAGS else is_path(value)):
-            root = find_tokenizer(value) if name == "tokenizer" else existing_path(value)
-            if name == "base" and flags.get("checkpoint"):  # that checkpoint's model is what travels
-                value, flags = f"{value}@{flags['checkpoint']}", {k: v for k, v in flags.items() if k != "checkpoint"}
-            if name in MODEL_FLAGS:
-                root = base_folder(value, Workspace()) or root
-            top = root.absolute().name if root.is_file() else root.resolve().name
-            paths = (config.files_of(name, root) if config else None) or _files_of(root, name)
-            under, inside = (Path(), root.parent) if root.is_file() else (Path(top), root)
-            files = {(under / path.relative_to(inside)).as_posix(): path for path in paths}
-            digest = json_sha256({key: content_sha256(path) for key, path in files.items()})
-            folder = _store(volume, value, digest, files)
-        else:
-            continue
-        moved[name] = str(mounted_at / folder / top)
+        if name not in moved and (value := flags.get(name)) and _is_here(name, value):
+            moved[name] = _upload(name, value, volume, mounted_at, config)
+    if mix := flags.get("mix"):
+        moved["mix"] = write_mix(
+            each._replace(data=upload_inputs({"data": each.data}, volume, mounted_at, config)["data"])
+            if not each.data.startswith(f"{mounted_at}/")
+            else each
+            for each in parse_mix(mix)
+        )
     return flags | moved
+
+
+def _is_here(flag: str, value: str) -> bool:
+    """The built-in text differs between Python versions, so the laptop's goes along."""
+    return value == BUILTIN_SOURCE or (Path(value).expanduser().exists() if flag in MODEL_FLAGS else is_path(value))
+
+
+def _upload(flag: str, value: str, volume: RemoteVolume, mounted_at: PurePosixPath, config: Flags | None) -> str:
+    if value == BUILTIN_SOURCE:
+        top, docs = f"{PythonDocs.label}.txt", PythonDocs()
+        return str(
+            mounted_at / _store(volume, value, docs.fingerprint(), {top: io.BytesIO(docs.text().encode())}) / top
+        )
+    finders = {"tokenizer": find_tokenizer, "chat_template": find_template}
+    if flag in MODEL_FLAGS:
+        root, pattern = base_folder(value, Workspace()) or existing_path(value), None
+    else:
+        root, pattern = (finders[flag](value), None) if flag in finders else split_glob(value)
+    top = root.absolute().name if root.is_file() else root.resolve().name
+    paths = (
+        Listing.of(value).uploads() if pattern else (config and config.files_of(flag, root)) or _files_of(root, flag)
+    )
+    under, inside = (Path(), root.parent) if root.is_file() else (Path(top), root)
+    files = {(under / path.relative_to(inside)).as_posix(): path for path in paths}
+    if not pattern and root.is_dir() and is_corpus(root):
+        for folder in map((corpus := Corpus.open(root)).beside, corpus.other_folders):
+            files |= {f"{folder.name}/{path.name}": path for path in folder.iterdir()}
+    digest = json_sha256({key: content_sha256(path) for key, path in files.items()})
+    return str(mounted_at / _store(volume, value, digest, files) / top / (pattern or ""))
 
 
 def upload_text(text: str, name: str, volume: RemoteVolume, mounted_at: PurePosixPath) -> str:
@@ -60,7 +95,7 @@ def _files_of(root: Path, flag: str) -> list[Path]:
         return model_files(root, weights=flag != "architecture")
     if root.is_dir() and Pretokenized.find(root):
         return [root / name for name in FILES]
-    return LocalFiles.find(str(root), quiet=True).files
+    return Listing.of(str(root)).uploads()
 
 
 def _store(volume: RemoteVolume, label: str, digest: str, files: dict[str, Any]) -> str:

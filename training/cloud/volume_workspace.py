@@ -126,6 +126,9 @@ class VolumeWorkspace(Workspace):
         for volume in self._volumes.values():
             volume.commit()
 
+    def reload_data(self) -> None:
+        self._volumes["data"].reload()
+
     def local_copy(self, folder: Path, after_each_file: Callable[[], None] = lambda: None) -> Path:
         # A commit may reload the volume, which fails while a file on it is open.
         copy_folder(folder, copy := self._local / "copies" / folder.name, after_each_file)

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from training.data.readers.sources import content_sha256, existing_path
+from training.data.readers.folders import existing_path
+from training.data.readers.sources import content_sha256
 from training.errors import InputError
 from training.flags import Flags, build_config
 from training.results import Metric

@@ -2,29 +2,43 @@
 
 import os
 import re
-import shutil
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from training.console import say, warn
+from training.console import hushed
+from training.data.assembly import Member
+from training.data.cache import cached_corpus, cached_folder, slug_of
+from training.data.chat.conversations import Conversations
 from training.data.chat.examples import ExampleFormat, read_examples
 from training.data.chat.sizes import ExampleSizes
 from training.data.chat.tokenizing import tokenize_examples
-from training.data.corpus.folder import CORPUS_VERSION, Corpus, is_corpus
+from training.data.corpus.folder import Corpus, is_corpus
 from training.data.corpus.pretokenized import Pretokenized
-from training.data.corpus.tokenizing import tokenize_held_out_text, tokenize_text
-from training.data.flags import BUILTIN_SOURCE, DataFlags
-from training.data.readers.sources import content_sha256, existing_path, open_sources
+from training.data.corpus.tokenizing import tokenize_held_out_text
+from training.data.flags import BUILTIN_SOURCE, DataFlags, FirstRules
+from training.data.further import assemble, read_further, reads_for_tokens
+from training.data.heads import (
+    READING_RULES,
+    Opened,
+    TokenizerChoice,
+    prepare_head,
+    require_few_bad_rows,
+    shared_vocabulary,
+)
+from training.data.readers.bad_rows import SKIPPED_FILE, write_skipped
+from training.data.readers.folders import split_glob
+from training.data.readers.sources import each_source, open_sources
 from training.data.tokenizer import find_tokenizer
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
 from training.flags import flag
-from training.storage import DamagedError, copy_folder, json_sha256, verify
+from training.storage import DamagedError, Json, copy_folder, verify
 from training.workspace import Workspace
 
 PREPARED_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{12}")
+_HARMLESS = ("data", "workers")
 
 
 class CorpusBuilder(Protocol):
@@ -51,6 +65,9 @@ class Needs:
     """None means a stream of text, unless there is a builder."""
     builder: CorpusBuilder | None = None
 
+    def tokenizer(self, flags: DataFlags, vocab_size: int) -> TokenizerChoice:
+        return self.vocabulary or (find_tokenizer(flags.tokenizer) if flags.tokenizer else vocab_size)
+
     def require_met(self, corpus: Corpus, name: str) -> None:
         """Data that was prepared for another job may not serve."""
         maker = self.examples or self.builder
@@ -67,31 +84,37 @@ ANY_TEXT = Needs()
 
 
 def prepare_corpus(
-    flags: DataFlags, workspace: Workspace, default_vocab_size: int, seq_len: int, needs: Needs = ANY_TEXT
+    flags: DataFlags,
+    workspace: Workspace,
+    default_vocab_size: int,
+    seq_len: int,
+    needs: Needs = ANY_TEXT,
+    tokens: int | None = None,
 ) -> Corpus:
-    """Open or build the corpus. It is refused if it has no window of `seq_len` tokens."""
+    """Open or build the corpus. It is refused if it has no window of `seq_len` tokens.
+
+    Large data is read only as far as `tokens`, if those are given. With 0, `read_further` can go on later.
+    """
     if is_prepared_name(flags.data):
         corpus = _open_prepared(prepared_folder(flags.data, workspace), flags)
     elif (folder := local_folder(flags.data)) and is_corpus(folder):
-        given = _open_prepared(folder, flags)
-
-        def copy(destination: Path, _: Path) -> None:
-            copy_folder(folder, destination)
-
-        corpus = _cached(workspace, folder.resolve().name, given.fingerprint, copy)
+        corpus = _copied(_open_prepared(folder, flags), workspace)
     elif (builder := needs.builder) and (vocabulary := needs.vocabulary):
         label, content = builder.key(flags, workspace)
-        corpus = _cached(
+        corpus = cached_corpus(
             workspace,
             label,
-            [content, vocabulary.sha256()],
+            [content, vocabulary.sha256(), *[READING_RULES] * (not flags.first_rules)],
             lambda to, _: builder.build(flags, vocabulary, workspace, to),
         )
-    elif folder and (tokens := Pretokenized.find(folder)):
-        refuse_text_flags(flags, tokens.vocab_size)
-        corpus = _cached(workspace, tokens.label, tokens.fingerprint(), lambda to, _: tokens.convert(to, seq_len))
+    elif folder and (given := Pretokenized.find(folder)):
+        refuse_text_flags(flags, given.vocab_size)
+        corpus = cached_corpus(workspace, given.label, given.fingerprint(), lambda to, _: given.convert(to, seq_len))
     else:
-        corpus = _from_text(flags, workspace, flags.vocab_size or default_vocab_size, seq_len, needs)
+        corpus = _from_sources(flags, workspace, flags.vocab_size or default_vocab_size, seq_len, needs)
+        if tokens != 0 and not all(portion.whole for portion in corpus.portions):
+            corpus = read_further(corpus, reads_for_tokens(corpus, tokens), lambda: flags, workspace, closed=True)
+        require_few_bad_rows(corpus, flags)
     needs.require_met(corpus, flags.data)
     corpus.require_window(seq_len)
     return corpus
@@ -103,17 +126,36 @@ def prepare_held_out(flags: DataFlags, workspace: Workspace, needs: Needs) -> Co
     assert vocabulary
     if is_tokenized(flags.data):
         return prepare_corpus(flags, workspace, vocabulary.size, 0, needs)
-    source, _ = open_sources(flags)
+    source, _ = open_sources(flags, held_out=False)
 
     def build(destination: Path, scratch: Path) -> None:
-        if examples:
-            rows = read_examples(source, flags.data, flags, examples, flags.limit)
-            tokenize_examples(None, rows, vocabulary, examples, destination, scratch)
-        else:
-            tokenize_held_out_text(source, vocabulary, flags, destination, scratch)
+        def finishing(*_: object) -> Json:
+            write_skipped(destination / SKIPPED_FILE, source.bad_rows.found)
+            return {}
 
-    reading = [flags.text_field, flags.encoding, flags.limit, repr(examples)]
-    return _cached(workspace, source.label, ["held out", source.fingerprint(), vocabulary.sha256(), reading], build)
+        if examples:
+            rows, bad = read_examples(source, flags.data, flags, examples, flags.limit), source.bad_rows
+            tokenize_examples(None, rows, vocabulary, examples, destination, scratch, bad_rows=bad, finishing=finishing)
+        else:
+            tokenize_held_out_text(source, vocabulary, flags, destination, scratch, finishing)
+
+    key = Opened(source, None, flags, examples).key(vocabulary.sha256())
+    require_few_bad_rows(corpus := cached_corpus(workspace, source.label, ["held out", key], build), flags)
+    return corpus
+
+
+def was_prepared_as(names: Iterable[str], flags: FirstRules, default_vocab_size: int, needs: Needs) -> bool:
+    """Whether the first release gave one of these names to the very files and flags."""
+    if needs.builder or is_tokenized(flags.data):
+        return False
+    try:
+        with hushed(warnings=True):
+            suffix = Opened.of(flags, needs.examples).name_suffix(
+                needs.tokenizer(flags, flags.vocab_size or default_vocab_size)
+            )
+    except InputError:  # that release could not have read them
+        return False
+    return any(name.endswith(suffix) for name in names)
 
 
 def is_prepared_name(value: str) -> bool:
@@ -136,12 +178,15 @@ def is_path(value: str) -> bool:
 
 
 def local_folder(value: str) -> Path | None:
-    return path if is_path(value) and (path := existing_path(value)).is_dir() else None
+    if not is_path(value):
+        return None
+    path, pattern = split_glob(value)
+    return path if not pattern and path.is_dir() else None
 
 
 def refuse_text_flags(flags: DataFlags, vocab_size: int) -> None:
     given = flags.given(DataFlags)
-    if unusable := [flag(name) for name, value in given.items() if name != "data" and value != vocab_size]:
+    if unusable := [flag(name) for name, value in given.items() if name not in _HARMLESS and value != vocab_size]:
         raise InputError(
             f"{flags.data} is already tokenised, with a vocabulary of {vocab_size:,}, so "
             f"{' and '.join(unusable)} cannot apply. Drop that, or give the text itself."
@@ -151,67 +196,42 @@ def refuse_text_flags(flags: DataFlags, vocab_size: int) -> None:
 def _open_prepared(folder: Path, flags: DataFlags) -> Corpus:
     try:
         verify(folder)
+        for name in (corpus := Corpus.open(folder)).other_folders:
+            verify(corpus.beside(name))
     except DamagedError as error:
         raise InputError(f"{error}. Run prepare_data on the text again.") from error
-    corpus = Corpus.open(folder)
     refuse_text_flags(flags, corpus.vocab_size)
     return corpus
 
 
-def _from_text(flags: DataFlags, workspace: Workspace, vocab_size: int, seq_len: int, needs: Needs) -> Corpus:
-    source, val_source = open_sources(flags)
-    tokenizer = find_tokenizer(flags.tokenizer) if flags.tokenizer else vocab_size
-    content = [
-        source.fingerprint(),
-        val_source and val_source.fingerprint(),
-        content_sha256(tokenizer) if isinstance(tokenizer, Path) else tokenizer,
-        flags.text_field,
-        flags.encoding,
-        flags.limit,
-    ]
-    if needs.vocabulary:
-        content[2] = needs.vocabulary.sha256()
-    if needs.examples:
-        content.append(repr(needs.examples))
-
-    def build(destination: Path, scratch: Path) -> None:
-        if kind := needs.examples:
-            rows = read_examples(source, flags.data, flags, kind, flags.limit)
-            given = read_examples(val_source, str(flags.val_data), flags, kind, None) if val_source else None
-            tokenize_examples(rows, given, needs.vocabulary or tokenizer, kind, destination, scratch)
-        else:
-            tokenize_text(source, val_source, needs.vocabulary or tokenizer, flags, seq_len, destination, scratch)
-
-    return _cached(workspace, source.label, content, build)
+def _from_sources(flags: DataFlags, workspace: Workspace, vocab_size: int, seq_len: int, needs: Needs) -> Corpus:
+    """Of large sources, the heads alone."""
+    sources = open_each(flags, needs)
+    tokenizer = needs.tokenizer(flags, vocab_size)
+    if isinstance(tokenizer, int) and len(sources) > 1:
+        tokenizer = shared_vocabulary(sources, tokenizer, workspace)
+    heads = [prepare_head(opened, tokenizer, seq_len, workspace) for opened in sources]
+    if len(heads) == 1 and "rest" not in heads[0].meta:
+        return heads[0]
+    facts = zip(sources, heads, flags.ingredients(), strict=True)
+    members = [Member(slug_of(opened.source.label), head, each.weight) for opened, head, each in facts]
+    return assemble(members, bool(flags.val_data), workspace)
 
 
-def _cached(workspace: Workspace, label: str, content: object, build: Callable[[Path, Path], None]) -> Corpus:
-    folder, built = cached_folder(workspace, label, json_sha256([CORPUS_VERSION, content])[:12], build)
-    corpus = Corpus.open(folder)
-    if built:
-        training = f"{corpus.train_tokens:,} training tokens, " * bool(corpus.train_tokens)
-        say(f"Prepared {corpus.name}: {training}{corpus.val_tokens:,} held out.")
-    return corpus
+def open_each(flags: DataFlags, needs: Needs) -> list[Opened]:
+    """A router reads several sources as one."""
+    if flags.mix and (tokenized := [each.data for each in flags.ingredients() if is_tokenized(each.data)]):
+        raise InputError(f"{tokenized[0]} is already tokenised, and a mix takes text. Give its files themselves.")
+    if not needs.examples or isinstance(needs.examples, Conversations):
+        return [Opened.of(each, needs.examples) for each in each_source(flags)]
+    if flags.ingredients()[0].weight:
+        raise InputError("This job reads every row of its sources once, so --mix cannot weigh them. Repeat --data.")
+    return [Opened.of(flags, needs.examples)]
 
 
-def cached_folder(workspace: Workspace, label: str, key: str, build: Callable[[Path, Path], None]) -> tuple[Path, bool]:
-    """The sealed folder of this key in the workspace's data, and whether `build(folder, scratch)` had to make it."""
-    with workspace.claim(f"data/{key}", wait=True):
-        slug = re.sub(r"[^a-z0-9_]+", "-", label.lower()).strip("-")[:32] or "data"
-        folder = next(workspace.data.glob(f"*-{key}"), workspace.data / f"{slug}-{key}")
-        if folder.exists():
-            try:
-                verify(folder)
-                return folder, False
-            except DamagedError as error:
-                warn(f"{error}. Preparing it again.")
-                shutil.rmtree(folder)
-        folder.mkdir(parents=True)
-        try:
-            with workspace.scratch(f"data/{key}") as scratch:
-                build(folder, scratch)
-        except BaseException:
-            shutil.rmtree(folder)
-            raise
-        workspace.commit()
-    return folder, True
+def _copied(corpus: Corpus, workspace: Workspace) -> Corpus:
+    """From a folder elsewhere, with those beside it that it needs."""
+    for name in corpus.other_folders:
+        cached_folder(workspace, name[:-13], name[-12:], lambda to, _, name=name: copy_folder(corpus.beside(name), to))  # type: ignore[misc]
+    content = [corpus.fingerprint, corpus.meta["sources"]] if corpus.is_assembled else corpus.fingerprint
+    return cached_corpus(workspace, corpus.folder.resolve().name, content, lambda to, _: copy_folder(corpus.folder, to))

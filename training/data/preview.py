@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from training.console import hushed
-from training.data.chat.examples import Example, read_examples
+from training.console import hushed, warn
+from training.data.assembly import Member, describe, write_assembly
+from training.data.cache import slug_of
+from training.data.chat.examples import Example, characters, read_examples
 from training.data.chat.sizes import ExampleSizes
 from training.data.chat.tokenizing import tokenize_examples
 from training.data.corpus.folder import Corpus, is_corpus, require_window
@@ -17,10 +19,20 @@ from training.data.corpus.pretokenized import Pretokenized
 from training.data.corpus.split import HELD_OUT_SHARE
 from training.data.corpus.tokenizing import no_text, tokenize_text
 from training.data.flags import DataFlags
-from training.data.prepare import ANY_TEXT, Needs, is_prepared_name, local_folder, prepared_folder, refuse_text_flags
+from training.data.further import EVERYTHING
+from training.data.heads import Opened, TokenizerChoice
+from training.data.prepare import (
+    ANY_TEXT,
+    Needs,
+    is_prepared_name,
+    local_folder,
+    open_each,
+    prepared_folder,
+    refuse_text_flags,
+)
 from training.data.readers.documents import Document
-from training.data.readers.sources import RowSource, Source, open_sources
-from training.data.tokenizer import find_tokenizer, id_count, load_tokenizer
+from training.data.readers.sources import RowSource, Source
+from training.data.tokenizer import id_count, load_tokenizer
 from training.storage import Json, json_sha256, verify
 from training.workspace import Workspace
 
@@ -40,19 +52,21 @@ class Survey:
     sample_chars: int = 0
 
     @classmethod
-    def take(cls, source: Source, name: str, flags: DataFlags, limit: int | None, seconds: float) -> "Survey":
-        """Read, with every check, to the end of the source or of the time."""
-        survey, deadline = cls(source.label), time.monotonic() + seconds
+    def take(
+        cls, source: Source, name: str, flags: DataFlags, limit: int | None, seconds: float, chars: int | None = None
+    ) -> "Survey":
+        """Read, with every check, a sample of so many characters, and on to the end of the source or of the time."""
+        survey, deadline, chars = cls(source.label), time.monotonic() + seconds, chars or SAMPLE_CHARS
         for document in source.documents(flags):
             before = survey.chars_read
             kept: list[str] = []
             for piece in document.pieces:
                 if survey.chars_read == before:
                     survey.documents_read += 1
-                    if survey.sample_chars < SAMPLE_CHARS:
+                    if survey.sample_chars < chars:
                         survey.sample.append(Document(kept, document.prompt))
                 survey.chars_read += len(piece)
-                if survey.sample_chars < SAMPLE_CHARS:
+                if survey.sample_chars < chars:
                     kept.append(piece)
                     survey.sample_chars += len(piece)
                 elif time.monotonic() > deadline:
@@ -101,13 +115,22 @@ class Preview:
     unit: str = "token"
     """What `train_tokens` counts."""
     prepared: bool = False
+    files: int = 1
+    """How many can be tokenised side by side."""
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Preview":
         note = f"{corpus.name} is prepared already."
         sizes = corpus.sizes("train") if corpus.examples else None
         seq_len = corpus.meta.get("seq_len")
-        return cls(corpus.vocab_size, corpus.train_tokens, True, note, seq_len, corpus, True, sizes, prepared=True)
+        tokens = sum(portion.size for portion in corpus.portions)
+        return cls(corpus.vocab_size, tokens, True, note, seq_len, corpus, True, sizes, prepared=True)
+
+    def row_tokens(self, seq_len: int) -> float | None:
+        """The mean length of a row, if rows are examples."""
+        if self.sizes is not None and self.sample and self.sample.is_assembled:
+            return self.sample.row_tokens(seq_len)
+        return None if self.sizes is None else float(self.sizes.kept_lengths(seq_len).mean())
 
     def longest_example(self) -> int:
         assert self.sizes
@@ -161,8 +184,47 @@ def preview_data(
         if preview.sample:
             needs.require_met(preview.sample, flags.data)
         return preview
-    read = _of_examples if needs.examples else _of_text
-    return read(flags, flags.vocab_size or default_vocab_size, seconds, sample_in, needs)
+    sources, vocab_size = open_each(flags, needs), flags.vocab_size or default_vocab_size
+    tokenizer = needs.tokenizer(flags, vocab_size)
+    if isinstance(tokenizer, Path):
+        vocab_size = id_count(load_tokenizer(tokenizer))
+    read, previews = _of_examples if needs.examples else _of_text, []
+    for number, opened in enumerate(sources):
+        own = sample_in and sample_in.with_name(f"source-{number:012}") if sources[1:] else sample_in
+        if own:
+            own.mkdir(exist_ok=True)
+        # What is on the Hub is fetched again when it is prepared, so no more than a sample of it is checked.
+        remote = opened.source.contents.is_remote
+        chars = SAMPLE_CHARS // (4 if needs.examples or (remote and not own) else 1)
+        previews.append(
+            preview := read(opened, tokenizer, vocab_size, seconds / len(sources) * (not remote), chars, own)
+        )
+        tokenizer = preview.sample.vocabulary() if preview.sample else tokenizer
+        if bad := opened.source.bad_rows.found:
+            warn(f"{len(bad):,} bad row(s) will be left out, and listed in a file. The first: {bad[0]}")
+    files = 1 if flags.limit else sum(len(opened.source.contents.entries) for opened in sources)
+    preview = _of_mix(flags, sources, previews, sample_in) if sources[1:] else previews[0]
+    return dataclasses.replace(preview, files=files)
+
+
+def _of_mix(flags: DataFlags, sources: list[Opened], previews: list[Preview], sample_in: Path | None) -> Preview:
+    """Its sample has the first source's tokenizer, if one is trained, so its figures are estimates."""
+    labels, sample, sizes = [slug_of(opened.source.label) for opened in sources], None, previews[0].sizes
+    if sample_in:
+        facts = zip(labels, previews, flags.ingredients(), strict=True)
+        members = [Member(label, p.sample, each.weight or p.train_tokens) for label, p, each in facts if p.sample]
+        meta = describe(members, bool(flags.val_data))
+        for source, preview in zip(meta["sources"], previews, strict=True):
+            source["size"] = round(preview.train_tokens or EVERYTHING)
+        write_assembly(meta, members, sample_in)
+        sample = Corpus.open(sample_in)
+    if sizes is not None:
+        every = [preview.sizes for preview in previews if preview.sizes]
+        sizes = ExampleSizes(np.concatenate([s.lengths for s in every]), np.concatenate([s.prompts for s in every]))
+    counts = [preview.train_tokens for preview in previews]
+    note = "\n".join(f"{label}: {preview.note}" for label, preview in zip(labels, previews, strict=True))
+    tokens, checked = sum(filter(None, counts)) if all(counts) else None, all(p.all_checked for p in previews)
+    return Preview(previews[0].vocab_size, tokens, False, note, None, sample, checked, sizes)
 
 
 def _of_tokens(tokens: Pretokenized, sample_in: Path | None) -> Preview:
@@ -181,18 +243,17 @@ def _of_tokens(tokens: Pretokenized, sample_in: Path | None) -> Preview:
     )
 
 
-def _of_text(flags: DataFlags, vocab_size: int, seconds: float, sample_in: Path | None, needs: Needs) -> Preview:
-    source, val_source = open_sources(flags)
-    tokenizer = find_tokenizer(flags.tokenizer) if flags.tokenizer else vocab_size
-    if isinstance(tokenizer, Path):
-        vocab_size = id_count(load_tokenizer(tokenizer))
-    data = Survey.take(source, flags.data, flags, flags.limit, seconds)
-    val = Survey.take(val_source, str(flags.val_data), flags, None, seconds / 4) if val_source else None
+def _of_text(
+    opened: Opened, tokenizer: TokenizerChoice, vocab_size: int, seconds: float, chars: int, sample_in: Path | None
+) -> Preview:
+    flags, held_out = opened.flags, opened.held_out
+    data = Survey.take(opened.source, flags.data, flags, flags.limit, seconds, chars)
+    val = Survey.take(held_out, flags.held_out_name, flags, None, seconds / 4, chars) if held_out else None
 
     sample = None
     if sample_in:
         with hushed():
-            tokenize_text(data, val, needs.vocabulary or tokenizer, flags, 2, sample_in, sample_in.parent)
+            tokenize_text(data, val, tokenizer, flags, 2, sample_in, sample_in.parent)
         sample = Corpus.open(sample_in)
         vocab_size, tokens_per_char = sample.vocab_size, sample.train_tokens / data.sample_chars
     else:
@@ -211,32 +272,40 @@ def _of_text(flags: DataFlags, vocab_size: int, seconds: float, sample_in: Path 
     return Preview(vocab_size, tokens and round(tokens), whole and bool(sample), note, None, sample, data.share == 1)
 
 
-def _of_examples(flags: DataFlags, vocab_size: int, seconds: float, sample_in: Path | None, needs: Needs) -> Preview:
-    kind, (source, val_source) = needs.examples, open_sources(flags)
+def _of_examples(
+    opened: Opened, tokenizer: TokenizerChoice, vocab_size: int, seconds: float, most_chars: int, sample_in: Path | None
+) -> Preview:
+    kind, flags, source, val_source, template = (
+        opened.kind,
+        opened.flags,
+        opened.source,
+        opened.held_out,
+        opened.template(),
+    )
     assert kind
 
     def survey(source: RowSource, name: str, limit: int | None) -> tuple[list[Example], int, float | None]:
         """The first examples, how many were checked, and what share of all those are."""
         kept, chars, count, deadline = [], 0, 0, time.monotonic() + seconds
         for count, example in enumerate(read_examples(source, name, flags, kind, limit), 1):
-            if chars < SAMPLE_CHARS // 4:
+            if chars < most_chars:
                 kept.append(example)
-                chars += sum(len(turn["content"]) for turn in example)
+                chars += characters(example)
             elif time.monotonic() > deadline:
                 return kept, count, min(max(source.share_read() or 0, count / limit if limit else 0), 0.999) or None
         return kept, count, 1.0
 
     rows, count, share = survey(source, flags.data, flags.limit)
-    val, val_count, _ = survey(val_source, str(flags.val_data), None) if val_source else (None, 0, 1.0)
+    val, val_count, _ = survey(val_source, flags.held_out_name, None) if val_source else (None, 0, 1.0)
     sample = None
     if sample_in:
-        tokenizer = needs.vocabulary or (find_tokenizer(flags.tokenizer) if flags.tokenizer else vocab_size)
+        options: Json = {"template": template, "first_rules": flags.first_rules, "bad_rows": source.bad_rows}
         with hushed():
-            tokenize_examples(rows, val, tokenizer, kind, sample_in, sample_in.parent)
+            tokenize_examples(rows, val, tokenizer, kind, sample_in, sample_in.parent, **options)
         sample = Corpus.open(sample_in)
         vocab_size, sizes = sample.vocab_size, sample.sizes("train")
     else:
-        chars = np.array([[sum(len(turn["content"]) for turn in row), len(row[0]["content"])] for row in rows])
+        chars = np.array([[characters(row), len(row[0]["content"])] for row in rows])
         sizes = ExampleSizes(*(1 + chars.T * _usual_tokens_per_char(vocab_size)).astype(np.int64))
     part = "all of it:" if share == 1 else f"about {share:.1%} of it:" if share else "the first"
     tokens = round(int((sizes.lengths + 1).sum()) * count / len(rows) / share) if share else None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from training.data.readers.sources import existing_path
+from training.data.readers.folders import existing_path
 from training.errors import InputError
 from training.hub import hub_call, parse_reference
 

@@ -1,26 +1,29 @@
 """A model's tokens, and how text and conversations become them."""
 
 import dataclasses
-import datetime
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from training.console import say
+from training.data.chat.first_rules import one_row
+from training.data.chat.template import QUOTED, ChatTemplate, Exchange
+from training.data.chat.turns import Answer, Turn, has_tools, is_scored
 from training.data.tokenizer import SpecialIds, as_plain_text, ensure_special_ids, id_count
 from training.errors import InputError
 from training.storage import Json, json_sha256
 
-Turn = dict[str, str]
-"""A `role` and its `content`."""
+_ANCHORS = ("\ufdd1", "\n", ":")  # the first is a noncharacter
 
-# A noncharacter. It marks the special tokens that a user merely wrote, on their way through a template.
-_QUOTED = "\ufdd0"
-_TODAY = datetime.date(2026, 1, 1)  # some templates write the date, and the tokens must not change with it
+
+class ScoredRow(NamedTuple):
+    ids: list[int]
+    scored: list[bool]
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Vocabulary:
     """Rows of the model's embedding. The tokenizer may use fewer."""
     chat: Json | None = None
     """The chat `template`, and the named special `tokens` that it may use."""
+    named_tokens: Json | None = field(default=None, compare=False)
+    """Of a pretrained tokenizer, for a template that it is given later."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, size: int | None) -> "Vocabulary":
@@ -57,7 +62,7 @@ class Vocabulary:
         begin = loaded.eos_token_id if loaded.bos_token_id is None else loaded.bos_token_id
         tokens = {key: value for key, value in loaded.special_tokens_map.items() if isinstance(value, str)}
         chat = {"template": loaded.get_chat_template(), "tokens": tokens} if loaded.chat_template else None
-        return cls(tokenizer, SpecialIds(size + 1, begin, loaded.eos_token_id, size), size, chat)
+        return cls(tokenizer, SpecialIds(size + 1, begin, loaded.eos_token_id, size), size, chat, tokens)
 
     def tokens_sha256(self) -> str:
         return json_sha256([self.tokenizer.to_str(), dataclasses.asdict(self.special), self.size])
@@ -67,6 +72,17 @@ class Vocabulary:
 
     def without_template(self) -> "Vocabulary":
         return dataclasses.replace(self, chat=None)
+
+    def with_template(self, source: str) -> "Vocabulary":
+        """The tokenizer gets no new token. An end marker that it lacks is replaced by its own end token."""
+        eos = self._eos
+        own = {"bos_token": self.tokenizer.id_to_token(self.special.bos), "eos_token": eos}
+        tokens = self.chat["tokens"] if self.chat else self.named_tokens or own
+        template = ChatTemplate(source, tokens, self._specials, eos)
+        if not template.end_token and (marker := re.match(r"\s*(<\S+?>)", template.after_answer())):
+            say(f"The tokenizer lacks the chat template's {marker[1]}, so {eos} takes its place.")
+            source = source.replace(marker[1], eos)
+        return dataclasses.replace(self, chat={"template": source, "tokens": tokens})
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
@@ -90,63 +106,78 @@ class Vocabulary:
     @functools.cached_property
     def end_of_answer(self) -> int:
         """The special token that the template puts after an answer, or else the end token."""
-        if self.chat:
-            text = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _QUOTED}], False)
-            if match := self._specials.search(text, text.rfind(_QUOTED)):
-                return self.tokenizer.get_vocab()[match[0]]
-        return self.special.eos
+        return self._id_or_eos(self._template.end_token if self.chat else None)
 
     def prompt(self, turns: Sequence[Turn]) -> list[int]:
         """The tokens after which the model answers."""
+        return self._encode_rendered(self._template.prompt(turns))[0] if self.chat else self._plain(turns).ids
+
+    def rows(self, turns: Sequence[Turn]) -> tuple[list[ScoredRow], set[str]]:
+        """Rows that score each answer once, with its end token, after the very tokens that `prompt` gives it.
+
+        Answers share a row as long as the template leaves their history as it was. Also returns the kinds of text
+        that the template has discarded.
+        """
         if not self.chat:
-            return self.conversation(turns)[0]
-        return self._encode_rendered(self._render(self._quoted(turns), True))[0]
+            return [self._plain(turns)], {"'name'" for turn in turns if "name" in turn}
+        rows: list[ScoredRow] = []
+        lost: set[str] = set()
+        for exchange in self._template.exchanges(turns):
+            prompt, answer = self._encode_exchange(exchange)
+            earlier = rows.pop().scored if rows and prompt[: len(rows[-1].ids)] == rows[-1].ids else []
+            scored = earlier + [False] * (len(prompt) - len(earlier)) + [True] * len(answer)
+            rows.append(ScoredRow(prompt + answer, scored))
+            lost |= exchange.lost
+        return rows, lost
 
     def conversation(self, turns: Sequence[Turn]) -> tuple[list[int], list[bool]]:
-        """The tokens, and which of them belong to an answer. An answer includes its end token."""
-        if self.chat:
-            return self._through_template(self._quoted(turns))
+        """One row, as the first release made it: the tokens, and which belong to an answer. Prefer `rows`."""
+        if not self.chat:
+            return self._plain(turns)
+        written = self._specials.search(self._template.after_answer())
+        return one_row(turns, self._template, self._encode_rendered, self._id_or_eos(written[0] if written else None))
+
+    def _id_or_eos(self, token: str | None) -> int:
+        found = self.tokenizer.token_to_id(token) if token else None
+        return self.special.eos if found is None else found
+
+    @property
+    def _eos(self) -> str:
+        return str(self.tokenizer.id_to_token(self.special.eos))
+
+    def _plain(self, turns: Sequence[Turn]) -> ScoredRow:
+        if has_tools(turns):
+            raise InputError("Tools need a chat template, and the model has none. Give one with --chat-template.")
         ids, scored = [self.special.bos], [False]
         for turn in turns:
-            answer = turn["role"] == "assistant"
-            part = [*self.encode(turn["content"]), self.special.eos] if answer else self.encode(turn["content"] + "\n")
-            ids, scored = ids + part, scored + [answer] * len(part)
-        return ids, scored
+            if turn["role"] == "assistant":
+                part = [*self.encode("".join(Answer.of(turn))), self.special.eos]
+            else:
+                part = self.encode(turn["content"] + "\n")
+            ids, scored = ids + part, scored + [is_scored(turn)] * len(part)
+        return ScoredRow(ids, scored)
 
-    def _through_template(self, turns: list[Turn]) -> tuple[list[int], list[bool]]:
-        text = self._render(turns, False)
-        ids, ends = self._encode_rendered(text)
-        scored = [False] * len(ids)
-        for index, turn in enumerate(turns):
-            if turn["role"] != "assistant":
-                continue
-            before = self._render(turns[:index], True)
-            if not text.startswith(before):
-                raise InputError(
-                    "The model's chat template writes a prompt differently once it is answered, so the answer "
-                    "cannot be found in it. Use a model with another template."
-                )
-            start = len(before.replace(_QUOTED, ""))
-            first = next((at for at, end in enumerate(ends) if end > start), len(ids))
-            if self.end_of_answer in ids[first:]:
-                last = ids.index(self.end_of_answer, first)
-            else:  # the template has no end token, and the model must learn one
-                end = len(self._render(turns[: index + 1], False).replace(_QUOTED, ""))
-                last = sum(token_end <= end for token_end in ends)
-                ids[last:last], ends[last:last], scored[last:last] = [self.end_of_answer], [end], [True]
-            scored[first : last + 1] = [True] * (last + 1 - first)
-        length = len(scored) - scored[::-1].index(True)
-        return ids[:length], scored[:length]
+    def _encode_exchange(self, exchange: Exchange) -> tuple[list[int], list[int]]:
+        prompt, whole = (self._encode_rendered(exchange.prompt + rest)[0] for rest in ("", exchange.answer))
+        if not prompt:
+            raise InputError("The chat template gives an empty prompt. Give another with --chat-template.")
+        if whole[: len(prompt)] != prompt:
+            whole = prompt + self._continuation(exchange.answer)  # inference has only its half of the token at the seam
+        return prompt, whole[len(prompt) :] + [self.end_of_answer] * (not exchange.ended)
 
-    def _quoted(self, turns: Sequence[Turn]) -> list[Turn]:
-        quote = functools.partial(self._specials.sub, lambda match: _QUOTED + match[0])
-        return [turn | {"content": quote(turn["content"].replace(_QUOTED, ""))} for turn in turns]
+    def _continuation(self, text: str) -> list[int]:
+        """Some tokenizers put a space in front of a text, so it is encoded behind one that does not join with it."""
+        for anchor in _ANCHORS:
+            ids, own = self._encode_rendered(anchor + text)[0], self.encode(anchor)
+            if ids[: len(own)] == own:
+                return ids[len(own) :]
+        raise InputError("The tokenizer cannot encode an answer apart from its prompt. Give another --chat-template.")
 
     def _encode_rendered(self, text: str) -> tuple[list[int], list[int]]:
         """The ids, and the character at which each ends. Only the template's special tokens are special."""
-        quoted = {match.start() - count for count, match in enumerate(re.finditer(_QUOTED, text))}
-        text = text.replace(_QUOTED, "")
-        encoding = self._templated.backend_tokenizer.encode(text, add_special_tokens=False)
+        quoted = {match.start() - count for count, match in enumerate(re.finditer(QUOTED, text))}
+        text = text.replace(QUOTED, "")
+        encoding = self._with_specials.encode(text, add_special_tokens=False)
         ids: list[int] = []
         ends: list[int] = []
         for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -156,26 +187,15 @@ class Vocabulary:
             ends += [end] * len(part)
         return ids, ends
 
-    def _render(self, turns: Sequence[Turn], to_answer: bool) -> str:
-        import jinja2
-
-        try:
-            return self._templated.apply_chat_template(
-                list(turns), tokenize=False, add_generation_prompt=to_answer, strftime_now=_TODAY.strftime
-            )
-        except jinja2.TemplateError as error:
-            roles = ", ".join(turn["role"] for turn in turns)
-            raise InputError(f"The model's chat template refuses the turns {roles}: {error}") from error
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        assert self.chat
+        return ChatTemplate(self.chat["template"], self.chat["tokens"], self._specials, self._eos)
 
     @functools.cached_property
-    def _templated(self) -> Any:
-        from transformers import PreTrainedTokenizerFast
-
-        assert self.chat
-        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
-        return PreTrainedTokenizerFast(
-            tokenizer_object=tokenizer, chat_template=self.chat["template"], **self.chat["tokens"]
-        )
+    def _with_specials(self) -> Tokenizer:
+        """A copy that reads special tokens in a text as what they are."""
+        return Tokenizer.from_str(self.tokenizer.to_str())
 
     @functools.cached_property
     def _specials(self) -> re.Pattern[str]:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from training.console import Table, table
-from training.data.chat.examples import Conversations
+from training.data.chat.conversations import Conversations
 from training.data.corpus.folder import Corpus
-from training.data.flags import DataFlags, Encoding
+from training.data.flags import DataFlags, Encoding, RowCount
 from training.data.prepare import Needs, is_path, prepare_held_out
-from training.data.readers.sources import existing_path
+from training.data.readers.folders import split_glob
 from training.errors import InputError
 from training.flags import Count, Positive, Text, build_config, flag
 from training.jobs.inference import InferenceFlags
@@ -21,7 +21,10 @@ from training.workspace import Workspace
 if TYPE_CHECKING:
     from training.engine.placement import Where
 
-READING_FLAGS = ("text_field", "query_field", "slug_field", "encoding", "subset", "split", "limit", "response_only")
+READING_FLAGS = (
+    *("text_field", "query_field", "slug_field", "encoding", "subset", "split"),
+    *("limit", "verbatim", "skip_bad_rows", "response_only"),
+)
 _OBJECTIVES = {"ar": "Autoregressive", "diffusion": "Diffusion (upper bound)", "unigram": "Unigram baseline"}
 
 
@@ -29,7 +32,7 @@ class EvaluationFlags(InferenceFlags):
     """Data."""
 
     data: Text | None = None
-    """A file, a folder or hf:OWNER/NAME[@REV], of which all is scored. Without it: the run's held-out split."""
+    """A file, a folder, a glob or hf:OWNER/NAME[@REV], of which all is scored. Without it: the run's held-out split."""
     text_field: Text | None = None
     """The column that holds the text, or PROMPT+RESPONSE."""
     query_field: Text | None = None
@@ -41,9 +44,13 @@ class EvaluationFlags(InferenceFlags):
     subset: Text | None = None
     """The configuration of an hf: data set."""
     split: Text | None = None
-    """The split of an hf: data set. Without it: train."""
+    """The split of an hf: data set or of a folder. Without it: train."""
     limit: Count | None = None
     """Read only this many documents of --data."""
+    verbatim: bool = False
+    """Keep text exactly as it is: trim no space, and compose no accent."""
+    skip_bad_rows: RowCount | None = None
+    """Leave out up to this many rows that cannot be read, and list them in a file."""
     response_only: bool | None = None
     """Read rows as prompts and responses, and score the responses. Without it: as the model was trained."""
     eval_tokens: Count = 262_144
@@ -73,14 +80,15 @@ class EvaluationFlags(InferenceFlags):
 
     def check_inputs(self) -> None:
         if self.data and is_path(self.data):
-            existing_path(self.data)
+            split_glob(self.data)
 
     def training_data(self, workspace: Workspace) -> Corpus | None:
         record = (run := self.run_folder(workspace)) and run.record()
-        if not record or not (folder := workspace.data / record.data_name).is_dir():
+        if not record or not all((workspace.data / name).is_dir() for name in record.data_folders):
             return None
-        verify(folder, hashes=False)
-        return Corpus.open(folder)
+        for name in record.data_folders:
+            verify(workspace.data / name, hashes=False)
+        return Corpus.open(workspace.data / record.data_name)
 
     def own_data(self, workspace: Workspace) -> Corpus:
         if not (corpus := self.training_data(workspace)):

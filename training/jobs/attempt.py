@@ -165,6 +165,8 @@ def _local_inputs(record: RunRecord, workspace: Workspace, after_each_file: Call
     if record.base:
         workspace.local_copy(workspace.data / record.base["name"], after_each_file)
     corpus = Corpus.open(workspace.data / record.data_name)
+    for folder in map(corpus.beside, corpus.other_folders):
+        workspace.local_view(folder, {path.name for path in folder.glob("*.bin")}, after_each_file)
     return workspace.local_view(corpus.folder, corpus.shard_names, after_each_file)
 
 

@@ -1,6 +1,6 @@
 """What passes between the laptop and the containers of a job, and the interface that Modal implements for that."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Protocol
 
@@ -32,8 +32,10 @@ class Job(Record):
     """Modal's live prices, as the laptop found them."""
     paid_until: float | None = None
     """The Unix time at which a container without a GPU has used up its money."""
+    prepare_only: bool = False
+    """For a campaign: the job ends once its run is prepared."""
     state: Json = {}
-    """What a pipeline hands from one conductor to the next."""
+    """What a pipeline hands from one conductor to the next, or the files that a container is to tokenise."""
     later_flags: list[Json] = []
     """The flags of a pipeline's stages or a sweep's trials, whose credentials it must carry."""
 
@@ -68,6 +70,11 @@ class Backend(Protocol):
         self, function: str, job: Job, host: Host | None, gpu: str | None, timeout: int | None, env: Mapping[str, str]
     ) -> str:
         """Starts a call and returns its id. Without a `host`, the function is called just as it was declared."""
+
+    def map(
+        self, function: str, jobs: Sequence[Job], host: Host, containers: int, env: Mapping[str, str]
+    ) -> Iterator[Answer]:
+        """Calls the function for each job, in so many containers at most, and yields the answers as they come."""
 
     def wait(self, call_id: str, if_timed_out: str | None = None) -> Answer: ...
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from training.errors import InputError
-from training.flags import F, Flags, build_config, is_switch, no_such_flag, warn_of_repeats
-from training.jobs.paid_calls import CLUSTER
+from training.flags import REPEATABLE, F, Flags, build_config, is_switch, no_such_flag, warn_of_repeats
+from training.jobs.paid_calls import CLUSTER, PREPARE, TOKENIZE
 from training.stage import Stage
 from training.storage import Json
 
@@ -32,9 +32,11 @@ class Command:
     """Those that the command gives. They decide a cluster's credentials, and the image of a script."""
     flag_groups: Mapping[str, list[type[Flags]]] = field(default_factory=dict)
     """By the name of the command's stage, the flags that it may use."""
+    repeated: Json = field(default_factory=dict)
+    """All the values of a repeated --data, of which Modal's parser hands on only the last."""
 
     def declares(self, function: str) -> bool:
-        return self.functions is None or function in self.functions
+        return self.functions is None or (PREPARE if function == TOKENIZE else function) in self.functions
 
     def require_declared(self, stage: Stage[F, Any], config: F) -> None:
         """Checks the flags, as Modal parsed them, against what was declared."""
@@ -59,8 +61,9 @@ def read_command(words: Sequence[str], stages: Mapping[str, Stage[Any, Any]]) ->
     if target == "gpu_check":
         return Command(frozenset({"check_on_gpu"}), detached)
     stage, words = stages[target], words[at + 1 :]
-    idle = Command(frozenset(), detached, flag_groups={target: stage.flag_groups(words)})
-    values = _values(iter(words), idle.flag_groups[target])
+    values = _values(iter(words), groups := stage.flag_groups(words))
+    repeated = {name: value for name, value in values.items() if isinstance(value, list)}
+    idle = Command(frozenset(), detached, flag_groups={target: groups}, repeated=repeated)
     try:
         config = build_config(stage.config, values, values.pop("config", None))
         functions = frozenset() if config.given().get("dry_run") else stage.functions(config)
@@ -97,4 +100,6 @@ def _values(words: Iterator[str], groups: list[type[Flags]]) -> Json:
         elif name and word.startswith("--"):
             raise no_such_flag(word, fields)
     warn_of_repeats([name for name, _ in given])
-    return {name: value for name, value in given if name not in ("json", "help")}
+    values = {name: value for name, value in given if name not in ("json", "help")}
+    every = {name: [value for other, value in given if other == name] for name in REPEATABLE}
+    return values | {name: found for name, found in every.items() if len(found) > 1}

@@ -4,7 +4,6 @@ The conductor is a small container of its own, because under --detach only the l
 """
 
 import os
-import time
 import uuid
 from collections.abc import Callable
 from contextlib import closing
@@ -19,6 +18,7 @@ from training.flags import F, build_config
 from training.jobs.calls import Answer, Backend, Job
 from training.jobs.paid_calls import spawn_conductor
 from training.jobs.rented_gpu import reporting_no_cuda
+from training.jobs.spreading import OUT_OF_MONEY, Spreader, paid_seconds
 from training.results import Result
 from training.stage import Stage, find_stage
 from training.storage import Json
@@ -54,11 +54,10 @@ def work_on_cpu(arguments: Json, backend: Backend) -> Json:
     job = Job.model_validate(arguments)
     with closing(Watchdog()) as watchdog:
         if job.paid_until:  # a time and no timeout, which each retry would get anew
-            if (seconds := job.paid_until - time.time()) <= 0:
-                error = RunError("The work on the CPU reached --max-usd before its end. Raise that, or give it less.")
-                return Answer(result=Result.of_error(error)).as_json()
+            if (seconds := paid_seconds(job, backend)) <= 0:
+                return Answer(result=Result.of_error(RunError(OUT_OF_MONEY))).as_json()
             watchdog.arm(seconds)
-        return _work(job, backend, None, on_gpu=False).as_json()
+        return _work(job, backend, None, on_gpu=False, watchdog=watchdog).as_json()
 
 
 def work_on_gpu(arguments: Json, backend: Backend, cluster: Cluster | None = None) -> Json:
@@ -79,7 +78,9 @@ def only_once(job: Job, backend: Backend, work: Callable[[], Answer]) -> Answer:
     return Answer(result=Result.of_error(RunError("The job was interrupted. Launch it again.")))
 
 
-def _work(job: Job, backend: Backend, cluster: Cluster | None, on_gpu: bool) -> Answer:
+def _work(
+    job: Job, backend: Backend, cluster: Cluster | None, on_gpu: bool, watchdog: Watchdog | None = None
+) -> Answer:
     stage = find_stage(job.stage)
     LIVE_RATES.update(job.rates)
     try:
@@ -89,6 +90,7 @@ def _work(job: Job, backend: Backend, cluster: Cluster | None, on_gpu: bool) -> 
                 raise RunError("Its campaign had given this job up before it started.")
         workspace, config = backend.workspace(job.launch, job.deadline), build_config(stage.config, job.flags)
         workspace.cluster = cluster
+        workspace.spread = Spreader(job, backend, workspace, watchdog) if watchdog else None
         answer = Answer(result=stage.on_gpu(config, workspace)) if on_gpu else stage.on_cpu(config, workspace)
     except (InputError, RunError) as error:  # returned, because the platform would retry an exception
         return Answer(result=Result.of_error(error))

@@ -13,8 +13,10 @@ from training.console import say
 from training.costs.pacing import Pacer
 from training.costs.prices import checked_gpus
 from training.data.corpus.folder import Corpus
-from training.data.flags import DataFlags
-from training.data.prepare import Needs, is_path, is_tokenized, prepare_corpus
+from training.data.flags import DataFlags, FirstRules, write_mix
+from training.data.further import Reads, read_further
+from training.data.heads import READING_RULES, require_few_bad_rows
+from training.data.prepare import Needs, is_path, is_tokenized, prepare_corpus, was_prepared_as
 from training.data.preview import Preview, preview_data
 from training.engine.flags import RecipeFlags, RunFlags
 from training.engine.recipe_rules import batch_for, lr_for
@@ -22,7 +24,7 @@ from training.engine.workload import Workload
 from training.errors import InputError
 from training.flags import Count, Flags, Text, build_config, flag
 from training.models.base import Base, hub_reference
-from training.results import Metric, Metrics
+from training.results import Metric, Metrics, of_source
 from training.runs.folder import RunFolder, RunRecord
 from training.storage import Json
 from training.workspace import Workspace
@@ -121,6 +123,16 @@ class RunConfig(RecipeFlags, RunFlags):
     def data_identity(self, corpus: Corpus) -> str:
         """What the data adds to a run's derived name."""
         return corpus.fingerprint
+
+    def read_further(
+        self, asked: Self, record: RunRecord | None, corpus: Corpus, reads: Reads, workspace: Workspace
+    ) -> Corpus:
+        """Tokenises more of data that is too large to be prepared before its target is known."""
+        return corpus
+
+    def earlier_data(self, records: Sequence[RunRecord], workspace: Workspace) -> Corpus | None:
+        """The data as an earlier release read it, if that is what one of these runs began with."""
+        return None
 
     def input_bytes(self) -> int | None:
         """The size of the prepared data, unless that follows from its tokens."""
@@ -280,6 +292,19 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
     def prepare_data(self, asked: Self, record: RunRecord | None, workspace: Workspace) -> Corpus:
         # A pretokenised folder brings its own row length, so the window is checked once that is known.
         flags, vocab_size = self._reading(asked, record, workspace)
+        return prepare_corpus(flags, workspace, vocab_size, 2, self.needs(), tokens=0)
+
+    def read_further(
+        self, asked: Self, record: RunRecord | None, corpus: Corpus, reads: Reads, workspace: Workspace
+    ) -> Corpus:
+        flags = _sources_of_resume(asked, record) if record else asked.only_data()
+        require_few_bad_rows(corpus := read_further(corpus, reads, lambda: flags, workspace), flags)
+        return corpus
+
+    def earlier_data(self, records: Sequence[RunRecord], workspace: Workspace) -> Corpus | None:
+        flags, vocab_size, names = FirstRules.of(self), self.defaults()["vocab_size"], [r.data_name for r in records]
+        if not (flags and was_prepared_as(names, flags, vocab_size, self.needs())):
+            return None
         return prepare_corpus(flags, workspace, vocab_size, 2, self.needs())
 
     def preview_data(
@@ -298,14 +323,23 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
     def rough_preview(self, workspace: Workspace) -> Preview:
         return Preview(self.vocab_size or self.defaults()["vocab_size"], None, False, "")
 
+    def own_metrics(self, corpus: Corpus) -> Sequence[Metric]:
+        labels = [portion.label for portion in corpus.portions if portion.val_tokens]
+        title = "Held-out bits per byte of each source"
+        return [Metric(of_source("ar_bits_per_byte", each), title=title, variant=each) for each in labels if labels[1:]]
+
     def data_identity(self, corpus: Corpus) -> str:
         tokenized_elsewhere = self.tokenizer or corpus.meta.get("seq_len") or self.data == corpus.name
-        return corpus.fingerprint if tokenized_elsewhere else corpus.text_fingerprint
+        return corpus.fingerprint if tokenized_elsewhere or self.chat_template else corpus.text_fingerprint
 
     def source(self) -> Json:
-        source = self.given(DataFlags) | {"data": self.data}
-        paths = {k: v for k, v in source.items() if k in ("data", "val_data", "tokenizer") and is_path(v)}
-        return source | {name: str(Path(value).expanduser().absolute()) for name, value in paths.items()}
+        def absolute(value: str) -> str:
+            return str(Path(value).expanduser().absolute()) if is_path(value) else value
+
+        source = {name: value for name, value in self.given(DataFlags).items() if name != "workers"}
+        mixed = write_mix(each._replace(data=absolute(each.data)) for each in self.ingredients())
+        paths = {name: absolute(source[name]) for name in ("val_data", "tokenizer", "chat_template") if name in source}
+        return source | paths | ({"mix": mixed} if self.mix else {"data": absolute(self.data)})
 
     def recipe(self) -> Json:
         """Every flag that changes the weights, but for those that locate the base and locate and read the data."""
@@ -333,7 +367,7 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
         if data.sizes is not None and "seq_len" not in self.given():
             seq_len = min(seq_len, -(-data.longest_example() // 32) * 32)
         data.require_window(seq_len)
-        config = self if data.sizes is None else self.having(self.start, float(data.sizes.kept_lengths(seq_len).mean()))
+        config = self if data.sizes is None else self.having(self.start, data.row_tokens(seq_len))
         config = config.filled(data.vocab_size, seq_len, data.trained_tokens(seq_len))
         config.require_consistent()
         return config
@@ -359,13 +393,19 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
 
 
 def data_of_resume(asked: TrainingConfig, record: RunRecord, workspace: Workspace) -> DataFlags:
-    given = asked.given(DataFlags)
-    if "data" in given:
-        return asked.only_data()
-    given.pop("vocab_size", None)  # compared already
-    if not given and (workspace.data / record.data_name).is_dir():
+    """The run's prepared data, unless that is gone or the command says how to read its files."""
+    given = asked.given(DataFlags).keys() - {"vocab_size", "workers", "skip_bad_rows"}  # which change no token
+    if not given and all((workspace.data / name).is_dir() for name in record.data_folders):
         return DataFlags(data=record.data_name)
-    return build_config(DataFlags, record.source | given)
+    return _sources_of_resume(asked, record)
+
+
+def _sources_of_resume(asked: TrainingConfig, record: RunRecord) -> DataFlags:
+    given = asked.given(DataFlags)
+    if not given.keys() & {"data", "mix"}:
+        given = record.source | {name: value for name, value in given.items() if name != "vocab_size"}
+    flags = build_config(DataFlags, given)
+    return (record.reading_rules < READING_RULES and FirstRules.of(flags)) or flags
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """--dry-run: prove a training job on this CPU, and price it."""
 
 import dataclasses
+import functools
 import tempfile
 import textwrap
 from pathlib import Path
@@ -11,7 +12,9 @@ from training.console import counted, hushed, say, warn
 from training.costs.ledger import Ledger
 from training.costs.plan import Plan
 from training.costs.plan_table import plan_table
+from training.costs.preparing import Preparation
 from training.costs.prices import Host, Prices
+from training.data.chat.showing import CLOSE_MARK, OPEN_MARK, marked_rows
 from training.data.corpus.folder import Corpus
 from training.data.preview import READ_SECONDS, Preview
 from training.engine.workload import Memory, Workload
@@ -21,7 +24,7 @@ from training.jobs.attempt import train_run
 from training.jobs.budget import SURVEY_SECONDS, Market, fitted, has_choices
 from training.jobs.config import RunConfig
 from training.jobs.estimate import Progress, best_gpu, disk_warnings, estimate_job, job_config
-from training.jobs.identity import derived_name, different_data, with_pinned_start, with_start
+from training.jobs.identity import derived_name, different_data, run_of_earlier_rules, with_pinned_start, with_start
 from training.jobs.preparation import prepare_run
 from training.jobs.trackers import require_trackers
 from training.models.base import ADAPTER_CONFIG, require_weights
@@ -60,6 +63,9 @@ class DryRun(Result):
     checkpoint_bytes: int
     prices_date: str
     preparation_usd: float = 0.0
+    preparation: Preparation | None = None
+    rows: list[str] = []
+    """Of conversations: two rows as the model sees them, with what is scored between marks."""
     plans: list[Plan]
     shrunk: list[str]
     unproven: list[str]
@@ -83,11 +89,14 @@ class DryRun(Result):
             *[f"Each machine asks for {self.host}, and is held to that."] * bool(self.host),
             "",
         ]
+        shown = [textwrap.indent(row, "  | ", lambda _: True) + "\n" for row in self.rows]
         return [
+            *[f"The model learns what stands between {OPEN_MARK} and {CLOSE_MARK}:\n"] * bool(shown),
+            *shown,
             *(textwrap.fill(text, 110, break_on_hyphens=False) for text in paragraphs),
             *plan_table(self.plans, self.unit),
-            f"Prices of {self.prices_date}, with CPU, memory and start-up. Preparing the data adds about "
-            f"{self.preparation_usd:.2g} USD.",
+            f"Prices of {self.prices_date}, with CPU, memory and start-up.",
+            *([self.preparation.line()] if self.preparation else []),
             "",
             *(f"{plan.gpu}: {plan.command}" for plan in self.plans if plan.command),
         ]
@@ -107,6 +116,10 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
         progress = _progress(asked, asked.run, workspace)
         if not progress:
             asked = _with_choices(with_start(asked, workspace), workspace)
+            if not asked.run and (
+                old := run_of_earlier_rules(asked, workspace, functools.partial(derived_name, asked))
+            ):
+                asked, progress = asked.as_asked(), _progress(asked, old[0], workspace)
         started = with_pinned_start(asked, progress.name, progress.record, workspace) if progress else asked
         if started.start:
             require_weights(started.start)
@@ -116,7 +129,7 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
         corpus = data.sample
         assert corpus
         say(data.note)
-        if data.whole and not asked.run:
+        if data.whole and not (asked.run or progress):
             progress = _progress(asked, derived_name(asked, corpus), workspace)
             asked = asked.as_asked() if progress else asked
         if data.whole and progress and progress.record.data_fingerprint != corpus.fingerprint:
@@ -131,6 +144,7 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
         estimate = estimate_job(asked, config, workload, data, progress, workspace)
         plan = estimate.chosen()
         shrunk = _rehearse(config, corpus, workspace, Workspace(Path(folder) / "rehearsal"))
+        rows = marked_rows(corpus, workload.seq_len) if data.sizes is not None else []
 
     warnings = estimate.warnings_for(plan) + disk_warnings(estimate, workspace)
     for warning in warnings:
@@ -151,6 +165,8 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
         checkpoint_bytes=workload.checkpoint_bytes,
         prices_date=estimate.prices.date,
         preparation_usd=estimate.preparation_usd,
+        preparation=estimate.preparation,
+        rows=rows,
         plans=estimate.plans,
         shrunk=shrunk,
         unproven=_unproven(config, data, shrunk),

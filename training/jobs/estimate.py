@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from training.cloud.hub_store import KEPT_ON_HUB, SECONDS_BETWEEN_COMMITS
 from training.console import counted, hushed
 from training.costs.grace import GRACE_SECONDS, saves_in_time
-from training.costs.host import cpu_host
 from training.costs.ledger import Ledger
 from training.costs.meter import STARTUP_SECONDS
 from training.costs.pacing import BESIDES_STEPS
 from training.costs.plan import Plan, known_speeds, make_plans, plan_for
 from training.costs.plan_table import plan_table
+from training.costs.preparing import HEAD_TOKENS, Preparation
 from training.costs.prices import Prices, gpus_label, parse_gpus
 from training.data.preview import Preview
 from training.engine.flags import RecipeFlags
@@ -25,6 +25,7 @@ from training.jobs.budget import SURVEY_SECONDS, Market, fitted, for_data, has_c
 from training.jobs.config import RunConfig
 from training.jobs.identity import C, require_nothing_to_continue, require_same_recipe, resumed, with_start
 from training.jobs.limits import host_weights, limits_of
+from training.jobs.reading import SPARE_FOR_SPEED
 from training.jobs.targets import most_steps, retargeted, target_steps
 from training.runs.folder import RunFolder, RunRecord
 from training.storage import Json
@@ -33,7 +34,7 @@ from training.workspace import Workspace
 DEFAULT_MAX_USD = 2.0
 MANY_PASSES = 20
 FREE_HUB_BYTES = FREE_ACCOUNT_BYTES
-_PREPARED_TOKENS_PER_SECOND, _FETCHED_BYTES_PER_SECOND = 800_000, 100e6
+_FETCHED_BYTES_PER_SECOND = 100e6
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Estimate:
     preparation_usd: float = 0.0
     """For the container that comes before the GPU's. No plan includes it."""
     unit: str = "token"
+    preparation: Preparation | None = None
 
     def chosen(self) -> Plan:
         """The plan that a launch would follow. Raises if it cannot work."""
@@ -192,7 +194,11 @@ def estimate_job(
     if without_bf16:
         del prices.gpus[without_bf16]
     plans = make_plans(workload, steps and steps - step, config, prices, known_speeds(workspace), host_weights(config))
-    preparation_usd = _preparation_seconds(config, data, progress) * prices.cpu_usd_per_second(cpu_host())
+    expected: float = steps or 0
+    if bought:
+        priced = config.model_copy(update={"gpu": _asked_plan(plans, config).gpu})
+        expected = Market.on_modal(prices, workspace, ledger.usd()).steps(priced, train_tokens, step)
+    preparation_usd = (preparation := _preparation(config, data, progress, expected, prices)).usd
     if bought or asked.as_asked().shapes():
         market = Market.on_modal(prices, workspace, ledger.usd() + preparation_usd)
         for at, plan in enumerate(plans):
@@ -209,12 +215,20 @@ def estimate_job(
     if config.budget and (chosen := _asked_plan(plans, config)).tokens:
         steps = chosen.tokens // workload.tokens_per_step
 
-    estimate = Estimate(config, workload, steps, plans, prices, ledger.usd(), [], preparation_usd, data.unit)
+    estimate = Estimate(
+        config, workload, steps, plans, prices, ledger.usd(), [], preparation_usd, data.unit, preparation
+    )
     if steps and (passes := steps * workload.tokens_per_step / train_tokens) > MANY_PASSES:
         estimate.warnings.append(
             f"The target is {passes:,.0f} passes over {counted(train_tokens, data.unit)}. After a few, "
             "a model learns its data by heart and gets worse. Add data, or lower the target."
         )
+    if steps and data.sample and data.sample.is_assembled:
+        portions = data.sample.portions
+        for portion in portions:
+            share = portion.weight / sum(each.weight for each in portions)
+            if passes <= MANY_PASSES < (own := steps * workload.tokens_per_step * share / portion.size):
+                estimate.warnings.append(f"The mix goes {own:,.0f} times over {portion.label}. Lower its weight.")
     if warning := data.sizes and data.sample and data.sizes.warning(workload.seq_len):
         estimate.warnings.append(warning)
     return estimate
@@ -225,12 +239,22 @@ def _asked_plan(plans: list[Plan], config: RunConfig) -> Plan:
     return next((p for p in plans if p.gpu == gpu or (gpu.startswith("auto") and p.best_value)), plans[-1])
 
 
-def _preparation_seconds(config: RunConfig, data: Preview, progress: Progress | None) -> float:
+def _preparation(
+    config: RunConfig, data: Preview, progress: Progress | None, steps: float, prices: Prices
+) -> Preparation:
+    """For a run that will take about so many steps."""
+    work, tokens = config.workload(), data.train_tokens or math.inf
+    wanted = steps * work.tokens_per_step * (SPARE_FOR_SPEED if config.budget or not config.has_target else 1)
     if progress:
-        return STARTUP_SECONDS
-    weights = 2 * config.workload().parameters * bool(config.start and config.start.pretrained)
-    tokens = 0 if data.prepared else data.train_tokens or config.tokens or 0
-    return STARTUP_SECONDS + tokens / _PREPARED_TOKENS_PER_SECOND + weights / _FETCHED_BYTES_PER_SECOND
+        unread = [each for each in progress.record.sources if not each["whole"]]
+        have = sum(each["reads"][-1][1] for each in progress.record.sources)
+        tokens = max(min(wanted, progress.record.train_tokens) - have, 0) if unread else 0
+    elif data.unit == "token":
+        tokens = 0 if data.prepared else min(tokens, max(wanted, HEAD_TOKENS))
+    weights = 2 * work.parameters * bool(config.start and config.start.pretrained and not progress)
+    facts = data.vocab_size, data.sizes is not None, data.files, config.given().get("workers")
+    tokens = tokens if tokens < math.inf and data.unit == "token" else 0
+    return Preparation.of(tokens, *facts, prices, weights / _FETCHED_BYTES_PER_SECOND)
 
 
 def _bought(

@@ -1,10 +1,14 @@
 """Which run a command means, which model that run starts from, and whether the command's recipe is the run's."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from training.console import say
 from training.data.corpus.folder import Corpus
+from training.data.heads import READING_RULES
 from training.engine.flags import TARGETS
 from training.errors import InputError
 from training.flags import flag
@@ -31,6 +35,32 @@ def derived_name(config: RunConfig, corpus: Corpus) -> str:
     return (
         f"{config.stage.removeprefix('train_')}-{json_sha256([config.stage, config.data_identity(corpus), given])[:10]}"
     )
+
+
+def name_and_data(config: RunConfig, workspace: Workspace, name_of: Callable[[Corpus], str]) -> tuple[str, Corpus]:
+    """For a command that names no run."""
+    if found := run_of_earlier_rules(config, workspace, name_of):
+        return found
+    return name_of(corpus := config.prepare_data(config, None, workspace)), corpus
+
+
+def run_of_earlier_rules(
+    config: RunConfig, workspace: Workspace, name_of: Callable[[Corpus], str]
+) -> tuple[str, Corpus] | None:
+    """The run that this command began under a release which read the same files otherwise, and its data."""
+    records = [record for _, record in _records(workspace, "*") if record.reading_rules < READING_RULES]
+    corpus = config.earlier_data(records, workspace) if records and not config.fresh else None
+    if not (corpus and (workspace.runs / (name := name_of(corpus))).is_dir()):
+        return None
+    say(f"Run {name} keeps the tokens that an earlier release gave it. With --fresh, a new run reads the data anew.")
+    return name, corpus
+
+
+def _records(workspace: Workspace, pattern: str) -> Iterator[tuple[str, RunRecord]]:
+    for path in workspace.runs.glob(pattern):
+        with contextlib.suppress(InputError):  # `runs` reports it
+            if record := RunFolder(path).record():
+                yield path.name, record
 
 
 def resumed(config: C, record: RunRecord) -> C:
@@ -68,7 +98,7 @@ def different_recipe(name: str, difference: str) -> InputError:
 
 
 def different_data(name: str, record: RunRecord) -> InputError:
-    files = " and ".join(record.source[key] for key in ("task", "data") if key in record.source)
+    files = " and ".join(record.source[key] for key in ("task", "data", "mix") if key in record.source)
     return different_recipe(name, f"it read {files} as it was then, and this command gives other tokens or code")
 
 
@@ -79,13 +109,9 @@ def run_of_earlier_data(config: RunConfig, new: RunRecord, workspace: Workspace)
         return {key: Path(str(value)).name if workspace.rented else value for key, value in record.source.items()}
 
     given, found = _given_recipe(config) | {"vocab_size": new.config.get("vocab_size")}, []
-    for path in workspace.runs.glob(f"{config.stage.removeprefix('train_')}-{'?' * 10}"):
-        try:
-            old = RunFolder(path).record()
-        except InputError:  # `runs` reports it
-            continue
-        if old and old.data_fingerprint != new.data_fingerprint and (source(old), old.base) == (source(new), new.base):
-            found += [(old.id, path.name)] * all(old.config.get(name) == value for name, value in given.items())
+    for run, old in _records(workspace, f"{config.stage.removeprefix('train_')}-{'?' * 10}"):
+        if old.data_fingerprint != new.data_fingerprint and (source(old), old.base) == (source(new), new.base):
+            found += [(old.id, run)] * all(old.config.get(name) == value for name, value in given.items())
     return max(found)[1] if found else None
 
 

@@ -1,5 +1,6 @@
 """The laptop's part of a Modal launch: the cheap checks, the estimate and the uploads. No torch here."""
 
+import posixpath
 import tempfile
 from pathlib import Path, PurePosixPath
 from typing import cast
@@ -18,7 +19,7 @@ from training.data.prepare import ANY_TEXT, Needs, is_prepared_name, refuse_text
 from training.data.preview import Preview, preview_data
 from training.engine.flags import RUN_NAME
 from training.errors import InputError
-from training.flags import did_you_mean
+from training.flags import Flags, did_you_mean
 from training.hub import hub_environment
 from training.jobs.config import RunConfig, TrainingConfig
 from training.jobs.estimate import DEFAULT_MAX_USD, Progress, estimate_job, job_config
@@ -81,13 +82,18 @@ def launch_flags(
     config: DataFlags | RunConfig, default_gpu: str | None, data: RemoteVolume, runs: RemoteVolume, home: PurePosixPath
 ) -> Json:
     """Refuses what can be refused here, and returns the flags as a container must get them."""
-    flags = config.model_dump(include={"data"}, exclude_none=True) | config.given()
+    flags = default_data(config) | config.given()
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(config, RunConfig) and default_gpu:
             flags = _training_flags(config.checked(), flags, default_gpu, data, runs, Path(scratch))
         elif isinstance(config, DataFlags) and not _prepared_on_modal(config, data, Path(scratch)):
             preview_data(config.only_data(), Workspace(), DEFAULT_VOCAB_SIZE, _READ_SECONDS, None)
     return upload_inputs(flags, data, home / "data", config)
+
+
+def default_data(config: Flags) -> Json:
+    """The built-in text is uploaded like any other, so it has to be named."""
+    return {} if "mix" in config.given() else config.model_dump(include={"data"}, exclude_none=True)
 
 
 def capped(max_usd: float | None, what: str = "this run") -> float:
@@ -110,7 +116,7 @@ def _training_flags(
     if config.start_asked_for() or not progress:
         config = _with_start(config, runs, scratch)
     started, preview = resumed(config, progress.record) if progress else config, None
-    if progress and "data" not in flags:
+    if progress and not flags.keys() & {"data", "mix"}:
         preview = Preview(0, progress.record.train_tokens, True, "", unit=progress.record.unit)
     elif isinstance(started, TrainingConfig) and isinstance(config, DataFlags):
         preview = _prepared_on_modal(config, data, scratch, started.needs(tokenizing=False))
@@ -155,6 +161,8 @@ def _check_training(asked: RunConfig, data: Preview, progress: Progress | None) 
         f"{plan.usd[0]:.2f} to {plan.usd[1]:.2f} USD, at the {plan.basis} speed and the prices of "
         f"{estimate.prices.date}."
     )
+    if estimate.preparation and estimate.preparation.containers > 1:
+        say(estimate.preparation.line())
     if plan.parameters:
         say(f"That buys about {counted(plan.tokens or 0, data.unit)} for {plan.parameters:,} parameters.")
     for warning in estimate.warnings_for(plan):
@@ -179,7 +187,9 @@ def _prepared_on_modal(flags: DataFlags, data: RemoteVolume, scratch: Path, need
     refuse_text_flags(flags, Corpus.open(folder).vocab_size)
     needs.require_met(corpus := Corpus.open(folder), flags.data)
     if corpus.examples:
-        download(data, flags.data, [*corpus.meta["train_sizes"]["shards"], *corpus.meta["val_sizes"]["shards"]], folder)
+        for shard in (*corpus.meta["train_sizes"]["shards"], *corpus.meta["val_sizes"]["shards"]):
+            name, file = posixpath.split(posixpath.normpath(f"{flags.data}/{shard}"))
+            download(data, name, [file], scratch / name)
     return Preview.of(corpus)
 
 
@@ -195,8 +205,10 @@ def _progress(config: RunConfig, runs: RemoteVolume, scratch: Path) -> Progress 
 def credentials(flags: Json) -> dict[str, str]:
     """The environment that a job needs, and no more. It travels as a Modal secret, never as an argument."""
     # A resume that names no data may have to fetch it again, and a user's own code may load anything.
-    uses_hub = flags.keys() & {"hf_repo", "publish", "task", "script"} or "data" not in flags
-    uses_hub = uses_hub or any(str(value).startswith("hf:") for value in flags.values())
+    uses_hub = flags.keys() & {"hf_repo", "publish", "task", "script"} or not flags.keys() & {"data", "mix"}
+    uses_hub = (
+        uses_hub or any(str(value).startswith("hf:") for value in flags.values()) or "hf:" in flags.get("mix", "")
+    )
     uses_hub = uses_hub or any(hub_reference(flags[name]) for name in MODEL_FLAGS if name in flags)
     logins = (hub_environment() if uses_hub else {}) | (wandb_environment() if "wandb" in flags else {})
     return logins | host_environment()

@@ -3,7 +3,7 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -84,6 +84,14 @@ class ModalBackend:
         with translated_errors():
             return called.spawn(job.as_json()).object_id
 
+    def map(
+        self, function: str, jobs: Sequence[Job], host: Host, containers: int, env: Mapping[str, str]
+    ) -> Iterator[Answer]:
+        secrets = [modal.Secret.from_dict(dict(env))] if env else None
+        called = self.functions[function].with_options(max_containers=containers, secrets=secrets, **host.options())
+        with translated_errors():
+            yield from map(Answer.model_validate, called.map([job.as_json() for job in jobs], order_outputs=False))
+
     def wait(self, call_id: str, if_timed_out: str | None = None) -> Answer:
         patience = 15 if modal.is_local() else 600  # nobody is there to launch a conductor again
         return Answer.model_validate(wait_for_answer(call_id, patience, if_timed_out))
@@ -120,7 +128,8 @@ class ModalBackend:
         stage = find_stage(name)
 
         def run(values: Json) -> Result:
-            config = build_config(stage.config, values, values.pop("config"))
+            file = values.pop("config")
+            config = build_config(stage.config, values | self.command.repeated, file)
             if config.given().get("dry_run"):
                 return stage(config, Workspace())
             self.command.require_declared(stage, config)

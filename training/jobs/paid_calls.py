@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from training.console import say
@@ -17,6 +19,8 @@ from training.stage import find_stage
 
 CONDUCTOR, PREPARE, EXPORT, CLUSTER = "conduct", "prepare_on_cpu", "export_on_cpu", "train_on_cluster"
 """Functions in modal_app.py that several stages share."""
+TOKENIZE = "tokenize_on_cpu"
+"""The one that PREPARE maps over large data."""
 _UNSEEN_SECONDS = 5  # for shutting down, and for the conductor's own start
 
 
@@ -43,6 +47,31 @@ def spawn_conductor(backend: Backend, job: Job) -> str:
 
 
 @dataclass(frozen=True)
+class HelperTime:
+    """The container time that a call has started besides its own. It outlives the call, which may be killed."""
+
+    backend: Backend
+    job: Job
+
+    def seconds(self) -> float:
+        """Each container counts for as long as any of them ran."""
+        spans = self.backend.shared.get(self._key) or []
+        return sum(count * (min(end, time.time()) - start + _UNSEEN_SECONDS) for count, start, end in spans)
+
+    @contextmanager
+    def running(self, containers: int, at_most_until: float) -> Iterator[None]:
+        started = time.time()
+        earlier = [(count, start, min(end, started)) for count, start, end in self.backend.shared.get(self._key) or []]
+        self.backend.shared.put(self._key, [*earlier, (containers, started, at_most_until)])
+        yield
+        self.backend.shared.put(self._key, [*earlier, (containers, started, time.time())])
+
+    @property
+    def _key(self) -> str:
+        return f"helpers/{self.job.launch}/{self.job.leg}"
+
+
+@dataclass(frozen=True)
 class PaidCall:
     """One step of a job. A conductor that is run again finds the same start, and charges it no second time."""
 
@@ -58,7 +87,8 @@ class PaidCall:
         if most_usd < math.inf:  # a container that is killed at that time is followed by one that says why
             job = job.but(paid_until=started + max(most_usd / rate - STARTUP_SECONDS, LEAST_CPU_SECONDS))
         answer = self.backend.wait(spawn_once(self.backend, function, job, self.step, host))
-        return answer, self._charge(started, rate, math.inf)
+        helpers = HelperTime(self.backend, job).seconds() if function == PREPARE else 0
+        return answer, self._charge(started, rate, math.inf, helpers)
 
     def on_gpu(self, function: str, host: Host | None, timeout: int) -> tuple[Answer, Charge]:
         gpu, started = self.job.flags["gpu"], self._started()
@@ -76,8 +106,8 @@ class PaidCall:
     def _id(self) -> str:
         return f"{self.job.launch}/{self.job.leg}/{self.step}"
 
-    def _charge(self, started: float, usd_per_second: float, most_seconds: float) -> Charge:
-        seconds = min(time.time() - started + _UNSEEN_SECONDS, most_seconds)
+    def _charge(self, started: float, usd_per_second: float, most_seconds: float, more: float = 0) -> Charge:
+        seconds = min(time.time() - started + _UNSEEN_SECONDS, most_seconds) + more
         self.backend.shared.put(key := f"seconds/{self._id}", seconds, skip_if_exists=True)
         facts = {"id": self._id, "launch": self.job.launch, "purpose": f"{self.job.stage}: {self.step}"}
         return Charge(**facts, started=started, seconds=self.backend.shared.get(key), usd_per_second=usd_per_second)

@@ -1,5 +1,6 @@
 """Prepares a run on a CPU: tokenises the data, and finds, fetches or creates the run's folder."""
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from training.console import say, warn
 from training.costs.ledger import Ledger
 from training.costs.meter import STARTUP_SECONDS
 from training.data.corpus.folder import Corpus
+from training.data.heads import READING_RULES
 from training.engine.flags import RunFlags
 from training.errors import InputError, UnreachableError
 from training.flags import build_config
@@ -20,6 +22,7 @@ from training.jobs.identity import (
     C,
     derived_name,
     different_data,
+    name_and_data,
     require_nothing_to_continue,
     require_same_recipe,
     resumed,
@@ -28,6 +31,7 @@ from training.jobs.identity import (
     with_start,
 )
 from training.jobs.limits import limits_of
+from training.jobs.reading import is_fixed, with_enough_data, with_exact_size
 from training.jobs.rollback import rolled_back
 from training.jobs.targets import first_schedule, retargeted
 from training.models.saved import stage_base
@@ -53,8 +57,7 @@ def prepare_run(config: C, workspace: Workspace, metrics: Sequence[Metric] = ())
         require_writable(config.publish, "--publish")
     if not (name := config.run):
         config = _as_new(config, workspace)
-        corpus = config.prepare_data(config, None, workspace)
-        name = derived_name(config, corpus)
+        name, corpus = name_and_data(config, workspace, functools.partial(derived_name, config))
     run = RunFolder(workspace.runs / name)
     with workspace.claim(f"runs/{name}"), workspace.scratch(f"runs/{name}") as scratch:
         workspace.request_stop(name, False)
@@ -103,6 +106,7 @@ def _find_or_create(asked: C, run: RunFolder, workspace: Workspace, corpus: Corp
 
 
 def _create(asked: C, corpus: Corpus, workspace: Workspace) -> RunRecord:
+    corpus = with_exact_size(asked, corpus, workspace)
     config = asked.for_data(data := asked.preview_of(corpus))
     config.require_buildable()
     seq_len = config.workload().seq_len
@@ -115,6 +119,8 @@ def _create(asked: C, corpus: Corpus, workspace: Workspace) -> RunRecord:
         data_name=corpus.name,
         data_fingerprint=corpus.fingerprint,
         train_tokens=train_tokens,
+        reading_rules=READING_RULES,
+        sources=[each | {"whole": each["whole"] or is_fixed(asked)} for each in corpus.meta.get("sources", ())],
         base=stage_base(config.start, workspace).record() if config.start else None,
         row_tokens=config.row_tokens,
         rows=data.sizes.losses(seq_len) if data.sizes else None,
@@ -125,7 +131,9 @@ def _create(asked: C, corpus: Corpus, workspace: Workspace) -> RunRecord:
         unit=data.unit,
         workload=config.measured,
     )
-    return budgeted(record, config, 0, Market.here(config, workspace)) if config.budget else record
+    market = functools.cache(lambda: Market.here(config, workspace))
+    record = budgeted(record, config, 0, market()) if config.budget else record
+    return with_enough_data(asked, config, record, corpus, 0, market, workspace)
 
 
 def _resume(asked: C, run: RunFolder, record: RunRecord, workspace: Workspace, corpus: Corpus | None) -> RunRecord:
@@ -140,11 +148,12 @@ def _resume(asked: C, run: RunFolder, record: RunRecord, workspace: Workspace, c
     run.checkpoints.resume_point()
     ledger, step, before = Ledger.read(run.path), run.checkpoints.newest_step(), record.config
     record = retargeted(record, asked, config, record.train_tokens, step, ledger.seconds())
+    market = functools.cache(lambda: Market.here(config, workspace, ledger))
     if asked.budget and not asked.finish:
-        market = Market.here(config, workspace, ledger)
-        record = budgeted(record, resumed(asked, record), step, market, may_raise=record.config != before)
+        record = budgeted(record, resumed(asked, record), step, market(), may_raise=record.config != before)
+    record = with_enough_data(asked, resumed(asked, record), record, corpus, step, market, workspace)
     base = stage_base(config.start, workspace).record() if config.start else None
-    return record.model_copy(update={"data_name": corpus.name, "base": base})
+    return record.model_copy(update={"base": base})
 
 
 def _reach_hub(config: C, run: RunFolder) -> tuple[HubStore, Listing] | None:

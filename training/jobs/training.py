@@ -148,7 +148,7 @@ def _train(
     say(
         f"Run {run.name}: {parameters:,} parameters{f' ({trained:,} trained)' * (trained < parameters)}, "
         f"{counted(record.schedule.steps, 'step')} of {counted(config.batch or 0, 'row')}, "
-        f"{counted(tokens, record.unit)} ({counted(tokens / record.train_tokens, 'pass')} over the data)."
+        f"{counted(tokens, record.unit)} ({_passes(record, tokens)})."
     )
     say(f"Training on {hardware}, with {layout}.")
     if checkpoint := team.follow(run.checkpoints.resume_point):
@@ -265,3 +265,11 @@ def _set_timed_target(
 def _versions() -> dict[str, str]:
     libraries = {name: importlib.metadata.version(name) for name in ("torch", "numpy", "tokenizers", "safetensors")}
     return {"python": platform.python_version(), "staticfire": __version__} | libraries
+
+
+def _passes(record: RunRecord, tokens: int) -> str:
+    assert record.schedule
+    passes = record.passes(record.schedule.steps)
+    names = {each["label"]: "what was read of " * (not each["whole"]) + each["label"] for each in record.sources}
+    by_source = {names[label]: count for label, count in passes.items()} or {"the data": tokens / record.train_tokens}
+    return ", ".join(f"{counted(count, 'pass')} over {name}" for name, count in by_source.items())

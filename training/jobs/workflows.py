@@ -74,10 +74,12 @@ def prepare_on_cpu(job: Job, backend: Backend) -> Answer:
     workspace, prices = backend.workspace(job.launch), Prices.load(job.flags.get("prices"))
     named = None if job.flags.get("fresh") else job.flags.get("run")
     spent = Ledger.read(workspace.runs / named).usd() if named else 0
-    kept = 2 * STARTUP_SECONDS * prices.usd_per_second(job.flags["gpu"], job.flags.get("nodes", 1))
-    prepared, charge = PaidCall(backend, job, "prepare").on_cpu(PREPARE, _cap(job) - spent - kept)
+    rate = 0 if job.prepare_only else prices.usd_per_second(job.flags["gpu"], job.flags.get("nodes", 1))
+    prepared, charge = PaidCall(backend, job, "prepare").on_cpu(PREPARE, _cap(job) - spent - 2 * STARTUP_SECONDS * rate)
     run = prepared.flags.get("run") or (prepared.result and prepared.result.run) or job.flags.get("run")
     enter(charge, backend, run, under_its_cap=not prepared.result)
+    if job.prepare_only:
+        return Answer(result=(prepared.result or Result(run=run)).but(usd=charge.usd))
     return prepared
 
 

@@ -1,7 +1,7 @@
 """The flags that the stages which train on transitions have in common, and those of GRPO."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -36,9 +36,12 @@ class GrpoFlags(Flags):
 
 
 DEFAULT_SCHEDULER_BASE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_FOR_OTHER_DATA = ("val_data", "text_field", "subset", "split", "verbatim", "skip_bad_rows", "chat_template")
 
 
 class SchedulerConfig(AdapterConfig):
+    may_mix: ClassVar[bool] = False
+
     data: Text = BUILTIN_SOURCE
     """A folder of transitions, or hf:OWNER/NAME[@REV] that holds one. It is needed for a new run."""
     limit: Count | None = None
@@ -48,7 +51,7 @@ class SchedulerConfig(AdapterConfig):
 
     @model_validator(mode="after")
     def _own_format(self) -> Self:
-        if given := [flag(name) for name in ("val_data", "text_field", "subset", "split") if name in self.given()]:
+        if given := [flag(name) for name in _FOR_OTHER_DATA if name in self.given()]:
             raise ValueError(f"A folder of transitions has its own splits and columns. Drop {given[0]}.")
         return self
 

@@ -8,12 +8,13 @@ from typing import ClassVar
 import numpy as np
 
 from training.console import say, warn
+from training.data.cache import cached_folder
 from training.data.chat.examples import Example
 from training.data.chat.sizes import ExampleSizes
-from training.data.chat.tokenizing import MOST_HELD_OUT_ROWS, write_examples
+from training.data.chat.tokenizing import MOST_HELD_OUT_ROWS, ExampleEncoder, write_examples
 from training.data.corpus.folder import CorpusWriter
 from training.data.flags import DataFlags
-from training.data.prepare import cached_folder, is_prepared_name, prepared_folder
+from training.data.prepare import is_prepared_name, prepared_folder
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
 from training.linux_scheduler.prompts import action_text, answered, asking_action, asking_outcome, outcome_text
@@ -49,7 +50,8 @@ class WorldCorpus:
         data, writer = self._read(flags), CorpusWriter(destination, vocabulary)
         examples, numbers = self._examples(data), data.write(destination)
         besides = json_sha256([numbers, self._add_files(data, workspace, destination)])
-        facts = write_examples(writer, examples(data.train), examples(data.val))
+        encoder = ExampleEncoder(vocabulary, first_rules=flags.first_rules)
+        facts = write_examples(writer, examples(data.train), examples(data.val), encoder)
         writer.finish(0, facts | {"examples": self.kind, "text_sha256": numbers, "besides_sha256": besides})
 
     def _read(self, flags: DataFlags) -> TransitionSet:

@@ -14,8 +14,9 @@ from training.console import warn
 from training.data.flags import BUILTIN_SOURCE
 from training.data.readers.columns import Columns, Row, fold
 from training.data.readers.decoding import DataFile
+from training.data.readers.folders import existing_path
 from training.data.readers.json_rows import read_json_rows
-from training.data.readers.sources import content_sha256, existing_path
+from training.data.readers.sources import content_sha256
 from training.errors import InputError
 from training.hub import download_snapshot, parse_reference
 from training.linux_scheduler.transitions import (

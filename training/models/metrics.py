@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from training.data.corpus.folder import Corpus
 from training.data.corpus.rows import TokenRows
 from training.data.tokenizer import count_bytes
+from training.results import of_source
 from training.storage import Json
 
 Nats = NDArray[np.float64]
@@ -22,7 +23,11 @@ def held_out_metrics(nats: Mapping[str, Nats], rows: TokenRows, tokenizer: Token
     scored = rows.tokens_BT[rows.scored_BT].tolist()
     size = max(count_bytes(tokenizer, scored), 1)
     per_byte = {f"{name}_bits_per_byte": float(row.sum()) / size / math.log(2) for name, row in nats.items()}
-    return per_byte | {f"{name}_val_loss": float(row.sum()) / len(scored) for name, row in nats.items()}
+    found = per_byte | {f"{name}_val_loss": float(row.sum()) / len(scored) for name, row in nats.items()}
+    for label, own in rows.by_source().items():
+        figures = held_out_metrics({name: row[own] for name, row in nats.items()}, rows[own], tokenizer)
+        found |= {of_source(name, label): figures[name] for name in per_byte}
+    return found
 
 
 def scored_bytes(rows: TokenRows, tokenizer: Tokenizer) -> NDArray[np.int64]:

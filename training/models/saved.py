@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from training.console import say
-from training.data.prepare import cached_folder
+from training.data.cache import cached_folder
 from training.models.base import ADAPTER_CONFIG, Base, base_of_adapter, find_base, model_files, read_about, with_weights
 from training.models.causal.family import CausalFamily
 from training.models.family import ModelFamily, ModelFiles

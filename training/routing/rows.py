@@ -9,8 +9,8 @@ from training.console import say, warn
 from training.data.chat.examples import Example, Examples
 from training.data.corpus.split import essence
 from training.data.flags import DataFlags
-from training.data.readers.columns import Columns, Row, cell_texts
-from training.data.readers.documents import clean_cell
+from training.data.readers.columns import Columns, Row
+from training.data.readers.documents import clean_cell, cleaned_cells
 from training.errors import InputError
 from training.routing.flags import ROUTER_VERSION
 from training.storage import read_json, write_json
@@ -35,7 +35,8 @@ class Routes:
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
         if len(row.cells) < 2:
             raise InputError("--query-field and --slug-field name the same column. Name two.")
-        query, slug = map(clean_cell, cell_texts(Row(row.where, {k: _spelt(v) for k, v in row.cells.items()})))
+        spelt = {name: _spelt(value) for name, value in row.cells.items()}
+        query, slug = (text.strip() for text in cleaned_cells(Row(row.where, spelt), flags))
         if bool(query) != bool(slug):
             raise InputError(f"{row.where}: the {'slug' if query else 'query'} is empty. Fill it, or remove the row.")
         if len(slug) > _LONGEST_SLUG or "\n" in slug:

@@ -137,6 +137,10 @@ class RunRecord(BaseModel):
     train_tokens: int
     parameters: int
     flops_per_token: float
+    reading_rules: int = 1
+    """Those by which its files became tokens. It keeps them, so that it resumes on the same tokens."""
+    sources: list[Json] = []
+    """Of a mix or of large data: each source's weight, and how far it has been read."""
     base: Json | None = None
     """The model that it started from: its source, its identity, its config, and its copy's name."""
     row_tokens: float | None = None
@@ -168,6 +172,17 @@ class RunRecord(BaseModel):
 
     def layout(self) -> Layout:
         return Layout(**{field.name: self.execution.get(field.name) for field in fields(Layout)})  # type: ignore[arg-type]
+
+    def passes(self, steps: int) -> dict[str, float]:
+        """By source: how often these steps go over what has been read of it."""
+        weights = sum(source["weight"] for source in self.sources)
+        trained = {each["label"]: steps * self.tokens_per_step * each["weight"] / weights for each in self.sources}
+        return {each["label"]: trained[each["label"]] / each["reads"][-1][1] for each in self.sources}
+
+    @property
+    def data_folders(self) -> list[str]:
+        """The names of those in the workspace's data that its tokens are in."""
+        return list(dict.fromkeys([*(name for each in self.sources for name in each["folders"]), self.data_name]))
 
     @property
     def tokens_per_step(self) -> int:

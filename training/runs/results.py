@@ -8,7 +8,7 @@ from training.console import counted, duration
 from training.costs.ledger import Ledger
 from training.costs.meter import Limits
 from training.engine.stopping import Stop
-from training.results import Metric, Metrics, Record, Result
+from training.results import Metric, Metrics, Record, Result, of_source
 from training.runs.folder import RUN_VERSION, RunFolder, RunRecord
 from training.storage import Json, read_json, write_json
 from training.workspace import Workspace
@@ -40,6 +40,8 @@ class RunResult(Result):
     usd: float
     usd_is_rehearsed: bool
     rows: dict[str, int] | None = None
+    passes: dict[str, float] = {}
+    """Of a mix or of large data: how often it has gone over what was read of each source."""
     model: str | None = None
     """The folder of the finished model."""
     samples: dict[str, str] = {}
@@ -61,10 +63,20 @@ class RunResult(Result):
         progress = f"at step {self.step:,}{target}: {counted(self.tokens, self.unit)}, {self.spent}"
         lines = [f"Run {self.run} {self.status} {progress}. {self.message}".rstrip()]
         if self.status == "finished":
-            lines += [*(describe(self.metrics) if describe else self._held_out()), f"Model: {self.model}"]
+            lines += [*(describe(self.metrics) if describe else self._held_out()), *self._by_source()]
+            lines.append(f"Model: {self.model}")
         if skipped := self.metrics.get("skipped_steps"):
             lines.append(f"{skipped:,} step(s) overflowed fp16, and were skipped.")
         return lines + [f"Published to {self.published}."] * bool(self.published)
+
+    def _by_source(self) -> list[str]:
+        lines = []
+        for label, passes in self.passes.items() if len(self.passes) > 1 else ():
+            bits = self.metrics.get(of_source("ar_bits_per_byte", label))
+            lines.append(
+                f"  {label}: {'' if bits is None else f'{bits:.3f} bits per byte, '}{counted(passes, 'pass')}."
+            )
+        return lines
 
     def _held_out(self) -> list[str]:
         shown = [metric for metric in self.declared_metrics if metric.held_out and metric.name in self.metrics]
@@ -94,6 +106,7 @@ def run_result(run: RunFolder, record: RunRecord, ledger: Ledger, limits: Limits
         "metrics": {name: value for row in rows for name, value in row.items() if name not in NOT_METRICS},
         "declared_metrics": record.metrics,
         **({"rows": record.rows} if record.rows else {}),
+        **({"passes": record.passes(step)} if record.sources else {}),
         "speed": speed or None,
         "seconds": round(ledger.seconds(), 1),
         "usd": round(ledger.usd(rehearsed=limits.rehearsed), 6),

@@ -9,7 +9,8 @@ from pydantic import Field, field_validator
 from training.costs.host import gpu_host
 from training.costs.meter import Limits
 from training.costs.prices import Host, Prices, checked_gpus, parse_gpus
-from training.data.readers.sources import content_sha256, existing_path
+from training.data.readers.folders import existing_path
+from training.data.readers.sources import content_sha256
 from training.engine.flags import RunName
 from training.errors import InputError
 from training.flags import Flags, Positive, Text

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from training.console import say
 from training.data.readers.decoding import DataFile
-from training.data.readers.sources import existing_path
+from training.data.readers.folders import existing_path
 from training.errors import InputError
 from training.storage import json_sha256
 from training.workspace import Workspace

@@ -108,7 +108,7 @@ def ask(config: Config, workspace: Workspace) -> AdviceResult:
 
 
 def _gguf_file(config: Config, workspace: Workspace) -> Path | None:
-    from training.data.readers.sources import existing_path
+    from training.data.readers.folders import existing_path
     from training.export.exporting import EXPORT_FOLDER
 
     if not config.gguf or (kind := config.gguf.upper()) not in TYPES:
@@ -120,7 +120,7 @@ def _gguf_file(config: Config, workspace: Workspace) -> Path | None:
 
 
 def _states(config: Config, names: "Sequence[str]") -> Numbers:
-    from training.data.readers.sources import existing_path
+    from training.data.readers.folders import existing_path
     from training.linux_scheduler.advice import given_state, states_in
     from training.linux_scheduler.procfs import watch
 

@@ -4,10 +4,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from training.costs.preparing import Preparation
+from training.costs.prices import Prices
 from training.data.flags import DEFAULT_VOCAB_SIZE, DataFlags, SeqLen
 from training.data.prepare import prepare_corpus
 from training.data.preview import READ_SECONDS, preview_data
-from training.flags import Positive
+from training.flags import Count, Positive
 from training.jobs.launch import launch_flags
 from training.jobs.paid_calls import PREPARE
 from training.jobs.workflows import CpuStage
@@ -22,6 +24,8 @@ class Config(DataFlags):
 
     seq_len: SeqLen = 128
     """Refuse data that has no training window of this many tokens. The shards serve any length."""
+    tokens: Count | None = None
+    """Of large data, prepare only this many training tokens. Without it: all."""
     max_usd: Positive | None = None
     """On Modal, stop before the command has cost this much."""
     dry_run: bool = False
@@ -49,11 +53,13 @@ class PreparedData(Result):
 class CheckedData(Result):
     vocab_size: int
     data: Json
+    preparation: Preparation | None = None
 
     def lines(self) -> list[str]:
         count = self.data["train_tokens"]
         tokens = f"{'' if self.data['exact'] else 'about '}{count:,}" if count else "unknown"
-        return [f"{self.data['note']} Training tokens: {tokens}, with a vocabulary of {self.vocab_size:,}."]
+        line = f"{self.data['note']} Training tokens: {tokens}, with a vocabulary of {self.vocab_size:,}."
+        return [line, *([self.preparation.line()] if self.preparation else [])]
 
 
 def prepare_data(config: Config, workspace: Workspace) -> PreparedData | CheckedData:
@@ -61,8 +67,11 @@ def prepare_data(config: Config, workspace: Workspace) -> PreparedData | Checked
         with tempfile.TemporaryDirectory(prefix="staticfire-") as folder:
             data = preview_data(config.only_data(), workspace, DEFAULT_VOCAB_SIZE, READ_SECONDS, Path(folder))
         data.require_window(config.seq_len)
-        return CheckedData(dry_run=True, vocab_size=data.vocab_size, data=data.facts())
-    corpus = prepare_corpus(config.only_data(), workspace, DEFAULT_VOCAB_SIZE, config.seq_len)
+        tokens = min(filter(None, [data.train_tokens, config.tokens]), default=None)
+        facts = data.vocab_size, False, data.files, config.workers, Prices.load()
+        preparation = Preparation.of(tokens * (not data.prepared), *facts) if tokens else None
+        return CheckedData(dry_run=True, vocab_size=data.vocab_size, data=data.facts(), preparation=preparation)
+    corpus = prepare_corpus(config.only_data(), workspace, DEFAULT_VOCAB_SIZE, config.seq_len, tokens=config.tokens)
     return PreparedData(
         data=corpus.name,
         folder=str(corpus.folder),
@@ -70,7 +79,7 @@ def prepare_data(config: Config, workspace: Workspace) -> PreparedData | Checked
         vocab_size=corpus.vocab_size,
         dtype=corpus.meta["dtype"],
         documents=corpus.meta.get("documents"),
-        train_tokens=corpus.train_tokens,
+        train_tokens=sum(portion.reads[-1].tokens for portion in corpus.portions),
         val_tokens=corpus.val_tokens,
     )
 

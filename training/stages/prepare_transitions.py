@@ -26,7 +26,7 @@ class Config(Flags):
 
 def prepare_transitions(config: Config, workspace: Workspace) -> TransitionsResult:
     from training.data.readers.decoding import DataFile
-    from training.data.readers.sources import existing_path
+    from training.data.readers.folders import existing_path
     from training.linux_scheduler.splits import read_raw, split_in_time, write_splits
     from training.linux_scheduler.transition_folder import require_free
 

@@ -12,10 +12,12 @@ from pydantic import ConfigDict, Field, model_validator
 from training.cloud.uploads import PATH_FLAGS
 from training.console import counted
 from training.custom.task import CUSTOM_KIND, TaskFile
+from training.data.cache import cached_folder
 from training.data.corpus.folder import CORPUS_FILE, CORPUS_VERSION, Corpus
-from training.data.prepare import cached_folder, is_prepared_name, prepared_folder
+from training.data.prepare import is_prepared_name, prepared_folder
 from training.data.preview import Preview
-from training.data.readers.sources import content_sha256, existing_path
+from training.data.readers.folders import existing_path
+from training.data.readers.sources import content_sha256
 from training.engine.flags import TARGETS, RecipeFlags, RunFlags
 from training.engine.workload import Workload
 from training.errors import InputError

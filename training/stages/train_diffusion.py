@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from training.data.chat.examples import Conversations
+from training.data.chat.conversations import Conversations
 from training.data.flags import SeqLen
 from training.data.prepare import Needs
 from training.engine.recipe_rules import fine_tuning_lr

@@ -4,7 +4,7 @@ from typing import ClassVar, Self
 
 from pydantic import model_validator
 
-from training.data.chat.examples import Conversations
+from training.data.chat.conversations import Conversations
 from training.data.prepare import Needs
 from training.errors import InputError
 from training.flags import Text

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from training.data.chat.examples import Conversations
+from training.data.chat.conversations import Conversations
 from training.data.prepare import Needs
 from training.jobs.causal_config import AdapterConfig
 from training.jobs.workflows import training_stage

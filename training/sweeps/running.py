@@ -11,7 +11,7 @@ from training.engine.cadence import pause_step
 from training.errors import InputError
 from training.flags import build_config, did_you_mean
 from training.jobs.config import RunConfig
-from training.jobs.identity import derived_name, resumed, with_start
+from training.jobs.identity import derived_name, name_and_data, resumed, with_start
 from training.jobs.limits import limits_of
 from training.jobs.preparation import prepare_run
 from training.results import Metric, Result
@@ -60,7 +60,9 @@ def prepare_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -
 
 def _derived_name(flags: SweepFlags, trials: list[Json], workspace: Workspace) -> str:
     first = with_start(flags.config_of(trials[0]), workspace)
-    return f"sweep-{json_sha256([derived_name(first, first.prepare_data(first, None, workspace)), trials])[:10]}"
+    return name_and_data(
+        first, workspace, lambda data: f"sweep-{json_sha256([derived_name(first, data), trials])[:10]}"
+    )[0]
 
 
 def _metric(name: str | None, trial: RunRecord) -> Metric:

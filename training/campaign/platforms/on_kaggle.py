@@ -75,6 +75,7 @@ class KagglePlatform:
         self._tpu, self.account = spec.accelerator == "tpu", KaggleAccount()
         self._longest_timeout = spec.longest_kernel_timeout
         self._files: dict[str, str] = {}
+        self._edition = ""
 
     def check(self) -> None:
         self.quota()
@@ -92,6 +93,7 @@ class KagglePlatform:
             if path.is_file()
         }
         self._files = {f"{json_sha256(name)[:16]}.bin": name for name in sorted(paths)}
+        self._edition = f"-{order.assembled[-6:]}" if order.assembled else ""  # a raised target may have read more
         sizes = [path.stat().st_size for path in [*paths.values(), *run.rglob("*")] if path.is_file()]
         require_room_for_inputs(sum(sizes))
         with tempfile.TemporaryDirectory(dir=run.parent) as scratch:
@@ -173,7 +175,7 @@ class KagglePlatform:
         """The files of each, by its slug. Every supervisor divides them alike, so none is uploaded twice."""
         names, most = list(self._files), MOST_FILES_PER_DATASET
         return {
-            _inputs_slug(job) + (f"-{start // most + 1}" if start else ""): names[start : start + most]
+            _inputs_slug(job) + self._edition + (f"-{start // most + 1}" if start else ""): names[start : start + most]
             for start in range(0, len(names), most)
         }
 
@@ -194,7 +196,7 @@ class KagglePlatform:
         pins = {line.split("==")[0]: line for line in lines}
         names = [
             *_EVERY_STAGE,
-            *_WITH_A_BASE * (len(order.inputs) > 1),
+            *_WITH_A_BASE * order.has_base,
             *("datasets", "trl") * (order.stage == "train_strategist"),
         ]
         torch = (

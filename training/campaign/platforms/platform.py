@@ -29,6 +29,12 @@ class JobRequest:
     """The names of its prepared data and its base."""
     hung_seconds: float | None = None
     """A job that no supervisor can stop is ended by its own machine, after this long without a heartbeat."""
+    assembled: str | None = None
+    """Among the inputs, data that consists of those before it."""
+
+    @property
+    def has_base(self) -> bool:
+        return len(self.inputs) > 1 and self.inputs[-1] != self.assembled
 
 
 @dataclass(frozen=True)

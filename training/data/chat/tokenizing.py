@@ -4,14 +4,16 @@ import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from training.console import progress, say, warn
-from training.data.chat.examples import Example, ExampleFormat, Examples
-from training.data.corpus.folder import EXAMPLE_PARTS, CorpusWriter
+from training.data.chat.examples import Example, ExampleFormat, Examples, Located
+from training.data.corpus.folder import EXAMPLE_PARTS, CorpusWriter, Finishing
 from training.data.corpus.shards import ShardWriter
 from training.data.corpus.split import HELD_OUT_SHARE, essence
+from training.data.readers.bad_rows import BadRows
 from training.data.tokenizer import load_tokenizer, train_tokenizer
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
@@ -19,6 +21,75 @@ from training.storage import Json
 
 MOST_HELD_OUT_ROWS = 5000
 _TOKENIZER_SAMPLE_ROWS = 50_000
+_SEVERAL_ROWS = "become several rows each, because the chat template rewrites their history"
+_THINKING_IS_OFF = (
+    ". It prompts for an answer without thinking: to change that, give rows "
+    '"chat_template_kwargs": {"enable_thinking": true}, or use --chat-template'
+)
+
+
+@dataclass
+class ExampleEncoder:
+    vocabulary: Vocabulary
+    bad_rows: BadRows = field(default_factory=BadRows)
+    first_rules: bool = False
+    remarks: Counter[str] = field(default_factory=Counter)
+    """How many examples each is true of."""
+
+    def encode(self, examples: Sequence[Example]) -> tuple[list[int], list[bool], list[int]]:
+        """The ids, which of them are scored, and for each row its length and that of its prompt."""
+        rows = [row for example in examples for row in self._rows(example)]
+        sizes = [count - 1 for ids, scored in rows for count in (len(ids), scored.index(True))]
+        return [id_ for ids, _ in rows for id_ in ids], [flag for _, scored in rows for flag in scored], sizes
+
+    def _rows(self, example: Example) -> Sequence[tuple[list[int], list[bool]]]:
+        if self.first_rules:
+            return [self.vocabulary.conversation(example)]
+        try:
+            rows, lost = self.vocabulary.rows(example)
+        except InputError as error:
+            self.bad_rows.add(f"{example.where}: {error}" if isinstance(example, Located) else error)
+            return []
+        self.remarks.update(
+            f"lose {what} to the chat template{_THINKING_IS_OFF * (what == 'thinking')}" for what in lost
+        )
+        self.remarks.update([_SEVERAL_ROWS] * (len(rows) > 1))
+        return rows
+
+
+@dataclass(frozen=True)
+class _Split:
+    training: Examples
+    held_out: Examples
+    held: set[bytes]
+    count: int
+
+    @classmethod
+    def of(
+        cls, rows: Iterable[Example] | None, given: Iterable[Example] | None, kind: ExampleFormat, scratch: Path
+    ) -> "_Split":
+        data = _spooled(rows or [], scratch / "data.jsonl")
+        counts = Counter(map(prompt_key, data()))
+        if given is None:
+            held = _choose_held_out(counts, kind.indispensable(data))
+            held_out: Examples = lambda: (example for example in data() if prompt_key(example) in held)  # noqa: E731
+        else:
+            held_out = _spooled(given, scratch / "val.jsonl")
+            held = set(map(prompt_key, held_out()))
+            if copies := sum(counts[key] for key in held):
+                warn(
+                    f"{copies:,} row(s) have a prompt that is also in the held-out data, and are left out of training."
+                )
+        if rows is not None and counts.keys() <= held:
+            raise InputError("Nothing is left to train on: every prompt of --data is held out. Add rows that are not.")
+        return cls(lambda: (each for each in data() if prompt_key(each) not in held), held_out, held, counts.total())
+
+    def texts(self) -> Iterator[str]:
+        """To train a tokenizer on."""
+        sample = itertools.islice(self.training(), 0, None, 1 + self.count // _TOKENIZER_SAMPLE_ROWS)
+        return (
+            turn[key] for each in sample for turn in each for key in ("content", "reasoning_content") if key in turn
+        )
 
 
 def tokenize_examples(
@@ -28,51 +99,58 @@ def tokenize_examples(
     kind: ExampleFormat,
     destination: Path,
     scratch: Path,
+    *,
+    template: str | None = None,
+    first_rules: bool = False,
+    bad_rows: BadRows | None = None,
+    finishing: Finishing | None = None,
 ) -> None:
     """`given` are the held-out examples. Without them, some of `rows` are held out."""
-    data = _spooled(rows or [], scratch / "data.jsonl")
-    counts = Counter(map(prompt_key, data()))
-    if given is None:
-        held = _choose_held_out(counts, kind.indispensable(data))
-        held_out: Examples = lambda: (example for example in data() if prompt_key(example) in held)  # noqa: E731
-    else:
-        held_out = _spooled(given, scratch / "val.jsonl")
-        held = set(map(prompt_key, held_out()))
-        if copies := sum(counts[key] for key in held):
-            warn(f"{copies:,} row(s) have a prompt that is also in --val-data, and are left out of training.")
-
-    def training() -> Iterator[Example]:
-        return (example for example in data() if prompt_key(example) not in held)
-
-    if rows is not None and counts.keys() <= held:
-        raise InputError("Nothing is left to train on: every prompt of --data is held out. Add rows that are not.")
+    split = _Split.of(rows, given, kind, scratch)
     if isinstance(tokenizer, int):
         say(f"Training a tokenizer of {tokenizer:,} tokens.")
-        sample = itertools.islice(training(), 0, None, 1 + counts.total() // _TOKENIZER_SAMPLE_ROWS)
-        texts = (turn["content"] for example in sample for turn in example)
-        writer = CorpusWriter(destination, train_tokenizer(texts, tokenizer), tokenizer)
-    else:
-        writer = CorpusWriter(destination, load_tokenizer(tokenizer) if isinstance(tokenizer, Path) else tokenizer)
-
-    facts = write_examples(writer, training(), held_out())
-    kind.add_files(destination, None if rows is None else training, held_out)
+        tokenizer = Vocabulary.of(train_tokenizer(split.texts(), tokenizer), tokenizer)
+    elif isinstance(tokenizer, Path):
+        tokenizer = Vocabulary.of(load_tokenizer(tokenizer), None)
+    writer = CorpusWriter(destination, tokenizer.with_template(template) if template else tokenizer)
+    encoder = ExampleEncoder(writer.vocabulary, bad_rows or BadRows(), first_rules)
+    facts = write_examples(writer, split.training(), split.held_out(), encoder)
+    if not writer.val.tokens or (rows is not None and not writer.train.tokens):
+        raise InputError(f"Every row of a split is bad. The first: {encoder.bad_rows.found[0]}")
+    kind.add_files(destination, None if rows is None else split.training, split.held_out)
+    if finishing:
+        facts |= finishing(b"".join(sorted(split.held)), writer.train.tokens + writer.val.tokens, split.count)
     writer.finish(0, {"examples": kind.kind} | facts)
 
 
-def write_examples(writer: CorpusWriter, training: Iterator[Example], held_out: Iterator[Example]) -> Json:
+def example_texts(
+    rows: Iterable[Example], given: Iterable[Example] | None, kind: ExampleFormat, scratch: Path
+) -> Iterator[str]:
+    """A sample of the text that `tokenize_examples` would train on."""
+    return _Split.of(rows, given, kind, scratch).texts()
+
+
+def write_examples(
+    writer: CorpusWriter,
+    training: Iterator[Example],
+    held_out: Iterator[Example],
+    encoder: ExampleEncoder | None = None,
+) -> Json:
     """Returns what corpus.json must say of them."""
     parts = {name: ShardWriter(writer.folder, name, dtype) for name, dtype in EXAMPLE_PARTS.items()}
-    digest, done = hashlib.sha256(), 0
+    digest, done, encoder = hashlib.sha256(), 0, encoder or ExampleEncoder(writer.vocabulary)
     with progress("Tokenising", None) as show:
         for split, shards, examples in (("train", writer.train, training), ("val", writer.val, held_out)):
             while batch := list(itertools.islice(examples, 500)):
-                encoded = [writer.vocabulary.conversation(example) for example in batch]
-                shards.write([id_ for ids, _ in encoded for id_ in ids])
-                parts[f"{split}_scored"].write([flag for _, scored in encoded for flag in scored])
-                parts[f"{split}_sizes"].write([n - 1 for ids, on in encoded for n in (len(ids), on.index(True))])
+                ids, scored, sizes = encoder.encode(batch)
+                shards.write(ids)
+                parts[f"{split}_scored"].write(scored)
+                parts[f"{split}_sizes"].write(sizes)
                 digest.update(json.dumps(batch).encode())
                 show(done := done + len(batch), f"{done:,} rows")
             digest.update(b"\xff")
+    for remark, count in encoder.remarks.items():
+        (say if remark == _SEVERAL_ROWS else warn)(f"{count:,} conversation(s) {remark}.")
     return {"text_sha256": digest.hexdigest(), "documents": done} | {name: p.summary() for name, p in parts.items()}
 
 
@@ -84,11 +162,11 @@ def prompt_key(example: Example) -> bytes:
 
 def _spooled(examples: Iterable[Example], path: Path) -> Examples:
     with path.open("w", encoding="ascii") as file:
-        file.writelines(json.dumps(example) + "\n" for example in examples)
+        file.writelines(json.dumps([example, getattr(example, "where", "a row")]) + "\n" for example in examples)
 
     def read() -> Iterator[Example]:
         with path.open(encoding="ascii") as file:
-            yield from map(json.loads, file)
+            yield from itertools.starmap(Located, map(json.loads, file))
 
     return read
 

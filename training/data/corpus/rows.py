@@ -3,8 +3,7 @@
 Shapes: B rows, T positions.
 """
 
-import dataclasses
-import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from training.data.corpus.folder import Corpus, SplitName
+from training.data.corpus.order import Mixer, keyed_hash, shuffled, within_reads
 from training.data.corpus.shards import TokenStream
 
 
@@ -28,14 +28,8 @@ class ShuffledWindows:
 
     def start(self, row: int) -> int:
         count = len(self.stream) // self.seq_len
-        offset = _hash(self.seed, row // count) % len(self.stream)
+        offset = keyed_hash(self.seed, row // count) % len(self.stream)
         return offset + shuffled(row, count, self.seed) * self.seq_len
-
-
-def shuffled(row: int, count: int, seed: int) -> int:
-    """Which of `count` things a run's row holds. Each pass visits them all, in a new order."""
-    epoch, index = divmod(row, count)
-    return permute(index, count, _hash(seed, epoch, 0))
 
 
 def held_out_windows(stream: TokenStream, seq_len: int, most_tokens: int, pad_id: int) -> NDArray[np.int64]:
@@ -55,22 +49,6 @@ def evenly_spaced(count: int, most: int) -> list[int]:
     return [index * count // chosen for index in range(chosen)]
 
 
-def permute(index: int, size: int, key: int) -> int:
-    """A keyed shuffle of range(size) that needs no table: a Feistel network, repeated until in range."""
-    half = (size.bit_length() + 1) // 2
-    while True:
-        left, right = divmod(index, 1 << half)
-        for turn in range(4):
-            left, right = right, left ^ _hash(key, turn, right) % (1 << half)
-        index = left << half | right
-        if index < size:
-            return index
-
-
-def _hash(*numbers: int) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest())
-
-
 @dataclass(frozen=True)
 class TokenRows:
     tokens_BT: NDArray[np.int64]
@@ -80,6 +58,8 @@ class TokenRows:
     scored_BT: NDArray[np.bool_]
     end_id: int | None = None
     """In examples, the token that closes an answer."""
+    source_B: NDArray[np.str_] | None = None
+    """In the held-out rows of a mix, the source of each."""
 
     @classmethod
     def of(cls, examples: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "TokenRows":
@@ -95,9 +75,12 @@ class TokenRows:
         return len(self.tokens_BT)
 
     def __getitem__(self, rows: slice | NDArray[np.intp]) -> "TokenRows":
-        return dataclasses.replace(
-            self, tokens_BT=self.tokens_BT[rows], first_B=self.first_B[rows], scored_BT=self.scored_BT[rows]
-        )
+        return TokenRows(self.tokens_BT[rows], self.first_B[rows], self.scored_BT[rows], self.end_id)
+
+    def by_source(self) -> dict[str, NDArray[np.intp]]:
+        """The rows of each, if there are several."""
+        labels = () if self.source_B is None else dict.fromkeys(self.source_B.tolist())
+        return {label: np.flatnonzero(self.source_B == label) for label in labels}
 
     def prompt(self, row: int) -> list[int]:
         """The tokens before the row's first scored one."""
@@ -117,23 +100,55 @@ def lengths_of(scored_BT: NDArray[np.bool_]) -> NDArray[np.int64]:
     return (scored_BT * np.arange(1, scored_BT.shape[1] + 1)).max(1)
 
 
+class _Sources:
+    """Where each source's tokens are in a corpus's streams, and how rows are dealt to them."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.portions = corpus.portions
+        self.mixer = Mixer([portion.weight for portion in self.portions])
+        self.train_starts = [0, *itertools.accumulate(portion.train_tokens for portion in self.portions)]
+        self.val_starts = [0, *itertools.accumulate(portion.val_tokens for portion in self.portions)]
+
+    def held_out(self, most_tokens: int) -> Iterator[tuple[int, int, int]]:
+        """For each source that has such tokens: their start and end, and its share of those to score."""
+        scored = [(index, portion.weight) for index, portion in enumerate(self.portions) if portion.val_tokens]
+        for index, weight in scored:
+            share = weight / sum(each for _, each in scored)
+            yield self.val_starts[index], self.val_starts[index + 1], round(most_tokens * share)
+
+    def labels(self, counts: Sequence[int]) -> NDArray[np.str_] | None:
+        return np.repeat([portion.label for portion in self.portions], counts) if len(counts) > 1 else None
+
+
 class TextRows:
     """With `begin`, each window has the begin token in front. Without, it has the token that precedes it."""
 
     def __init__(self, corpus: Corpus, seq_len: int, seed: int, begin: bool) -> None:
-        self._windows = ShuffledWindows(corpus.stream("train"), seq_len, seed)
-        self._val, self._seq_len, self._special, self._begin = corpus.stream("val"), seq_len, corpus.special_ids, begin
+        self._train, self._val, self._sources = corpus.stream("train"), corpus.stream("val"), _Sources(corpus)
+        self._seq_len, self._seed, self._special, self._begin = seq_len, seed, corpus.special_ids, begin
 
     def training(self, step: int, batch: int) -> TokenRows:
-        starts = [self._windows.start(step * batch + row) for row in range(batch)]
-        read = np.stack([self._windows.stream.read(start - 1, self._seq_len + 1) for start in starts])
+        read = np.stack([self._window(step * batch + row) for row in range(batch)])
         first_B = np.full(batch, self._special.bos) if self._begin else read[:, 0]
         return TokenRows(read[:, 1:], first_B, read[:, 1:] != self._special.pad)
 
     def held_out(self, most_tokens: int) -> TokenRows:
         """Always behind the begin token, so that every model is scored on the same text."""
-        tokens_BT = held_out_windows(self._val, self._seq_len, most_tokens, self._special.pad)
-        return TokenRows(tokens_BT, np.full(len(tokens_BT), self._special.bos), tokens_BT != self._special.pad)
+        windows = [
+            held_out_windows(self._val.part(start, end), self._seq_len, most, self._special.pad)
+            for start, end, most in self._sources.held_out(most_tokens)
+        ]
+        tokens_BT, source_B = np.concatenate(windows), self._sources.labels(list(map(len, windows)))
+        first_B = np.full(len(tokens_BT), self._special.bos)
+        return TokenRows(tokens_BT, first_B, tokens_BT != self._special.pad, None, source_B)
+
+    def _window(self, row: int) -> NDArray[np.int64]:
+        """With the token before it."""
+        source, row = self._sources.mixer.source_of(row)
+        reads, offset = self._sources.portions[source].reads, self._sources.train_starts[source]
+        start, end, row = within_reads(row, reads, [read.tokens for read in reads], self._seq_len)
+        windows = ShuffledWindows(self._train.part(offset + start, offset + end), self._seq_len, self._seed)
+        return windows.stream.read(windows.start(row) - 1, self._seq_len + 1)
 
 
 class ExampleRows:
@@ -141,26 +156,37 @@ class ExampleRows:
 
     def __init__(self, corpus: Corpus, seq_len: int, seed: int) -> None:
         self._seq_len, self._seed, self._pad = seq_len, seed, corpus.special_ids.pad
-        self._end = corpus.vocabulary().end_of_answer
+        self._end, self._sources = corpus.vocabulary().end_of_answer, _Sources(corpus)
         self._train, self._val = (_Split(corpus, split, seq_len) for split in ("train", "val"))
 
     def training(self, step: int, batch: int) -> TokenRows:
-        count = len(self._train.starts)
-        return self._rows(self._train, [shuffled(step * batch + row, count, self._seed) for row in range(batch)])
+        return self._rows(self._train, [self._index(step * batch + row) for row in range(batch)])
 
     def held_out(self, most_tokens: int) -> TokenRows:
         """All of them, or evenly spaced ones with about so many tokens, prompts included."""
-        most = max(int(most_tokens / self._val.lengths.mean()), 1)
-        return self._rows(self._val, evenly_spaced(len(self._val.starts), most))
+        chosen = []
+        for start, end, most in self._sources.held_out(most_tokens):
+            first, last = self._val.before([start, end])
+            count = max(int(most / self._val.lengths[first:last].mean()), 1) if last > first else 0
+            chosen.append([first + index for index in evenly_spaced(last - first, count)])
+        indices = list(itertools.chain(*chosen))
+        return self._rows(self._val, indices, self._sources.labels(list(map(len, chosen))))
 
-    def _rows(self, split: "_Split", indices: list[int]) -> TokenRows:
+    def _index(self, row: int) -> int:
+        source, row = self._sources.mixer.source_of(row)
+        reads, offset = self._sources.portions[source].reads, self._sources.train_starts[source]
+        first, *ends = self._train.before([offset, *(offset + read.tokens for read in reads)])
+        start, end, row = within_reads(row, reads, [end - first for end in ends])
+        return first + start + shuffled(row, end - start, self._seed)
+
+    def _rows(self, split: "_Split", indices: list[int], source_B: NDArray[np.str_] | None = None) -> TokenRows:
         tokens = np.full((len(indices), 1 + self._seq_len), self._pad, np.int64)
         scored = np.zeros(tokens.shape, bool)
         for row, index in enumerate(indices):
             start, length = int(split.starts[index]), 1 + int(split.lengths[index])
             tokens[row, :length] = split.tokens.read(start, length)
             scored[row, :length] = split.scored.read(start, length)
-        return TokenRows(tokens[:, 1:], tokens[:, 0], scored[:, 1:], self._end)
+        return TokenRows(tokens[:, 1:], tokens[:, 0], scored[:, 1:], self._end, source_B)
 
 
 def examples_of(corpus: Corpus) -> Iterator[tuple[list[int], list[int]]]:
@@ -177,6 +203,10 @@ class _Split:
         self.tokens, self.scored = corpus.stream(split), corpus.scored(split)
         self.starts = (np.cumsum(sizes.lengths + 1) - sizes.lengths - 1)[sizes.kept(seq_len)]
         self.lengths = sizes.kept_lengths(seq_len)
+
+    def before(self, positions: list[int]) -> list[int]:
+        """How many examples begin before each of these tokens."""
+        return np.searchsorted(self.starts, positions).tolist()
 
 
 def rows_of(corpus: Corpus, seq_len: int, seed: int = 0, *, begin: bool = True) -> TextRows | ExampleRows:

@@ -5,6 +5,7 @@ as copying them all. Instead a read takes only its own bytes from the volume, an
 background. All state is in the folder, so that the processes of one machine share the copies.
 """
 
+import copy
 import hashlib
 import itertools
 import shutil
@@ -27,11 +28,11 @@ _COPIES_AT_ONCE = threading.Semaphore(4)
 class Shard:
     """One file of token ids. With `keep`, a shard that is a link to a volume is replaced by a local copy once read."""
 
-    def __init__(self, path: Path, dtype: np.dtype[Any], keep: bool) -> None:
-        self._path, self._dtype = path, dtype
+    def __init__(self, path: Path, dtype: np.dtype[Any], keep: bool, mapped: bool = True) -> None:
+        self._path, self._dtype, self._mapped = path, dtype, mapped
         self.length = path.stat().st_size // dtype.itemsize
         self._linked = (path.parent / LINKS_MARK).exists()
-        self._map = None if self._linked else np.memmap(path, dtype, mode="r")
+        self._map = None if self._linked or not mapped else np.memmap(path, dtype, mode="r")
         self._copier = threading.Thread(target=self._copy, name="shard-copy", daemon=True) if keep else None
         self._starting = threading.Lock()
 
@@ -41,12 +42,12 @@ class Shard:
 
     def read(self, offset: int, length: int) -> NDArray[Any]:
         """At most `length` ids: fewer if the shard ends first."""
-        if self._map is None and self.is_local:
+        if self._map is None and self._mapped and self.is_local:
             self._map = np.memmap(self._path, self._dtype, mode="r")
         if self._map is not None:
             return self._map[offset : offset + length]
         with self._starting:
-            if self._copier and self._copier.ident is None:
+            if self._copier and self._copier.ident is None and not self.is_local:
                 self._copier.start()
         size = min(length, self.length - offset) * self._dtype.itemsize
         with self._path.open("rb") as file:
@@ -76,6 +77,7 @@ SHARD_TOKENS = 1 << 28
 MOST_CACHED_BYTES = 256 << 30
 """Half of a Modal container's disk. The rest of a longer stream is always read from its volume."""
 _READS_AT_ONCE = 32
+_MOST_MAPS = 48  # each keeps a file open, and macOS allows a process 256
 
 
 def dtype_for(vocab_size: int) -> str:
@@ -111,19 +113,22 @@ class TokenStream:
 
     def __init__(self, paths: list[Path], dtype: str) -> None:
         kind, ends = np.dtype(dtype).newbyteorder("<"), itertools.accumulate(path.stat().st_size for path in paths)
-        self._shards = [Shard(path, kind, end <= MOST_CACHED_BYTES) for path, end in zip(paths, ends, strict=True)]
+        mapped = len(paths) <= _MOST_MAPS
+        self._shards = [Shard(p, kind, end <= MOST_CACHED_BYTES, mapped) for p, end in zip(paths, ends, strict=True)]
         self._starts = np.cumsum([0, *(shard.length for shard in self._shards)])
+        self._offset, self._length = 0, int(self._starts[-1])
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._length
 
     def read(self, start: int, length: int) -> NDArray[np.int64]:
         """`length` tokens from `start`, going round at the end."""
         tokens, filled = np.empty(length, np.int64), 0
         while filled < length:
-            position = (start + filled) % len(self)
+            position = self._offset + (start + filled) % len(self)
+            wanted = min(length - filled, self._offset + len(self) - position)
             index = int(np.searchsorted(self._starts, position, "right")) - 1
-            part = self._shards[index].read(position - int(self._starts[index]), length - filled)
+            part = self._shards[index].read(position - int(self._starts[index]), wanted)
             tokens[filled : filled + len(part)] = part
             filled += len(part)
         return tokens
@@ -134,3 +139,9 @@ class TokenStream:
             return [self.read(*span) for span in spans]
         with ThreadPoolExecutor(_READS_AT_ONCE, "shard-read") as threads:
             return list(threads.map(lambda span: self.read(*span), spans))
+
+    def part(self, start: int, end: int) -> "TokenStream":
+        """These of its tokens, as a stream that goes round at their end."""
+        part = copy.copy(self)
+        part._offset, part._length = self._offset + start, end - start
+        return part

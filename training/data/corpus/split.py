@@ -78,6 +78,11 @@ class Spool:
                     offset += len(piece)
 
 
+def text_key(text: str) -> int:
+    """That of a document of one fragment, or of a prompt."""
+    return int.from_bytes(hashlib.blake2b(essence(text), digest_size=8).digest())
+
+
 def essence(text: str) -> bytes:
     return "".join(text.casefold().split()).encode()
 
@@ -105,7 +110,7 @@ class Split:
         else:
             self._given_keys = {entry.key for entry in given.entries()}
             if copies := sum(entry.key in self._given_keys for entry in data.entries()):
-                warn(f"{copies:,} document(s) are also in --val-data, and are left out of training.")
+                warn(f"{copies:,} document(s) are also in the held-out data, and are left out of training.")
         self._shared = self._find_shared_lines()
 
     def training(self) -> Iterator[Piece]:
@@ -120,6 +125,14 @@ class Split:
             shared = _contains(self._shared, np.array([hash(line.strip()) for line in lines], np.int64))
             if text := "".join(itertools.compress(lines, ~shared)):
                 yield Piece(text, piece.ends_document)
+
+    def held_out_keys(self) -> bytes:
+        """Of the documents that are held out whole, and of their first fragments, by which a copy is known early."""
+        keys = set()
+        for entry, offset, text in self._given or self._data:
+            if not offset and (self._given or entry.key % _GROUPS in self._whole):
+                keys |= {entry.key, text_key(text)} if entry.pieces > 1 else {entry.key}
+        return np.array(sorted(keys), ">u8").tobytes()
 
     def _held_out_with_shared_lines(self) -> Iterator[Piece]:
         for entry, offset, text in self._given or self._data:

@@ -1,14 +1,17 @@
 """Text to a corpus: read once, split, train the tokenizer on training text alone, encode."""
 
+import array
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from training.console import progress, say, warn
-from training.data.corpus.folder import CorpusWriter
-from training.data.corpus.shards import ShardWriter
+from training.data.corpus.folder import CorpusWriter, Finishing
 from training.data.corpus.split import Piece, Split, Spool
 from training.data.flags import DataFlags
 from training.data.readers.sources import Source
@@ -29,16 +32,12 @@ def tokenize_text(
     seq_len: int,
     destination: Path,
     scratch: Path,
+    finishing: Finishing | None = None,
 ) -> None:
     """`tokenizer` is a model's own, a tokenizer.json, or the vocabulary size of one to train."""
     if not isinstance(tokenizer, int):  # before the long part, in case it is broken
         writer = CorpusWriter(destination, load_tokenizer(tokenizer) if isinstance(tokenizer, Path) else tokenizer)
-    data = _read(source, flags.data, flags, flags.limit, scratch / "data")
-    given = _read(val_source, str(flags.val_data), flags, None, scratch / "val") if val_source else None
-    split = Split(data, given)
-    if next(split.training(), None) is None:
-        raise InputError("Nothing is left to train on: all of --data is held out. Add text that is not.")
-
+    data, given, split = _split(source, val_source, flags, scratch)
     if isinstance(tokenizer, int):
         say(f"Training a tokenizer of {tokenizer:,} tokens.")
         sample = _evenly(split.training(), TOKENIZER_SAMPLE_CHARS / data.chars)
@@ -51,7 +50,7 @@ def tokenize_text(
     with progress("Tokenising", total) as show:
         for shards, pieces in ((writer.train, split.training()), (writer.val, split.held_out())):
             for batch in _batches(pieces):
-                _encode(batch, writer, shards)
+                shards.write(encode_text(batch, writer.vocabulary))
                 text = "".join(piece.text + "\0" * piece.ends_document for piece in batch)
                 digest.update(text.encode())
                 done += len(text)
@@ -59,21 +58,49 @@ def tokenize_text(
             digest.update(b"\xff")
         show(total, f"100%, {writer.train.tokens + writer.val.tokens:,} tokens")
     facts = {"text_sha256": digest.hexdigest(), "documents": data.documents, "blank_documents": data.blanks}
-    writer.finish(seq_len, facts | {"characters": data.chars})
+    more = (
+        finishing(split.held_out_keys(), writer.train.tokens + writer.val.tokens, data.documents) if finishing else {}
+    )
+    writer.finish(seq_len, facts | {"characters": data.chars} | more)
+
+
+def training_text(
+    source: Source, val_source: Source | None, flags: DataFlags, chars: int, scratch: Path
+) -> Iterator[str]:
+    """About so many characters, spread over all that is not held out."""
+    data, _, split = _split(source, val_source, flags, scratch)
+    return _evenly(split.training(), chars / data.chars)
 
 
 def tokenize_held_out_text(
-    source: Source, vocabulary: Vocabulary, flags: DataFlags, destination: Path, scratch: Path
+    source: Source,
+    vocabulary: Vocabulary,
+    flags: DataFlags,
+    destination: Path,
+    scratch: Path,
+    finishing: Finishing | None = None,
 ) -> None:
     """A corpus that is all held out."""
     writer, data = CorpusWriter(destination, vocabulary), _read(source, flags.data, flags, flags.limit, scratch / "val")
     for batch in _batches(Piece(text, offset + len(text) == entry.chars) for entry, offset, text in data):
-        _encode(batch, writer, writer.val)
-    writer.finish(0, {"text_sha256": source.fingerprint(), "documents": data.documents})
+        writer.val.write(encode_text(batch, vocabulary))
+    more = finishing(b"", writer.val.tokens, data.documents) if finishing else {}
+    writer.finish(0, {"text_sha256": source.fingerprint(), "documents": data.documents} | more)
 
 
 def no_text(name: str) -> InputError:
     return InputError(f"{name} holds no text: it is empty, or all its rows are. Check the export.")
+
+
+def _split(
+    source: Source, val_source: Source | None, flags: DataFlags, scratch: Path
+) -> tuple[Spool, Spool | None, Split]:
+    data = _read(source, flags.data, flags, flags.limit, scratch / "data")
+    given = _read(val_source, flags.held_out_name, flags, None, scratch / "val") if val_source else None
+    split = Split(data, given)
+    if next(split.training(), None) is None:
+        raise InputError("Nothing is left to train on: all of --data is held out. Add text that is not.")
+    return data, given, split
 
 
 def _read(source: Source, name: str, flags: DataFlags, limit: int | None, path: Path) -> Spool:
@@ -118,11 +145,11 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _encode(batch: list[Piece], writer: CorpusWriter, shards: ShardWriter) -> None:
-    encodings = writer.tokenizer.encode_batch_fast([piece.text for piece in batch], add_special_tokens=False)
-    ids: list[int] = []
+def encode_text(batch: list[Piece], vocabulary: Vocabulary) -> NDArray[np.uint32]:
+    encodings = vocabulary.tokenizer.encode_batch_fast([piece.text for piece in batch], add_special_tokens=False)
+    ids = array.array("I")
     for piece, encoding in zip(batch, encodings, strict=True):
-        ids += encoding.ids
+        ids.fromlist(encoding.ids)
         if piece.ends_document:
-            ids.append(writer.special_ids.eos)
-    shards.write(ids)
+            ids.append(vocabulary.special.eos)
+    return np.frombuffer(ids, np.uint32)

@@ -12,6 +12,8 @@ class Row(NamedTuple):
     """The file and line, for messages."""
     cells: dict[str, object]
     """The text columns, in the order in which they are joined."""
+    unused: tuple[str, ...] = ()
+    """The names of its other columns."""
 
 
 class Columns(NamedTuple):
@@ -22,6 +24,12 @@ class Columns(NamedTuple):
     """The flags that name other columns."""
     optional: Sequence[str] = ()
     """Taken too, after the layout's, where a row has them."""
+    exact_numbers: bool = False
+    """Whether a JSON number keeps its spelling, as a `Number`. Otherwise it is a float."""
+
+
+class Number(str):
+    """A JSON number, as it was written."""
 
 
 Wanted = str | Columns | None
@@ -42,7 +50,8 @@ def find_columns(names: Sequence[str], text_field: Wanted, where: str) -> list[i
         if len(found) > 1:
             both = ", and also ".join(" with ".join(option) for option in found)
             raise InputError(f"{where}: there is {both}. Choose with {text_field.advice}.")
-        found[0] += [name for name in text_field.optional if name in folded]
+        taken = set(map(fold, found[0]))
+        found[0] += [name for name in text_field.optional if name in folded and name not in taken]
     elif len(found) > 1 and not text_field:
         raise InputError(
             f"{where}: there is a text column, and also prompt and response. "
@@ -64,6 +73,10 @@ def require_columns(names: Sequence[str], text_field: Wanted, where: str) -> lis
     if positions is None:
         raise no_text_column(names, text_field, where)
     return positions
+
+
+def unused_columns(names: Sequence[str], positions: Sequence[int]) -> tuple[str, ...]:
+    return tuple(name for position, name in enumerate(names) if position not in positions and name.strip())
 
 
 def no_text_column(names: Sequence[str], text_field: Wanted, where: str) -> InputError:

@@ -2,11 +2,13 @@
 
 import csv
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
-from training.console import say
-from training.data.readers.columns import Row, Wanted, find_columns, no_text_column
+from training.console import say, warn
+from training.data.readers.columns import Row, Wanted, find_columns, no_text_column, unused_columns
 from training.data.readers.decoding import MAX_ROW_CHARS, DataFile, row_too_long
 from training.errors import InputError
 
@@ -20,6 +22,13 @@ class _Header:
     separator: str
     names: list[str]
     positions: list[int]
+    padded: bool
+    """Whether a space follows each separator. Otherwise spaces at the start of a cell are its indentation."""
+    tabs: int
+
+    def is_whole_row(self, line: str) -> bool:
+        """Of a TSV with several columns. A line that begins with a tab may be indented code."""
+        return line.count("\t") == self.tabs > 0 and not line.startswith("\t")
 
 
 def read_csv(file: DataFile, text_field: Wanted, usual_separator: str) -> Iterator[Row]:
@@ -40,25 +49,19 @@ def read_csv(file: DataFile, text_field: Wanted, usual_separator: str) -> Iterat
     def body() -> Iterator[str]:
         return itertools.islice(file.lines(), header.line, None)
 
-    quoting = header.separator != "\t" or not _has_bare_quotes(body())
-    width = len(header.names)
+    width, unused = len(header.names), unused_columns(header.names, header.positions)
+    quoting = header.separator != "\t" or _is_quoted(file, body, header)
     for line, cells in _records(file, body(), header, quoting):
         if not any(cell.strip() for cell in cells):
             yield Row(file.where(line), {})
-        elif len(cells) < width:
-            raise file.refuse(
-                line,
-                f"{len(cells)} cells, but the header on line {header.line} has {width}. "
-                "The row is cut short, or it is no data: complete it or remove it.",
-            )
-        elif any(cell.strip() for cell in cells[width:]):
-            raise file.refuse(
-                line,
-                f"{len(cells)} cells, but the header on line {header.line} has {width}. "
-                f"Put text that holds {header.separator!r} in double quotes.",
-            )
-        elif cells[:width] != header.names:  # joined exports repeat their header
-            yield Row(file.where(line), {header.names[i]: cells[i] for i in header.positions})
+        elif len(cells) < width or any(cell.strip() for cell in cells[width:]):
+            advice = f"Put text that holds {header.separator!r} in double quotes."
+            if len(cells) < width:
+                advice = "The row is cut short, or it is no data: complete it or remove it."
+            cause = f"{len(cells)} cells, but the header on line {header.line} has {width}. {advice}"
+            file.bad_rows.add(file.refuse(line, cause))
+        elif [cell.lstrip(" ") for cell in cells[:width]] != header.names:  # joined exports repeat their header
+            yield Row(file.where(line), {header.names[i]: cells[i] for i in header.positions}, unused)
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -77,7 +80,8 @@ def _find_header(file: DataFile, head: list[str], text_field: Wanted, usual_sepa
         for separator in separators:
             names = _split(line, separator)
             if positions := find_columns(names, text_field, file.where(number)):
-                found.append(_Header(number, separator, names, positions))
+                padded = file.first_rules or _is_padded(head[number - 1 :], separator)
+                found.append(_Header(number, separator, names, positions, padded, line.count("\t")))
                 break
         # A title can look like a header ("Text, as exported"), but then the real one follows at once.
         if found and found[-1].line < number and line.strip(_SEPARATORS + " \n"):
@@ -91,32 +95,64 @@ def _find_header(file: DataFile, head: list[str], text_field: Wanted, usual_sepa
     return last
 
 
-def _has_bare_quotes(lines: Iterable[str]) -> bool:
-    """Most programs write TSV with no quoting at all, so that a cell may begin `"Yes," she said`."""
+def _is_padded(lines: list[str], separator: str) -> bool:
+    """As in `id, text`, or in `1, "a, b"` beneath a header without spaces."""
+    cells = (cell for row in csv.reader(lines[1:], delimiter=separator) for cell in row)
+    return f"{separator} " in lines[0].rstrip() or any(cell.startswith(' "') for cell in cells)
+
+
+def _is_quoted(file: DataFile, body: Callable[[], Iterator[str]], header: _Header) -> bool:
+    """Most programs write TSV with no quoting at all, so that a cell may begin `"Yes," she said`, or only `"Yes`."""
+    width, taken, joined = len(header.names), list[str](), 0
+    reader = csv.reader(_noting(body(), taken), delimiter="\t", strict=True)
     try:
-        for _ in csv.reader(lines, delimiter="\t", strict=True):
-            pass
+        for _ in reader:
+            joined = joined or (len(taken) > 1) * (header.line + reader.line_num - len(taken) + 1)
+            taken.clear()
     except csv.Error as error:
-        return "expected after" in str(error)
-    return False
+        if "expected after" in str(error):
+            return False
+        joined = joined or (len(taken) > 1 and width > 1) * (header.line + reader.line_num - len(taken) + 1)
+    if file.first_rules or not joined:
+        return True
+    if width == 1:
+        warn(f"{file.where(joined)}: a cell in quotes spans lines. It is read as one row, as is any other such cell.")
+    elif all(line.isspace() or header.is_whole_row(line) for line in body()):
+        warn(f"{file.where(joined)}: a quote would join lines that are whole rows, so all quotes are read as text.")
+        return False
+    return True
+
+
+def _noting(lines: Iterable[str], taken: list[str]) -> Iterator[str]:
+    for line in lines:
+        taken.append(line)
+        yield line
 
 
 def _records(file: DataFile, lines: Iterable[str], header: _Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
-    """Yield each record with the line on which it begins."""
-    reader = csv.reader(
-        lines,
-        delimiter=header.separator,
-        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    line = header.line + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise _explain(file, line, str(error)) from None
+    """Yield each record with the line on which it begins. After a bad one, reading goes on at its second line."""
+    options: Any = {"delimiter": header.separator, "quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
+    line, rest, again, taken = header.line + 1, iter(lines), deque[str](), list[str]()
+    may_join = header.separator == "\t" and not file.first_rules
+
+    def unread() -> Iterator[str]:
+        while text := again.popleft() if again else next(rest, ""):
+            yield text
+
+    while True:
+        try:
+            for cells in csv.reader(_noting(unread(), taken), **options, skipinitialspace=header.padded, strict=True):
+                if len(taken) > 1 and may_join and all(map(header.is_whole_row, taken)):
+                    raise csv.Error(f"it joins {len(taken)} lines that are whole rows")
+                yield line, cells
+                line += len(taken)
+                taken.clear()
+            return
+        except csv.Error as error:
+            file.bad_rows.add(_explain(file, line, str(error)))
+            again.extendleft(reversed(taken[1:]))
+            line += 1
+            taken.clear()
 
 
 def _explain(file: DataFile, line: int, cause: str) -> InputError:

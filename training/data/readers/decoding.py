@@ -5,13 +5,14 @@ import io
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from training.errors import InputError
+from training.data.readers.bad_rows import BadRows
+from training.errors import InputError, StaticfireError
 
 MAX_ROW_CHARS = 8_000_000
 BLOCK_BYTES = 1 << 16
@@ -33,6 +34,16 @@ class DataFile:
     """For a file that does not show its own."""
     share_read: float = 0.0
     """How far the current reader has come."""
+    bad_rows: BadRows = field(default_factory=BadRows)
+    first_rules: bool = False
+    """As in `DataFlags`."""
+    remote: Callable[[], BinaryIO] | None = None
+    """Opens a file that is not on this machine. Its `path` then only names it."""
+    stored_bytes: int | None = None
+
+    @property
+    def size(self) -> int:
+        return max(self.path.stat().st_size if self.stored_bytes is None else self.stored_bytes, 1)
 
     def where(self, line: int) -> str:
         return f"{self.path}, line {line}"
@@ -52,19 +63,22 @@ class DataFile:
         from xopen import xopen
 
         try:  # by its descriptor, so that the content tells the compression and the name does not
-            descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-            stored = os.fdopen(descriptor, "rb")
+            mode = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+            stored = self.remote() if self.remote else os.fdopen(os.open(self.path, mode), "rb")
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}.") from error
         with stored, xopen(stored, "rb", threads=0) as file:
             yield file, stored
 
-    def blocks(self) -> Iterator[str]:
-        """Yield the text in blocks, with every kind of line end as a newline."""
-        line = 1
+    def blocks(self, *, of_rows: bool = False) -> Iterator[str]:
+        """Yield the text in blocks, with every kind of line end as a newline.
+
+        Where rows may be skipped, a bad byte in a file `of_rows` is left for its row to be refused.
+        """
+        line, lenient = 1, of_rows and bool(self.bad_rows.most)
         try:
-            for text in self._decoded():
-                if "\0" in text:
+            for text in self._decoded("surrogateescape" if lenient else "strict"):
+                if "\0" in text and not lenient:
                     raise self.refuse(
                         line + text.count("\n", 0, text.index("\0")),
                         "a NUL character, so this is binary data or an unmarked encoding. "
@@ -82,7 +96,7 @@ class DataFile:
         """Yield lines with their ends, refusing an over-long one before it is all in memory."""
         number, length = 1, 0
         parts: list[str] = []
-        for block in self.blocks():
+        for block in self.blocks(of_rows=True):
             *ended, rest = block.split("\n")
             for part in ended:
                 if length + len(part) > MAX_ROW_CHARS:
@@ -96,10 +110,10 @@ class DataFile:
         if length:
             yield "".join(parts)
 
-    def _decoded(self) -> Iterator[str]:
+    def _decoded(self, errors: str) -> Iterator[str]:
         """Yields all that precedes a bad byte before raising, so that the caller knows its line."""
         newlines, encoding = io.IncrementalNewlineDecoder(None, translate=True), self._encoding()
-        decoder = codecs.getincrementaldecoder(encoding)()
+        decoder = codecs.getincrementaldecoder(encoding)(errors)
         for block in itertools.chain(self._bytes(), [b""]):
             try:
                 # Joined files carry a byte-order mark at each seam.
@@ -110,7 +124,7 @@ class DataFile:
 
     def _bytes(self) -> Iterator[bytes]:
         with self._opened() as (file, stored):
-            size = max(self.path.stat().st_size, 1)
+            size = self.size
             while block := _read(file):
                 self.share_read = stored.tell() / size
                 yield block
@@ -122,7 +136,7 @@ class DataFile:
         head = next(self._bytes(), b"")
         if kind := filetype.match(head, [archive.Pdf(), archive.Zip(), *DOCUMENT]):
             name = "a PDF" if kind.extension == "pdf" else "a zip archive or an Office file"
-            raise self.refuse(1, f"this file is {name}. Give text, CSV, JSON or .parquet, plain or gzipped.")
+            raise self.refuse(1, f"this file is {name}. Give text, CSV, JSON, .xlsx or .parquet.")
         if head.startswith(_LFS_POINTER):
             raise self.refuse(1, "this file is a Git LFS pointer, not the data it points to. Run `git lfs pull`.")
         shown = json.detect_encoding(head)
@@ -142,6 +156,8 @@ class _DamagedStreamError(Exception):
 def _read(file: BinaryIO) -> bytes:
     try:
         return file.read(BLOCK_BYTES)
+    except StaticfireError:
+        raise
     except Exception as error:
         raise _DamagedStreamError(error) from error
 

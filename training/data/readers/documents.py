@@ -5,12 +5,18 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from training.data.flags import DataFlags
 from training.data.readers.columns import Row, cell_texts
+from training.errors import InputError
 
 PIECE_CHARS = 16_384
 
 # Places where a byte-level pre-tokenizer splits anyway, so that cutting there changes no token.
 _CUTS = [re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL)]
+
+# Blank lines, and a single space, which is padding. More is indentation.
+_PADDING = re.compile(r"(?:\s*\n)?(?:[^\S\t\n](?=\S))?")
+_USUAL = DataFlags()
 
 
 class Document(NamedTuple):
@@ -20,14 +26,14 @@ class Document(NamedTuple):
     """The first of several columns. Rows that share it stay on one side of the held-out split."""
 
 
-def row_document(row: Row) -> Document:
-    texts = [clean_cell(text) for text in cell_texts(row)]
+def row_document(row: Row, flags: DataFlags = _USUAL) -> Document:
+    texts = cleaned_cells(row, flags)
     prompt = texts[0] if len(texts) > 1 and texts[0] else None
     return Document(_in_pieces(["\n".join(text for text in texts if text)]), prompt)
 
 
-def text_document(blocks: Iterable[str], *, keep_line_breaks: bool) -> Document:
-    return Document(_in_pieces(_trimmed(blocks, keep_line_breaks)))
+def text_document(blocks: Iterable[str], *, keep_line_breaks: bool, verbatim: bool = False) -> Document:
+    return Document(_in_pieces(blocks if verbatim else _trimmed(blocks, keep_line_breaks)))
 
 
 def cut_near(text: str, limit: int) -> int:
@@ -40,9 +46,22 @@ def cut_near(text: str, limit: int) -> int:
     return limit
 
 
+def cleaned_cells(row: Row, flags: DataFlags) -> list[str]:
+    texts = cell_texts(row)
+    for name, text in zip(row.cells, texts, strict=True):
+        if "\0" in text and not flags.first_rules:
+            raise InputError(f"{row.where}: {name!r} holds a NUL character, so it is binary data. Remove it.")
+    if flags.verbatim:
+        return texts
+    return [clean_cell(text).strip() if flags.first_rules else clean_cell(text) for text in texts]
+
+
 def clean_cell(text: str) -> str:
+    """Composes accents, and trims all but the first line's indentation."""
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
-    return unicodedata.normalize("NFC", text).strip()
+    text = unicodedata.normalize("NFC", text).rstrip()
+    padding = _PADDING.match(text)
+    return text[padding.end() :] if padding else text
 
 
 def _trimmed(blocks: Iterable[str], keep_line_breaks: bool) -> Iterator[str]:

@@ -1,15 +1,23 @@
-"""An `hf:` data set, streamed at one commit."""
+"""An `hf:` data set at one commit."""
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any
 
 from training.data.flags import DataFlags
-from training.data.readers.columns import Row, Wanted, require_columns
-from training.data.readers.documents import Document, row_document
-from training.errors import InputError, UnreachableError
-from training.hub import diagnose, hub_call, parse_reference
+from training.data.readers.bad_rows import BadRows
+from training.data.readers.columns import Row, Wanted
+from training.data.readers.documents import Document
+from training.data.readers.files import WHOLE_DATASET, File, Files
+from training.data.readers.formats import file_format
+from training.data.readers.hub_access import with_datasets
+from training.hub import hub_call, parse_reference
 from training.storage import json_sha256
+
+_READ_BY_FILE = ("json", "parquet", "arrow")
+_REQUEST_BYTES = (1 << 16, 1 << 24)
 
 
 @dataclass
@@ -20,14 +28,17 @@ class HubDataset:
     split: str
     _rows_read: int = 0
     _rows_in_all: int | None = None
+    """Neither is used. They keep the places of the first release's arguments."""
+    first_rules: bool = False
+    bad_rows: BadRows = field(default_factory=BadRows)
 
     @classmethod
-    def resolve(cls, value: str, subset: str | None, split: str | None) -> "HubDataset":
+    def resolve(cls, value: str, subset: str | None, split: str | None, first_rules: bool = False) -> "HubDataset":
         from huggingface_hub import HfApi
 
         repo, revision = parse_reference(value)
         info = hub_call(f"find the data set {value}", lambda: HfApi().dataset_info(repo, revision=revision))
-        return cls(repo, str(info.sha), subset, split or "train")
+        return cls(repo, str(info.sha), subset, split or "train", first_rules=first_rules)
 
     @property
     def label(self) -> str:
@@ -37,33 +48,30 @@ class HubDataset:
         return json_sha256([self.repo, self.commit, self.subset, self.split])
 
     def documents(self, flags: DataFlags) -> Iterator[Document]:
-        return map(row_document, self.rows(flags, flags.text_field))
+        return self.contents.documents(flags)
 
     def rows(self, flags: DataFlags, columns: Wanted) -> Iterator[Row]:
-        for number, cells in enumerate(self._rows(), 1):
-            self._rows_read = number
-            where, names = f"hf:{self.repo}, row {number}", list(cells)
-            wanted = [names[i] for i in require_columns(names, columns, where)]
-            yield Row(where, {name: cells[name] for name in wanted})
+        return self.contents.rows(flags, columns)
 
     def share_read(self) -> float | None:
-        return self._rows_read / self._rows_in_all if self._rows_in_all else None
+        return self.contents.share_read() or None
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        import datasets
+    @functools.cached_property
+    def contents(self) -> Files:
+        """The datasets library says which files the split has. Reading them here fetches no more than is used."""
+        from huggingface_hub import HfFileSystem
 
-        purpose = f"read hf:{self.repo}"
+        def listed(datasets: Any) -> tuple[Any, dict[str, int]]:
+            builder = datasets.load_dataset_builder(self.repo, self.subset, revision=self.commit)
+            if self.split not in (splits := builder.config.data_files):
+                raise ValueError(f"It has no split {self.split!r}, but {', '.join(map(str, splits))}.")
+            return builder, {url: HfFileSystem().size(url) for url in splits[self.split]}
 
-        def load() -> Any:
-            return datasets.load_dataset(self.repo, self.subset, split=self.split, revision=self.commit, streaming=True)
-
-        try:
-            rows = hub_call(purpose, load)
-            self._rows_in_all = getattr((rows.info.splits or {}).get(self.split), "num_examples", None)
-            yield from rows
-        except (ValueError, FileNotFoundError, RuntimeError) as error:
-            raise InputError(f"Could not {purpose}: {error} Check --subset and --split.") from error
-        except (InputError, UnreachableError):
-            raise
-        except Exception as error:
-            raise UnreachableError(f"Could not {purpose}: {diagnose(purpose, error)[0]}.") from error
+        builder, sizes = with_datasets(self.repo, listed)
+        total, formats = sum(sizes.values()), {file_format(PurePosixPath(url)) for url in sizes}
+        options = [getattr(builder.config, name, None) for name in ("field", "columns", "filters")]
+        card_says_more = any(options) or "ClassLabel" in repr(builder.info.features)
+        if self.first_rules or card_says_more or builder.name not in _READ_BY_FILE or formats != {builder.name}:
+            return Files([File(f"{self.repo}@{self.commit}", total, WHOLE_DATASET)], self.bad_rows)
+        request_bytes = min(max(total // 512, _REQUEST_BYTES[0]), _REQUEST_BYTES[1])
+        return Files([File(url, size, builder.name, request_bytes) for url, size in sizes.items()], self.bad_rows)

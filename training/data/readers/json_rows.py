@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from training.data.readers.columns import Columns, Row, Wanted, find_columns, require_columns
+from training.data.readers.columns import Columns, Number, Row, Wanted, find_columns, require_columns, unused_columns
 from training.data.readers.decoding import MAX_ROW_CHARS, DataFile, row_too_long
 from training.errors import InputError
 
 MAX_NESTING = 32
 
+_MOST_LAYOUTS = 1000
 _NOT_SPACE = re.compile(r"\S")
+_NEXT_ROW = re.compile(r'\n(?=[{"])')
 _WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "train")
 _WRAPPER = re.compile(rf'\{{\s*"(?:{"|".join(_WRAPPER_KEYS)})"\s*:\s*(?=\[\s*\{{)')
 
@@ -20,26 +22,39 @@ class _Object(list[tuple[str, Any]]):
     """An object's pairs. A dict would silently drop one of two values with the same key."""
 
 
+class _BadValue(InputError):
+    """A fault of one row, and not of the file beneath it."""
+
+
 def read_json_rows(file: DataFile, text_field: Wanted) -> Iterator[Row]:
     bare_text = ["text"] in text_field.layouts if isinstance(text_field, Columns) else not text_field
-    for line, value in _Scanner(file).rows():
+    exact = isinstance(text_field, Columns) and text_field.exact_numbers
+    layouts: dict[tuple[str, ...], tuple[list[int], tuple[str, ...]]] = {}
+
+    def row_of(value: object, where: str) -> Row:
+        if type(value) is str and bare_text:
+            return Row(where, {"text": value})
+        if not isinstance(value, _Object):
+            raise InputError(f'{where}: a row must be an object, such as {{"text": "..."}}.')
+        if not value:
+            return Row(where, {})
+        if (names := tuple(name for name, _ in value)) not in layouts:
+            if len(layouts) == _MOST_LAYOUTS:
+                layouts.clear()
+            layouts[names] = (positions := require_columns(names, text_field, where)), unused_columns(names, positions)
+        positions, unused = layouts[names]
+        return Row(where, {names[i]: _plain(value[i][1]) for i in positions}, unused)
+
+    for line, value in _Scanner(file, Number if exact else float).rows():
         where = file.where(line)
-        if isinstance(value, str) and bare_text:
-            yield Row(where, {"text": value})
-        elif not isinstance(value, _Object):
-            raise file.refuse(line, 'a row must be an object, such as {"text": "..."}.')
-        elif not value:
-            yield Row(where, {})
-        elif (inner := _wrapped_rows(value, text_field, where)) is not None:
-            for number, row in enumerate(inner, 1):
-                yield _row(row, text_field, f"{where}, row {number}")
-        else:
-            yield _row(value, text_field, where)
-
-
-def _row(pairs: _Object, text_field: Wanted, where: str) -> Row:
-    picked = (pairs[i] for i in require_columns([name for name, _ in pairs], text_field, where))
-    return Row(where, {name: _plain(value) for name, value in picked})
+        inner = _wrapped_rows(value, text_field, where) if isinstance(value, _Object) else None
+        for number, each in enumerate(inner or [value], 1):
+            try:
+                row = row_of(each, f"{where}, row {number}" if inner else where)
+            except InputError as error:
+                file.bad_rows.add(error, alone=bool(layouts))
+            else:
+                yield row
 
 
 def _plain(value: object) -> object:
@@ -50,28 +65,26 @@ def _plain(value: object) -> object:
 
 def _wrapped_rows(pairs: _Object, text_field: Wanted, where: str) -> list[_Object] | None:
     """The rows of `{"version": 1, "data": [rows]}`, when one list alone could be meant."""
-    if find_columns([name for name, _ in pairs], text_field, where):
-        return None
     lists = [v for _, v in pairs if type(v) is list and v and all(isinstance(x, _Object) for x in v)]
-    if len(lists) == 1 and find_columns([name for name, _ in lists[0][0]], text_field, where):
-        return lists[0]
-    return None
+    if len(lists) != 1 or find_columns([name for name, _ in pairs], text_field, where):
+        return None
+    return lists[0] if find_columns([name for name, _ in lists[0][0]], text_field, where) else None
 
 
 def _too_deep(value: object, depth: int = 1) -> bool:
     if not isinstance(value, list):
         return False
-    children = (child for _, child in value) if isinstance(value, _Object) else value
-    return depth > MAX_NESTING or any(_too_deep(child, depth + 1) for child in children)
+    children = [child for _, child in value] if isinstance(value, _Object) else value
+    return depth > MAX_NESTING or any(_too_deep(child, depth + 1) for child in children if isinstance(child, list))
 
 
 class _Scanner:
     """Walks the top level of a file itself, and leaves each row to the standard library's decoder."""
 
-    def __init__(self, file: DataFile) -> None:
+    def __init__(self, file: DataFile, number: Callable[[str], object]) -> None:
         self.file = file
-        self.blocks = file.blocks()
-        self.decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_int=float)
+        self.blocks = file.blocks(of_rows=True)
+        self.decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_int=number, parse_float=number)
         self.text, self.position, self.line = "", 0, 1
 
     def rows(self) -> Iterator[tuple[int, object]]:
@@ -83,9 +96,24 @@ class _Scanner:
                 yield from self._array()
                 self._expect("}")
             else:
-                yield self.line, self._value()
+                try:
+                    yield self.line, self._value()
+                except _BadValue as error:
+                    self._skip_row(error)
                 if self._peek() == ",":
                     self._expect(",")
+
+    def _skip_row(self, error: InputError) -> None:
+        """Goes on at the next line that begins as a row does. Within an array, no line can be trusted to."""
+        if not self.file.bad_rows.most:
+            self.file.bad_rows.add(error)
+        first = self.line
+        while not (match := _NEXT_ROW.search(self.text, self.position)):
+            self._move_to(max(len(self.text) - 1, self.position))
+            if not self._read(1):
+                break
+        self._move_to(match.start() if match else max(len(self.text.rstrip()), self.position))
+        self.file.bad_rows.add(f"{error}{f' Lines {first} to {self.line} are left out.' * (self.line > first)}")
 
     def _is_huge(self) -> bool:
         """Whether the object here is too long for a row, which leaves only a wrapper to be meant."""
@@ -118,11 +146,11 @@ class _Scanner:
                 if len(self.text) - self.position > MAX_ROW_CHARS:
                     near_end = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
                     where = self.file.where(self.line)
-                    raise (row_too_long(where) if near_end else self._invalid(error)) from None
+                    raise (_BadValue(row_too_long(where)) if near_end else self._invalid(error)) from None
                 if not self._read(len(self.text) - self.position):
                     raise self._invalid(error) from None
         if end - self.position > MAX_ROW_CHARS:
-            raise row_too_long(self.file.where(self.line))
+            raise _BadValue(row_too_long(self.file.where(self.line)))
         if _too_deep(value):
             raise self._nested_too_deeply()
         self._move_to(end)
@@ -158,7 +186,7 @@ class _Scanner:
         return added > 0
 
     def _nested_too_deeply(self) -> InputError:
-        return self.file.refuse(self.line, f"a row may nest {MAX_NESTING} levels deep at most. Flatten it.")
+        return _BadValue(self.file.refuse(self.line, f"a row may nest {MAX_NESTING} levels deep at most. Flatten it."))
 
     def _invalid(self, error: json.JSONDecodeError) -> InputError:
         line = self.line + self.text.count("\n", self.position, error.pos)
@@ -172,4 +200,4 @@ class _Scanner:
         else:
             begun = f" in the row that begins on line {self.line}" if line != self.line else ""
             cause = f"not valid JSON{begun}: {error.msg.removesuffix(' at')} at {rest!r}. Correct that row."
-        return self.file.refuse(line, cause)
+        return _BadValue(self.file.refuse(line, cause))

@@ -97,6 +97,8 @@ class CausalTask:
             config.save_pretrained(folder)
         if base.own_tokenizer:
             copy_tokenizer(base.folder, folder)
+            if (chat := self.vocabulary.chat) and chat != base.vocabulary.chat:  # of --chat-template
+                (folder / "chat_template.jinja").write_text(chat["template"], encoding="utf-8")
         else:
             write_tokenizer(self.vocabulary, folder)
         about = {"format_version": MODEL_VERSION, "examples": self.corpus.examples, "seq_len": self._seq_len}

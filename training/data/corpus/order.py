@@ -1,0 +1,71 @@
+"""Which of the data a run's row holds: a function of the seed and the row's number, with no state to save."""
+
+import hashlib
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+
+class Read(NamedTuple):
+    """A source was read up to `tokens` when the run had taken `row` rows of it."""
+
+    row: int
+    tokens: int
+
+
+def shuffled(row: int, count: int, seed: int) -> int:
+    """Which of `count` things a run's row holds. Each pass visits them all, in a new order."""
+    epoch, index = divmod(row, count)
+    return permute(index, count, keyed_hash(seed, epoch, 0))
+
+
+def permute(index: int, size: int, key: int) -> int:
+    """A keyed shuffle of range(size) that needs no table: a Feistel network, repeated until in range."""
+    half = (size.bit_length() + 1) // 2
+    while True:
+        left, right = divmod(index, 1 << half)
+        for turn in range(4):
+            left, right = right, left ^ keyed_hash(key, turn, right) % (1 << half)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+def keyed_hash(*numbers: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest())
+
+
+def within_reads(row: int, reads: Sequence[Read], ends: Sequence[int], unit: int = 1) -> tuple[int, int, int]:
+    """The span that a row is drawn from, and its number there. `ends` are the reads' own, and a row takes `unit`.
+
+    What a read adds is visited once, after all that came before it, so it changes no earlier row. Then passes over
+    everything follow, until the next read.
+    """
+    first, start, end = 0, 0, ends[0]
+    for read, next_end in zip(reads[1:], ends[1:], strict=True):
+        if row < (next_first := max(read.row, first + (end - start) // unit)):
+            break
+        first, start, end = next_first, end, next_end
+    row, fresh = row - first, (end - start) // unit
+    return (start, end, row) if row < fresh else (0, end, end // unit + row - fresh)
+
+
+class Mixer:
+    """Deals rows to sources in turn, so that any stretch of rows has them in the proportion of their weights."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        exact = [Fraction(str(weight)) for weight in weights]
+        self._shares = [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
+
+    def taken(self, rows: int) -> list[int]:
+        """How many of the first rows each source gives."""
+        counts = []
+        for share in self._shares:
+            counts.append(rows * share.numerator // share.denominator)
+            rows -= counts[-1]
+        return counts
+
+    def source_of(self, row: int) -> tuple[int, int]:
+        """Its source, and how many rows that has given before."""
+        before, after = self.taken(row), self.taken(row + 1)
+        return next((index, count) for index, count in enumerate(before) if after[index] > count)
