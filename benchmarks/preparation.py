@@ -1,48 +1,138 @@
-"""prepare_data's peak memory and speed at 20 MB and at 200 MB. Linux only."""
+"""prepare_data on a gigabyte: against the tokenizer alone, on one core and on two, and killed half-way. Linux only."""
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from training.console import table
+import psutil
+
+from training.console import say, table
 from training.data.readers.sources import PythonDocs
 
+_BASELINE = """
+import itertools, json, sys, time, tokenizers
+tokenizer, seconds = tokenizers.Tokenizer.from_file(sys.argv[1]), 0.0
+for name in sys.argv[2:]:
+    with open(name, encoding="utf-8") as file:
+        texts = (json.loads(line)["text"] for line in file) if name.endswith("l") else iter(lambda: file.read(16384), "")
+        while batch := list(itertools.islice(texts, 256)):
+            started = time.process_time()
+            tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+            seconds += time.process_time() - started
+print(seconds)
+"""
 
-def write_input(path: Path, words: list[str], megabytes: int) -> None:
-    """Lines of words in random order, so that no line repeats."""
+
+@dataclass
+class Run:
+    seconds: float = 0
+    cpu_seconds: float = 0
+    peak_mib: float = 0
+    """Of all its processes together."""
+    scratch_mb: float = 0
+    fingerprint: str = ""
+
+
+def documents(words: list[str]) -> Iterator[str]:
+    """About 3,000 characters each, as web pages have. The words are in random order, so that no line repeats."""
     generator = random.Random(0)
-    with path.open("w", encoding="utf-8") as file:
-        while file.tell() < megabytes * 10**6:
-            lines = [" ".join(generator.choices(words, k=40)) for _ in range(1000)]
-            file.writelines((line if path.suffix == ".txt" else json.dumps({"text": line})) + "\n" for line in lines)
+    while True:
+        yield "\n".join(" ".join(generator.choices(words, k=40)) for _ in range(generator.randint(2, 24)))
+
+
+def write_input(path: Path, words: list[str], megabytes: int, files: int = 1) -> None:
+    """One file, or a folder of them."""
+    texts = documents(words)
+    if files > 1:
+        path.mkdir()
+    for each in [path / f"{number}{path.suffix}" for number in range(files)] if files > 1 else [path]:
+        with each.open("w", encoding="utf-8") as file:
+            while file.tell() < megabytes * 10**6 / files:
+                some = itertools.islice(texts, 100)
+                file.writelines((text if path.suffix == ".txt" else json.dumps({"text": text})) + "\n" for text in some)
+
+
+def prepare(data: Path, home: Path, cores: int, killed_after: float | None = None) -> Run:
+    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    command = [
+        "taskset",
+        "-c",
+        cpus,
+        sys.executable,
+        "-m",
+        "local_runner",
+        "prepare_data",
+        "--data",
+        str(data),
+        "--json",
+    ]
+    run, started, used = Run(), time.monotonic(), dict[int, float]()
+    process = psutil.Popen(command, env=os.environ | {"STATICFIRE_HOME": str(home)}, stdout=subprocess.PIPE)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
+            family = [process, *process.children(recursive=True)]
+            used |= {each.pid: sum(each.cpu_times()[:2]) for each in family}
+            run.peak_mib = max(run.peak_mib, sum(each.memory_info().rss for each in family) / 2**20)
+            scratch = [*home.glob("cache/scratch/*/*/*"), *home.glob("data/*/.*.partial")]
+            run.scratch_mb = max(run.scratch_mb, sum(path.stat().st_size for path in scratch) / 1e6)
+        if killed_after and sum(used.values()) >= killed_after:
+            process.kill()
+        time.sleep(0.2)
+    run.seconds, run.cpu_seconds = time.monotonic() - started, sum(used.values())
+    if not killed_after:
+        run.fingerprint = json.loads(process.stdout.read())["fingerprint"]
+    return run
+
+
+def measure(folder: Path, words: list[str], suffix: str, files: int, megabytes: int) -> list[str]:
+    def afresh(data: Path, cores: int, killed_after: float | None = None) -> Run:
+        shutil.rmtree(home, ignore_errors=True)
+        return prepare(data, home, cores, killed_after)
+
+    home, data, tenth = folder / "home", folder / f"all{suffix}", folder / f"tenth{suffix}"
+    write_input(data, words, megabytes, files)
+    write_input(tenth, words, megabytes // 10, files)
+    small, one, two = afresh(tenth, 2), afresh(data, 1), afresh(data, 2)
+    inputs = sorted(data.iterdir()) if files > 1 else [data]
+    command = [sys.executable, "-c", _BASELINE, str(next(home.glob("data/*/tokenizer.json"))), *map(str, inputs)]
+    alone = float(subprocess.check_output(command))
+    killed, resumed = afresh(data, 2, two.cpu_seconds / 2), prepare(data, home, 2)
+    if len({one.fingerprint, two.fingerprint, resumed.fingerprint}) > 1:
+        sys.exit("The tokens differ between runs.")
+    return [
+        f"{files} {suffix}",
+        f"{megabytes / two.seconds:.1f}",
+        f"{two.cpu_seconds / alone:.2f}",
+        f"{one.seconds / two.seconds:.2f}",
+        f"{small.peak_mib:.0f}, {two.peak_mib:.0f}",
+        f"{two.scratch_mb:.0f}",
+        f"{(killed.cpu_seconds + resumed.cpu_seconds) / two.cpu_seconds - 1:.1%}",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--words", type=Path, help="A text to draw words from. Default: Python's documentation.")
-    source = parser.parse_args().words
-    words, rows = (source.read_text(encoding="utf-8") if source else PythonDocs().text()).split(), []
-    for suffix in (".txt", ".jsonl"):
-        peaks = []
-        for megabytes in (20, 200):
-            with tempfile.TemporaryDirectory() as folder:
-                write_input(path := Path(folder) / f"input{suffix}", words, megabytes)
-                command = [sys.executable, "-m", "local_runner", "prepare_data", "--data", str(path)]
-                started, environment = time.monotonic(), os.environ | {"STATICFIRE_HOME": folder}
-                process = subprocess.Popen(command, env=environment, stdout=sys.stderr)
-                _, status, usage = os.wait4(process.pid, 0)
-                if status:
-                    sys.exit("prepare_data failed")
-                speed = megabytes / (time.monotonic() - started)
-            peaks.append(usage.ru_maxrss / 1024)
-            rows.append([suffix, str(megabytes), f"{peaks[-1]:.0f}", f"{peaks[-1] / peaks[0]:.2f}", f"{speed:.1f}"])
-    print(*table(["Format", "MB", "Peak MiB", "Against 20 MB", "MB/s"], rows), sep="\n")
+    parser.add_argument("--megabytes", type=int, default=1000)
+    given = parser.parse_args()
+    words, rows = (given.words.read_text(encoding="utf-8") if given.words else PythonDocs().text()).split(), []
+    for suffix, files in ((".txt", 1), (".jsonl", 16)):
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(measure(Path(folder), words, suffix, files, given.megabytes))
+            say(" | ".join(rows[-1]))
+    header = ["Files", "MB/s", "CPU / tokenizer", "2 cores / 1", "Peak MiB at a tenth, at all", "Scratch MB", "Redone"]
+    print(*table(header, rows), sep="\n")
 
 
 if __name__ == "__main__":

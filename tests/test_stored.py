@@ -27,6 +27,29 @@ def test_a_stored_run_lists_reports_samples_and_resumes(version, workspace, tmp_
     assert resumed.result["metrics"]["ar_bits_per_byte"] < stored["ar_bits_per_byte"]
 
 
+@pytest.mark.parametrize("cached", [True, False])
+@pytest.mark.parametrize(
+    "flags",
+    [{"data": "files/notes", "seq_len": 16}, {"data": "files/chats.jsonl", "response_only": True, "seq_len": 32}],
+)
+def test_a_run_resumes_on_its_old_tokens_where_its_files_are_now_read_otherwise(flags, cached, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests" / "stored_readings" / "v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    flags = flags | {"d_model": 8, "n_layers": 1, "n_heads": 2, "d_ff": 16, "batch": 4, "vocab_size": 270, "steps": 4}
+
+    def forget():
+        if not cached:
+            shutil.rmtree(tmp_path / "home" / "data")
+
+    forget()
+    again = stage("train_diffusion", **flags)
+    assert "keeps the tokens that an earlier release gave it" in again.stderr and "finished already" in again.stderr
+    assert stage("train_diffusion", dry_run=True, **flags).result["resumes"]["run"] == (run := again.result["run"])
+    forget()
+    assert "Resuming from step 4" in stage("train_diffusion", run=run, steps=6, eval_tokens=256).stderr
+    assert stage("train_diffusion", fresh=True, eval_tokens=256, **flags).result["run"] != run
+
+
 def test_a_stored_campaign_opens_and_its_checkpoint_resumes(tmp_path):
     file = shutil.copytree(ROOT / "tests" / "stored_campaigns" / "v1", tmp_path / "v1") / "campaign.toml"
     status = campaign("tick", file).result

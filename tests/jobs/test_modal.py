@@ -90,7 +90,7 @@ def test_a_preempted_run_ends_with_the_weights_of_the_local_runner(cloud, text_f
     assert [c.function.resources.gpu_config.gpu_type for c in cloud.containers] == ["", "", "L4", "L4"]
     assert [path.name for path in cloud.volume("runs").iterdir()] == ["r"], "--fresh must act once"
     builds = {name: image.torch for name, image in cloud.declared().items()}
-    assert builds == {"conduct": None, "prepare_on_cpu": "cpu", GPU: "cuda"}
+    assert builds == {"conduct": None, "prepare_on_cpu": "cpu", "tokenize_on_cpu": "cpu", GPU: "cuda"}
     assert sum(image.commands[-1].count("/uv pip install") for image in cloud.images()) == 3
     assert all("--constraints" in words for image in cloud.images() for words in image.installs)
     assert logged_steps(cloud.volume("runs") / "r") == list(range(10, 301, 10))

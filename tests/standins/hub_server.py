@@ -54,6 +54,7 @@ class Repo:
 class HubStandIn:
     def __init__(self):
         self.repos, self.requests, self.faults_served = {}, [], []
+        self.bytes_sent = 0
         self.fault = lambda method, path: None  # may return a status with which to refuse a request
         self.quota, self.refuses_at = float("inf"), "batch"  # or "object" or "commit": the Hub has all three ways
         self.limited_seconds, self.limited_path = 0, ""  # a rate limit, which only `sleep` brings nearer to its end
@@ -251,6 +252,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
+            self.server.hub.bytes_sent += len(content)
             self.wfile.write(content)
 
     do_GET = do_HEAD = do_POST = do_PUT = _respond

@@ -51,7 +51,7 @@ def prepared_record(site: Context, flags: Json, resumed: RunRecord | None = None
         run.write_record(resumed)
         workspace.commit()
     flags = flags | {"run": run.name}
-    flags |= _cap(site, state) if workspace.rented else {}
+    flags |= _cap(site, state) if workspace.rented and site.prepare else {}
     runner = site.prepare or _within_the_tick(workspace)
     if (result := runner(str(campaign.spec.stage), flags, f"{run.name}-{state.preparations}")) is None:
         site.update(lambda state: state.but(preparing=True))

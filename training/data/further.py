@@ -36,8 +36,10 @@ def reads_for_rows(
         if not portion.whole:
             if (head := Corpus.open(corpus.beside(portion.folders[0]))).examples:
                 row_tokens = _SPARE_EXAMPLES * head.train_tokens / max(len(head.sizes("train").kept(seq_len)), 1)
-            if (tokens := (count + len(reads) - 1) * row_tokens) > reads[-1].tokens:
-                reads = [*reads[: len(reads) * bool(done)], Read(done, math.ceil(tokens * spare))]
+            if count * row_tokens > reads[-1].tokens:
+                # Each earlier read may end in part of a row. Before the first step, there is none to keep.
+                reads = reads if taken or reads[1:] else []
+                reads.append(Read(done, math.ceil((count + len(reads)) * row_tokens * spare)))
         found.append(reads)
     return found
 
