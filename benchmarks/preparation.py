@@ -19,13 +19,16 @@ import psutil
 
 from training.console import say, table
 from training.data.readers.sources import PythonDocs
+from training.storage import file_sha256, json_sha256
 
+_PARTIAL = "data/*.unfinished/.*.partial"
 _BASELINE = """
 import itertools, json, sys, time, tokenizers
 tokenizer, seconds = tokenizers.Tokenizer.from_file(sys.argv[1]), 0.0
 for name in sys.argv[2:]:
     with open(name, encoding="utf-8") as file:
-        texts = (json.loads(line)["text"] for line in file) if name.endswith("l") else iter(lambda: file.read(16384), "")
+        rows, blocks = (json.loads(line)["text"] for line in file), iter(lambda: file.read(16384), "")
+        texts = rows if name.endswith(".jsonl") else blocks
         while batch := list(itertools.islice(texts, 256)):
             started = time.process_time()
             tokenizer.encode_batch_fast(batch, add_special_tokens=False)
@@ -41,7 +44,10 @@ class Run:
     peak_mib: float = 0
     """Of all its processes together."""
     scratch_mb: float = 0
+    catching_up: float = 0
+    """The CPU seconds before it wrote a token of a new piece."""
     fingerprint: str = ""
+    tokens: int = 0
 
 
 def documents(words: list[str]) -> Iterator[str]:
@@ -78,21 +84,28 @@ def prepare(data: Path, home: Path, cores: int, killed_after: float | None = Non
         "--json",
     ]
     run, started, used = Run(), time.monotonic(), dict[int, float]()
+    left_over = set(home.glob(_PARTIAL))
     process = psutil.Popen(command, env=os.environ | {"STATICFIRE_HOME": str(home)}, stdout=subprocess.PIPE)
     while process.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
             family = [process, *process.children(recursive=True)]
             used |= {each.pid: sum(each.cpu_times()[:2]) for each in family}
             run.peak_mib = max(run.peak_mib, sum(each.memory_info().rss for each in family) / 2**20)
-            scratch = [*home.glob("cache/scratch/*/*/*"), *home.glob("data/*/.*.partial")]
+            scratch = [*home.glob("cache/scratch/*/*/*"), *(writing := set(home.glob(_PARTIAL)))]
+            run.catching_up = run.catching_up or sum(used.values()) * bool(writing - left_over)
             run.scratch_mb = max(run.scratch_mb, sum(path.stat().st_size for path in scratch) / 1e6)
         if killed_after and sum(used.values()) >= killed_after:
             process.kill()
         time.sleep(0.2)
     run.seconds, run.cpu_seconds = time.monotonic() - started, sum(used.values())
     if not killed_after:
-        run.fingerprint = json.loads(process.stdout.read())["fingerprint"]
+        result = json.loads(process.stdout.read())
+        run.fingerprint, run.tokens = result["fingerprint"], result["train_tokens"]
     return run
+
+
+def tokens_sha256(home: Path) -> str:
+    return json_sha256(sorted((path.name, file_sha256(path)) for path in home.glob("data/*/train_*.bin")))
 
 
 def measure(folder: Path, words: list[str], suffix: str, files: int, megabytes: int) -> list[str]:
@@ -107,8 +120,12 @@ def measure(folder: Path, words: list[str], suffix: str, files: int, megabytes: 
     inputs = sorted(data.iterdir()) if files > 1 else [data]
     command = [sys.executable, "-c", _BASELINE, str(next(home.glob("data/*/tokenizer.json"))), *map(str, inputs)]
     alone = float(subprocess.check_output(command))
-    killed, resumed = afresh(data, 2, two.cpu_seconds / 2), prepare(data, home, 2)
-    if len({one.fingerprint, two.fingerprint, resumed.fingerprint}) > 1:
+    expected = tokens_sha256(home)
+    afresh(data, 2, two.cpu_seconds / 2)
+    time.sleep(2)  # for its workers to notice
+    lost_tokens = sum(path.stat().st_size for path in home.glob(_PARTIAL)) / 2
+    resumed = prepare(data, home, 2)
+    if len({one.fingerprint, two.fingerprint, resumed.fingerprint}) > 1 or tokens_sha256(home) != expected:
         sys.exit("The tokens differ between runs.")
     return [
         f"{files} {suffix}",
@@ -117,7 +134,7 @@ def measure(folder: Path, words: list[str], suffix: str, files: int, megabytes: 
         f"{one.seconds / two.seconds:.2f}",
         f"{small.peak_mib:.0f}, {two.peak_mib:.0f}",
         f"{two.scratch_mb:.0f}",
-        f"{(killed.cpu_seconds + resumed.cpu_seconds) / two.cpu_seconds - 1:.1%}",
+        f"{lost_tokens / two.tokens + resumed.catching_up / two.cpu_seconds:.1%}",
     ]
 
 

@@ -76,8 +76,8 @@ def prepare_on_cpu(job: Job, backend: Backend) -> Answer:
     spent = Ledger.read(workspace.runs / named).usd() if named else 0
     rate = 0 if job.prepare_only else prices.usd_per_second(job.flags["gpu"], job.flags.get("nodes", 1))
     most_usd = _cap(job) - spent - 2 * STARTUP_SECONDS * rate
-    if job.prepare_only:  # its cap is for this call, and the run has no GPU yet
-        job = job.but(flags={name: value for name, value in job.flags.items() if name != "max_usd"})
+    if job.prepare_only:  # its cap is for this call alone, and nothing will run on the GPU that it names
+        job = job.but(flags={"gpu": "L4"} | {name: value for name, value in job.flags.items() if name != "max_usd"})
     prepared, charge = PaidCall(backend, job, "prepare").on_cpu(PREPARE, most_usd)
     run = prepared.flags.get("run") or (prepared.result and prepared.result.run) or job.flags.get("run")
     enter(charge, backend, run, under_its_cap=not prepared.result)

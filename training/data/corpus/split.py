@@ -83,6 +83,11 @@ def text_key(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(essence(text), digest_size=8).digest())
 
 
+def opening_key(text: str) -> int:
+    """Of its first characters alone. It is quick, and tells most documents from any copy of a held-out one."""
+    return int.from_bytes(hashlib.blake2b(essence(text[:256])[:32], digest_size=8).digest())
+
+
 def essence(text: str) -> bytes:
     return "".join(text.casefold().split()).encode()
 
@@ -127,11 +132,11 @@ class Split:
                 yield Piece(text, piece.ends_document)
 
     def held_out_keys(self) -> bytes:
-        """Of the documents that are held out whole, and of their first fragments, by which a copy is known early."""
+        """Of the documents that are held out whole, and of their beginnings, by which a copy is known early."""
         keys = set()
         for entry, offset, text in self._given or self._data:
             if not offset and (self._given or entry.key % _GROUPS in self._whole):
-                keys |= {entry.key, text_key(text)} if entry.pieces > 1 else {entry.key}
+                keys |= {entry.key, text_key(text), opening_key(text)}
         return np.array(sorted(keys), ">u8").tobytes()
 
     def _held_out_with_shared_lines(self) -> Iterator[Piece]:

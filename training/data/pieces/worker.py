@@ -24,7 +24,7 @@ from training.data.chat.conversations import Conversations
 from training.data.chat.examples import ExampleReader, characters
 from training.data.chat.tokenizing import ExampleEncoder, prompt_key
 from training.data.corpus.folder import Corpus
-from training.data.corpus.split import Piece, text_key
+from training.data.corpus.split import Piece, opening_key, text_key
 from training.data.corpus.tokenizing import encode_text
 from training.data.flags import DataFlags
 from training.data.pieces.head import Cursor
@@ -186,7 +186,8 @@ class _Worker:
         for document in part.documents(self._flags):
             if (text := next(texts := iter(document.pieces), None)) is None:
                 continue
-            is_copy, first = text_key(document.prompt or text) in self._held, True
+            may_be_copy, first = bool(document.prompt) or opening_key(text) in self._held, True
+            is_copy = may_be_copy and text_key(document.prompt or text) in self._held
             while text is not None:
                 following = next(texts, None)
                 kept = [] if is_copy else [Piece(text, following is None)]
