@@ -132,6 +132,7 @@ def measure(folder: Path, words: list[str], suffix: str, files: int, megabytes: 
         f"{megabytes / two.seconds:.1f}",
         f"{two.cpu_seconds / alone:.2f}",
         f"{one.seconds / two.seconds:.2f}",
+        f"{two.cpu_seconds / two.seconds:.2f}",
         f"{small.peak_mib:.0f}, {two.peak_mib:.0f}",
         f"{two.scratch_mb:.0f}",
         f"{lost_tokens / two.tokens + resumed.catching_up / two.cpu_seconds:.1%}",
@@ -148,7 +149,16 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             rows.append(measure(Path(folder), words, suffix, files, given.megabytes))
             say(" | ".join(rows[-1]))
-    header = ["Files", "MB/s", "CPU / tokenizer", "2 cores / 1", "Peak MiB at a tenth, at all", "Scratch MB", "Redone"]
+    header = [
+        "Files",
+        "MB/s",
+        "CPU / tokenizer",
+        "2 cores / 1",
+        "Cores busy",
+        "Peak MiB at a tenth, at all",
+        "Scratch MB",
+        "Redone",
+    ]
     print(*table(header, rows), sep="\n")
 
 

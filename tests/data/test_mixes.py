@@ -99,6 +99,9 @@ def test_a_mixed_run_reports_each_source_and_resumes_to_the_same_weights(sources
         result, "train_diffusion"
     )
     assert stage("evaluate", run="r", eval_tokens=256).result["metrics"]["ar_bits_per_byte"] > 0
+    stage("export", run="r", out=tmp_path / "out")
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "web.txt=1 'my code'=3" in card and str(tmp_path) not in card
 
     before = weights(workspace.runs / "r")
     for folder in (workspace.data, workspace.runs / "r/model", workspace.runs / "r/checkpoints/step_000000000008"):

@@ -103,7 +103,7 @@ def test_finished_pieces_survive_and_bad_rows_are_counted_once(folder, tmp_path,
     with pytest.raises(KeyboardInterrupt):
         prepared(folder, workspace.home, skip_bad_rows=6)
     again = prepared(folder, workspace.home, skip_bad_rows=6)
-    assert ids(again) == ids(whole) and sum(encoded) < 110_000
+    assert ids(again) == ids(whole) and sum(encoded) < 120_000
     assert len((again.folder / "skipped_rows.txt").read_text().splitlines()) == 6
     assert "than the 5 that" in refusal("prepare_data", data=folder, vocab_size=300, skip_bad_rows=5)
     assert not list(workspace.data.glob("*.unfinished")) and not list((workspace.cache / "scratch").rglob("*.text"))

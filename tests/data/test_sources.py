@@ -182,6 +182,7 @@ def test_the_user_chooses_among_splits(tmp_path):
     folder = write(tmp_path / "set", {f"{name}.txt": name for name in ("train", "val", "test", "extra_hard")})
     other = write(tmp_path, {"other.txt": "other"})
     assert splits(folder, split="test") == (["test"], None)
+    assert splits(folder, split="all") == (["extra_hard", "test", "train", "val"], None)
     assert splits(folder, split="extra_hard") == (["extra_hard"], None)
     assert splits(folder, val_data=str(other)) == (["extra_hard", "train"], ["other"])
     assert splits(other, val_data=str(folder)) == (["other"], ["val"])

@@ -133,6 +133,7 @@ NAMES = {
         "require_window": "training.data.corpus.folder:require_window",
     },
     "training.data.corpus.rows": {"permute": "training.data.corpus.order:permute"},
+    "training.data.prepare": {"cached_folder": "training.data.cache:cached_folder"},
     "training.data.readers.sources": {
         "FORMATS": "training.data.readers.formats:FORMATS",
         "existing_path": "training.data.readers.folders:existing_path",

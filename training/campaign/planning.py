@@ -19,6 +19,7 @@ from training.campaign.transfers import own_tokens, parent_tokens
 from training.console import table, warn
 from training.costs.meter import STARTUP_SECONDS
 from training.costs.plan import known_speeds, make_plans
+from training.costs.preparing import HEAD_TOKENS, Preparation
 from training.costs.prices import Prices
 from training.data.corpus.shards import dtype_for
 from training.data.preview import READ_SECONDS
@@ -56,7 +57,7 @@ class StorageNeeds:
             base = sum(path.stat().st_size for path in weights) or 2 * workload.parameters
         data = config.input_bytes()
         if data is None:
-            data = round((train_tokens or config.tokens or 0) * token_bytes)
+            data = round(_tokens_read(config, train_tokens) * token_bytes)
         return cls(data, base, workload.checkpoint_bytes, 4 * workload.trained_parameters, train_tokens is not None)
 
     @property
@@ -89,6 +90,11 @@ class StorageNeeds:
         ]
 
 
+def _tokens_read(config: RunConfig, train_tokens: float | None) -> float:
+    """Large data is read only as far as the target."""
+    return min(train_tokens or config.tokens or 0, max(config.tokens or math.inf, HEAD_TOKENS))
+
+
 def storage_line(storage: Json) -> str:
     guess = " The data does not tell its size, so it is taken to have the target's tokens."
     return (
@@ -111,7 +117,8 @@ def plan(
 ) -> Json:
     """`platforms` are those that can be asked, and `unchecked` says why others cannot."""
     unchecked = list(unchecked)
-    config, state, train_tokens = _job(campaign, state and with_raised_target(campaign, state), workspace, unchecked)
+    state = state and with_raised_target(campaign, state)
+    config, state, train_tokens, preparation = _job(campaign, state, workspace, unchecked)
     needs = StorageNeeds.of(config, train_tokens)
     warnings = needs.warnings(campaign.spec) + _check_kaggles_limits(campaign, needs)
     for warning in warnings:
@@ -143,6 +150,7 @@ def plan(
         "usd": round(state.usd(), 2),
         "usd_spent": round(spent, 2),
         "storage": needs.in_store(campaign.spec),
+        "preparation": preparation and preparation.as_json(),
         "warnings": warnings,
         "unchecked": unchecked,
     }
@@ -167,7 +175,8 @@ def plan_lines(result: Json) -> list[str]:
     return [
         *table(["Platform", "Jobs", "Hours", "Tokens", "USD", "Tokens/s"], rows),
         f"{end}, for {result['usd']:,.2f} USD in all.{begun * bool(result['verified_tokens'])}",
-        "That leaves out queues, failures, the time between ticks, and what Modal's cron costs.",
+        "That leaves out queues, failures, the time between ticks, preparing the data, and what Modal's cron costs.",
+        *([Preparation(**result["preparation"]).line()] if result.get("preparation") else []),
         storage_line(result["storage"]),
         *(f"Not checked: {line}" for line in result["unchecked"]),
     ]
@@ -175,12 +184,12 @@ def plan_lines(result: Json) -> list[str]:
 
 def _job(
     campaign: Campaign, state: State | None, workspace: Workspace, unchecked: list[str]
-) -> tuple[RunConfig, State, float | None]:
-    """With the tokens of its data, if they are known."""
+) -> tuple[RunConfig, State, float | None, Preparation | None]:
+    """With the tokens of its data, if they are known, and what preparing them takes, if they are many."""
     spec = campaign.spec
     if state and state.record:
         record = RunRecord.model_validate(state.record)
-        return resumed(spec.config(), record), state, record.train_tokens
+        return resumed(spec.config(), record), state, record.train_tokens, None
     parent = parent_tokens(spec, workspace)
     asked = with_start(spec.config(tokens=own_tokens(spec, parent)).checked(), workspace)
     try:
@@ -196,7 +205,10 @@ def _job(
     sizes: Json = {"steps": target_steps(config, math.inf), "tokens_per_step": config.workload().tokens_per_step}
     save_seconds = limits_of(config, rented=False).save_seconds
     state = State(id="plan", recipe="", record={}, parent_tokens=parent, save_seconds=save_seconds, **sizes)
-    return config, state, data.train_tokens
+    tokens, prices = _tokens_read(config, data.train_tokens) * (not data.prepared), Prices.load(spec.prices)
+    facts = data.vocab_size, data.sizes is not None, data.files, config.given().get("workers"), prices
+    is_large = tokens > HEAD_TOKENS and data.unit == "token"
+    return config, state, data.train_tokens, Preparation.of(tokens, *facts) if is_large else None
 
 
 def _check_kaggles_limits(campaign: Campaign, needs: StorageNeeds) -> list[str]:

@@ -6,7 +6,7 @@ from training.campaign.spec import Recurring, Spec
 from training.campaign.webhook import post
 from training.console import say, warn
 from training.data.flags import DataFlags
-from training.data.prepare import is_prepared_name
+from training.data.prepare import is_path, is_prepared_name
 from training.data.readers.folders import existing_path
 from training.data.readers.sources import content_sha256, each_source, open_sources
 from training.errors import InputError, RunError, StaticfireError
@@ -87,6 +87,8 @@ def _fingerprint(flags: Json) -> str:
     parts = [content_sha256(existing_path(flags[name])) for name in ("prompts", "queries") if name in flags]
     given: Json = {key: flags[key] for key in ("data", "mix", "val_data", "subset", "split") if key in flags}
     for reading in each_source(build_config(DataFlags, given)) if given.keys() & {"data", "mix"} else ():
+        if is_path(reading.data) and not (reading.split or str(reading.val_data).startswith("hf:")):
+            reading = reading.model_copy(update={"split": "all"})  # some stages read a folder's test split too
         if not is_prepared_name(reading.data):
             parts += [source.fingerprint() for source in open_sources(reading, quiet=True) if source]
     return json_sha256(parts)

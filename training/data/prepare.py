@@ -9,7 +9,7 @@ from typing import ClassVar, Protocol
 
 from training.console import hushed
 from training.data.assembly import Member
-from training.data.cache import cached_corpus, cached_folder, slug_of
+from training.data.cache import cached_corpus, slug_of
 from training.data.chat.conversations import Conversations
 from training.data.chat.examples import ExampleFormat, read_examples
 from training.data.chat.sizes import ExampleSizes
@@ -34,7 +34,7 @@ from training.data.tokenizer import find_tokenizer
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
 from training.flags import flag
-from training.storage import DamagedError, Json, copy_folder, verify
+from training.storage import DamagedError, Json, copy_folder, is_sealed, verify
 from training.workspace import Workspace
 
 PREPARED_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{12}")
@@ -231,7 +231,9 @@ def open_each(flags: DataFlags, needs: Needs) -> list[Opened]:
 
 def _copied(corpus: Corpus, workspace: Workspace) -> Corpus:
     """From a folder elsewhere, with those beside it that it needs."""
-    for name in corpus.other_folders:
-        cached_folder(workspace, name[:-13], name[-12:], lambda to, _, name=name: copy_folder(corpus.beside(name), to))  # type: ignore[misc]
+    for name in corpus.other_folders:  # under the very names by which it knows them
+        with workspace.claim(f"data/{name[-12:]}", wait=True):
+            if not is_sealed(workspace.data / name):
+                copy_folder(corpus.beside(name), workspace.data / name)
     content = [corpus.fingerprint, corpus.meta["sources"]] if corpus.is_assembled else corpus.fingerprint
     return cached_corpus(workspace, corpus.folder.resolve().name, content, lambda to, _: copy_folder(corpus.folder, to))

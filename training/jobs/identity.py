@@ -49,6 +49,7 @@ def run_of_earlier_rules(
 ) -> tuple[str, Corpus] | None:
     """The run that this command began under a release which read the same files otherwise, and its data."""
     records = [record for _, record in _records(workspace, "*") if record.reading_rules < READING_RULES]
+    records = [record for record in records if record.stage == config.stage]
     corpus = config.earlier_data(records, workspace) if records and not config.fresh else None
     if not (corpus and (workspace.runs / (name := name_of(corpus))).is_dir()):
         return None

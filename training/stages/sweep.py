@@ -25,6 +25,7 @@ from training.sweeps.running import Sweep, prepare_sweep
 from training.workspace import Workspace
 
 Config = SweepFlags
+_UPLOADED = (*PATH_FLAGS, "mix")
 
 
 def run_sweep(config: Config, workspace: Workspace) -> SweepResult | SweepDryRun:
@@ -66,11 +67,11 @@ class _SweepStage(Stage[Config, SweepResult | SweepDryRun]):
         say(f"The sweep has {len(trials)} trials. The estimate below is for finishing one of them.")
         moved: list[Json] = []
         for values in trials:  # checked and uploaded once for each set of files
-            if (paths := str([value for name, value in values.items() if name in PATH_FLAGS])) not in launched:
+            if (paths := str([value for name, value in values.items() if name in _UPLOADED])) not in launched:
                 asked = config.config_of(values | {"gpu": gpu, "max_usd": cap})
                 launched[paths] = launch_flags(asked, gpu, backend.data, backend.runs, backend.home)
                 gpu = launched[paths]["gpu"]
-            moved.append(values | {name: launched[paths][name] for name in values if name in PATH_FLAGS})
+            moved.append(values | {name: launched[paths][name] for name in values if name in _UPLOADED})
         shared = {name: value for name, value in next(iter(launched.values())).items() if name not in config.vary}
         own = config.given(Config) | {name: value for name, value in config.shared().items() if name in WHOLE_SWEEP}
         columns = {name: [values[name] for values in moved] for name in config.vary}

@@ -13,11 +13,11 @@ from training.data.readers.columns import Columns, Row, fold
 _PAIRS = ["prompt+response", "prompt+completion", "instruction+output", "instruction+response"]
 _LAYOUTS = [layout.split("+") for layout in (*_PAIRS, "instruction+instances", "messages", "conversations")]
 _PART_OF_THE_PROMPT = ["input", "context", "system"]
-_VERDICTS = ("label", "kto_tag")
-_NOT_TRAINED = ("chosen", "rejected", "documents")
+_VERDICTS = ("label", "kto_tag", "weight")
+_NOT_TRAINED = ("chosen", "rejected", "documents", *MEDIA_FIELDS)
 _MEANINGFUL = [
-    *("tools", "functions", "history", "weight", "chat_template_kwargs"),
-    *(*_VERDICTS, *THINKING_FIELDS, *MEDIA_FIELDS, *_NOT_TRAINED),
+    *("tools", "functions", "history", "chat_template_kwargs"),
+    *(*_VERDICTS, *THINKING_FIELDS, *_NOT_TRAINED),
 ]
 
 
@@ -35,7 +35,6 @@ class Conversations:
         cells: dict[str, Any] = {fold(name): value for name, value in row.cells.items()}
         extra = {name: cells.pop(name) for name in self.columns(flags).optional if name in cells and name not in named}
         extra = {name: value for name, value in extra.items() if value not in (None, "", [], "[]")}
-        read.refuse_media(extra)
         if not flags.text_field and (refused := extra.keys() & _NOT_TRAINED):
             raise read.refuse(f"it has {min(refused)!r}, which is not trained on. To ignore that, give --text-field.")
         if (rejection := _rejection(read, extra)) is not None:
@@ -109,17 +108,15 @@ def _about(read: RowReader, extra: dict[str, Any]) -> Turn:
 
 def _rejection(read: RowReader, extra: dict[str, Any]) -> str | None:
     """Why the row is not to be taught, if it says so. A label that is a word is a category, and no verdict."""
-    if not read.is_scored("weight", extra.pop("weight", None)):
-        return "with a weight of 0"
     for name in (name for name in _VERDICTS if isinstance(extra.get(name), str | int | float)):
         label = read.text(name, extra[name]).strip().lower().removesuffix(".0")
-        is_number = label.lstrip("-").replace(".", "", 1).isdecimal() and not read.flags.text_field
-        if is_number and label not in ("0", "1"):
-            raise read.refuse(f"{name!r} is {label}, which is neither true nor false. To ignore it, give --text-field.")
-        if is_number or label in ("true", "false"):
+        # Beside columns that the user has named, a label of 0 or 1 is as likely to be a class.
+        if label in ("true", "false") or (label in ("0", "1") and (name == "weight" or not read.flags.text_field)):
             del extra[name]
             if label in ("false", "0"):
-                return f"whose {name} is false"
+                return f"whose {name} is {'0' if name == 'weight' else 'false'}"
+        elif label.lstrip("-").replace(".", "", 1).isdecimal() and not read.flags.text_field:
+            raise read.refuse(f"{name!r} is {label}, which is neither true nor false. To ignore it, give --text-field.")
     return None
 
 

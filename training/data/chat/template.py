@@ -33,6 +33,7 @@ _FIXED_DATE = (
 _PROBE, _OTHER_PROBE = "Qz7probe", "Qz8probe"
 _ASKED: Turn = {"role": "user", "content": "?"}
 _TOOL = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}, "required": []}}
+_STRAY_MARK = re.compile(f"{QUOTED}(?![ \t])")  # in a user's text, it could unmake a special token that follows
 _PASSED_ON = ("role", "content", "name", "tool_call_id")
 _ADVICE = "Give another with --chat-template."
 
@@ -204,7 +205,9 @@ class ChatTemplate:
             return {self._quoted(key): self._quoted(child) for key, child in value.items()}
         if isinstance(value, list):
             return [self._quoted(child) for child in value]
-        return self.specials.sub(lambda match: QUOTED + match[0], value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return self.specials.sub(lambda match: QUOTED + match[0], _STRAY_MARK.sub("", value))
 
     @functools.cached_property
     def _dialect(self) -> _Dialect:

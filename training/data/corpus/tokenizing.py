@@ -3,9 +3,12 @@
 import array
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +25,10 @@ from training.errors import InputError
 TOKENIZER_SAMPLE_CHARS = 16_000_000
 _BATCH_CHARS = 250_000
 _BATCH_PIECES = 2_000
+_IN_FLIGHT = 2
+
+B = TypeVar("B")
+E = TypeVar("E")
 
 
 def tokenize_text(
@@ -49,8 +56,8 @@ def tokenize_text(
     total = data.chars + (given.chars if given else 0)
     with progress("Tokenising", total) as show:
         for shards, pieces in ((writer.train, split.training()), (writer.val, split.held_out())):
-            for batch in _batches(pieces):
-                shards.write(encode_text(batch, writer.vocabulary))
+            for batch, ids in encoded_ahead(_batches(pieces), lambda batch: encode_text(batch, writer.vocabulary)):
+                shards.write(ids)
                 text = "".join(piece.text + "\0" * piece.ends_document for piece in batch)
                 digest.update(text.encode())
                 done += len(text)
@@ -143,6 +150,17 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
         if not batch:
             return
         yield batch
+
+
+def encoded_ahead(batches: Iterable[B], encode: Callable[[B], E]) -> Generator[tuple[B, E], None, None]:
+    """In order. The tokenizer works on every core without Python's lock, so Python's part of other batches overlaps."""
+    with ThreadPoolExecutor(_IN_FLIGHT, "tokenise") as threads:
+        pending: deque[tuple[B, Future[E]]] = deque()
+        for batch in batches:
+            pending.append((batch, threads.submit(encode, batch)))
+            if len(pending) > _IN_FLIGHT:
+                yield pending[0][0], pending.popleft()[1].result()
+        yield from ((batch, future.result()) for batch, future in pending)
 
 
 def encode_text(batch: list[Piece], vocabulary: Vocabulary) -> NDArray[np.uint32]:

@@ -54,15 +54,15 @@ def read_rest(
     while have <= tokens and not (found and found[-1].ends_source):
         key = json_sha256([head.name[-12:], start])[:8]
         with workspace.claim(f"data/{key}", wait=True):
-            if not (pieces := _sealed(workspace, f"{head.name[:-13]}-{key}")):
+            if not (pieces := _sealed(workspace, key)):
                 pieces = _Reading(head, start, *reopen(), workspace, key).until(tokens - have)
         found.append(pieces)
         start, have = pieces.notes[-1].end, have + pieces.tokens
     return found
 
 
-def _sealed(workspace: Workspace, prefix: str) -> Pieces | None:
-    for folder in sorted(workspace.data.glob(f"*-{prefix.rpartition('-')[2]}????")):
+def _sealed(workspace: Workspace, key: str) -> Pieces | None:
+    for folder in sorted(workspace.data.glob(f"*-{key}????")):
         try:
             verify(folder)
             return Pieces.open(folder)

@@ -11,7 +11,6 @@ import os
 import uuid
 from collections import Counter
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +24,7 @@ from training.data.chat.examples import ExampleReader, characters
 from training.data.chat.tokenizing import ExampleEncoder, prompt_key
 from training.data.corpus.folder import Corpus
 from training.data.corpus.split import Piece, opening_key, text_key
-from training.data.corpus.tokenizing import encode_text
+from training.data.corpus.tokenizing import encode_text, encoded_ahead
 from training.data.flags import DataFlags
 from training.data.pieces.head import Cursor
 from training.data.readers.bad_rows import BadRows
@@ -35,7 +34,7 @@ from training.storage import Json, file_sha256, write_atomically
 HELD_OUT_KEYS = "held_out_keys.bin"
 """In a head: eight bytes for each held-out document or prompt, by which later copies are left out."""
 _PIECE_CHARS = (2_000_000, 512_000_000)
-_BATCH_CHARS, _BATCH_UNITS = 1_000_000, 4000
+_BATCH_CHARS, _BATCH_UNITS = 500_000, 4000
 _COPIES = "are copies of held-out ones, and are left out of training"
 
 
@@ -95,21 +94,17 @@ def write_pieces(job: PieceJob) -> Generator[int, None, None]:
         return
     Path(job.folder).mkdir(exist_ok=True)
     worker = _Worker(job, Corpus.open(Path(job.head)), DataFlags(**job.flags))
-    with ThreadPoolExecutor(1, "tokenise") as thread, closing(worker.batches(start)) as batches:
-        piece, pending = _PieceWriter(Path(job.folder), start), None
+    piece = _PieceWriter(Path(job.folder), start)
+    with closing(worker.batches(start)) as batches, closing(encoded_ahead(batches, worker.encode)) as encoded:
         try:
-            # The tokenizer uses every core, and the next batch is read meanwhile.
-            for batch in itertools.chain(batches, [None]):
-                following = batch and (batch, thread.submit(worker.encode, batch))
-                if pending:
-                    tokens += piece.add(*pending)
-                    if end := pending[0].closes_at:
-                        piece.finish(end)
-                        piece = _PieceWriter(Path(job.folder), end)
-                    yield tokens
-                    if end and job.most_tokens is not None and tokens > job.most_tokens:
-                        return
-                pending = following
+            for batch, streams in encoded:
+                tokens += piece.add(batch, streams)
+                if batch.closes_at:
+                    piece.finish(batch.closes_at)
+                    piece = _PieceWriter(Path(job.folder), batch.closes_at)
+                yield tokens
+                if batch.closes_at and job.most_tokens is not None and tokens > job.most_tokens:
+                    return
         finally:
             piece.discard()
 
@@ -218,8 +213,7 @@ class _PieceWriter:
         self._tokens = self._documents = 0
         self._bad_rows, self._remarks = list[str](), Counter[str]()
 
-    def add(self, batch: _Batch, encoded: Future[dict[str, Any]]) -> int:
-        streams = encoded.result()
+    def add(self, batch: _Batch, streams: dict[str, Any]) -> int:
         for name, values in streams.items():
             if len(values):  # under a name of its own, in case a worker that was given up is still at it
                 path = self._partial.setdefault(name, self._note.with_name(f".{uuid.uuid4().hex}.partial"))

@@ -19,7 +19,8 @@ _SPLIT_WORDS = {
 }
 _SPLIT_OF_WORD = {word: split for split, words in _SPLIT_WORDS.items() for word in words}
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.[a-z_-]+)*|(config|dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f_of]+\.arrow"
+    r"(readme|licen[cs]e)(\.(md|markdown|rst|txt))?"
+    r"|(config|dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f_of]+\.arrow"
 )
 _NEVER_DATA = (".", "~$", "__MACOSX")
 _LEAST_SHARE_OF_CODE = 0.25
@@ -65,6 +66,7 @@ class Listing:
         if first_rules:
             return cls(root, [path for path in visible if file_format(path, True)])._not_empty()
         about = {path for path in visible if _ABOUT_THE_DATA.fullmatch(path.name.lower())}
+        about = set() if pattern and len(about) == len(visible) else about  # which are then what is asked for
         rest = [path for path in visible if path not in about]
         if code := _is_code(root, rest):
             about = {path for path in about if path.parent == root}
@@ -77,6 +79,8 @@ class Listing:
 
     def choose(self, split: str | None, held_out: bool = False) -> tuple[list[Path], list[Path]]:
         """The files to read, and the validation files that go with them. `held_out` prefers the latter."""
+        if split == "all":
+            return self.files, []
         if split and not self.has_splits:
             raise InputError(
                 f"--subset and --split are for hf: data sets and folders of data, not {self.root}. Drop them."

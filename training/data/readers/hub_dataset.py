@@ -1,6 +1,7 @@
 """An `hf:` data set at one commit."""
 
 import functools
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -59,18 +60,22 @@ class HubDataset:
     @functools.cached_property
     def contents(self) -> Files:
         """The datasets library says which files the split has. Reading them here fetches no more than is used."""
-        from huggingface_hub import HfFileSystem
+        from huggingface_hub import HfApi
 
         def listed(datasets: Any) -> tuple[Any, dict[str, int]]:
             builder = datasets.load_dataset_builder(self.repo, self.subset, revision=self.commit)
             if self.split not in (splits := builder.config.data_files):
                 raise ValueError(f"It has no split {self.split!r}, but {', '.join(map(str, splits))}.")
-            return builder, {url: HfFileSystem().size(url) for url in splits[self.split]}
+            paths = {url: url.partition(f"@{self.commit}/")[2] for url in splits[self.split]}
+            folder = posixpath.commonpath([posixpath.dirname(path) for path in paths.values()]) or None
+            tree = HfApi().list_repo_tree(self.repo, folder, recursive=True, revision=self.commit, repo_type="dataset")
+            sizes = {entry.path: getattr(entry, "size", 0) for entry in tree}
+            return builder, {url: sizes.get(path, 0) for url, path in paths.items()}
 
         builder, sizes = with_datasets(self.repo, listed)
         total, formats = sum(sizes.values()), {file_format(PurePosixPath(url)) for url in sizes}
         options = [getattr(builder.config, name, None) for name in ("field", "columns", "filters")]
-        card_says_more = any(options) or "ClassLabel" in repr(builder.info.features)
+        card_says_more = any(options) or not all(sizes.values()) or "ClassLabel" in repr(builder.info.features)
         if self.first_rules or card_says_more or builder.name not in _READ_BY_FILE or formats != {builder.name}:
             return Files([File(f"{self.repo}@{self.commit}", total, WHOLE_DATASET)], self.bad_rows)
         request_bytes = min(max(total // 512, _REQUEST_BYTES[0]), _REQUEST_BYTES[1])
