@@ -177,6 +177,8 @@ def test_rows_labelled_false_are_counted_and_unknown_columns_are_named_once(tmp_
 def test_a_number_keeps_its_spelling_and_verbatim_keeps_all(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"prompt": " e\\u0301\\r\\n", "response": 6.50}')
     assert read(path) == [turns("é", "6.50")]
+    with_tool = write_rows(tmp_path / "b.jsonl", [{"prompt": "a", "response": "b", "tools": [{"name": "e\u0301 "}]}])
+    assert read(with_tool)[0][0]["tools"][0]["function"] == {"name": "é "}
     assert read(path, verbatim=True) == [turns(" e\u0301\r\n", "6.50")]
 
 

@@ -135,6 +135,8 @@ def test_arrow_and_what_save_to_disk_writes(tmp_path):
         ("a.jsonl", '{"text": "\\n \\n\\tif x:\\n\\t\\ty \\n"}', ["\tif x:\n\t\ty"]),
         ("a.csv", "id,text\n1,    x = 1\n2, padded \n", ["    x = 1", "padded"]),
         ("a.csv", 'id,text\n1, "a, b"\n', ["a, b"]),
+        ("a.csv", 'id, text\n1,     x = 1\n2,   "a,   b"\n', ["    x = 1", "a,   b"]),
+        ("a.csv", "id,    text\n1,     aligned\n", ["aligned"]),
         ("a.tsv", 'id\ttext\n1\t"Stop\n2\tgo\n3\tnow"\n', ['"Stop', "go", 'now"']),
         ("a.tsv", 'text\tid\n"Stop\t1\ngo\t2\n', ['"Stop', "go"]),
         ("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"]),

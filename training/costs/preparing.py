@@ -1,5 +1,7 @@
 """What preparing data takes on Modal: time, money and storage."""
 
+from rich.filesize import decimal
+
 from training.console import counted, duration
 from training.costs.host import cpu_host
 from training.costs.meter import STARTUP_SECONDS
@@ -52,11 +54,8 @@ class Preparation(Record):
     def line(self) -> str:
         if not self.tokens:
             return f"The data is prepared already. Checking it adds about {self.usd:.2g} USD."
-        size = (
-            f"{self.stored_bytes / 1e9:,.1f} GB" if self.stored_bytes >= 1e9 else f"{self.stored_bytes / 1e6:,.1f} MB"
-        )
         return (
             f"Preparing {counted(self.tokens, 'token')} on Modal takes about {duration(self.seconds)} in "
             f"{counted(self.containers, 'container')}, adds about {self.usd:,.{2 if self.usd >= 0.1 else 3}f} USD "
-            f"within the cap, and stores {size}."
+            f"within the cap, and stores {decimal(self.stored_bytes)}."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ _ROLE_NAMES = {
 }
 _ROLES = {name: role for role, others in _ROLE_NAMES.items() for name in (role, *others)}
 _WEIGHT_FIELDS = ("weight", "train", "training", "loss")
+_VERBATIM = DataFlags(verbatim=True)
 _TRUTH = {"true": True, "false": False}
 
 
@@ -65,16 +67,17 @@ class RowReader:
         return [{fold(key): cell for key, cell in entry.items()} for entry in value]
 
     def plain_data(self, name: str, value: object) -> Any:
-        """With numbers as numbers, and text checked but not changed."""
+        """With numbers as numbers, and text checked but not trimmed."""
         if isinstance(value, dict):
             return {self.plain_data(name, key): self.plain_data(name, child) for key, child in value.items()}
         if isinstance(value, list):
             return [self.plain_data(name, child) for child in value]
         if isinstance(value, Number):
             return json.loads(value) if len(value) < 100 else float(value)
-        if not (value is None or isinstance(value, bool | int | float)):
-            cleaned_cells(Row(self.where, {name: value}), self.flags)
-        return value.decode() if isinstance(value, bytes) else value
+        if value is None or isinstance(value, bool | int | float):
+            return value
+        [text] = cleaned_cells(Row(self.where, {name: value}), _VERBATIM)
+        return text if self.flags.verbatim else unicodedata.normalize("NFC", text)
 
     def is_scored(self, name: str, value: object) -> bool:
         """A weight. Without one, an answer is scored."""

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from training.errors import InputError
 
 HEADER_SEARCH_LINES = 50
 _SEPARATORS = ",;\t|"
+_KEPT_SPACE = "\ud800"  # which no decoded text has
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class _Header:
     positions: list[int]
     padded: bool
     """Whether a space follows each separator. Otherwise spaces at the start of a cell are its indentation."""
+    padded_by_one: bool
+    """More would align the columns."""
     tabs: int
 
     def is_whole_row(self, line: str) -> bool:
@@ -81,7 +85,8 @@ def _find_header(file: DataFile, head: list[str], text_field: Wanted, usual_sepa
             names = _split(line, separator)
             if positions := find_columns(names, text_field, file.where(number)):
                 padded = file.first_rules or _is_padded(head[number - 1 :], separator)
-                found.append(_Header(number, separator, names, positions, padded, line.count("\t")))
+                by_one = padded and not file.first_rules and "  " not in line.rstrip()
+                found.append(_Header(number, separator, names, positions, padded, by_one, line.count("\t")))
                 break
         # A title can look like a header ("Text, as exported"), but then the real one follows at once.
         if found and found[-1].line < number and line.strip(_SEPARATORS + " \n"):
@@ -135,16 +140,19 @@ def _records(file: DataFile, lines: Iterable[str], header: _Header, quoting: boo
     line, rest, again, taken = header.line + 1, iter(lines), deque[str](), list[str]()
     may_join = header.separator == "\t" and not file.first_rules
 
+    # Of the spaces after a separator, the first is padding. The reader would skip the indentation too.
+    indentation = re.compile(f'(?<={re.escape(header.separator)} ) (?! *")') if header.padded_by_one else None
+
     def unread() -> Iterator[str]:
         while text := again.popleft() if again else next(rest, ""):
-            yield text
+            yield indentation.sub(_KEPT_SPACE, text) if indentation else text
 
     while True:
         try:
             for cells in csv.reader(_noting(unread(), taken), **options, skipinitialspace=header.padded, strict=True):
                 if len(taken) > 1 and may_join and all(map(header.is_whole_row, taken)):
                     raise csv.Error(f"it joins {len(taken)} lines that are whole rows")
-                yield line, cells
+                yield line, [cell.replace(_KEPT_SPACE, " ") for cell in cells] if indentation else cells
                 line += len(taken)
                 taken.clear()
             return
