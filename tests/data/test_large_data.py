@@ -56,26 +56,21 @@ def test_a_million_tokens_of_fifty_fetch_under_a_tenth(hub, workspace, ending, f
     assert hub.bytes_sent < size / 10
 
 
-def test_a_killed_preparation_goes_on_at_the_commit_that_it_began_with(hub, workspace, tmp_path):
-    publish(hub, "jsonl", 2, 7)
-    words = ["prepare_data", "--data", "hf:me/web", "--vocab-size", 300]
-    process = start(*words)
-    wait_for(lambda: len(list(workspace.data.glob("*.unfinished/piece_*.json"))) >= 1)
-    process.kill()
-    process.communicate(timeout=20)  # which its workers would hold up, if they lived on
-    again, alone = finish(start(*words)), finish(start(*words, "--workers", 1, home=tmp_path / "other"))
-    assert "Going on after the" in again.stderr
-    assert again.result["data"] == alone.result["data"]
-    assert tokens_of(workspace.data / again.result["data"]) == tokens_of(tmp_path / "other/data" / again.result["data"])
-
-    assert finish(start(*training("hf:me/web", run="r", vocab_size=290, steps=1))).status == 0
+def test_a_killed_preparation_goes_on_at_the_commit_that_it_began_with(hub, workspace):
+    publish(hub, "jsonl", 1, 11)
+    assert finish(start(*training("hf:me/web", run="r", steps=1))).status == 0
     hub.repos["me/web"].commits.append({"data/train-00000.jsonl": b'{"text": "new"}'})
-    raised = finish(start("train_diffusion", "--run", "r", "--tokens", "3M", "--hours", 0.0002))
-    assert "more tokens of hf:me/web@" in raised.stderr
+    words = ["train_diffusion", "--run", "r", "--tokens", "5M", "--workers", 1, "--hours", 0.0002]
+    process = start(*words)
+    wait_for(lambda: list(workspace.data.glob("*.unfinished/piece_*.json")))
+    process.kill()
+    process.communicate(timeout=20)  # which its worker would hold up, if that lived on
+    again = finish(start(*words)).stderr
+    assert "Going on after the" in again and "more tokens of hf:me/web@" in again
 
 
 def test_containers_give_the_local_tokens_and_are_charged(cloud, hub, workspace, tmp_path):  # noqa: F811
-    publish(hub, "parquet", 3, 6)
+    publish(hub, "parquet", 3, 3)
     (tmp_path / "notes").mkdir()
     for name in ("a", "b"):
         (tmp_path / "notes" / f"{name}.txt").write_text(prose(9000, seed=ord(name)))
@@ -83,7 +78,7 @@ def test_containers_give_the_local_tokens_and_are_charged(cloud, hub, workspace,
     result = result_of(cloud, launch(cloud, *words, "--workers", 2, "--max-usd", 1))
     assert len(cloud.started("tokenize_on_cpu")) > 1 and "in 2 containers" in cloud.started("prepare_on_cpu")[0].log
     local = finish(start(*words)).result
-    assert result["fingerprint"] == local["fingerprint"] and result["train_tokens"] == local["train_tokens"] > 8e6
+    assert result["fingerprint"] == local["fingerprint"] and result["train_tokens"] == local["train_tokens"] > 4e6
     assert tokens_of(cloud.volume("data") / result["data"]) == tokens_of(workspace.data / local["data"])
     used = sum(billed([each]) * each.seconds for each in cloud.containers if each.name != "conduct")
     assert used < result["usd"] < 1

@@ -59,11 +59,12 @@ def _begin(site: Context, earlier: State | None) -> State:
                 earlier = site.update(lambda state: state)
             if not record or earlier.record:
                 return earlier
-        state = site.cargo.begin(record)
+        state = site.cargo.begin(record) if record else site.cargo.begin()
     except InputError as error:
         state = empty.but(failure=str(error))
     if earlier:
-        state = state.but(revision=earlier.revision + 1, cron_usd=earlier.cron_usd, preparations=earlier.preparations)
+        kept = {name: getattr(earlier, name) for name in ("cron_usd", "preparations", "paused")}
+        state = state.but(revision=earlier.revision + 1, **kept)
     if not (earlier and earlier.record):
         site.store.replace(state)  # unless another has come first
     return site.update(lambda state: state)

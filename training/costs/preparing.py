@@ -12,7 +12,7 @@ HEAD_TOKENS = 16_000_000
 """About so many are prepared whatever the target."""
 MOST_CONTAINERS = 32
 """That tokenise side by side, unless --workers says otherwise."""
-# Of a container of four cores: half of what docs/performance.md has measured, because Modal's cores are not known.
+# Of a container of four cores, from this project's own two. Modal's have not been measured.
 _TEXT_TOKENS_PER_SECOND, _CHAT_TOKENS_PER_SECOND = 2_000_000, 100_000
 _TOKENS_WORTH_A_CONTAINER = 60_000_000
 
