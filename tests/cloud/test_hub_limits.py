@@ -196,6 +196,16 @@ def test_a_checkpoint_whose_content_is_gone_counts_as_damaged(repo, text_file, w
     assert "Resuming from step 1." in train(text_file, run="r", hf_repo="me/runs").stderr
 
 
+def test_a_commit_of_other_files_does_not_keep_a_campaigns_state_from_being_written(hub, repo):
+    def another_uploads_first(method, path):
+        if "/commit/" in path and not repo.files:
+            repo.commits.append({"campaigns/c/inputs/a/corpus.json": b"{}"})
+
+    hub.fault, store, state = another_uploads_first, HubCampaignStore("me/runs", "c"), state_keeping()
+    assert (store.replace(state), store.read(), len(repo.files)) == (True, state, 2)
+    assert not store.replace(state.but(id="another"))
+
+
 def test_a_campaign_frees_what_it_has_outlived_even_after_a_kill(hub, repo, staged, workspace):
     cargo = Transfers(None, store := HubCampaignStore("me/runs", "c"), workspace)
     HubCampaignStore("me/runs", "other").send(staged(2), f"checkpoints/{stored_name(2)}")

@@ -13,7 +13,10 @@ from training.campaign.state import State
 from training.campaign.stores.store import STATE_FILE, encoded, follows
 from training.cloud.hub_files import commit_files, free_pruned
 from training.cloud.hub_store import require_writable
+from training.errors import UnreachableError
 from training.hub import hub_call
+
+_MOST_TRIES = 20
 
 
 class HubCampaignStore:
@@ -71,17 +74,20 @@ class HubCampaignStore:
             require_writable(self._repo, "The store")
 
         def commit() -> bool:
-            parent, stored = self._latest()
-            if not follows(state, stored):
-                return stored == state  # an earlier try, whose answer was lost
-            operation = CommitOperationAdd(f"{self._prefix}/{STATE_FILE}", encoded(state))
-            try:
-                self._api.create_commit(self._repo, [operation], commit_message="Campaign state", parent_commit=parent)
-            except HfHubHTTPError as error:
-                if error.response.status_code in (409, 412):
-                    return False
-                raise
-            return True
+            for _ in range(_MOST_TRIES):  # any commit moves the parent, also one that leaves the state as it is
+                parent, stored = self._latest()
+                if not follows(state, stored):
+                    return stored == state  # an earlier try, whose answer was lost
+                operation = CommitOperationAdd(f"{self._prefix}/{STATE_FILE}", encoded(state))
+                try:
+                    self._api.create_commit(
+                        self._repo, [operation], commit_message="Campaign state", parent_commit=parent
+                    )
+                    return True
+                except HfHubHTTPError as error:
+                    if error.response.status_code not in (409, 412):
+                        raise
+            raise UnreachableError(f"Others keep committing to {self._repo}, so the campaign's state was not written.")
 
         return hub_call(f"write the campaign's state to {self._repo}", commit)
 
