@@ -22,7 +22,10 @@ INSTALLED: set[str] = set()
 """The packages that any of the images names."""
 
 _EVERYWHERE = ("filelock", "huggingface_hub", "numpy", "psutil", "pydantic", "rich", "safetensors", "tokenizers")
-_MODELS = ("filetype", "jinja2", "peft", "pyarrow", "scikit-learn", "scipy", "torch", "transformers", "xopen")
+_MODELS = (
+    *("bitsandbytes", "filetype", "jinja2", "math-verify", "peft", "pyarrow"),
+    *("scikit-learn", "scipy", "torch", "transformers", "xopen"),
+)
 _CONSTRAINTS = "/opt/staticfire/constraints.txt"
 
 
