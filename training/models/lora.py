@@ -1,6 +1,7 @@
 """LoRA's flags and settings, and adding it to a model through peft. Importing this needs no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -95,6 +96,19 @@ def add_lora(model: "nn.Module", blocks: "list[nn.Module]", lora: Lora, seed: in
         if hasattr(module, "cast_input_dtype_enabled"):
             module.cast_input_dtype_enabled = False  # type: ignore[assignment]  # autocast would only cast it back
     return config
+
+
+@contextmanager
+def adapter_off(model: "nn.Module") -> Iterator[None]:
+    """Inside, the model computes as its base. peft's own switch would also change which weights are trained."""
+    layers: list[Any] = [module for module in model.modules() if getattr(module, "_disable_adapters", None) is False]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
 
 
 def merged(weights: "Mapping[str, Tensor]", trained: "Mapping[str, Tensor]", lora: Lora) -> "dict[str, Tensor]":
