@@ -8,7 +8,7 @@ Shapes: N rows, D width, V vocabulary, C rows in a chunk.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -78,6 +78,28 @@ def linear_cross_entropy(
     if losses_out is not None:
         losses_out.zero_().view(-1)[rows] = losses_N.to(losses_out.dtype)
     return total
+
+
+def token_cross_entropies(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor) -> Tensor:
+    """Return each row's cross-entropy, with a gradient: for a loss in which the rows' weights depend on their losses.
+
+    Every target must be in the vocabulary. With a frozen `weight_VD` this costs what `linear_cross_entropy` does. A
+    trained one has its logits computed again in the backward pass, when the rows' weights are known.
+    """
+    _check_shapes(hidden_ND, weight_VD, targets_N, None)
+    device = hidden_ND.device
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden_ND.dtype
+    if not torch.is_grad_enabled():
+        hidden_ND, weight_VD = hidden_ND.detach(), weight_VD.detach()
+    in_chunks = functools.partial(
+        _in_chunks,
+        dtype=dtype,
+        softmax_loss=_choose_softmax_loss("auto", device, dtype, len(weight_VD)),
+        banned_id=None,
+        chunk_rows=default_chunk_rows(len(weight_VD), device.type),
+    )
+    with torch.autocast(device.type, enabled=False):
+        return _TokenLosses.apply(hidden_ND, weight_VD, targets_N, torch.promote_types(dtype, torch.float32), in_chunks)
 
 
 def default_chunk_rows(vocab_size: int, device_type: str) -> int:
@@ -155,6 +177,45 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
+def _in_chunks(
+    hidden_ND: Tensor,
+    weight_VD: Tensor,
+    targets_N: Tensor,
+    weights_N: Tensor,
+    wanted: Sequence[bool],
+    dtype: torch.dtype,
+    softmax_loss: SoftmaxLoss,
+    banned_id: int | None,
+    chunk_rows: int,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
+    """Return the rows' losses, the `wanted` gradients of their weighted sum, and the unit that those are in."""
+    wide = weights_N.dtype
+    hidden_grad = torch.empty_like(hidden_ND, dtype=wide) if wanted[0] else None
+    weight_grad = torch.zeros_like(weight_VD, dtype=wide) if wanted[1] else None
+    head_VD = weight_VD.to(dtype)
+    losses_N = torch.empty_like(weights_N)
+    # Weights such as 1 / (tokens in the batch) would underflow float16, and a loss scale comes too
+    # late to help. So the products see weights relative to the largest, which `backward` restores.
+    unit = weights_N.abs().max().clamp_min(1e-30) if len(weights_N) else weights_N.new_ones(())
+    relative_N1 = (weights_N / unit)[:, None]
+
+    for start in range(0, len(hidden_ND), chunk_rows):
+        rows = slice(start, start + chunk_rows)
+        hidden_CD = hidden_ND[rows].to(dtype)
+        logits_CV = _product(hidden_CD, head_VD.T)
+        losses_N[rows] = softmax_loss(logits_CV, targets_N[rows], banned_id, any(wanted))
+        if hidden_grad is not None:
+            torch.mul(_product(logits_CV, head_VD), relative_N1[rows], out=hidden_grad[rows])
+        if weight_grad is not None:
+            weighted_CD = (hidden_CD * relative_N1[rows]).to(dtype)
+            if dtype == wide:
+                weight_grad.addmm_(logits_CV.T, weighted_CD)
+            else:
+                weight_grad.add_(logits_CV.T @ weighted_CD)
+        del logits_CV  # before the next chunk's exist
+    return losses_N, hidden_grad, weight_grad, unit
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -168,31 +229,9 @@ class _ChunkedLoss(torch.autograd.Function):
         banned_id: int | None,
         chunk_rows: int,
     ) -> tuple[Tensor, Tensor]:
-        wide = weights_N.dtype
-        hidden_grad = torch.empty_like(hidden_ND, dtype=wide) if ctx.needs_input_grad[0] else None
-        weight_grad = torch.zeros_like(weight_VD, dtype=wide) if ctx.needs_input_grad[1] else None
-        head_VD = weight_VD.to(dtype)
-        losses_N = torch.empty_like(weights_N)
-        # Weights such as 1 / (tokens in the batch) would underflow float16, and a loss scale comes too
-        # late to help. So the products see weights relative to the largest, which `backward` restores.
-        unit = weights_N.abs().max().clamp_min(1e-30) if len(weights_N) else weights_N.new_ones(())
-        relative_N1 = (weights_N / unit)[:, None]
-
-        for start in range(0, len(hidden_ND), chunk_rows):
-            rows = slice(start, start + chunk_rows)
-            hidden_CD = hidden_ND[rows].to(dtype)
-            logits_CV = _product(hidden_CD, head_VD.T)
-            losses_N[rows] = softmax_loss(logits_CV, targets_N[rows], banned_id, any(ctx.needs_input_grad))
-            if hidden_grad is not None:
-                torch.mul(_product(logits_CV, head_VD), relative_N1[rows], out=hidden_grad[rows])
-            if weight_grad is not None:
-                weighted_CD = (hidden_CD * relative_N1[rows]).to(dtype)
-                if dtype == wide:
-                    weight_grad.addmm_(logits_CV.T, weighted_CD)
-                else:
-                    weight_grad.add_(logits_CV.T @ weighted_CD)
-            del logits_CV  # before the next chunk's exist
-
+        losses_N, hidden_grad, weight_grad, unit = _in_chunks(
+            hidden_ND, weight_VD, targets_N, weights_N, ctx.needs_input_grad, dtype, softmax_loss, banned_id, chunk_rows
+        )
         ctx.save_for_backward(hidden_grad, weight_grad, unit)
         ctx.mark_non_differentiable(losses_N)
         return (losses_N * weights_N).sum(), losses_N
@@ -203,3 +242,24 @@ class _ChunkedLoss(torch.autograd.Function):
         *gradients, unit = ctx.saved_tensors
         scale = total_grad * unit
         return *(None if gradient is None else gradient * scale for gradient in gradients), *[None] * 6
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, wide: torch.dtype, in_chunks: Any
+    ) -> Tensor:
+        # A row's gradient can be weighted afterwards. The head's is a sum over the rows, and cannot.
+        ctx.in_chunks, at_once = in_chunks, ctx.needs_input_grad[0] and not ctx.needs_input_grad[1]
+        ones_N = torch.ones_like(targets_N, dtype=wide)
+        losses_N, hidden_grad, _, _ = in_chunks(hidden_ND, weight_VD, targets_N, ones_N, (at_once, False))
+        ctx.save_for_backward(*((hidden_grad,) if at_once else (hidden_ND, weight_VD, targets_N)))
+        return losses_N
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, weights_N: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.needs_input_grad[1]:
+            return ctx.saved_tensors[0] * weights_N[:, None], *[None] * 4
+        _, *gradients, unit = ctx.in_chunks(*ctx.saved_tensors, weights_N, ctx.needs_input_grad)
+        return *(None if gradient is None else gradient.mul_(unit) for gradient in gradients), *[None] * 3

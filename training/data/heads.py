@@ -43,7 +43,7 @@ class Opened:
     @classmethod
     def of(cls, flags: DataFlags, kind: ExampleFormat | None) -> "Opened":
         if flags.chat_template and not isinstance(kind, Conversations):
-            raise InputError("--chat-template is for conversations: train_sft, or --response-only. Drop it.")
+            raise InputError("--chat-template is for conversations: train_sft, train_dpo or --response-only. Drop it.")
         return cls(*open_sources(flags), flags, kind)
 
     def template(self) -> str | None:
@@ -60,8 +60,8 @@ class Opened:
         return corpus_key(self.key(_identity(tokenizer)))
 
     def head(self) -> Head | None:
-        """None for what is always read whole: a router needs every slug, and the first release knew no heads."""
-        is_whole = self.flags.first_rules or (self.kind and not isinstance(self.kind, Conversations))
+        """None for what is always read whole: rows that are no plain conversations, and data of the first release."""
+        is_whole = self.flags.first_rules or self.kind not in (None, Conversations())
         return None if is_whole else Head(self.source, self.flags, self.kind)
 
     def examples(self, head: Head | None) -> tuple[Iterator[Example], Iterator[Example] | None]:

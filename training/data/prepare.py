@@ -219,10 +219,10 @@ def _from_sources(flags: DataFlags, workspace: Workspace, vocab_size: int, seq_l
 
 
 def open_each(flags: DataFlags, needs: Needs) -> list[Opened]:
-    """A router reads several sources as one."""
+    """Rows that are no plain conversations are read from several sources as from one."""
     if flags.mix and (tokenized := [each.data for each in flags.ingredients() if is_tokenized(each.data)]):
         raise InputError(f"{tokenized[0]} is already tokenised, and a mix takes text. Give its files themselves.")
-    if not needs.examples or isinstance(needs.examples, Conversations):
+    if needs.examples in (None, Conversations()):
         return [Opened.of(each, needs.examples) for each in each_source(flags)]
     if flags.ingredients()[0].weight:
         raise InputError("This job reads every row of its sources once, so --mix cannot weigh them. Repeat --data.")

@@ -1,6 +1,7 @@
 """What preparing some data would give, found without preparing all of it."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from training.data.cache import slug_of
 from training.data.chat.examples import Example, characters, read_examples
 from training.data.chat.sizes import ExampleSizes
 from training.data.chat.tokenizing import tokenize_examples
+from training.data.chat.turns import is_scored, sides
 from training.data.corpus.folder import Corpus, is_corpus, require_window
 from training.data.corpus.pretokenized import Pretokenized
 from training.data.corpus.split import HELD_OUT_SHARE
@@ -121,7 +123,7 @@ class Preview:
     @classmethod
     def of(cls, corpus: Corpus) -> "Preview":
         note = f"{corpus.name} is prepared already."
-        sizes = corpus.sizes("train") if corpus.examples else None
+        sizes = corpus.sizes("train").of_kind(corpus.examples) if corpus.examples else None
         seq_len = corpus.meta.get("seq_len")
         tokens = sum(portion.size for portion in corpus.portions)
         return cls(corpus.vocab_size, tokens, True, note, seq_len, corpus, True, sizes, prepared=True)
@@ -305,13 +307,20 @@ def _of_examples(
         sample = Corpus.open(sample_in)
         vocab_size, sizes = sample.vocab_size, sample.sizes("train")
     else:
-        chars = np.array([[characters(row), len(row[0]["content"])] for row in rows])
+        chars = np.array([each for row in rows for each in _characters_of_rows(row)])
         sizes = ExampleSizes(*(1 + chars.T * _usual_tokens_per_char(vocab_size)).astype(np.int64))
     part = "all of it:" if share == 1 else f"about {share:.1%} of it:" if share else "the first"
     tokens = round(int((sizes.lengths + 1).sum()) * count / len(rows) / share) if share else None
     whole = bool(sample) and share == 1 and (count, val_count) == (len(rows), len(val or []))
     note = f"Read and checked {part} {count:,} rows."
-    return Preview(vocab_size, tokens, whole, note, None, sample, share == 1, sizes)
+    return Preview(vocab_size, tokens, whole, note, None, sample, share == 1, sizes.of_kind(kind.kind))
+
+
+def _characters_of_rows(example: Example) -> list[tuple[int, int]]:
+    """For each, of all of it and of its prompt."""
+    rows = sides(example)
+    prompt = list(itertools.takewhile(lambda turn: not is_scored(turn), example)) if rows[1:] else None
+    return [(characters(list(row)), characters(prompt) if prompt else len(row[0]["content"])) for row in rows]
 
 
 def _usual_tokens_per_char(vocab_size: int) -> float:

@@ -28,7 +28,8 @@ class Conversations:
     def columns(self, flags: DataFlags) -> Columns:
         layouts = [flags.text_field.split("+")] if flags.text_field else _LAYOUTS
         optional = _PART_OF_THE_PROMPT * (not flags.text_field) + _MEANINGFUL * (not flags.first_rules)
-        return Columns(layouts, "--text-field PROMPT+RESPONSE", optional, exact_numbers=True)
+        advice = "--text-field PROMPT+RESPONSE, or give rows of chosen and rejected answers to train_dpo"
+        return Columns(layouts, advice, optional, exact_numbers=True)
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
         read, named = RowReader(row.where, flags), [fold(name) for name in (flags.text_field or "").split("+")]
@@ -36,19 +37,22 @@ class Conversations:
         extra = {name: cells.pop(name) for name in self.columns(flags).optional if name in cells and name not in named}
         extra = {name: value for name, value in extra.items() if value not in (None, "", [], "[]")}
         if not flags.text_field and (refused := extra.keys() & _NOT_TRAINED):
-            raise read.refuse(f"it has {min(refused)!r}, which is not trained on. To ignore that, give --text-field.")
+            pairs = " Preference pairs are for train_dpo." * bool(refused & {"chosen", "rejected"})
+            raise read.refuse(
+                f"it has {min(refused)!r}, which is not trained on.{pairs} To ignore that, give --text-field."
+            )
         if (rejection := _rejection(read, extra)) is not None:
             return Parsed(left_out=rejection)
         opening = [{"role": "system", "content": read.text("system", extra.pop("system", None))}]
-        opening += _history(read, extra.pop("history", None))
-        about, thinking = _about(read, extra), read.thinking(extra)
+        opening += history_turns(read, extra.pop("history", None))
+        about, thinking = template_inputs(read, extra), read.thinking(extra)
         found = []
         for turns in _exchanges(read, cells, extra):
             if thinking and turns and turns[-1]["role"] == "assistant":
                 if turns[-1].get("reasoning_content", thinking["reasoning_content"]) != thinking["reasoning_content"]:
                     raise read.refuse("its last answer has thinking, and the row has other thinking. Keep one.")
                 turns[-1] |= thinking
-            if turns := _up_to_last_answer(read, opening + turns):
+            if turns := up_to_last_answer(read, opening + turns):
                 found.append([turns[0] | about, *turns[1:]])
         return Parsed(found, unused=read.unused | extra.keys())
 
@@ -86,7 +90,7 @@ def _pair(prompt: str, answer: str) -> list[Turn]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
 
 
-def _history(read: RowReader, value: object) -> list[Turn]:
+def history_turns(read: RowReader, value: object) -> list[Turn]:
     """Alpaca's pairs of a prompt and its answer, or messages."""
     history = read.parsed(value) or []
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -96,7 +100,7 @@ def _history(read: RowReader, value: object) -> list[Turn]:
     raise read.refuse("'history' must be a list of [prompt, answer] pairs, or of messages.")
 
 
-def _about(read: RowReader, extra: dict[str, Any]) -> Turn:
+def template_inputs(read: RowReader, extra: dict[str, Any]) -> Turn:
     """What the template takes beside the messages."""
     tools = [tool for name in ("tools", "functions") for tool in read.tools(name, extra.pop(name, None))]
     options = read.plain_data(name := "chat_template_kwargs", read.parsed(extra.pop(name, {})))
@@ -120,7 +124,7 @@ def _rejection(read: RowReader, extra: dict[str, Any]) -> str | None:
     return None
 
 
-def _up_to_last_answer(read: RowReader, turns: list[Turn]) -> Example:
+def up_to_last_answer(read: RowReader, turns: list[Turn]) -> Example:
     turns = [turn for turn in turns if turn["content"] or turn["role"] != "system"]
     while turns and not (is_scored(turns[-1]) and (turns[-1]["content"] or "tool_calls" in turns[-1])):
         turns.pop()

@@ -34,10 +34,15 @@ class Parsed(list[Example]):
     """A row's examples, with what the user should hear about it."""
 
     def __init__(
-        self, examples: Iterable[Example] = (), *, left_out: str = _NOTHING_TO_LEARN, unused: Collection[str] = ()
+        self,
+        examples: Iterable[Example] = (),
+        *,
+        left_out: str = _NOTHING_TO_LEARN,
+        unused: Collection[str] = (),
+        remarks: Collection[str] = (),
     ) -> None:
         super().__init__(examples)
-        self.left_out, self.unused = left_out, unused
+        self.left_out, self.unused, self.remarks = left_out, unused, remarks
 
 
 class ExampleFormat(Protocol):
@@ -68,6 +73,8 @@ class ExampleReader:
     left_out: Counter[str] = field(default_factory=Counter)
     """Rows, by the reason."""
     unused: set[str] = field(default_factory=set)
+    remarks: Counter[str] = field(default_factory=Counter)
+    """How many rows each is true of."""
 
     def examples(self, row: Row) -> list[Example]:
         try:
@@ -81,6 +88,7 @@ class ExampleReader:
         if not found:
             self.left_out[found.left_out] += 1
         self.count += len(found)
+        self.remarks.update(found.remarks)
         return [Located(example, row.where) for example in found]
 
     def report(self, name: str, count: int) -> None:
@@ -90,6 +98,8 @@ class ExampleReader:
             cause = cause or "it is empty, or no row has both a prompt and an answer"
             raise InputError(f"{name} has nothing to score: {cause}. Check the export.")
         say(f"Read {count:,} row(s){f', and skipped {skipped}' * bool(skipped)}.")
+        for remark, number in self.remarks.items():
+            warn(f"{number:,} row(s) {remark}.")
         if self.unused:
             names = ", ".join(repr(name[:40]) for name in sorted(self.unused)[:_MOST_NAMES])
             warn(f"{name} has columns or fields that are not used: {names}.")

@@ -2,6 +2,7 @@
 
 import itertools
 
+from training.data.chat.sizes import PAIRS
 from training.data.corpus.folder import Corpus
 
 OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
@@ -9,14 +10,20 @@ _LONGEST_STRETCH = 400
 
 
 def marked_rows(corpus: Corpus, seq_len: int, count: int = 2) -> list[str]:
-    """The first training row and the one with the most to it, with what is scored between marks."""
+    """The first training row and the one with the most to it, with what is scored between marks.
+
+    Of preference pairs, it gives both rows of the first.
+    """
     sizes, tokenizer, rows = corpus.sizes("train"), corpus.tokenizer(), []
     kept, starts = sizes.kept(seq_len), (sizes.lengths + 1).cumsum() - sizes.lengths - 1
     longest = kept[sizes.kept_lengths(seq_len).argmax()]
-    for index in list(dict.fromkeys([kept[0], longest, *kept[:count]]))[:count]:
+    titles = dict.fromkeys(list(dict.fromkeys([kept[0], longest, *kept[:count]]))[:count], "")
+    if corpus.examples == PAIRS:
+        titles = {kept[0]: "Chosen, which becomes more likely:\n", kept[1]: "Rejected, which becomes less likely:\n"}
+    for index, title in titles.items():
         span = int(starts[index]), 1 + min(int(sizes.lengths[index]), seq_len)
         ids, scored = corpus.stream("train").read(*span).tolist(), corpus.scored("train").read(*span).tolist()
-        text, end, before = "", 0, ""
+        text, end, before = title, 0, ""
         for is_scored, stretch in itertools.groupby(scored):
             # Decoded with what precedes it, because some tokenizers drop a leading space.
             so_far = tokenizer.decode(ids[: (end := end + len(list(stretch)))], skip_special_tokens=False)

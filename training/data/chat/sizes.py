@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from training.errors import InputError
 
+PAIRS = "preferences"
+"""The kind of corpus that has two rows for each example: the chosen conversation, and then the rejected one."""
+
 
 @dataclass(frozen=True)
 class ExampleSizes:
@@ -15,6 +18,9 @@ class ExampleSizes:
     lengths: NDArray[np.int64]
     prompts: NDArray[np.int64]
     """Before the first token of an answer."""
+
+    def of_kind(self, kind: str | None) -> "ExampleSizes":
+        return PairSizes(self.lengths, self.prompts) if kind == PAIRS else self
 
     def kept(self, seq_len: int) -> NDArray[np.intp]:
         """The examples that have something to score."""
@@ -45,3 +51,27 @@ class ExampleSizes:
                 f"Nothing is left to score: every {which} prompt fills the {seq_len:,} tokens of a row by itself. "
                 f"The shortest has {self.prompts.min():,}. Raise --seq-len."
             )
+
+
+class PairSizes(ExampleSizes):
+    """Of the rows of preference pairs. `prompts` counts all that a pair's two rows begin with alike.
+
+    So both are kept or neither is, and a pair is left out if the row length would hide every difference.
+    """
+
+    def kept_lengths(self, seq_len: int) -> NDArray[np.int64]:
+        """For each pair, with what its rows share counted once."""
+        return super().kept_lengths(seq_len).reshape(-1, 2).sum(1) - self.prompts[self.kept(seq_len)[::2]]
+
+    def losses(self, seq_len: int) -> dict[str, int]:
+        return ExampleSizes(self.lengths.reshape(-1, 2).max(1), self.prompts[::2]).losses(seq_len)
+
+    def warning(self, seq_len: int, adjustable: bool = True, which: str = "") -> str | None:
+        counts = self.losses(seq_len)
+        if not counts["truncated"] + counts["dropped"]:
+            return None
+        advice = f" The longest row has {self.lengths.max():,}; --seq-len raises the limit." * adjustable
+        return (
+            f"Of {counts['rows']:,} {which}pairs, {counts['truncated']:,} have an answer that is cut at {seq_len:,} "
+            f"tokens, and {counts['dropped']:,} are left out because their answers do not differ by then.{advice}"
+        )

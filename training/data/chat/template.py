@@ -100,7 +100,7 @@ class ChatTemplate:
         if len(found) == 1 or self.specials.sub("", tail).strip() or text == self._probe(exchange, True):
             return found[0]
         in_history = self.specials.findall(self._probe([*exchange, _ASKED], True).rpartition(_PROBE)[2])
-        return found[max(_in_common(found, in_history) - 1, 0)]
+        return found[max(in_common(found, in_history) - 1, 0)]
 
     def after_answer(self) -> str:
         return self._render([_ASKED, {"role": "assistant", "content": _PROBE}], False).rpartition(_PROBE)[2]
@@ -137,7 +137,7 @@ class ChatTemplate:
                 f"The chat template leaves out the {before[-1]['role']} message before an answer. {_ADVICE}"
             )
         prompt, whole = (text.partition(_PROBE)[2] for text in texts)
-        shared = len(re.sub(r"<[^<>\s]*$", "", prompt[: _in_common(prompt, whole)]))  # not into a marker
+        shared = len(re.sub(r"<[^<>\s]*$", "", prompt[: in_common(prompt, whole)]))  # not into a marker
         return prompt[shared:], whole[shared:]
 
     def _ended(self, answer: str, calls: bool) -> tuple[str, bool]:
@@ -247,7 +247,7 @@ def _lost_of_prompt(turns: Sequence[Turn], prompt: str) -> set[str]:
     return lost
 
 
-def _in_common(one: Sequence[str], other: Sequence[str]) -> int:
+def in_common(one: Sequence[object], other: Sequence[object]) -> int:
     """The length of the beginning that both have."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from training.console import progress, say, warn
 from training.data.chat.examples import Example, ExampleFormat, Examples, Located
+from training.data.chat.template import in_common
+from training.data.chat.turns import sides
 from training.data.corpus.folder import EXAMPLE_PARTS, CorpusWriter, Finishing
 from training.data.corpus.shards import ShardWriter
 from training.data.corpus.split import HELD_OUT_SHARE, essence
@@ -22,6 +24,7 @@ from training.storage import Json
 MOST_HELD_OUT_ROWS = 5000
 _TOKENIZER_SAMPLE_ROWS = 50_000
 _SEVERAL_ROWS = "become several rows each, because the chat template rewrites their history"
+_SAME_TOKENS = "are left out, because the chat template gives their chosen and rejected answers the same tokens"
 _THINKING_IS_OFF = (
     ". It prompts for an answer without thinking: to change that, give rows "
     '"chat_template_kwargs": {"enable_thinking": true}, or use --chat-template'
@@ -39,22 +42,34 @@ class ExampleEncoder:
     def encode(self, examples: Sequence[Example]) -> tuple[list[int], list[bool], list[int]]:
         """The ids, which of them are scored, and for each row its length and that of its prompt."""
         rows = [row for example in examples for row in self._rows(example)]
-        sizes = [count - 1 for ids, scored in rows for count in (len(ids), scored.index(True))]
-        return [id_ for ids, _ in rows for id_ in ids], [flag for _, scored in rows for flag in scored], sizes
+        sizes = [count - 1 for ids, _, prompt in rows for count in (len(ids), prompt)]
+        return [id_ for ids, *_ in rows for id_ in ids], [flag for _, scored, _ in rows for flag in scored], sizes
 
-    def _rows(self, example: Example) -> Sequence[tuple[list[int], list[bool]]]:
+    def _rows(self, example: Example) -> list[tuple[list[int], list[bool], int]]:
         if self.first_rules:
-            return [self.vocabulary.conversation(example)]
+            ids, scored = self.vocabulary.conversation(example)
+            return [(ids, scored, scored.index(True))]
         try:
-            rows, lost = self.vocabulary.rows(example)
+            encoded = [self.vocabulary.rows(side) for side in sides(example)]
+            rows, lost = [row for own, _ in encoded for row in own], set[str]().union(*(own for _, own in encoded))
+            if len(rows) > len(encoded) > 1:
+                raise InputError(
+                    "The chat template rewrites an answer once it is history, so chosen and rejected may each hold "
+                    "only one. Split the pair, or give another with --chat-template."
+                )
         except InputError as error:
             self.bad_rows.add(f"{example.where}: {error}" if isinstance(example, Located) else error)
             return []
         self.remarks.update(
             f"lose {what} to the chat template{_THINKING_IS_OFF * (what == 'thinking')}" for what in lost
         )
-        self.remarks.update([_SEVERAL_ROWS] * (len(rows) > 1))
-        return rows
+        if len(encoded) == 1:
+            self.remarks.update([_SEVERAL_ROWS] * (len(rows) > 1))
+            return [(ids, scored, scored.index(True)) for ids, scored in rows]
+        if rows[0].ids == rows[1].ids:
+            self.remarks.update([_SAME_TOKENS])
+            return []
+        return [(ids, scored, in_common(rows[0].ids, rows[1].ids)) for ids, scored in rows]
 
 
 @dataclass(frozen=True)
@@ -116,6 +131,8 @@ def tokenize_examples(
     encoder = ExampleEncoder(writer.vocabulary, bad_rows or BadRows(), first_rules)
     facts = write_examples(writer, split.training(), split.held_out(), encoder)
     if not writer.val.tokens or (rows is not None and not writer.train.tokens):
+        if not encoder.bad_rows.found:
+            raise InputError(f"All pairs of a split {_SAME_TOKENS}. Give another with --chat-template.")
         raise InputError(f"Every row of a split is bad. The first: {encoder.bad_rows.found[0]}")
     kind.add_files(destination, None if rows is None else split.training, split.held_out)
     if finishing:

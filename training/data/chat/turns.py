@@ -9,6 +9,7 @@ Turn = dict[str, Any]
 
 An answer may have `reasoning_content`, `tool_calls`, and a `weight` of 0, which makes it context only. A tool's reply
 may have its `name` and `tool_call_id`. The first turn carries the conversation's `tools` and `chat_template_kwargs`.
+In a preference pair, the first scored answer carries under `rejected` the turns that could stand from there on instead.
 """
 
 OPEN_THINKING, CLOSE_THINKING = "<think>", "</think>"
@@ -37,6 +38,11 @@ class Answer(NamedTuple):
 
 def is_scored(turn: Turn) -> bool:
     return turn["role"] == "assistant" and turn.get("weight") != 0
+
+
+def sides(turns: Sequence[Turn]) -> list[Sequence[Turn]]:
+    """The conversation, and after it the rejected one if it is a preference pair."""
+    return [turns, *([*turns[:at], *turn["rejected"]] for at, turn in enumerate(turns) if "rejected" in turn)]
 
 
 def has_tools(turns: Sequence[Turn]) -> bool:

@@ -1,0 +1,1 @@
+"""Direct preference optimisation: pairs of a chosen and a rejected answer, their loss, and their metrics."""
