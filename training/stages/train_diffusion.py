@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from training.console import warn
 from training.data.chat.conversations import Conversations
 from training.data.flags import SeqLen
 from training.data.prepare import Needs
@@ -20,6 +21,7 @@ from training.models.base import HYBRID
 from training.models.hybrid.llama_family import in_our_names, shape_of
 from training.models.hybrid.shape import LADDER, SIZES, ModelShape, Size, SizeName, hybrid_workload
 from training.models.lora import LoraFlags
+from training.models.text_weights import says_tied
 from training.results import LANGUAGE_METRICS, LANGUAGE_SAMPLES, Metric, language_lines
 from training.storage import Json
 
@@ -60,6 +62,8 @@ class Config(LoraFlags, TrainingConfig):
     """Read rows as prompts and responses, one in each row, and train both objectives on the responses alone."""
     mode_embedding: bool = False
     """Tell the model each row's mode and mask ratio."""
+    tie_head: bool = True
+    """Tie the head if the base's config says so, even if its files hold a different one. Default: keep that head."""
 
     @model_validator(mode="after")
     def _whole_heads(self) -> Self:
@@ -97,7 +101,7 @@ class Config(LoraFlags, TrainingConfig):
         return super().main_metric([each for each in declared if self.ar_fraction or not each.name.startswith("ar_")])
 
     def trained_config(self) -> Json:
-        return {"model_type": HYBRID, "shape": dataclasses.asdict(self.shape())}
+        return {"model_type": HYBRID, "shape": self.shape().as_json()}
 
     def require_consistent(self) -> None:
         lora, shape = self.lora(), self.shape()
@@ -107,6 +111,11 @@ class Config(LoraFlags, TrainingConfig):
             raise InputError("The LoRA flags apply only with --lora-rank. Add it, or drop them.")
         if (self.block_size or 0) > shape.seq_len:
             raise InputError(f"--block-size {self.block_size} is more than a row of {shape.seq_len}. Lower it.")
+        if shape.sliding_window and shape.seq_len > shape.sliding_window:
+            raise InputError(
+                f"The base attends within a sliding window of {shape.sliding_window:,} tokens, and the hybrid model "
+                f"equals it only in rows that fit the window. Lower --seq-len from {shape.seq_len:,} to that."
+            )
         if lora and (unknown := set(in_our_names(lora).targets) - set(shape.matrices)):
             raise InputError(f"--lora-targets: there is no {min(unknown)!r}. Choose from {', '.join(shape.matrices)}.")
 
@@ -114,7 +123,8 @@ class Config(LoraFlags, TrainingConfig):
         if not self.start:
             return self._size._asdict()
         shape = shape_of(self.start)
-        return {"vocab_size": shape.vocab_size, "seq_len": min(shape.seq_len, 512), "batch": 8, "optimizer": "adamw"}
+        rows = {"seq_len": min(shape.seq_len, shape.longest_context, 512), "batch": 8}
+        return rows | {"vocab_size": shape.vocab_size, "optimizer": "adamw", "tie_head": False}
 
     def default_lr(self, workload: Workload) -> float:
         return fine_tuning_lr(workload.width, bool(self.lora_rank)) if self.start else super().default_lr(workload)
@@ -128,7 +138,8 @@ class Config(LoraFlags, TrainingConfig):
             return dataclasses.replace(
                 base,
                 seq_len=self.seq_len or self.defaults()["seq_len"],
-                base_context=base.longest_context,
+                base_context=base.positions,
+                tied=base.tied or (self.tie_head and says_tied(self.start)),
                 mode_embedding=self.mode_embedding or base.mode_embedding,
                 block_size=self.block_size,
             )
@@ -153,6 +164,11 @@ class Config(LoraFlags, TrainingConfig):
     def build_task(self, corpus: "Corpus") -> "HybridTask":
         from training.models.hybrid.task import HybridTask
 
+        if self.start and self.shape().tied and not shape_of(self.start).tied:
+            warn(
+                f"{self.start.source} has a head of its own, and this run uses the embedding in its place. To keep "
+                "the head, start again with --fresh and without --tie-head."
+            )
         batch = self.workload().batch
         return HybridTask(
             self.shape(), corpus, batch, self.ar_fraction, self.seed, self.start, self.lora(), self.row_tokens

@@ -67,7 +67,7 @@ class HybridModel(LanguageModel):
         config = {
             "format_version": MODEL_VERSION,
             "model_type": HYBRID,
-            "shape": dataclasses.asdict(self.transformer.shape),
+            "shape": self.transformer.shape.as_json(),
             "special_ids": dataclasses.asdict(self.special),
             "chat": self.chat,
             "answers": self.answers,
@@ -99,6 +99,8 @@ class HybridModel(LanguageModel):
 
     @torch.no_grad()
     def causal_logits(self, ids: Sequence[int], last: int) -> Tensor:
+        if (window := self.transformer.shape.sliding_window) and len(ids) > window:
+            raise InputError(f"{len(ids):,} tokens do not fit the model's sliding window of {window:,}. Give fewer.")
         cache = CachedTransformer(self.transformer)
         logits = cache.logits(cache.read(ids)[-last:])
         logits[:, self.special.mask : self.special.mask + 1] = -torch.inf  # as in training, if the head has it

@@ -1,7 +1,7 @@
 """Starting a hybrid transformer from a base: its weights, and LoRA over them."""
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from training.engine.placement import Placement
@@ -11,6 +11,7 @@ from training.models.hybrid.llama_family import in_our_names, their_name
 from training.models.hybrid.shape import ModelShape
 from training.models.hybrid.transformer import HybridTransformer
 from training.models.lora import Lora, add_lora
+from training.models.text_weights import stored_weights, text_weights
 
 
 def base_weights(base: Base, shape: ModelShape, placement: Placement | None = None) -> dict[str, Tensor]:
@@ -19,18 +20,15 @@ def base_weights(base: Base, shape: ModelShape, placement: Placement | None = No
     Each tensor goes from its file to its `placement`, and without one to the CPU in fp32.
     """
     placement = placement or Placement()
-    try:
-        files = [safe_open(file, "pt") for file in sorted(base.folder.glob("model*.safetensors"))]
-    except SafetensorError as error:
-        raise InputError(f"The weights of {base.source} are cut short or damaged ({error}). Copy it again.") from error
-    stored = {key: file for file in files for key in file.keys()}  # noqa: SIM118 - it is no dict
+    stored = stored_weights(base) if base.hybrid else text_weights(base)
+    files = {path: safe_open(path, "pt") for path in {each.file for each in stored.values()}}
     with torch.device("meta"):
         wanted = HybridTransformer(shape)
     dtypes, weights = placement.dtypes(wanted), {}
     for name, like in wanted.state_dict().items():
         key = name if base.hybrid else their_name(name)
-        if key in stored and stored[key].get_slice(key).get_shape() == list(like.shape):
-            values = stored[key].get_tensor(key)
+        if key in stored and stored[key].shape == like.shape:
+            values = files[stored[key].file].get_tensor(stored[key].key)
         elif their_name(name):
             raise InputError(f"{base.source} does not match its own config: it has no {key} of {list(like.shape)}.")
         elif name == "mask_embedding" and not base.hybrid:

@@ -1,15 +1,17 @@
 """The hybrid model's dimensions, named sizes and arithmetic. No torch here: a laptop checks these at once."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 from training.engine.flags import OptimizerName
 from training.engine.workload import Workload
 from training.models.lora import Lora
+from training.storage import Json
 
 SizeName = Literal["tiny", "mini", "small", "base", "large", "xl"]
 
 RATIO_FEATURES = 32
+_WRITTEN_IF_SET = ("model_type", "qk_norm", "rope_yarn", "query_growth", "sliding_window", "sliding_layers")
 
 
 class Size(NamedTuple):
@@ -76,6 +78,20 @@ class ModelShape:
     mask_beyond_vocabulary: bool = False
     """The mask's id is `vocab_size`, with an embedding of its own. So the head stays the base's."""
     base_context: int = 0
+    model_type: str | None = None
+    """What transformers calls the base. None is Llama, or Qwen2 if there are biases."""
+    qk_norm: bool = False
+    rope_yarn: list[float] | None = None
+    """The factor, the original length, beta_fast, beta_slow, and the attention factor."""
+    query_growth: float = 0.0
+    """Ministral 3 scales queries by 1 + this * ln(1 + the number of YaRN's original lengths before them)."""
+    sliding_window: int | None = None
+    """Attention here has no window. It equals the base's because no text is longer than this."""
+    sliding_layers: list[int] | None = None
+
+    def as_json(self) -> Json:
+        """A model is identified by the hash of its files, so a shape is written as the first release wrote it."""
+        return {name: value for name, value in asdict(self).items() if value or name not in _WRITTEN_IF_SET}
 
     @property
     def kv_heads(self) -> int:
@@ -86,9 +102,13 @@ class ModelShape:
         return self.d_head or self.d_model // self.n_heads
 
     @property
-    def longest_context(self) -> int:
-        """The positions that the causal mode has learnt, here or in its base."""
+    def positions(self) -> int:
+        """Those that the causal mode has learnt, here or in its base."""
         return max(self.seq_len, self.base_context)
+
+    @property
+    def longest_context(self) -> int:
+        return min(self.positions, self.sliding_window or self.positions)
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
@@ -105,7 +125,8 @@ class ModelShape:
     @property
     def parameters(self) -> int:
         biases = self.qkv_bias * (self.n_heads + 2 * self.kv_heads) * self.head_width
-        layer = sum(rows * columns for rows, columns in self.matrices.values()) + biases + 2 * self.d_model
+        norms = 2 * self.d_model + 2 * self.qk_norm * self.head_width
+        layer = sum(rows * columns for rows, columns in self.matrices.values()) + biases + norms
         embeddings = (1 if self.tied else 2) * self.vocab_size * self.d_model
         return self.n_layers * layer + embeddings + self.d_model + self.diffusion_parameters
 
@@ -131,10 +152,11 @@ def hybrid_workload(
     attention = 2 * layers * shape.seq_len * heads * attended_share
     weights = copies * hidden + scored_share * shape.vocab_size * width
 
-    unscaled = 0 if lora else 2 * 4 * width  # each norm's output before its weight, which that weight's gradient needs
+    normed = 2 * width + shape.qk_norm * (shape.n_heads + shape.kv_heads) * shape.head_width
+    unscaled = 0 if lora else 4 * normed  # each norm's output before its weight, which that weight's gradient needs
 
     def saved(item_bytes: int) -> float:
-        norms = 2 * 4 * width + unscaled
+        norms = 4 * normed + unscaled
         products = item_bytes * (2 * width + 5 * heads + 4 * shape.d_ff)
         return copies * (layers * (norms + products) + 2 * 4 * width)
 

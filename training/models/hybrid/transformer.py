@@ -74,7 +74,9 @@ class HybridTransformer(nn.Module):
         x_BTD = widened(x_BTD)
         if self.mode is not None:
             x_BTD = x_BTD + self.mode(ratios_BT)
-        rotation = rope_rotation(self.shape, positions_BT)
+        rotation: tuple[Tensor, ...] = rope_rotation(self.shape, positions_BT)
+        if self.shape.query_growth:
+            rotation += (query_scale(self.shape, positions_BT),)
         for block, attention in zip(self.blocks, attentions, strict=True):
             x_BTD = block(x_BTD, rotation, attention)
         return self.norm(x_BTD)
@@ -87,14 +89,17 @@ class Block(nn.Module):
         self.attention_norm, self.mlp_norm = (RMSNorm(shape.d_model, shape.norm_eps) for _ in range(2))
         self.query, self.key, self.value = (nn.Linear(*sizes[n], shape.qkv_bias) for n in ("query", "key", "value"))
         self.out, self.gate, self.up, self.down = (nn.Linear(*sizes[n], False) for n in ("out", "gate", "up", "down"))
+        self.query_norm, self.key_norm = (
+            RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else None for _ in range(2)
+        )
         self.compiled = self.grad_ckpt = False
 
-    def forward(self, x_BTD: Tensor, rotation: tuple[Tensor, Tensor], attention: Attention) -> Tensor:
+    def forward(self, x_BTD: Tensor, rotation: tuple[Tensor, ...], attention: Attention) -> Tensor:
         if self.grad_ckpt and torch.is_grad_enabled():
             return checkpoint(self._forward, x_BTD, rotation, attention, use_reentrant=False)
         return self._forward(x_BTD, rotation, attention)
 
-    def _forward(self, x_BTD: Tensor, rotation: tuple[Tensor, Tensor], attention: Attention) -> Tensor:
+    def _forward(self, x_BTD: Tensor, rotation: tuple[Tensor, ...], attention: Attention) -> Tensor:
         # The mode reaches attention alone, which has its own kernels. So the halves around it compile
         # once, for every block and every mix of modes. Evaluation has other shapes, and stays eager.
         steady = self.compiled and torch.is_grad_enabled()
@@ -104,10 +109,16 @@ class Block(nn.Module):
             attended = attention(q, k, v)
         return after(self, x_BTD, attended.flatten(2).contiguous())
 
-    def before_attention(self, x_BTD: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def before_attention(
+        self, x_BTD: Tensor, cos: Tensor, sin: Tensor, scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         normed = lowered(self.attention_norm(x_BTD))
         q, k, v = (p(normed).unflatten(-1, (-1, self.head_width)) for p in (self.query, self.key, self.value))
-        return rotate(q, cos, sin), rotate(k, cos, sin), v
+        if self.query_norm is not None and self.key_norm is not None:
+            q, k = self.query_norm(q), self.key_norm(k)
+        if scale is not None:
+            q = q * scale
+        return rotate(q, cos, sin).to(v.dtype), rotate(k, cos, sin).to(v.dtype), v
 
     def after_attention(self, x_BTD: Tensor, attended_BTD: Tensor) -> Tensor:
         x_BTD = x_BTD + self.out(attended_BTD)
@@ -168,18 +179,32 @@ def by_head(q_BTHK: Tensor, k_BTHK: Tensor, v_BTHK: Tensor) -> tuple[Tensor, Ten
 def rope_frequencies(shape: ModelShape, device: torch.device) -> Tensor:
     half = shape.head_width // 2
     frequencies = shape.rope_theta ** -(torch.arange(half, device=device) / half)
-    if not shape.rope_llama3:
-        return frequencies
     # Waves that turn often within the original length stay, and slow ones are stretched by the factor.
-    factor, few_turns, many_turns, length = shape.rope_llama3
-    kept = ((length * frequencies / math.tau - few_turns) / (many_turns - few_turns)).clamp(0, 1)
+    if shape.rope_llama3:
+        factor, few_turns, many_turns, length = shape.rope_llama3
+        kept = ((length * frequencies / math.tau - few_turns) / (many_turns - few_turns)).clamp(0, 1)
+    elif shape.rope_yarn:  # which blends by a wave's index, and not by its turns
+        factor, length, many_turns, few_turns, _ = shape.rope_yarn
+        fast, slow = (half * math.log(length / turns / math.tau, shape.rope_theta) for turns in (many_turns, few_turns))
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * half - 1)
+        kept = 1 - ((torch.arange(half, device=device) - first) / (last - first or 1e-3)).clamp(0, 1)
+    else:
+        return frequencies
     return frequencies * (kept + (1 - kept) / factor)
 
 
 def rope_rotation(shape: ModelShape, positions_BT: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and sines, (B, T, 1, K/2)."""
     angles = (positions_BT / shape.rope_scale)[..., None, None] * rope_frequencies(shape, positions_BT.device)
+    if shape.rope_yarn:
+        return angles.cos() * shape.rope_yarn[-1], angles.sin() * shape.rope_yarn[-1]
     return angles.cos(), angles.sin()
+
+
+def query_scale(shape: ModelShape, positions_BT: Tensor) -> Tensor:
+    """(B, T, 1, 1)."""
+    assert shape.rope_yarn
+    return 1 + shape.query_growth * (positions_BT / shape.rope_yarn[1]).floor().log1p()[..., None, None]
 
 
 def rotate(x_BTHK: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
