@@ -144,7 +144,7 @@ def test_a_hybrid_run_exports_whole_and_as_a_standard_model(text_file, workspace
 
 
 def test_what_cannot_become_gguf_is_refused_before_any_work(bases, tmp_path, monkeypatch):
-    assert "for Llama and Qwen2" in refusal("export", model=bases("gpt2"), out=tmp_path / "out", gguf="F16")
+    assert "the architecture 'gpt2'" in refusal("export", model=bases("gpt2"), out=tmp_path / "out", gguf="F16")
     assert "choose from F16" in refusal("export", model=bases(), out=tmp_path / "out", gguf="Q5")
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("LLAMA_CPP_BIN", raising=False)

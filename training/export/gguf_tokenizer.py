@@ -10,11 +10,14 @@ from training.storage import Json
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_OPENER, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = f"{_OPENER}{_UPPER}*{_LOWER}+|{_OPENER}{_UPPER}+{_LOWER}*|"
 _RULES = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_WORDS + r"\p{N}" + _REST,): "qwen2",
     (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
+    (_CASED_WORDS + r"\p{N}" + _REST.replace(r"[\r\n]*", r"[\r\n/]*"),): "tekken",
 }
 
 
@@ -46,8 +49,11 @@ def add_tokenizer(writer: Any, vocabulary: Vocabulary) -> None:
         tokens.append(token := tokenizer.id_to_token(id_) or f"[UNUSED{id_}]")
         if tokenizer.id_to_token(id_) is None:
             types.append(TokenType.UNUSED)
-        elif id_ in added:
-            types.append(TokenType.CONTROL if added[id_].special else TokenType.USER_DEFINED)
+        elif id_ in added and added[id_].special:
+            types.append(TokenType.CONTROL)
+        elif id_ in added and not (kind.model == "llama" and set(token) == {"▁"}):
+            # llama.cpp prints these as they are spelt. Gemma's runs of spaces are added tokens, and merges too.
+            types.append(TokenType.USER_DEFINED)
         else:
             is_byte = kind.model == "llama" and re.fullmatch("<0x[0-9A-F]{2}>", token)
             types.append(TokenType.BYTE if is_byte else TokenType.NORMAL)
