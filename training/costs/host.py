@@ -43,6 +43,8 @@ def training_host(workload: Workload, flags: RunFlags, gpu: Gpu, count: int, wei
         # The leader loads a model whole before FSDP2 shards it, and running out of GPU memory can lead there too.
         whole = (processes > 1 and flags.fsdp is not False) * (fp32 - (4 - frozen_bytes) * workload.frozen_parameters)
         tensors = max(fp32 // 2, whole) + count * 8 * largest + 2 * fp32 * (weights == "merged")
+        if workload.packed_parameters:  # each process stacks the experts on the host, before it quantises them
+            tensors += count * 2 * workload.copied_parameters
     tensors += workload.checkpoint_bytes + workload.other_weight_bytes
     if flags.device == "cpu" and (layout := workload.layout(math.inf, "cpu", 4, flags, processes)):
         tensors += count * workload.memory(layout, "cpu", 4).peak

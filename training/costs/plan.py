@@ -11,7 +11,7 @@ from training.costs.host import HostWeights, training_host
 from training.costs.meter import STARTUP_SECONDS
 from training.costs.prices import LEG_SECONDS, Gpu, Host, Prices, gpus_label, parse_gpus
 from training.engine.flags import RunFlags
-from training.engine.workload import Layout, Memory, Workload, leanest
+from training.engine.workload import PACKED_BYTES, Layout, Memory, Workload, leanest
 from training.errors import InputError
 from training.runs.folder import RUN_VERSION
 from training.storage import Json, read_json, write_json
@@ -188,12 +188,16 @@ def _assumed_step_seconds(workload: Workload, gpu: Gpu, layout: Layout, size: in
     tokens = -(-workload.batch // layout.processes) * row * (4 / 3 if layout.grad_ckpt else 1)
     peak = gpu.tflops * 1e12 / (1 if size == 2 else 8)  # fp32 does without the tensor cores
     # DDP exchanges the gradients once. FSDP2 gathers twice and scatters once in every pass.
-    exchanged = 12 * workload.parameters * passes if layout.sharded else 8 * workload.trained_parameters
+    gathered = workload.parameters - workload.packed_parameters
+    exchanged = 12 * gathered * passes if layout.sharded else 8 * workload.trained_parameters
     exchanged *= layout.processes > 1
+    # A matrix in 4 bits is unpacked for each product, and a stack of experts is read and written to add its adapter.
+    rebuilt = (PACKED_BYTES + size) * workload.packed_parameters + 2 * size * workload.copied_parameters
+    rebuilt *= passes * (workload.serial_passes + 1 + layout.grad_ckpt)
 
     def seconds(case: int) -> float:
         products = tokens * workload.flops_per_token / (peak * _PRODUCT_EFFICIENCY[case])
-        traffic = tokens * workload.saved_bytes_per_token[size] * _PASSES_OVER_ACTIVATIONS[case]
+        traffic = tokens * workload.saved_bytes_per_token[size] * _PASSES_OVER_ACTIVATIONS[case] + rebuilt
         link = gpu.gb_per_second * 1e9 * _LINK_SHARE_OF_BANDWIDTH[case]
         on_device = products + traffic / (gpu.gb_per_second * 1e9) + exchanged / link
         return max(on_device, passes * workload.serial_passes * _HOST_SECONDS_PER_PASS[case])

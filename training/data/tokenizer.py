@@ -1,5 +1,6 @@
 """Training and loading tokenizers, and the four special tokens that the model needs."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -84,6 +85,18 @@ def ensure_special_ids(tokenizer: Tokenizer) -> SpecialIds:
 
 def id_count(tokenizer: Tokenizer) -> int:
     return max(tokenizer.get_vocab().values()) + 1
+
+
+def without_spare_tokens(tokenizer: Tokenizer, size: int, needed_by: str) -> Tokenizer:
+    """Without added tokens that have an id from `size` up, unless this text has them. Their text is spelt out."""
+    stored, added = json.loads(tokenizer.to_str()), tokenizer.get_added_tokens_decoder()
+    spare = {token.content for id_, token in added.items() if id_ >= size and token.content not in needed_by}
+    stored["added_tokens"] = [token for token in stored["added_tokens"] if token["content"] not in spare]
+    if isinstance(vocab := stored["model"]["vocab"], dict):
+        stored["model"]["vocab"] = {text: id_ for text, id_ in vocab.items() if text not in spare}
+    else:
+        stored["model"]["vocab"] = [entry for entry in vocab if entry[0] not in spare]
+    return as_plain_text(Tokenizer.from_str(json.dumps(stored)))
 
 
 def count_bytes(tokenizer: Tokenizer, ids: Sequence[int]) -> int:

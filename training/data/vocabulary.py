@@ -14,7 +14,7 @@ from training.console import say
 from training.data.chat.first_rules import one_row
 from training.data.chat.template import QUOTED, ChatTemplate, Exchange
 from training.data.chat.turns import Answer, Turn, has_tools, is_scored
-from training.data.tokenizer import SpecialIds, as_plain_text, ensure_special_ids, id_count
+from training.data.tokenizer import SpecialIds, as_plain_text, ensure_special_ids, id_count, without_spare_tokens
 from training.errors import InputError
 from training.storage import Json, json_sha256
 
@@ -57,8 +57,14 @@ class Vocabulary:
             raise InputError(f"The tokenizer of {name} does not load: {error}") from error
         if loaded.eos_token_id is None:
             raise InputError(f"The tokenizer of {name} has no end token. Set eos_token in its tokenizer_config.json.")
+        if (count := id_count(tokenizer)) > size:
+            template = loaded.get_chat_template() if loaded.chat_template else ""
+            tokenizer = without_spare_tokens(tokenizer, size, f"{loaded.eos_token} {loaded.bos_token} {template}")
         if id_count(tokenizer) > size:
-            raise InputError(f"The tokenizer of {name} has {id_count(tokenizer):,} ids, and the model only {size:,}.")
+            raise InputError(
+                f"The tokenizer of {name} has {count:,} ids, and the model only {size:,}, so it has no row for "
+                f"{tokenizer.id_to_token(id_count(tokenizer) - 1)!r}. Call resize_token_embeddings, and save it again."
+            )
         begin = loaded.eos_token_id if loaded.bos_token_id is None else loaded.bos_token_id
         tokens = {key: value for key, value in loaded.special_tokens_map.items() if isinstance(value, str)}
         chat = {"template": loaded.get_chat_template(), "tokens": tokens} if loaded.chat_template else None
@@ -98,6 +104,11 @@ class Vocabulary:
         ids = {special.pad, special.mask, special.bos, *range(id_count(self.tokenizer), self.size)}
         ids |= {id_ for id_, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
         return sorted(id_ for id_ in ids - self.stop_ids if id_ < self.size)
+
+    @functools.cached_property
+    def adds_begin(self) -> bool:
+        """Whether the tokenizer puts the begin token in front of a text."""
+        return self.tokenizer.encode("a").ids[:1] == [self.special.bos]
 
     @functools.cached_property
     def stop_ids(self) -> set[int]:

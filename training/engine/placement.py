@@ -16,6 +16,10 @@ from training.engine.distributed import ProcessGroup, is_sharded
 from training.engine.hardware import Hardware, autocast
 
 
+class Replicated(nn.Module):
+    """A module whose buffers are frozen weights. Each process holds them whole, and DDP need not send them."""
+
+
 @dataclass(frozen=True)
 class Placement:
     """Loaders take one in place of a device, and put each weight straight where it belongs."""
@@ -84,6 +88,9 @@ class Placement:
                 setattr(module, name, moved.get(weight, weight))
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, brought(buffer, torch.float32 if buffer.is_floating_point() else buffer.dtype))
+        constant = (each for each in model.named_modules() if isinstance(each[1], Replicated))
+        names = [name for prefix, module in constant for name, _ in module.named_buffers(prefix)]
+        vars(model)["_ddp_params_and_buffers_to_ignore"] = names
 
 
 Where = Placement | torch.device | str
@@ -99,6 +106,19 @@ def matrices(model: nn.Module) -> set[Tensor]:
         if (weight.ndim == 3 and "expert" in name)
         or (weight.ndim == 2 and (isinstance(module, nn.Linear | nn.Embedding) or type(module).__name__ == "Conv1D"))
     }
+
+
+def expert_stacks(model: nn.Module) -> list[tuple[str, str]]:
+    """The module and the name of each tensor that holds one matrix for every expert of a mixture."""
+    return [
+        (owner, name)
+        for owner, module in model.named_modules()
+        if "expert" in owner
+        for name in (
+            *(name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3),
+            *(name.removeprefix("packed_") for name in module._modules if name.startswith("packed_")),
+        )
+    ]
 
 
 def own_precision(model: nn.Module) -> AbstractContextManager[object]:

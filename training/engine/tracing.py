@@ -13,12 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from training.console import warn
 from training.engine.task import Share, Task
 from training.engine.workload import Workload
+from training.models.four_bit import unpack
 
 
 def traced_workload(build_task: Callable[[], Task], formula: Workload) -> Workload:
     """`formula`, with what can be counted on the full-size model counted there."""
     with torch.device("meta"):
         task = build_task()
+    unpack(task.model)  # the products and the activations are the same in 4 bits
     counted = dataclasses.replace(formula, parameters=sum(weight.numel() for weight in task.model.parameters()))
     with FakeTensorMode(allow_non_fake_inputs=True):
         _pretend_on_the_cpu(task.model)

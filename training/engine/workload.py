@@ -11,6 +11,8 @@ from training.errors import RunError
 _ENOUGH_TOKENS = {"cuda": 65_536, "xla": 4096, "mps": 8192, "cpu": 4096}
 STACK_ELEMENTS = 1 << 24
 """The optimiser updates about this many at once."""
+PACKED_BYTES = 0.5 + 4 / 64
+"""Of a weight in 4 bits, with its share of its block's scale."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class Workload:
     """Of a second, frozen model on the same device, in fp32."""
     unfused_bytes_per_token: float = 0
     """The part of `saved_bytes_per_token` that CUDA does without, because it has one kernel for a norm."""
+    packed_parameters: int = 0
+    """The part of `frozen_parameters` that is held in 4 bits. FSDP2 does not shard it."""
+    copied_parameters: int = 0
+    """In stacks of experts that every pass builds anew, from 4 bits or with an adapter, and keeps for the backward."""
 
     @property
     def tokens_per_step(self) -> int:
@@ -126,7 +132,12 @@ class Workload:
         shards = layout.processes if layout.sharded else 1
         frozen_bytes = 4 if device_type == "xla" else item_bytes  # only trained weights have fp32 masters
         gradients = 4 * self.trained_parameters // shards
-        weights = gradients + frozen_bytes * (self.frozen_parameters // shards + self.other_weight_bytes // 4)
+        unpacked = self.frozen_parameters - self.packed_parameters
+        weights = gradients + frozen_bytes * (unpacked // shards + self.other_weight_bytes // 4)
+        if self.packed_parameters:  # one matrix at a time is unpacked
+            weights += int(PACKED_BYTES * self.packed_parameters) + item_bytes * self.largest_matrix
+        copies = item_bytes * self.copied_parameters
+        weights += copies // self.layers  # a stack's gradient
         cast = (
             low
             * 2
@@ -140,7 +151,7 @@ class Workload:
             weights += gradients
 
         saved = self.saved_bytes_per_token[item_bytes] - (device_type == "cuda") * self.unfused_bytes_per_token
-        activations = int(tokens * saved) + cast
+        activations = int(tokens * saved) + cast + copies
         one_block = activations // self.layers
         recomputed = layout.grad_ckpt * (8 * tokens * self.width + one_block)  # only after the loss
         if layout.grad_ckpt:  # each block's input, and one block in full

@@ -1,5 +1,6 @@
 """A folder that plain transformers loads: an adapter merged, or a hybrid model's causal mode."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -39,6 +40,7 @@ def write_standard(found: SavedModel, destination: Path, workspace: Workspace) -
     write_json(path, generation | added)
     examples = found.about.get("examples") or ("conversations" if found.answers else None)
     about = {"examples": examples, "seq_len": found.seq_len, "exported_from": found.base.identity}
+    about |= {"begin_tokens": True} if "begin_tokens" in found.about else {}
     write_json(destination / ABOUT_FILE, {"format_version": MODEL_VERSION} | about)
     for name in _COMPANION_FILES:
         if (folder / name).exists():
@@ -52,7 +54,8 @@ def verify_standard(found: SavedModel, destination: Path, workspace: Workspace) 
     if tokenizer.encode(_PROBE, add_special_tokens=False) != ids:
         raise RunError("The exported tokenizer gives other tokens than the model was trained on. Nothing was written.")
     ids = [found.vocabulary.special.bos, *ids][: found.seq_len]
-    expected = found.load("cpu", workspace).causal_logits(ids, len(ids))
+    merged = dataclasses.replace(found, about=found.about | {"lora": {}})  # into the original weights, not into 4 bits
+    expected = merged.load("cpu", workspace).causal_logits(ids, len(ids))
     spoken = expected.isfinite().all(0)
     with torch.no_grad():
         logits = transformers.AutoModelForCausalLM.from_pretrained(destination, use_kernels=False)(

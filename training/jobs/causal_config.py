@@ -1,7 +1,8 @@
 """What the stages that train a transformers model have in common."""
 
+import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -11,7 +12,7 @@ from training.engine.workload import Workload
 from training.errors import InputError
 from training.flags import Count, Text
 from training.jobs.config import TrainingConfig
-from training.models.base import Base
+from training.models.base import Base, quantisation
 from training.models.causal.workload import Dimensions, causal_workload
 from training.models.lora import Lora, LoraFlags
 from training.storage import Json
@@ -21,13 +22,16 @@ if TYPE_CHECKING:
     from training.models.causal.task import CausalTask
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOST_DEFAULT_BALANCE_LOSS = 0.02  # gpt-oss's config has 0.9, which would drown the loss on the text
 
 
 class CausalConfig(TrainingConfig):
-    """Rows (part of the recipe)."""
+    """Rows and loss (part of the recipe)."""
 
     seq_len: Annotated[Count, Field(ge=2, le=2**17)] | None = None
     """The most tokens in a row. Without it: 1024, or less if the model or the longest example has less."""
+    balance_loss: Annotated[float, Field(ge=0, le=10)] | None = None
+    """The weight of a mixture's load-balancing loss. Without it: the base's router_aux_loss_coef, up to 0.02."""
 
     @property
     def found_start(self) -> Base:
@@ -39,8 +43,16 @@ class CausalConfig(TrainingConfig):
 
     def defaults(self) -> Json:
         start = self.found_start
-        sizes = {"vocab_size": start.vocab_size, "seq_len": min(Dimensions.of(start).context, 1024), "batch": 16}
+        sizes: Json = {"vocab_size": start.vocab_size, "seq_len": min(Dimensions.of(start).context, 1024), "batch": 16}
+        if self._can_balance() and (weight := start.text_config["router_aux_loss_coef"]):
+            sizes |= {"balance_loss": min(weight, _MOST_DEFAULT_BALANCE_LOSS)}
         return sizes | ({"optimizer": "adamw"} if start.pretrained else {})
+
+    def _can_balance(self) -> bool:
+        """A stage that builds its task by itself has a loss of its own."""
+        start, usual_loss = self.found_start, type(self).build_task is CausalConfig.build_task
+        named = {"router_aux_loss_coef", "num_experts_per_tok"} <= start.text_config.keys()
+        return usual_loss and named and bool(Dimensions.of(start).experts)
 
     def default_lr(self, workload: Workload) -> float:
         if self.found_start.pretrained:
@@ -50,13 +62,20 @@ class CausalConfig(TrainingConfig):
     def require_consistent(self) -> None:
         if (self.seq_len or 0) > (context := Dimensions.of(self.found_start).context):
             raise InputError(f"--seq-len {self.seq_len} is more than the model's {context:,} positions. Lower it.")
+        if self.balance_loss and not self._can_balance():
+            raise InputError(f"--balance-loss: {self.stage} has no load-balancing loss for this model. Drop it.")
+
+    def require_xla(self) -> None:
+        super().require_xla()
+        if self.balance_loss:
+            raise InputError("XLA has no load-balancing loss. Give --balance-loss 0, or choose another device.")
 
     def require_buildable(self) -> None:
         import torch
         import transformers
 
-        from training.models.causal.loading import read_config
-        from training.models.causal.task import blocks_of
+        from training.models.causal.loading import blocks_of, read_config
+        from training.models.four_bit import require_bitsandbytes
         from training.models.lora import adaptable_layers
 
         start = self.found_start
@@ -68,6 +87,8 @@ class CausalConfig(TrainingConfig):
             raise InputError(f"The config of {start.source} gives no model: {error}") from error
         if lora := self.lora():
             adaptable_layers(model, blocks_of(model), lora)
+        if (lora and lora.load_in_4bit) or quantisation(start.config).get("quant_method") == "bitsandbytes":
+            require_bitsandbytes()
 
     def workload(self) -> Workload:
         values = self.defaults() | self.given()
@@ -75,7 +96,14 @@ class CausalConfig(TrainingConfig):
         return causal_workload(self.found_start, *sizes, self, self.lora(), self.row_tokens)
 
     def build_task(self, corpus: "Corpus") -> "CausalTask":
-        return self.task_type()(*self.task_arguments(corpus))
+        task = self.task_type()(*self.task_arguments(corpus))
+        if self.balance_loss:
+            task.balance_experts(self.balance_loss)
+        self.adjust_task(task)
+        return task
+
+    def adjust_task(self, task: Any) -> None:
+        """Gives a new task the stage's own settings."""
 
     def task_arguments(self, corpus: "Corpus") -> "tuple[Base, Corpus, int, int, int, Lora | None, int]":
         work = self.workload()
@@ -103,15 +131,39 @@ class AdapterConfig(LoraFlags, CausalConfig):
     """A file, a folder or hf:OWNER/NAME[@REV] with the rows. It is needed for a new run."""
     all_weights: bool = False
     """Train every weight, and no adapter."""
+    lora_expert_rank: Annotated[int, Field(ge=0, le=1024)] | None = None
+    """The rank for each expert of a mixture, or 0. Without it: --lora-rank divided by the experts of a token."""
+    lora_tokens: bool | None = None
+    """Also train the rows of those tokens of the chat template that the base never learnt. A new run does."""
 
     @model_validator(mode="after")
     def _adapter_or_not(self) -> Self:
-        if self.all_weights and (self.lora_rank or self.lora_alpha or self.lora_dropout or self.lora_targets):
+        if self.all_weights and any(value for name, value in self if name.startswith("lora_")):
             raise ValueError("--all-weights trains no adapter. Drop it, or the LoRA flags.")
+        if self.all_weights and self.load_in_4bit:
+            raise ValueError("--load-in-4bit freezes the base, and --all-weights trains it. Drop one.")
         return self
+
+    def lora(self) -> Lora | None:
+        lora = super().lora() if self.lora_rank else None
+        more: Json = {"expert_rank": self.lora_expert_rank, "finds_tokens": bool(self.lora_tokens)}
+        return lora and dataclasses.replace(lora, **more)
+
+    def require_consistent(self) -> None:
+        super().require_consistent()
+        if self.lora_expert_rank and not Dimensions.of(self.found_start).experts:
+            raise InputError("--lora-expert-rank is for a mixture of experts, and the base is none. Drop it.")
+
+    def filled(self, vocab_size: int, seq_len: int | None, train_tokens: float | None = None) -> Self:
+        config, size = super().filled(vocab_size, seq_len, train_tokens), Dimensions.of(self.found_start)
+        if not (size.experts and config.lora_rank) or config.lora_expert_rank is not None:
+            return config
+        rank = max(config.lora_rank // size.active_experts, 1)
+        return config.with_recipe(config.recipe() | {"lora_expert_rank": rank})
 
     def start_by_default(self) -> tuple[str, bool] | None:
         return DEFAULT_BASE, True
 
     def defaults(self) -> Json:
-        return super().defaults() | ({} if self.all_weights else {"lora_rank": 16})
+        adapter = {"lora_rank": 16, "lora_tokens": True, "load_in_4bit": self.found_start.in_4bit}
+        return super().defaults() | ({} if self.all_weights else adapter)

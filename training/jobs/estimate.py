@@ -118,6 +118,9 @@ class Estimate:
             known = change.keys() <= type(config).model_fields.keys()
             return known and plan_for(changed.workload(), 1, changed, self.prices).fits
 
+        if config.start and config.start.pretrained:
+            adapter = {} if self.workload.frozen_parameters else {"lora_rank": 16}
+            options.insert(-1, [] if adapter and fits(adapter) else [adapter | {"load_in_4bit": True}])
         found = filter(None, (next(filter(fits, changes), None) for changes in options))
         cures = [" ".join(_words(change)) for change in found]
         return f"Any one of these makes it fit: {', '.join(cures)}." if cures else "It needs a smaller model."

@@ -4,10 +4,13 @@ import dataclasses
 import fnmatch
 import functools
 import json
+import math
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from training.console import warn
 from training.costs.ledger import LEDGER_FILE
@@ -27,10 +30,11 @@ HYBRID = "staticfire-hybrid"
 MODEL_VERSION = 2
 ABOUT_FILE = "staticfire.json"
 """In a model that transformers or peft loads: what Staticfire knows besides."""
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_READABLE_QUANTISATIONS = ("bitsandbytes", "mxfp4", "fp8")
 
 _LIGHT_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "adapter_model.safetensors"]
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", ADAPTER_WEIGHTS]
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,11 @@ class Base:
     @property
     def text_config(self) -> Json:
         return self.config.get("text_config") or self.config
+
+    @property
+    def in_4bit(self) -> bool:
+        """Whether bitsandbytes saved it in 4 bits."""
+        return bool(quantisation(self.config).get("load_in_4bit"))
 
     @property
     def vocab_size(self) -> int:
@@ -125,11 +134,13 @@ def finished_model(run: RunFolder) -> Path:
 
 
 def find_base(value: str, workspace: Workspace, pretrained: bool = True) -> Base:
-    """From the Hub this downloads the config and the tokenizer, and no weights."""
+    """From the Hub this downloads the config and the tokenizer, and no weights but an adapter's."""
     if (path := base_folder(value, workspace)) is None:
         repo, revision = hub_reference(value) or ("", None)
         folder = _download(repo, revision, _LIGHT_FILES)
         source = identity = f"hf:{repo}@{folder.name}"
+        if (folder / ADAPTER_CONFIG).is_file() and not read_about(folder):  # only its weights tell its vocabulary
+            _download(repo, folder.name, [ADAPTER_WEIGHTS])
     else:
         if pretrained and not any(_matching(path, _WEIGHT_FILES)):
             raise _no_weights(value)
@@ -144,7 +155,7 @@ def find_base(value: str, workspace: Workspace, pretrained: bool = True) -> Base
 def model_config(folder: Path, workspace: Workspace, name: str) -> Json:
     if (folder / ADAPTER_CONFIG).is_file():
         about = read_about(folder)
-        return about["base"]["config"] if about else base_of_adapter(folder, workspace).config
+        return about["base"]["config"] if about else _with_adapters_rows(base_of_adapter(folder, workspace), folder)
     if folder.is_dir() and "task" in read_about(folder):
         raise InputError(f"{name} was trained by train_custom, and is no language model. Open it with staticfire.load.")
     config = _read_object(folder if folder.is_file() else folder / "config.json", name)
@@ -152,9 +163,38 @@ def model_config(folder: Path, workspace: Workspace, name: str) -> Json:
         return read_json(folder / "config.json", MODEL_VERSION)
     if "model_type" not in config:
         raise InputError(f"The config of {name} has no model_type. Give a model that transformers saved.")
-    if "quantization_config" in config:
-        raise InputError(f"{name} is quantised, and cannot be trained. Give the model that it was made from.")
+    if (found := quantisation(config)) and found["quant_method"] not in _READABLE_QUANTISATIONS:
+        raise InputError(
+            f"{name} is quantised with {found['quant_method']}, which cannot be read here. Give the model that it was "
+            "made from, with --load-in-4bit if that is too large."
+        )
     return config
+
+
+def quantisation(config: Json) -> Json:
+    """Empty if the weights are plain."""
+    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not found:
+        return {}
+    found = found if isinstance(found, dict) else {}
+    return {"quant_method": "bitsandbytes" if "load_in_8bit" in found else "an unnamed method"} | found
+
+
+def _with_adapters_rows(base: Base, adapter: Path) -> Json:
+    """The base's config. An adapter that added tokens holds an embedding of another size, or rows beyond the end."""
+    try:
+        with safe_open(adapter / ADAPTER_WEIGHTS, "np") as file:
+            shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118 - it is no dict
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"The adapter in {adapter} does not load: {error}") from error
+    whole = r".*\.(embed_tokens|embed_in|embeddings?|wte|word_embeddings|lm_head)(\.base_layer)?\.weight"
+    sizes = [shape[0] for key, shape in shapes.items() if re.fullmatch(whole, key)]
+    trained = _read_object(adapter / ADAPTER_CONFIG, str(adapter)).get("trainable_token_indices") or []
+    ids = [id_ for each in trained.values() for id_ in each] if isinstance(trained, dict) else trained
+    if (size := max(sizes or [base.vocab_size, *(id_ + 1 for id_ in ids)])) == base.vocab_size:
+        return base.config
+    text = base.text_config | {"vocab_size": size}
+    return text if base.text_config is base.config else base.config | {"text_config": text}
 
 
 def read_about(folder: Path) -> Json:
@@ -233,7 +273,7 @@ def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
 
 def _read_object(path: Path, name: str) -> Json:
     try:
-        config = json.loads(path.read_bytes())
+        config = json.loads(path.read_bytes(), parse_float=_number, parse_constant=_number)
     except FileNotFoundError:
         raise InputError(f"{name} is not a model: it has no {path.name}. Give one that transformers saved.") from None
     except (ValueError, RecursionError) as error:
@@ -241,6 +281,11 @@ def _read_object(path: Path, name: str) -> Json:
     if not isinstance(config, dict):
         raise InputError(f"{path} is not a model's config: expected values by name, in an object.")
     return config
+
+
+def _number(text: str) -> float | Json:
+    """JSON has no infinity, so one is kept as transformers 5 writes it."""
+    return value if math.isfinite(value := float(text)) else {"__float__": json.dumps(value)}
 
 
 def _no_weights(name: str) -> InputError:

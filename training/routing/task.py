@@ -34,7 +34,7 @@ class RouterTask(CausalTask):
             begin, *query, end = rows.prompt(row)
             kept = [token for token in query if generator.random() >= self.query_dropout] or query
             examples.append(([begin, *kept, end], rows.tokens_BT[row][rows.scored_BT[row]].tolist()))
-        return self.scorer.batches(TokenRows.of(examples), share)
+        return self.batches_of(TokenRows.of(examples), share)
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
         self._router.fit_probe(*self._probe_rows, check)

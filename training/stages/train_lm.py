@@ -1,6 +1,6 @@
 """Train all weights of any causal language model, continued or from scratch."""
 
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
@@ -11,6 +11,10 @@ from training.flags import Text
 from training.jobs.causal_config import CausalConfig
 from training.jobs.workflows import training_stage
 from training.results import CAUSAL_METRICS, LANGUAGE_SAMPLES, language_lines
+from training.storage import Json
+
+if TYPE_CHECKING:
+    from training.models.causal.task import CausalTask
 
 
 class Config(CausalConfig):
@@ -23,6 +27,8 @@ class Config(CausalConfig):
     """Start from random weights of this model: a config.json, its folder, or OWNER/NAME[@REV] on the Hub."""
     response_only: bool = False
     """Read rows as prompts and responses, and train on the responses alone."""
+    begin_token: bool | None = None
+    """Start each row and each document of text with the begin token, if the tokenizer adds one. A new run does."""
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:
@@ -38,6 +44,12 @@ class Config(CausalConfig):
             "train_lm needs a model. Give --base to continue one, or --architecture to start one from scratch, "
             "as in --architecture openai-community/gpt2."
         )
+
+    def defaults(self) -> Json:
+        return super().defaults() | {"begin_token": True}
+
+    def adjust_task(self, task: "CausalTask") -> None:
+        task.begin_tokens = bool(self.begin_token) and not task.corpus.examples and task.vocabulary.adds_begin
 
     def default_epochs(self) -> float | None:
         return 1 if self.found_start.pretrained else None

@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import math
 import os
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -40,6 +41,23 @@ def register(card):
     _fuse_flex_attention(card)
     if importlib.util.find_spec("triton"):
         _run_triton(card)
+    if importlib.util.find_spec("bitsandbytes"):
+        _run_bitsandbytes(on_host)
+
+
+def _run_bitsandbytes(on_host):
+    """Its CPU kernels stand in for those of CUDA, whose library it must not try to load."""
+    from training.models.four_bit import import_bitsandbytes
+
+    with mock.patch.object(torch.cuda, "is_available", lambda: False):
+        import_bitsandbytes()
+    for name in ("quantize_4bit", "dequantize_4bit"):
+        work = functools.partial(_without_card, getattr(torch.ops.bitsandbytes, name).default)
+        torch.library.register_kernel(f"bitsandbytes::{name}", "cuda", functools.partial(on_host, work))
+
+
+def _without_card(operator, card, *arguments):
+    return operator(*arguments)
 
 
 def _attention(card, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):

@@ -5,7 +5,7 @@ Shapes: B rows, T positions.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from training.data.corpus.folder import Corpus, SplitName
 from training.data.corpus.order import Mixer, keyed_hash, shuffled, within_reads
 from training.data.corpus.shards import TokenStream
+from training.data.tokenizer import SpecialIds
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class TokenRows:
     """In examples, the token that closes an answer."""
     source_B: NDArray[np.str_] | None = None
     """In the held-out rows of a mix, the source of each."""
+    reopening: tuple[int, int] | None = None
+    """In text, the end token and the begin token: having predicted the first, the model reads the second."""
 
     @classmethod
     def of(cls, examples: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "TokenRows":
@@ -75,7 +78,12 @@ class TokenRows:
         return len(self.tokens_BT)
 
     def __getitem__(self, rows: slice | NDArray[np.intp]) -> "TokenRows":
-        return TokenRows(self.tokens_BT[rows], self.first_B[rows], self.scored_BT[rows], self.end_id)
+        parts = self.tokens_BT[rows], self.first_B[rows], self.scored_BT[rows]
+        return TokenRows(*parts, self.end_id, reopening=self.reopening)
+
+    def with_begin_tokens(self, special: SpecialIds) -> "TokenRows":
+        """Has each row of text, and each document in it, start behind the begin token. The targets stay."""
+        return replace(self, first_B=np.full(len(self), special.bos), reopening=(special.eos, special.bos))
 
     def by_source(self) -> dict[str, NDArray[np.intp]]:
         """The rows of each, if there are several."""
@@ -88,7 +96,8 @@ class TokenRows:
 
     @property
     def inputs_BT(self) -> NDArray[np.int64]:
-        return np.concatenate([self.first_B[:, None], self.tokens_BT[:, :-1]], axis=1)
+        inputs_BT = np.concatenate([self.first_B[:, None], self.tokens_BT[:, :-1]], axis=1)
+        return np.where(inputs_BT == self.reopening[0], self.reopening[1], inputs_BT) if self.reopening else inputs_BT
 
     @property
     def lengths_B(self) -> NDArray[np.int64]:

@@ -27,6 +27,8 @@ def compile_blocks(blocks: Iterable[nn.Module], compiled: bool, with_attention: 
     if compiled:
         torch._dynamo.config.optimize_ddp = False  # it would cut graphs that are smaller than a bucket already
     for name, part in (child for block in blocks for child in block.named_children()):
+        if any("expert" in inner for inner, _ in part.named_modules()):  # its sizes depend on the routing
+            continue
         if name == "mlp" or "norm" in name or (with_attention and name in ("self_attn", "attn")):
             vars(part).pop("forward", None)
             if compiled:  # a packed batch has another length each time

@@ -15,7 +15,7 @@ from training.errors import InputError
 from training.models.base import find_base, read_about
 from training.models.causal.loading import load_model, workspace_of
 from training.models.causal.scorer import Scorer, continue_reading
-from training.models.causal.workload import Dimensions, trained_on_answers, trained_seq_len
+from training.models.causal.workload import Dimensions, trained_on_answers, trained_seq_len, used_in_4bit
 from training.models.decoding.decoders import Canvas, autoregressive
 from training.models.decoding.flags import DecodingFlags
 from training.models.decoding.sampler import Sampler
@@ -32,6 +32,8 @@ class CausalModel(LanguageModel):
     answers: bool
     seq_len: int
     context: int
+    begin_tokens: bool = False
+    """Whether it was trained on text with the begin token in front of each document."""
 
     @classmethod
     def load(cls, folder: Path | str, device: Where = "cpu", workspace: Workspace | None = None) -> "CausalModel":
@@ -43,13 +45,19 @@ class CausalModel(LanguageModel):
 
     @classmethod
     def of(cls, found: ModelFiles, device: Where, workspace: Workspace) -> "CausalModel":
-        model, context = load_model(found.base.folder, workspace, device).eval(), Dimensions.of(found.base).context
-        return cls(Scorer(model, context), found.vocabulary, trained_on_answers(found), trained_seq_len(found), context)
+        model, context = (
+            load_model(found.base.folder, workspace, device, used_in_4bit(found)).eval(),
+            Dimensions.of(found.base).context,
+        )
+        rows = trained_on_answers(found), trained_seq_len(found), context, "begin_tokens" in found.about
+        return cls(Scorer(model, context), found.vocabulary, *rows)
 
     def opening(self, text: str) -> list[int]:
         return self.vocabulary.tokenizer.encode(text).ids or [self.vocabulary.special.bos]
 
     def causal_nats(self, rows: TokenRows, micro_batch: int) -> Nats:
+        if self.begin_tokens and rows.end_id is None:
+            rows = rows.with_begin_tokens(self.vocabulary.special)
         return self.scorer.nats(rows, micro_batch)
 
     @torch.no_grad()

@@ -52,7 +52,18 @@ class CausalBatch:
         return self.ids_BT.numel()
 
 
-def causal_batches(rows: TokenRows, share: Share, packed: bool) -> Iterator[CausalBatch]:
+@dataclass(frozen=True, kw_only=True)
+class RowwiseBatch(CausalBatch):
+    """For a loss that is a mean over each row's tokens, scored or not."""
+
+    places_BT: Tensor
+    shares_BT: Tensor
+    """One over the row's length, and 0 for padding."""
+    all_rows: int
+    """In the whole batch."""
+
+
+def causal_batches(rows: TokenRows, share: Share, packed: bool, rowwise: bool = False) -> Iterator[CausalBatch]:
     inputs_BT, lengths_B = rows.inputs_BT, rows.lengths_B
     # Padding costs least among rows of a like length.
     order = np.arange(len(rows)) if packed else np.argsort(lengths_B, kind="stable")
@@ -62,7 +73,11 @@ def causal_batches(rows: TokenRows, share: Share, packed: bool) -> Iterator[Caus
         inputs, lengths = inputs_BT[chosen], np.maximum(lengths_B[chosen] * counts, 1)
         layout, places_BT = (_packed if packed else _padded)(inputs, lengths)
         row_S, position_S = np.nonzero(rows.scored_BT[chosen] & counts)
-        yield CausalBatch(
+        if rowwise:
+            real_BT = (np.arange(lengths.max()) < lengths[:, None]) & counts
+            layout["places_BT"], layout["all_rows"] = torch.from_numpy(places_BT[:, : lengths.max()].copy()), len(rows)
+            layout["shares_BT"] = torch.from_numpy(real_BT / lengths[:, None]).float()
+        yield (RowwiseBatch if rowwise else CausalBatch)(
             scored_S=torch.from_numpy(places_BT[row_S, position_S]),
             targets_S=torch.from_numpy(rows.tokens_BT[chosen[row_S], position_S]),
             rows_S=torch.from_numpy(chosen[row_S]),

@@ -20,8 +20,10 @@ from training.data.corpus.rows import TokenRows
 from training.engine.feed import map_tensors
 from training.engine.placement import Placement, own_precision
 from training.engine.task import Share
-from training.models.causal.packing import CausalBatch, causal_batches, packed_attention
+from training.models.causal.balance import balance_losses
+from training.models.causal.packing import CausalBatch, RowwiseBatch, causal_batches, packed_attention
 from training.models.dense import DenseBatch, dense_causal_batches, static_share, summed_nats
+from training.models.lora_tokens import AdaptedHead
 from training.models.metrics import Nats
 
 _PACKED = "staticfire_packed"
@@ -47,17 +49,32 @@ class Scorer:
         if not_packed:
             say(f"Padding the rows and not packing them, because this model {not_packed}.")
 
-    def batches(self, rows: TokenRows, share: Share) -> Iterator[CausalBatch]:
-        return causal_batches(rows, share, self.packed)
+    def batches(self, rows: TokenRows, share: Share, rowwise: bool = False) -> Iterator[CausalBatch]:
+        return causal_batches(rows, share, self.packed, rowwise)
 
     def loss(self, batch: CausalBatch) -> tuple[Tensor, Tensor]:
         """The sum over the scored tokens, and each one's."""
+        return self._loss_of(self.hidden(batch) if self.fused else self.logits(batch), batch.targets_S)
+
+    def loss_and_balance(self, batch: RowwiseBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """What `loss` returns, and each row's load-balancing loss, from one pass."""
+        output = self._output(self.model.base_model if self.fused else self.model, batch, output_router_logits=True)
+        states = output.last_hidden_state if self.fused else output.logits
+        active = self.model.config.get_text_config().num_experts_per_tok
+        total, losses_S = self._loss_of(states.flatten(0, 1).index_select(0, batch.scored_S), batch.targets_S)
+        return total, losses_S, balance_losses(output.router_logits, active, batch)
+
+    def _loss_of(self, states: Tensor, targets_S: Tensor) -> tuple[Tensor, Tensor]:
+        """`states` are the last layer's if the loss is fused, and otherwise logits."""
         if not self.fused:
-            losses_S = F.cross_entropy(self.logits(batch).float(), batch.targets_S, reduction="none")
+            losses_S = F.cross_entropy(states.float(), targets_S, reduction="none")
             return losses_S.sum(), losses_S.detach()
-        losses_S = torch.empty_like(batch.targets_S, dtype=torch.float32)
-        hidden_SD, head_VD = self.hidden(batch), self.model.get_output_embeddings().weight
-        return linear_cross_entropy(hidden_SD, head_VD, batch.targets_S, all_scored=True, losses_out=losses_S), losses_S
+        losses_S, head = torch.empty_like(targets_S, dtype=torch.float32), self.model.get_output_embeddings()
+        head_VD = head.weight.detach() if isinstance(head, AdaptedHead) else head.weight
+        total = linear_cross_entropy(states, head_VD, targets_S, all_scored=True, losses_out=losses_S)
+        if isinstance(head, AdaptedHead) and torch.is_grad_enabled():
+            total = total + head.gradient_term(states, head_VD, targets_S, losses_S)
+        return total, losses_S
 
     def hidden(self, batch: CausalBatch) -> Tensor:
         """The last layer's output at the scored positions."""
@@ -104,17 +121,20 @@ class Scorer:
         self.model.config._attn_implementation = _PACKED if packed else self._usual_attention
 
     @staticmethod
-    def _run(module: Any, batch: CausalBatch) -> Tensor:
+    def _output(module: Any, batch: CausalBatch, **options: bool) -> Any:
         packing = {"position_ids": batch.positions_BT, "packing": batch} if batch.buckets else {}
-        return (
-            module(input_ids=batch.ids_BT, use_cache=False, **packing)[0].flatten(0, 1).index_select(0, batch.scored_S)
-        )
+        return module(input_ids=batch.ids_BT, use_cache=False, **packing, **options)
+
+    @classmethod
+    def _run(cls, module: Any, batch: CausalBatch) -> Tensor:
+        return cls._output(module, batch)[0].flatten(0, 1).index_select(0, batch.scored_S)
 
     def _why_not_fused(self) -> str | None:
         model, head = self.model, self.model.get_output_embeddings()
-        if type(head) is not nn.Linear or head.bias is not None:
+        plain = head.base_layer if isinstance(head, AdaptedHead) else head
+        if type(plain) is not nn.Linear or plain.bias is not None:
             return "has a bias in its output head"
-        if head.weight.is_meta:  # the dry run's full-size model, which holds no data
+        if plain.weight.is_meta:  # the dry run's full-size model, which holds no data
             return None
         # Logits of an untrained model are too small to show a cap. So the head is made to answer large ones.
         seen, ids = {}, torch.arange(4, device=model.device)[None]

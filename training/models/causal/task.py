@@ -1,6 +1,7 @@
 """A transformers model on a corpus, as a task for the loop."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,42 +11,67 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from training.console import say
 from training.data.corpus.folder import Corpus
-from training.data.corpus.rows import rows_of
+from training.data.corpus.rows import TokenRows, rows_of
 from training.engine.placement import Placement
 from training.engine.task import Share
 from training.errors import InputError
 from training.hub import parse_reference
-from training.models.base import ABOUT_FILE, MODEL_VERSION, Base
+from training.models.base import ABOUT_FILE, ADAPTER_WEIGHTS, MODEL_VERSION, Base
 from training.models.causal.fusing import compile_blocks, fuse_norms
-from training.models.causal.loading import copy_tokenizer, load_model, new_model, write_tokenizer
+from training.models.causal.loading import (
+    blocks_of,
+    copy_tokenizer,
+    load_model,
+    name_in_peft,
+    new_model,
+    write_tokenizer,
+)
 from training.models.causal.model import CausalModel
-from training.models.causal.packing import CausalBatch
+from training.models.causal.packing import CausalBatch, RowwiseBatch
 from training.models.causal.scorer import Scorer
 from training.models.causal.workload import Dimensions
 from training.models.decoding.flags import DecodingFlags
 from training.models.dense import DenseBatch, dense_causal_batches
 from training.models.lora import Lora, add_lora
+from training.models.lora_tokens import untrained_tokens
 from training.models.metrics import held_out_metrics
-from training.storage import write_json
+from training.storage import Json, write_json
 
 
 class CausalTask:
     loss_names: tuple[str, ...] = ("ar_loss",)
+    begin_tokens = False
+    """Whether each row of text, and each document in it, starts behind the begin token."""
+    _balance_weight = 0.0
 
     def __init__(
         self, base: Base, corpus: Corpus, seq_len: int, batch: int, tokens_per_step: int, lora: Lora | None, seed: int
     ) -> None:
         self.corpus, self.vocabulary, self.tokens_per_step = corpus, corpus.vocabulary(), tokens_per_step
-        where = Placement.current().freezing(bool(lora))
+        where, in_4bit = Placement.current().freezing(bool(lora)), bool(lora and lora.load_in_4bit)
         self.model: Any = (
-            load_model(base.folder, None, where) if base.pretrained else new_model(base, self.vocabulary, seed)
+            load_model(base.folder, None, where, in_4bit) if base.pretrained else new_model(base, self.vocabulary, seed)
         )
         fuse_norms(self.blocks())
         self.scorer = Scorer(self.model, seq_len)
-        self._adapter = lora and add_lora(self.model, self.blocks(), lora, seed)
+        self._lora = lora and self._with_untrained_tokens(lora, base)
+        self._adapter = self._lora and add_lora(self.model, self.blocks(), self._lora, seed)
         self._base, self._seq_len, self._batch, self._seed = base, seq_len, batch, seed
         self.rows, self.context = rows_of(corpus, seq_len, seed, begin=False), Dimensions.of(base).context
+
+    def _with_untrained_tokens(self, lora: Lora, base: Base) -> Lora:
+        if not (lora.finds_tokens and base.pretrained and (ids := untrained_tokens(base, self.vocabulary))):
+            return lora
+        if Placement.current().team.leads:
+            names = ", ".join(str(self.vocabulary.tokenizer.id_to_token(id_)) for id_ in ids)
+            say(f"The base never learnt {names}, and an adapter cannot teach a token. Training those rows too.")
+        return dataclasses.replace(lora, tokens=ids)
+
+    def balance_experts(self, weight: float) -> None:
+        """Adds a mixture's load-balancing loss to `loss`."""
+        self._balance_weight, self.loss_names = weight, (*self.loss_names, "balance_loss")
 
     def hidden_matrices(self) -> set[str]:
         inside = {weight for block in self.blocks() for weight in block.parameters() if weight.ndim == 2}
@@ -67,17 +93,29 @@ class CausalTask:
         compile_blocks(self.blocks(), compiled, with_attention=self.scorer.packed)
 
     def micro_batches(self, step: int, share: Share) -> Iterator[CausalBatch | DenseBatch]:
-        rows = self.rows.training(step, self._batch)
-        return dense_causal_batches(rows, share) if share.static else self.scorer.batches(rows, share)
+        return self.batches_of(self._as_read(self.rows.training(step, self._batch)), share)
+
+    def batches_of(self, rows: TokenRows, share: Share) -> Iterator[CausalBatch | DenseBatch]:
+        if share.static:
+            return dense_causal_batches(rows, share)
+        return self.scorer.batches(rows, share, rowwise=bool(self._balance_weight))
+
+    def _as_read(self, rows: TokenRows) -> TokenRows:
+        return rows.with_begin_tokens(self.vocabulary.special) if self.begin_tokens else rows
 
     def loss(self, micro_batch: CausalBatch | DenseBatch) -> tuple[Tensor, Tensor]:
         if isinstance(micro_batch, DenseBatch):
             return micro_batch.loss(self.scorer.all_logits(micro_batch))
-        total, losses_S = self.scorer.loss(micro_batch)
-        return total / micro_batch.all_tokens, torch.stack([total.detach(), total.new_full((), len(losses_S))])[None]
+        if not isinstance(micro_batch, RowwiseBatch):
+            total, losses_S = self.scorer.loss(micro_batch)
+            return total / micro_batch.all_tokens, _sum_and_count(total, len(losses_S))
+        total, losses_S, balance_B = self.scorer.loss_and_balance(micro_batch)
+        loss = total / micro_batch.all_tokens + self._balance_weight * balance_B.sum() / micro_batch.all_rows
+        rows = len(balance_B) * bool(len(losses_S))
+        return loss, torch.cat([_sum_and_count(total, len(losses_S)), _sum_and_count(balance_B.sum(), rows)])
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
-        held_out = self.rows.held_out(most_tokens)
+        held_out = self._as_read(self.rows.held_out(most_tokens))
         return held_out_metrics({"ar": self.scorer.nats(held_out, rows, check)}, held_out, self.vocabulary.tokenizer)
 
     def samples(self, check: Callable[[], None]) -> dict[str, str]:
@@ -101,15 +139,17 @@ class CausalTask:
                 (folder / "chat_template.jinja").write_text(chat["template"], encoding="utf-8")
         else:
             write_tokenizer(self.vocabulary, folder)
-        about = {"format_version": MODEL_VERSION, "examples": self.corpus.examples, "seq_len": self._seq_len}
+        about: Json = {"format_version": MODEL_VERSION, "examples": self.corpus.examples, "seq_len": self._seq_len}
+        about |= {"lora": dataclasses.asdict(self._lora)} if self._lora else {}
+        about |= {"begin_tokens": True} if self.begin_tokens else {}
         write_json(folder / ABOUT_FILE, about | {"base": base.record()})
 
     def _write_adapter(self, folder: Path) -> None:
         """Under the names that peft stores."""
         config, source, trained = copy.deepcopy(self._adapter), self._base.source, folder / "model.safetensors"
         assert config
-        names = {f"base_model.model.{k.replace('.default.', '.')}": v for k, v in load_file(trained).items()}
-        save_file(names, folder / "adapter_model.safetensors", {"format": "pt"})
+        names = {name_in_peft(name): values for name, values in load_file(trained).items()}
+        save_file(names, folder / ADAPTER_WEIGHTS, {"format": "pt"})
         trained.unlink()
         on_hub = parse_reference(source) if source.startswith("hf:") else (source, None)
         config.base_model_name_or_path, config.revision = on_hub
@@ -118,7 +158,5 @@ class CausalTask:
         config.save_pretrained(folder)
 
 
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The members of its largest list of modules."""
-    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-    return list(max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters())))
+def _sum_and_count(total: Tensor, count: int) -> Tensor:
+    return torch.stack([total.detach(), total.new_full((), count)])[None]

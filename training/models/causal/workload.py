@@ -3,14 +3,17 @@
 The formulas are exact for Llama, Qwen2 and GPT-2, and an estimate for the rest. The dry run counts.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from training.engine.flags import RecipeFlags
 from training.engine.workload import Workload
 from training.errors import InputError
-from training.models.base import Base
+from training.models.base import ADAPTER_CONFIG, Base
 from training.models.family import ModelFiles
 from training.models.lora import Lora
+
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Dimensions:
     others: int
     """Parameters in norms, biases, positions and idle experts."""
     tied: bool
+    experts: int = 0
+    """In each block of a mixture. `matrices` has those of one."""
+    active_experts: int = 1
 
     @classmethod
     def of(cls, base: Base) -> "Dimensions":
@@ -50,6 +56,8 @@ class Dimensions:
         inner = first("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * width
         context = first("max_position_embeddings", "n_positions", "max_seq_len") or 2048
         gated = config.get("hidden_act") == "silu" or family.startswith("gemma")
+        experts = first("num_local_experts", "num_experts", "n_routed_experts")
+        experts *= experts > 1
         if family == "gpt2":
             matrices = {"c_attn": (width, 3 * width), "c_fc": (width, inner), "c_proj": (width, width)}
             matrices["mlp.c_proj"] = (inner, width)
@@ -58,10 +66,23 @@ class Dimensions:
             matrices = {"q_proj": (width, queries), "k_proj": (width, keys), "v_proj": (width, keys)}
             matrices |= {"o_proj": (queries, width), "up_proj": (width, inner), "down_proj": (inner, width)}
             matrices |= {"gate_proj": (width, inner)} if gated else {}
-            idle = max(first("num_local_experts", "num_experts", "n_routed_experts") - 1, 0) * 3 * width * inner
+            idle = max(experts - 1, 0) * 3 * width * inner
             others = layers * (2 * width + (family == "qwen2") * (queries + 2 * keys) + idle) + width
         tied = base.config.get("tie_word_embeddings", family not in ("llama", "qwen2"))
-        return cls(width, layers, context, matrices, inner, gated, others, tied)
+        active = (experts and first("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")) or 1
+        return cls(width, layers, context, matrices, inner, gated, others, tied, experts, active)
+
+    def adapter(self, lora: Lora) -> tuple[int, int]:
+        """In a block: an adapter's parameters, and those of the experts that it adapts."""
+        if not self.experts:
+            return lora.parameters(self.matrices), 0
+        attention = {name: shape for name, shape in self.matrices.items() if name in _ATTENTION}
+        outside = replace(lora, targets=tuple(name for name in lora.targets if name in attention))
+        stacks = {"gate_up_proj": (self.width, 2 * self.feed_forward), "down_proj": (self.feed_forward, self.width)}
+        shapes = [shape for name, shape in stacks.items() if lora.adapts_stack(name)]
+        parameters = self.experts * (lora.expert_rank or 0) * sum(map(sum, shapes))
+        parameters += outside.parameters(attention) if outside.targets or not lora.targets else 0
+        return parameters, self.experts * sum(map(math.prod, shapes))
 
 
 def causal_workload(
@@ -75,7 +96,12 @@ def causal_workload(
 ) -> Workload:
     size = Dimensions.of(base)
     width, layers, matrices = size.width, size.layers, [rows * columns for rows, columns in size.matrices.values()]
-    hidden, adapter = layers * sum(matrices), layers * lora.parameters(size.matrices) if lora else 0
+    hidden, expert = layers * sum(matrices), layers * 3 * width * size.feed_forward * bool(size.experts)
+    adapter, adapted = (layers * count for count in (size.adapter(lora) if lora else (0, 0)))
+    in_4bit = bool(lora and lora.load_in_4bit)
+    # An adapted stack of experts gets a gradient, from which its adapter's follows.
+    per_weight = 4 if lora else 6
+    experts_flops = per_weight * (size.active_experts - 1) * expert + 2 * bool(adapted) * size.active_experts * expert
     parameters = hidden + size.others + (1 if size.tied else 2) * vocab_size * width
     attention = layers * (row_tokens or seq_len) * width
 
@@ -85,9 +111,8 @@ def causal_workload(
 
     def saved(item_bytes: int) -> float:
         attending = 2 * width + 4 * size.matrices["q_proj"][1] if fused and "q_proj" in size.matrices else 10 * width
-        products = item_bytes * (
-            attending + (4 if size.gated else 6) * size.feed_forward
-        )  # GPT-2's GELU is written out
+        feeding = (4 if size.gated else 6) * size.feed_forward  # GPT-2's GELU is written out
+        products = item_bytes * (attending + size.active_experts * (feeding + 3 * width * bool(size.experts)))
         dropped = bool(lora and lora.dropout) * (item_bytes + 1) * sum(rows for rows, _ in size.matrices.values())
         return layers * (2 * 4 * width + unscaled + products + dropped) + 2 * 4 * width
 
@@ -100,7 +125,9 @@ def causal_workload(
         width=width,
         layers=layers,
         low_memory=flags.low_memory,
-        flops_per_token=(4 if lora else 6) * (hidden + vocab_size * width) + 6 * (attention + adapter),
+        flops_per_token=per_weight * (hidden + vocab_size * width)
+        + 6 * (attention + adapter * (not adapted))
+        + experts_flops,
         saved_bytes_per_token={2: saved(2), 4: saved(4)},
         optimizer=flags.optimizer,
         batch=batch,
@@ -108,7 +135,16 @@ def causal_workload(
         row_tokens=row_tokens,
         packed=True,
         unfused_bytes_per_token=fused * layers * unscaled,
+        packed_parameters=in_4bit * (hidden + (size.experts - 1) * expert),
+        copied_parameters=size.experts * expert if in_4bit else adapted,
     )
+
+
+def used_in_4bit(files: ModelFiles) -> bool:
+    """A QLoRA run is used as it was trained, so that it fits the same GPU. So is a model that was saved in 4 bits."""
+    if "lora" in files.about:
+        return bool(files.about["lora"].get("load_in_4bit"))
+    return files.base.in_4bit and not (files.base.folder / ADAPTER_CONFIG).exists()
 
 
 def trained_on_answers(files: ModelFiles) -> bool:
