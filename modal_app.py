@@ -55,8 +55,18 @@ def train_lm_on_gpu(job: Json) -> Json:
     return work_on_gpu(job, backend)
 
 
-@backend.function(gpu="A10", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
+@backend.function(gpu="A10", image=images.GRPO_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
 def train_sft_on_gpu(job: Json) -> Json:
+    return work_on_gpu(job, backend)
+
+
+@backend.function(gpu="A10", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
+def train_dpo_on_gpu(job: Json) -> Json:
+    return work_on_gpu(job, backend)
+
+
+@backend.function(gpu="A10", image=images.GRPO_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
+def train_grpo_on_gpu(job: Json) -> Json:
     return work_on_gpu(job, backend)
 
 
@@ -70,7 +80,7 @@ def train_world_model_on_gpu(job: Json) -> Json:
     return work_on_gpu(job, backend)
 
 
-@backend.function(gpu="A100", image=images.GRPO_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
+@backend.function(gpu="A100", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
 def train_strategist_on_gpu(job: Json) -> Json:
     return work_on_gpu(job, backend)
 
@@ -85,7 +95,7 @@ def run_script_on_gpu(job: Json) -> Json:
     return work_on_gpu(job, backend)
 
 
-@backend.function(gpu="L4", image=images.GPU_IMAGE, timeout=DAY, retries=0, **WITH_A_GPU)
+@backend.function(gpu="L4", image=images.GRPO_IMAGE, timeout=DAY, retries=0, **WITH_A_GPU)
 def use_on_gpu(job: Json) -> Json:
     """generate, evaluate and route. Their cap is the timeout that `conduct` sets."""
     return work_once_on_gpu(job, backend)
@@ -157,6 +167,8 @@ prepare_data = backend.entrypoint("prepare_data")
 train_diffusion = backend.entrypoint("train_diffusion")
 train_lm = backend.entrypoint("train_lm")
 train_sft = backend.entrypoint("train_sft")
+train_dpo = backend.entrypoint("train_dpo")
+train_grpo = backend.entrypoint("train_grpo")
 train_router = backend.entrypoint("train_router")
 train_world_model = backend.entrypoint("train_world_model")
 train_strategist = backend.entrypoint("train_strategist")

@@ -54,7 +54,7 @@ def _with_sources(image: modal.Image, *more: str) -> modal.Image:
 
 # debian_slim has the C compiler that Triton needs.
 _WITHOUT_TORCH = _install(_pinned(modal.Image.debian_slim(python_version=PYTHON)), *_EVERYWHERE)
-_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets", "loky", "pygments", "python-calamine")
+_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets", "loky", "pygments", "python-calamine", "trl")
 _WITH_CUDA = _install(_WITHOUT_TORCH, *_MODELS, "triton", "tensorboard", "wandb", cuda=True).env(
     {"TORCHINDUCTOR_COMPILE_THREADS": str(COMPILE_WORKERS)}
 )
@@ -68,6 +68,7 @@ GPU_IMAGE = _with_sources(_WITH_CUDA)
 CLUSTER_IMAGE = _with_sources(_WITH_CUDA.apt_install("libibverbs1", "ibverbs-providers"))
 _WITH_TRL = _install(_WITH_CUDA, "datasets", "trl", cuda=True)
 GRPO_IMAGE = _with_sources(_WITH_TRL)
+"""For whatever runs a user's code. Reward functions often import trl or datasets."""
 CPU_IMAGE = _with_sources(_WITH_CPU_TORCH)
 CRON_IMAGE = _with_sources(_install(_WITH_CPU_TORCH, "croniter", "kaggle", "kagglesdk"))
 EXPORT_IMAGE = _with_sources(_install(_pinned(_WITH_LLAMA_CPP), *_EVERYWHERE, *_MODELS, "gguf"))

@@ -40,7 +40,7 @@ class StageFunction(Generic[R]):
         keyword, parameters = inspect.Parameter.KEYWORD_ONLY, []
         for name, field in fields.items():
             kind: Any = field.annotation | Path if name in _PATHS else field.annotation
-            kind = kind | Sequence[Any] if name in _ROWS or name in _JOINED else kind
+            kind = kind | Sequence[Any] if name in (*_ROWS, *_JOINED, *REPEATABLE) else kind
             default = inspect.Parameter.empty if field.is_required() else field.default
             parameters.append(inspect.Parameter(name, keyword, default=default, annotation=kind))
         parameters.append(inspect.Parameter("config", keyword, default=None, annotation=str | Path | None))
@@ -95,7 +95,7 @@ def _as_flag(name: str, value: object, workspace: Workspace) -> object:
         return _JOINED[name](map(str, value))
     if name not in _ROWS:
         return value
-    if name in REPEATABLE and value and all(isinstance(row, os.PathLike) for row in value):
+    if name == "data" and value and all(isinstance(row, os.PathLike) for row in value):
         return [_as_flag(name, path, workspace) for path in value]
     if not value or any(isinstance(row, os.PathLike) for row in value):
         raise InputError(f"{name} is a list of {'paths' if value else 'nothing'}. Give rows, or one file or folder.")

@@ -16,6 +16,10 @@ class InputError(StaticfireError):
     exit_status = 2
 
 
+class RewardError(InputError):
+    """A reward or a metric has failed on a row. The weights are those of the last finished step."""
+
+
 class RunError(StaticfireError):
     """The job failed, and would fail in the same way if it were tried again now."""
 

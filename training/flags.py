@@ -20,7 +20,8 @@ from training.errors import InputError
 
 _COUNT = re.compile(r"(-?\d+(?:\.\d+)?(?:e\d\d?)?)([kmbt]?)")
 _OTHER_TRAINERS_NAMES = {"learning_rate": "lr", "dataset": "data", "max_length": "seq_len", "lora_r": "lora_rank"}
-REPEATABLE = ("data",)
+_OTHER_TRAINERS_NAMES |= {"num_generations": "generations", "max_completion_length": "max_new_tokens"}
+REPEATABLE = ("data", "reward")
 """The flags of which every value counts. A stage that takes only one refuses more."""
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
@@ -179,7 +180,7 @@ def _explain(kind: type[Flags], problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         close = closest_flag(name, kind.model_fields)
         return f"There is no setting {name!r}." + f" Did you mean {close}?" * bool(close)
-    if name in REPEATABLE and isinstance(problem["input"], list):
+    if name in REPEATABLE and isinstance(problem["input"], list) and problem["type"] != "value_error":
         return f"This stage takes one {flag(name)}, and not {len(problem['input'])}. Give a folder that holds them all."
     return f"{flag(name)} {problem['input']!r}: {message.replace('Input should', 'it should', 1).rstrip('.')}."
 

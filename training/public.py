@@ -21,6 +21,8 @@ from training.stages.run_script import STAGE as _RUN_SCRIPT
 from training.stages.sweep import STAGE as _SWEEP
 from training.stages.train_custom import STAGE as _TRAIN_CUSTOM
 from training.stages.train_diffusion import STAGE as _TRAIN_DIFFUSION
+from training.stages.train_dpo import STAGE as _TRAIN_DPO
+from training.stages.train_grpo import STAGE as _TRAIN_GRPO
 from training.stages.train_lm import STAGE as _TRAIN_LM
 from training.stages.train_router import STAGE as _TRAIN_ROUTER
 from training.stages.train_scheduler import STAGE as _TRAIN_SCHEDULER
@@ -57,6 +59,8 @@ __all__ = [
     "sweep",
     "train_custom",
     "train_diffusion",
+    "train_dpo",
+    "train_grpo",
     "train_lm",
     "train_router",
     "train_scheduler",
@@ -70,6 +74,8 @@ prepare_data = StageFunction(_PREPARE_DATA)
 train_diffusion = StageFunction(_TRAIN_DIFFUSION)
 train_lm = StageFunction(_TRAIN_LM)
 train_sft = StageFunction(_TRAIN_SFT)
+train_dpo = StageFunction(_TRAIN_DPO)
+train_grpo = StageFunction(_TRAIN_GRPO)
 train_router = StageFunction(_TRAIN_ROUTER)
 train_world_model = StageFunction(_TRAIN_WORLD_MODEL)
 train_strategist = StageFunction(_TRAIN_STRATEGIST)

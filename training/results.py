@@ -96,6 +96,7 @@ LANGUAGE_METRICS = (
     Metric("ar_bits_per_byte", title="Held-out bits per byte", variant="autoregressive"),
     Metric("diffusion_bits_per_byte", title="Held-out bits per byte", variant="diffusion"),
 )
+ACCURACY = Metric("val_accuracy", higher_is_better=True, title="Held-out accuracy")
 CAUSAL_METRICS = LANGUAGE_METRICS[::2]
 LANGUAGE_SAMPLES = {"ar": "Autoregressive sample", "diffusion": "Diffusion sample"}
 

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from training.console import printable
 from training.errors import InputError
+from training.evaluation.accuracy import AccuracyEvaluation
 from training.evaluation.kinds import Evaluation, ModelKind
 from training.flags import F, Flags, did_you_mean
 from training.jobs.calls import Answer, Backend, Job
@@ -125,6 +126,8 @@ def model_kind(about: Json) -> ModelKind:
 
 def read_evaluation(stored: Json, kind: ModelKind | None = None) -> Evaluation:
     """`kind` is that of its run's stage, for an evaluation of the first release, which names none."""
+    if "metric" in stored:
+        return AccuracyEvaluation.model_validate(stored)
     return (kind or model_kind(stored)).evaluation.model_validate(stored)
 
 

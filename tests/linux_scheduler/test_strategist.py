@@ -15,7 +15,7 @@ from tests.bases import random_model, refusal, stage
 from tests.running import arguments, call, finish, logged_steps, start, summary, wait_for
 from tests.standins.hub_server import Repo
 from tests.systems import write_system
-from training.linux_scheduler.grpo import Grpo
+from training._released.grpo import Grpo
 from training.linux_scheduler.neighbours import Neighbours
 from training.linux_scheduler.policy import Policy
 from training.linux_scheduler.reward import Outcomes, RewardFlags

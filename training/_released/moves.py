@@ -96,7 +96,7 @@ MODULES = {
     "training.scheduling.comparison": "training.linux_scheduler.evaluation",
     "training.scheduling.episodes": "training.linux_scheduler.episodes",
     "training.scheduling.flags": "training.linux_scheduler.config",
-    "training.scheduling.grpo": "training.linux_scheduler.grpo",
+    "training.scheduling.grpo": "training._released.grpo",
     "training.scheduling.llama_server": "training.linux_scheduler.advice",
     "training.scheduling.neighbours": "training.linux_scheduler.neighbours",
     "training.scheduling.policy": "training.linux_scheduler.policy",

@@ -16,7 +16,9 @@ from training.data.readers.sources import PythonDocs, content_sha256
 from training.data.tokenizer import find_tokenizer
 from training.flags import Flags
 from training.models.base import base_folder, model_files
+from training.rewards.flags import FUNCTION_FLAGS, with_files
 from training.storage import Json, is_sealed, json_sha256
+from training.user_code import PythonFile
 from training.workspace import Workspace
 
 MODEL_FLAGS = ("base", "architecture", "model", "world_model")
@@ -36,7 +38,7 @@ PATH_FLAGS = (
 
 def upload_inputs(flags: Json, volume: RemoteVolume, mounted_at: PurePosixPath, config: Flags | None = None) -> Json:
     """Returns the flags with each local path replaced by that of its copy. `config` may choose the files."""
-    moved = {}
+    moved: Json = {}
     if (step := flags.get("checkpoint")) and (base := flags.get("base")) and Path(base).expanduser().exists():
         # That checkpoint's model is what travels.
         flags = {name: value for name, value in flags.items() if name != "checkpoint"}
@@ -44,6 +46,8 @@ def upload_inputs(flags: Json, volume: RemoteVolume, mounted_at: PurePosixPath, 
     for name in PATH_FLAGS:
         if name not in moved and (value := flags.get(name)) and _is_here(name, value):
             moved[name] = _upload(name, value, volume, mounted_at, config)
+    for name in flags.keys() & FUNCTION_FLAGS:
+        moved[name] = with_files(flags[name], lambda file: _upload_code(file, volume, mounted_at))
     if mix := flags.get("mix"):
         moved["mix"] = write_mix(
             each._replace(data=upload_inputs({"data": each.data}, volume, mounted_at, config)["data"])
@@ -81,6 +85,14 @@ def _upload(flag: str, value: str, volume: RemoteVolume, mounted_at: PurePosixPa
             files |= {f"{folder.name}/{path.name}": path for path in folder.iterdir()}
     digest = json_sha256({key: content_sha256(path) for key, path in files.items()})
     return str(mounted_at / _store(volume, value, digest, files) / top / (pattern or ""))
+
+
+def _upload_code(value: str, volume: RemoteVolume, mounted_at: PurePosixPath) -> str:
+    if value.startswith(f"{mounted_at}/"):
+        return value
+    code = PythonFile.find(value)
+    files = dict(zip(code.hashes, code.files, strict=True))
+    return str(mounted_at / _store(volume, value, json_sha256(code.hashes), files) / code.path.name)
 
 
 def upload_text(text: str, name: str, volume: RemoteVolume, mounted_at: PurePosixPath) -> str:

@@ -1,23 +1,20 @@
 """The class that a task file defines, and reading that file. Importing this needs no torch."""
 
 import importlib.util
-import modulefinder
 import os
 import sys
 import traceback
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from training.data.readers.folders import existing_path
-from training.data.readers.sources import content_sha256
 from training.errors import InputError
 from training.flags import Flags, build_config
 from training.results import Metric
 from training.storage import Json, json_sha256
+from training.user_code import PythonFile
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -63,28 +60,8 @@ class Task(Flags):
         return ()
 
 
-@dataclass(frozen=True)
-class TaskFile:
-    path: Path
-    hashes: Mapping[str, str]
-    """Of this file and of the modules beside it that it imports, by their paths from its folder."""
-
-    @classmethod
-    def find(cls, value: str | Path) -> "TaskFile":
-        if not (path := existing_path(str(value)).absolute()).is_file():
-            raise InputError(f"--task {value} is a folder. Give the Python file that defines a staticfire.Task.")
-        finder = modulefinder.ModuleFinder([str(path.parent)], excludes=["staticfire", "training"])
-        try:
-            with path.open("rb") as file:
-                finder.load_module("__main__", file, str(path), ("", "rb", 1))  # type: ignore[arg-type]
-        except (SyntaxError, ValueError) as error:
-            raise InputError(f"{path} is not valid Python: {error}") from error
-        files = sorted(Path(name) for module in finder.modules.values() if (name := vars(module)["__file__"]))
-        return cls(path, {file.relative_to(path.parent).as_posix(): content_sha256(file) for file in files})
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.path.parent / name for name in self.hashes]
+class TaskFile(PythonFile):
+    defines: ClassVar[str] = "a staticfire.Task"
 
     def task_class(self) -> type[Task]:
         """Runs the file, unless the last one that ran was the same."""

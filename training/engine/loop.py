@@ -14,7 +14,9 @@ from training.engine.recorder import Recorder
 from training.engine.schedule import Schedule
 from training.engine.snapshot import Snapshot
 from training.engine.stopping import Stop, Supervisor
+from training.engine.task import KeepsSamples
 from training.engine.trainer import Trainer
+from training.errors import RewardError
 
 
 @dataclass
@@ -48,8 +50,8 @@ class Loop:
         self.recorder.rewind(trainer.step)
         try:
             self._take_steps()
-        except Stop as stop:
-            if stop.save:
+        except (Stop, RewardError) as stop:
+            if isinstance(stop, RewardError) or stop.save:
                 self._save()
             raise
         finally:
@@ -88,6 +90,7 @@ class Loop:
         if self.pacer:
             self._pace(self.pacer)
         lr, started = self.peak_lr * self.schedule.factor(self.trainer.step), time.monotonic()
+        self.trainer.target = self.schedule.steps
         self.trainer.advance(lr, self._check)
         self._step_seconds += (seconds := time.monotonic() - started)
         if self.pacer:
@@ -140,7 +143,8 @@ class Loop:
     def _evaluate(self, most_tokens: int) -> dict[str, float]:
         started, step = time.monotonic(), self.trainer.step
         metrics = self.trainer.evaluate(most_tokens, self._check)
-        self.recorder.amend({"step": step, **metrics})
+        samples = {"samples": task.latest_samples} if isinstance(task := self.trainer.task, KeepsSamples) else {}
+        self.recorder.amend({"step": step, **metrics, **samples})
         if step < self.schedule.steps:
             figures = (f"{name} {value:.3f}" for name, value in metrics.items() if name in (self.shown or metrics))
             say(f"held out at step {step}: {'  '.join(figures)}")

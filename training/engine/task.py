@@ -94,6 +94,21 @@ class Task(Protocol):
 
 
 @runtime_checkable
+class OnPolicy(Protocol):
+    """A task that trains on the model's own output, so that a step's batches cannot be built ahead of it."""
+
+    def roll_out(self, step: int, steps: int, share: Share, check: Callable[[], None]) -> list[Any]:
+        """The micro-batches of this step of so many. The model is in evaluation mode, with no gradients."""
+
+
+@runtime_checkable
+class KeepsSamples(Protocol):
+    """A task whose evaluation writes text, of which some is logged."""
+
+    latest_samples: str
+
+
+@runtime_checkable
 class HasBuffers(Protocol):
     """A task whose forward pass changes the model, as a batch norm does."""
 

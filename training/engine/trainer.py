@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from training.engine.hardware import Hardware, fits, insisting, is_out_of_memory
 from training.engine.loss_scale import LossScale
 from training.engine.optimizer import MuonAdamW
 from training.engine.placement import Placement, shard
-from training.engine.task import HasBuffers, Share, Task
+from training.engine.task import HasBuffers, OnPolicy, Share, Task
 from training.engine.workload import Layout
 from training.errors import DivergedError
 
@@ -66,6 +66,8 @@ class Trainer:
         )
         self.loss_scale = LossScale(hardware.device)
         self.step = 0
+        self.target = 1
+        """The run's steps, for a task that asks how far it is."""
         self.can_compile = True
         """False once the compiler has failed on this machine."""
         # These stay on the device between logs, because reading them makes the host wait for it.
@@ -195,7 +197,7 @@ class Trainer:
         if self.hardware.static:
             share = Share.on_cores(layout.micro_batch, self.hardware.cores)
         self.hardware.run_pending()  # what a resume or a log has left, which would make this step's graph a new one
-        for index, (micro_batch, last) in enumerate(self.feed.micro_batches(self.step, share)):
+        for index, (micro_batch, last) in enumerate(self._micro_batches(share, check)):
             check()
             torch.manual_seed(hash((self.flags.seed, self.step, team.rank, index)))  # for dropout
             with contextlib.nullcontext() if last or self._parallel is self._root else self._parallel.no_sync():
@@ -206,6 +208,12 @@ class Trainer:
             totals += part.detach()
             self.hardware.run_pending()
         return totals
+
+    def _micro_batches(self, share: Share, check: Callable[[], None]) -> Iterable[tuple[Any, bool]]:
+        if not isinstance(task := self.task, OnPolicy):
+            return self.feed.micro_batches(self.step, share)
+        drawn = self.infer(lambda: task.roll_out(self.step, self.target, share, check))
+        return ((map_tensors(batch, self.feed.moved), batch is drawn[-1]) for batch in drawn)
 
     def _fitting(self, work: Callable[[], T]) -> T:
         """Repeat `work` in a leaner layout for as long as it runs out of memory."""
@@ -247,6 +255,8 @@ class Trainer:
         # By their norms, which also overflow for weights that are finite but beyond recovery.
         state = (*self.optimizer.parameters.values(), *self.optimizer.state.values())
         self._require_finite("state", torch.stack([own_part(tensor.detach()).norm().float() for tensor in state]))
+        if isinstance(self.task, OnPolicy):  # its loss would call the reward, whose failure may be why it is saving
+            return
         share = Share.on_cores(1, self.hardware.cores) if self.hardware.static else Share(1)
         row = map_tensors(next(iter(self.task.micro_batches(self.step, share))), self.feed.moved)
         self._require_finite("loss", self.infer(lambda: self.task.loss(row)[0]))

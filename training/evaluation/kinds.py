@@ -15,7 +15,9 @@ from training.flags import Count, Positive, Text, build_config, flag
 from training.jobs.inference import InferenceFlags
 from training.models.saved import SavedModel
 from training.results import Result
+from training.rewards.flags import MetricFlags, parse_functions
 from training.storage import Json, verify
+from training.user_code import PythonFile
 from training.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ READING_FLAGS = (
 _OBJECTIVES = {"ar": "Autoregressive", "diffusion": "Diffusion (upper bound)", "unigram": "Unigram baseline"}
 
 
-class EvaluationFlags(InferenceFlags):
+class EvaluationFlags(MetricFlags, InferenceFlags):
     """Data."""
 
     data: Text | None = None
@@ -56,13 +58,15 @@ class EvaluationFlags(InferenceFlags):
     eval_tokens: Count = 262_144
     """The most tokens to score for each objective. A router is given every query."""
     eval_rows: Count = 1000
-    """For a strategist or a world model, the most rows of the test split to answer."""
+    """The most rows to answer: under --metric, and for a GRPO run, a strategist or a world model."""
+    max_new_tokens: Count | None = None
+    """The most tokens of an answer that is marked. Without it: 512 under --metric, or else the GRPO run's own."""
     live_seconds: Positive | None = None
     """For a strategist, also run a trial of this length on the recorder's workload, on this machine."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides that trial's workloads, and the random actions that a strategist is compared with."""
     micro_batch: Count | None = None
-    """Rows in one forward pass. Without it: about 4,096 tokens."""
+    """Rows in one forward pass. Without it: about 4,096 tokens to score, or 32,768 to answer."""
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
@@ -81,6 +85,9 @@ class EvaluationFlags(InferenceFlags):
     def check_inputs(self) -> None:
         if self.data and is_path(self.data):
             split_glob(self.data)
+        for function in parse_functions(self.metric) if self.metric else ():
+            if function.file:
+                PythonFile.find(function.file)
 
     def training_data(self, workspace: Workspace) -> Corpus | None:
         record = (run := self.run_folder(workspace)) and run.record()

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
@@ -47,6 +47,18 @@ class WarmStart(NamedTuple):
     lr: float
 
 
+@dataclass(frozen=True)
+class Trial:
+    """What the dry run learns by trying the real model, beyond the rehearsal."""
+
+    note: str = ""
+    samples: dict[str, str] = field(default_factory=dict)
+    """By their titles."""
+    figures: Metrics = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    unproven: list[str] = field(default_factory=list)
+
+
 class RunConfig(RecipeFlags, RunFlags):
     """The config of any stage that trains on the loop. Its recipe is every flag that changes the weights."""
 
@@ -57,6 +69,8 @@ class RunConfig(RecipeFlags, RunFlags):
     """Whether its shapes stay the same from step to step. XLA compiles each new one."""
     merges_adapter: ClassVar[bool] = False
     """Whether a LoRA run ends by merging its adapter in host memory."""
+    run_flags: ClassVar[type[RunFlags]] = RunFlags
+    """Its flags that are not part of the recipe."""
 
     # What the flags point at. Preparing the run finds these, and config.json keeps them.
     _start: Base | None = PrivateAttr(None)
@@ -181,6 +195,10 @@ class RunConfig(RecipeFlags, RunFlags):
     def require_buildable(self) -> None:
         """Refuses, before a GPU starts, what only building the model would show."""
 
+    def trial(self, corpus: Corpus, workspace: Workspace) -> Trial | None:
+        """For a stage whose rows do not show what it will learn."""
+        return None
+
     def require_stable(self, metrics: Metrics, corpus: Corpus) -> None:
         """Refuses a recipe whose held-out metrics show, after the dry run's few steps, that it diverges."""
 
@@ -253,7 +271,7 @@ class RunConfig(RecipeFlags, RunFlags):
 
     def with_recipe(self, recipe: Json) -> Self:
         """Returns a config with these limits and this hardware, and another recipe."""
-        config = build_config(type(self), recipe | self.given(RunFlags))
+        config = build_config(type(self), recipe | self.given(self.run_flags))
         return config.having(self.start, self.row_tokens, self.measured)
 
 
@@ -275,6 +293,9 @@ class BaseFlags(Flags):
 class TrainingConfig(DataFlags, BaseFlags, RunConfig):
     """The config of a stage that trains a language model on tokenised text."""
 
+    other_sources: ClassVar[tuple[str, ...]] = ()
+    """Flags, beside the data's, whose content goes into the prepared data."""
+
     @abstractmethod
     def defaults(self) -> Json:
         """Values for the recipe flags that were not given, among them vocab_size, seq_len and batch."""
@@ -292,7 +313,7 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
     def prepare_data(self, asked: Self, record: RunRecord | None, workspace: Workspace) -> Corpus:
         # A pretokenised folder brings its own row length, so the window is checked once that is known.
         flags, vocab_size = self._reading(asked, record, workspace)
-        return prepare_corpus(flags, workspace, vocab_size, 2, self.needs(), tokens=0)
+        return prepare_corpus(flags, workspace, vocab_size, 2, self._sourced(asked, record).needs(), tokens=0)
 
     def read_further(
         self, asked: Self, record: RunRecord | None, corpus: Corpus, reads: Reads, workspace: Workspace
@@ -311,7 +332,8 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
         self, asked: Self, record: RunRecord | None, workspace: Workspace, seconds: float, sample_in: Path | None
     ) -> Preview:
         flags, vocab_size = self._reading(asked, record, workspace)
-        return preview_data(flags, workspace, vocab_size, seconds, sample_in, self.needs(tokenizing=bool(sample_in)))
+        needs = self._sourced(asked, record).needs(tokenizing=bool(sample_in))
+        return preview_data(flags, workspace, vocab_size, seconds, sample_in, needs)
 
     def preview_of(self, corpus: Corpus) -> Preview:
         data = Preview.of(corpus)
@@ -343,7 +365,8 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
 
     def recipe(self) -> Json:
         """Every flag that changes the weights, but for those that locate the base and locate and read the data."""
-        return self.model_dump(exclude={*RunFlags.model_fields, *DataFlags.model_fields, *BASE_FLAGS} - {"vocab_size"})
+        others = {*self.run_flags.model_fields, *DataFlags.model_fields, *BASE_FLAGS, *self.other_sources}
+        return self.model_dump(exclude=others - {"vocab_size"})
 
     def start_asked_for(self) -> tuple[str, bool] | None:
         return (self.base + f"@{self.checkpoint}" * bool(self.checkpoint), True) if self.base else None
@@ -385,6 +408,11 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
         config = self.with_recipe(recipe)
         return self.with_recipe(recipe | {"lr": self.lr or config.default_lr(config.workload())})
 
+    def _sourced(self, asked: Self, record: RunRecord | None) -> Self:
+        """With `other_sources` as the command gives them, or else as the run began with them."""
+        values = (record.source if record else {}) | asked.given()
+        return self.model_copy(update={name: values[name] for name in self.other_sources if name in values})
+
     def _reading(self, asked: Self, record: RunRecord | None, workspace: Workspace) -> tuple[DataFlags, int]:
         """The data flags, and the vocabulary's size if they leave that open."""
         if record:
@@ -395,6 +423,7 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
 def data_of_resume(asked: TrainingConfig, record: RunRecord, workspace: Workspace) -> DataFlags:
     """The run's prepared data, unless that is gone or the command says how to read its files."""
     given = asked.given(DataFlags).keys() - {"vocab_size", "workers", "skip_bad_rows"}  # which change no token
+    given |= asked.given().keys() & asked.other_sources
     if not given and all((workspace.data / name).is_dir() for name in record.data_folders):
         return DataFlags(data=record.data_name)
     return _sources_of_resume(asked, record)
@@ -403,7 +432,8 @@ def data_of_resume(asked: TrainingConfig, record: RunRecord, workspace: Workspac
 def _sources_of_resume(asked: TrainingConfig, record: RunRecord) -> DataFlags:
     given = asked.given(DataFlags)
     if not given.keys() & {"data", "mix"}:
-        given = record.source | {name: value for name, value in given.items() if name != "vocab_size"}
+        source = {name: value for name, value in record.source.items() if name not in asked.other_sources}
+        given = source | {name: value for name, value in given.items() if name != "vocab_size"}
     flags = build_config(DataFlags, given)
     return (record.reading_rules < READING_RULES and FirstRules.of(flags)) or flags
 

@@ -17,12 +17,13 @@ from training.costs.prices import Host, Prices
 from training.data.chat.showing import CLOSE_MARK, OPEN_MARK, marked_rows
 from training.data.corpus.folder import Corpus
 from training.data.preview import READ_SECONDS, Preview
+from training.engine.flags import RunFlags
 from training.engine.workload import Memory, Workload
 from training.errors import InputError, RunError
 from training.flags import build_config, flag
 from training.jobs.attempt import train_run
 from training.jobs.budget import SURVEY_SECONDS, Market, fitted, has_choices
-from training.jobs.config import RunConfig
+from training.jobs.config import RunConfig, Trial
 from training.jobs.estimate import Progress, best_gpu, disk_warnings, estimate_job, job_config
 from training.jobs.identity import derived_name, different_data, run_of_earlier_rules, with_pinned_start, with_start
 from training.jobs.preparation import prepare_run
@@ -66,6 +67,9 @@ class DryRun(Result):
     preparation: Preparation | None = None
     rows: list[str] = []
     """Of conversations: two rows as the model sees them, with what is scored between marks."""
+    trial: str = ""
+    samples: dict[str, str] = {}
+    """Of a stage that tries the real model, which also gives `metrics`."""
     plans: list[Plan]
     shrunk: list[str]
     unproven: list[str]
@@ -93,6 +97,8 @@ class DryRun(Result):
         return [
             *[f"The model learns what stands between {OPEN_MARK} and {CLOSE_MARK}:\n"] * bool(shown),
             *shown,
+            *(f"{title}:\n{textwrap.indent(text, '  | ', lambda _: True)}\n" for title, text in self.samples.items()),
+            *[textwrap.fill(self.trial, 110) + "\n"] * bool(self.trial),
             *(textwrap.fill(text, 110, break_on_hyphens=False) for text in paragraphs),
             *plan_table(self.plans, self.unit),
             f"Prices of {self.prices_date}, with CPU, memory and start-up.",
@@ -143,10 +149,12 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
         workload = _traced(config, corpus) if config.traceable else config.workload()
         estimate = estimate_job(asked, config, workload, data, progress, workspace)
         plan = estimate.chosen()
+        tried = config.trial(corpus, workspace)
         shrunk = _rehearse(config, corpus, workspace, Workspace(Path(folder) / "rehearsal"))
-        rows = marked_rows(corpus, workload.seq_len) if data.sizes is not None else []
+        rows = marked_rows(corpus, workload.seq_len) if data.sizes is not None and not tried else []
 
-    warnings = estimate.warnings_for(plan) + disk_warnings(estimate, workspace)
+    trial = tried or Trial()
+    warnings = estimate.warnings_for(plan) + disk_warnings(estimate, workspace) + trial.warnings
     for warning in warnings:
         warn(warning)
     return DryRun(
@@ -167,9 +175,12 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
         preparation_usd=estimate.preparation_usd,
         preparation=estimate.preparation,
         rows=rows,
+        trial=trial.note,
+        samples=trial.samples,
+        metrics=trial.figures,
         plans=estimate.plans,
         shrunk=shrunk,
-        unproven=_unproven(config, data, shrunk),
+        unproven=_unproven(config, data, shrunk) + trial.unproven,
         warnings=warnings,
     )
 
@@ -218,6 +229,9 @@ def _rehearse(config: RunConfig, corpus: Corpus, home: Workspace, workspace: Wor
 
     flags = recipe | small | {"data": _SAMPLE, "steps": _STEPS, "tokens": None, "epochs": None, "run": "dry-run"}
     flags |= {"device": "cpu", "log_every": 1, "eval_tokens": 256 if start else 2048}
+    flags |= {
+        name: value for name, value in config.given(config.run_flags).items() if name not in RunFlags.model_fields
+    }
     rehearsal = build_config(type(config), flags).having(start)
     with hushed():
         for deadline, expected in ((1.0, "paused"), (None, "finished")):

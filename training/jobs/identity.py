@@ -99,7 +99,7 @@ def different_recipe(name: str, difference: str) -> InputError:
 
 
 def different_data(name: str, record: RunRecord) -> InputError:
-    files = " and ".join(record.source[key] for key in ("task", "data", "mix") if key in record.source)
+    files = " and ".join(record.source[key] for key in ("task", "reward", "data", "mix") if key in record.source)
     return different_recipe(name, f"it read {files} as it was then, and this command gives other tokens or code")
 
 

@@ -37,6 +37,7 @@ from training.models.base import (
     require_weights,
 )
 from training.models.of_runs import split_step, writer_of
+from training.rewards.flags import FUNCTION_FLAGS
 from training.runs.folder import STEP_FOLDER, RunFolder, RunRecord, no_checkpoint
 from training.storage import MANIFEST, Json
 from training.workspace import Workspace
@@ -205,7 +206,8 @@ def _progress(config: RunConfig, runs: RemoteVolume, scratch: Path) -> Progress 
 def credentials(flags: Json) -> dict[str, str]:
     """The environment that a job needs, and no more. It travels as a Modal secret, never as an argument."""
     # A resume that names no data may have to fetch it again, and a user's own code may load anything.
-    uses_hub = flags.keys() & {"hf_repo", "publish", "task", "script"} or not flags.keys() & {"data", "mix"}
+    uses_hub = bool(flags.keys() & {"hf_repo", "publish", "task", "script", *FUNCTION_FLAGS})
+    uses_hub = uses_hub or not flags.keys() & {"data", "mix"}
     uses_hub = (
         uses_hub or any(str(value).startswith("hf:") for value in flags.values()) or "hf:" in flags.get("mix", "")
     )

@@ -13,7 +13,6 @@ from training.costs.ledger import Ledger
 from training.costs.meter import STARTUP_SECONDS
 from training.data.corpus.folder import Corpus
 from training.data.heads import READING_RULES
-from training.engine.flags import RunFlags
 from training.errors import InputError, UnreachableError
 from training.flags import build_config
 from training.jobs.advice import with_advice
@@ -81,7 +80,7 @@ def prepare_run(config: C, workspace: Workspace, metrics: Sequence[Metric] = ())
         result = _result_without_training(resumed(config, record), run, record, workspace)
         workspace.commit()
     done = {"run": name, "fresh": False, "rollback": None}
-    return PreparedRun(build_config(type(config), config.given(RunFlags) | done), result)
+    return PreparedRun(build_config(type(config), config.given(config.run_flags) | done), result)
 
 
 def _as_new(asked: C, workspace: Workspace) -> C:

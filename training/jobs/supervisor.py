@@ -65,7 +65,7 @@ class AttemptSupervisor:
     def logged(self, row: Json) -> Json:
         row = row | {"seconds": round(self.meter.seconds, 2), "usd": round(self.meter.usd, 6)}
         for track in self.trackers:
-            track(row)
+            track({name: value for name, value in row.items() if name != "samples"})
         self._writer_is_idle()
         return row
 

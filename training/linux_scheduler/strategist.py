@@ -5,16 +5,12 @@ Shapes: N states, B answers, F features.
 
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from safetensors.torch import load_file
-from torch import Tensor
 
-from training.console import say
 from training.data.corpus.folder import Corpus
 from training.data.corpus.rows import TokenRows, evenly_spaced, examples_of, shuffled
 from training.data.vocabulary import Vocabulary
@@ -29,14 +25,17 @@ from training.linux_scheduler.spec import SPEC_FILE, WARM_START_FILE, WORLD_FOLD
 from training.linux_scheduler.transitions import TransitionSet
 from training.linux_scheduler.world_model import WorldModel, WorldSimulator
 from training.models.base import Base
-from training.models.causal.batched import answer_text, complete
+from training.models.causal.batched import answer_text
 from training.models.causal.loading import load_model
 from training.models.causal.packing import CausalBatch
 from training.models.causal.scorer import Scorer
 from training.models.causal.task import CausalTask
 from training.models.lora import Lora
+from training.rewards.flags import PolicyFlags
+from training.rewards.policy import Groups, PolicyTask, Questions
 
 _SAMPLES = 5
+_SAMPLING = {"generations", "max_new_tokens", "temperature"}
 
 
 class WarmStartTask(CausalTask):
@@ -55,15 +54,9 @@ class WarmStartTask(CausalTask):
         """Its weights stay under the names that training has, for GRPO to continue."""
 
 
-@dataclass(frozen=True)
-class Questions:
-    """Answers are drawn when the loss is asked for, because they need that step's weights."""
+class GrpoTask(PolicyTask):
+    if_rewards_are_equal = "raise --explore or --temperature"
 
-    numbers: tuple[int, ...]
-    """Of these rows within the whole run."""
-
-
-class GrpoTask(CausalTask):
     def __init__(
         self,
         base: Base,
@@ -76,47 +69,41 @@ class GrpoTask(CausalTask):
         flags: GrpoFlags,
         warm_start: Path | None,
     ) -> None:
-        from training.linux_scheduler.grpo import Grpo
-
-        super().__init__(base, corpus, seq_len, batch, tokens_per_step, lora, seed)
-        self._flags, self._warm_start, self._warned = flags, warm_start, False
+        policy = PolicyFlags(**flags.model_dump(include=_SAMPLING), loss_type="grpo")
+        figures = ["reward", "valid", *(f"{term}_term" for term in TERMS)]
+        figures += ["world_unparsed"] * (corpus.folder / WORLD_FOLDER).exists()
+        super().__init__(base, corpus, seq_len, batch, tokens_per_step, lora, seed, policy, figures)
+        self._flags, self._warm_start = flags, warm_start
         if warm_start:
             assert not self.model.load_state_dict(load_file(warm_start), strict=False).unexpected_keys
         self._data, self._brief = TransitionSet.read(corpus.folder), StrategistSpec.read(corpus.folder)
         self._prompts = [prompt for prompt, _ in examples_of(corpus)]
         self._neighbours = Neighbours(self._data.train)
         self._world = self._load_world(corpus.folder / WORLD_FOLDER)
-        self._figures: dict[str, Any] = {}
-        self.loss_names = ("reward", "valid", *(f"{term}_term" for term in TERMS), "equal_groups")
-        self.loss_names += ("world_unparsed",) * bool(self._world)
-        sampling = flags.generations, flags.max_new_tokens, flags.temperature
-        self.grpo = Grpo(self.scorer, self.vocabulary, self._rewards, *sampling)
 
-    def micro_batches(self, step: int, share: Share) -> Iterator[Questions]:  # type: ignore[override]
-        for part in share._replace(padded=False).parts(step * self._batch + np.arange(self._batch)):
-            yield Questions(tuple(part.tolist()))
+    def groups(self, questions: Questions, check: Callable[[], None]) -> Groups:
+        rows = self.rollouts(questions, check)
+        prompts, answers, states, explored = ([row[key] for row in rows] for key in rows[0])
+        states_BF, own_B = np.array(states), ~np.array(explored)
+        answers_B = as_numbers([answer_text(self.vocabulary, ids) for ids in answers])
+        if self._world:
+            self._world.world.scorer.model.to(self.model.device)
+        outcomes = (self._world or self._neighbours)(states_BF, applied(answers_B))
+        terms = self._brief.reward.terms(states_BF, answers_B, outcomes)
+        rewards_B = np.sum(list(terms.values()), axis=0)
+        # The logs are about the policy's own answers.
+        figures: dict[str, Any] = {f"{name}_term": values[own_B] for name, values in terms.items()}
+        figures |= {"reward": rewards_B[own_B], "valid": is_valid(answers_B)[own_B]}
+        if self._world:
+            figures["world_unparsed"] = np.arange(len(rows)) < self._world.unparsed
+        return Groups(prompts, answers, rewards_B, figures, ~own_B)
 
-    def loss(self, micro_batch: Any) -> tuple[Tensor, Tensor]:
-        rows = self.rollouts(micro_batch)
-        groups = self.grpo.groups(rows)
-        # The policy did not choose an explored answer, so there is nothing to unlearn if it is a poor one.
-        explored_B = torch.tensor([row["explored"] for row in rows])
-        groups["advantages"] = torch.where(explored_B, groups["advantages"].clamp(min=0), groups["advantages"])
-        totals = [[self._figures[name].sum(), self._figures[name].size] for name in self.loss_names]
-        loss = self.grpo.mean_loss(groups) * len(micro_batch.numbers) / self._batch
-        return loss.to(self.model.device), torch.tensor(totals, dtype=torch.float32, device=self.model.device)
-
-    def rollouts(self, questions: Questions) -> list[dict[str, Any]]:
-        """A group of answers to each question, as a function of the weights, the seed and the row's number."""
+    def rollouts(self, questions: Questions, check: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
+        """The policy's answers, of which some are replaced by a random action."""
         flags, vocabulary, size = self._flags, self.vocabulary, self._flags.generations
         places = [shuffled(number, len(self._prompts), self._seed) for number in questions.numbers]
-        generators = [np.random.default_rng([self._seed, number]) for number in questions.numbers]
-        noise_BT = np.concatenate([each.random((size, flags.max_new_tokens + 2)) for each in generators])
-        prompts, training = [self._prompts[place] for place in places], self.model.training
-        self.model.eval()
-        answers = complete(self.scorer, prompts, vocabulary.stop_ids, flags.max_new_tokens, noise_BT, flags.temperature)
-        self.model.train(training)
-        rows = []
+        prompts, noise_BT = [self._prompts[place] for place in places], self.noise(questions, spare=2)
+        answers, rows = self.draw(prompts, flags.max_new_tokens, noise_BT, check), []
         for at, (answer, (*_, chance, where)) in enumerate(zip(answers, noise_BT.tolist(), strict=True)):
             if explored := chance < flags.explore:
                 answer = [*vocabulary.encode(action_text(round(2 * where - 1, 1))), vocabulary.end_of_answer]
@@ -154,27 +141,3 @@ class GrpoTask(CausalTask):
         model = load_model(folder, None, Placement.current()).eval()
         vocabulary = Vocabulary.pretrained(folder, model.config.get_text_config().vocab_size, "the world model")
         return WorldSimulator(WorldModel(Scorer(model, self._seq_len), vocabulary), self._neighbours)
-
-    def _rewards(
-        self, completion_ids: list[list[int]], state: list[list[float]], explored: list[bool], **_: Any
-    ) -> list[float]:
-        states_BF, own_B = np.array(state), ~np.array(explored)
-        answers_B = as_numbers([answer_text(self.vocabulary, ids) for ids in completion_ids])
-        if self._world:
-            self._world.world.scorer.model.to(self.model.device)
-        outcomes = (self._world or self._neighbours)(states_BF, applied(answers_B))
-        terms = self._brief.reward.terms(states_BF, answers_B, outcomes)
-        rewards_B = np.sum(list(terms.values()), axis=0)
-        equal = np.ptp(rewards_B.reshape(-1, self._flags.generations), axis=1) == 0
-        if equal.any() and self.model.training and not self._warned:
-            self._warned = True
-            say(  # not in a rehearsal, whose model has learnt nothing
-                "warning: All rewards of a group are equal, so it teaches nothing. If `equal_groups` in the metrics "
-                "stays near 1, raise --explore or --temperature."
-            )
-        # The logs are about the policy's own answers.
-        self._figures = {f"{name}_term": values[own_B] for name, values in terms.items()} | {"equal_groups": equal}
-        self._figures |= {"reward": rewards_B[own_B], "valid": is_valid(answers_B)[own_B]}
-        if self._world:
-            self._figures["world_unparsed"] = np.arange(len(state)) < self._world.unparsed
-        return rewards_B.tolist()

@@ -1,5 +1,6 @@
 """What every model that writes text shares: prompts, their limits, the end token and the counting."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
@@ -45,6 +46,10 @@ class Generation:
         return dataclasses.asdict(self) | {"new_tokens": self.new_tokens} | speed
 
 
+class _Done(Exception):
+    """The caller has all of the answer that it wants."""
+
+
 class LanguageModel(ABC):
     vocabulary: Vocabulary
     answers: bool
@@ -78,6 +83,36 @@ class LanguageModel(ABC):
     def drafts(self) -> bool:
         """Whether the model can decode speculatively."""
         return False
+
+    def greedy(
+        self,
+        prompts: Sequence[Sequence[int]],
+        most_tokens: int,
+        is_done: Callable[[int, list[int]], bool] = lambda place, answer: False,
+    ) -> list[list[int]]:
+        """The tokens that follow each prompt, up to an end token, the end of the context or `is_done`."""
+        limit, answers = self.longest_context(DecodingFlags())[0], list[list[int]]()
+
+        def watch(canvas: Any) -> None:
+            answers[-1] = list(canvas)
+            if is_done(len(answers) - 1, answers[-1]):
+                raise _Done
+
+        for prompt in prompts:
+            answers.append([])
+            flags = DecodingFlags(temperature=0, max_new_tokens=min(most_tokens, limit + 1 - len(prompt)))
+            with contextlib.suppress(_Done):
+                self.continuation(prompt, flags, on_pass=watch)
+        return answers
+
+    def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        """For each context and continuation, the latter's log-probability, and whether greedy decoding gives it."""
+        found = []
+        for context, continuation in pairs:
+            logits_TV = self.causal_logits((context + continuation)[:-1], len(continuation)).cpu().double()
+            nats = torch.nn.functional.cross_entropy(logits_TV, torch.tensor(continuation), reduction="sum")
+            found.append((-float(nats), logits_TV.argmax(1).tolist() == continuation))
+        return found
 
     def opening(self, text: str) -> list[int]:
         """The tokens of a text that is to be continued."""

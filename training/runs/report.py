@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from html import escape
 
 from training.console import duration, printable
+from training.data.corpus.rows import evenly_spaced
 from training.runs.charts import Line, Mark, Point, chart
 from training.runs.listing import History
 from training.stage import read_evaluation
@@ -13,6 +14,8 @@ from training.sweeps.results import SweepResult
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MOMENTS = 8
+"""The most evaluations of a run whose samples are shown."""
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; }
 body { max-width: 1160px; margin: 2rem auto; padding: 0 1rem }
@@ -170,12 +173,15 @@ def _utc(unix_time: float) -> str:
 
 
 def _samples(runs: Sequence[History]) -> str:
-    blocks = [
-        f"<div><h3>{escape(f'{run.name}: {run.stage.sample_titles.get(mode, mode) if run.stage else mode}')}</h3>"
-        f"<pre>{escape(printable(text))}</pre></div>"
-        for run in runs
-        for mode, text in (run.result or {}).get("samples", {}).items()
-    ]
+    blocks = []
+    for run in runs:
+        titles, logged = run.stage.sample_titles if run.stage else {}, [row for row in run.rows if "samples" in row]
+        texts = {f"step {logged[at]['step']:,}": logged[at]["samples"] for at in evenly_spaced(len(logged), _MOMENTS)}
+        texts |= {titles.get(mode, mode): text for mode, text in (run.result or {}).get("samples", {}).items()}
+        blocks += [
+            f"<div><h3>{escape(f'{run.name}: {title}')}</h3><pre>{escape(printable(text))}</pre></div>"
+            for title, text in texts.items()
+        ]
     return f'<div class="grid">{"".join(blocks)}</div>' if blocks else "<p>A run has samples once it has finished.</p>"
 
 

@@ -8,14 +8,14 @@ from training.console import counted, duration
 from training.costs.ledger import Ledger
 from training.costs.meter import Limits
 from training.engine.stopping import Stop
-from training.results import Metric, Metrics, Record, Result, of_source
+from training.results import ACCURACY, Metric, Metrics, Record, Result, of_source
 from training.runs.folder import RUN_VERSION, RunFolder, RunRecord
 from training.storage import Json, read_json, write_json
 from training.workspace import Workspace
 
 EVALUATIONS_FILE = "evaluations.json"
 EVALUATIONS_VERSION = 1
-NOT_METRICS = {"step", "tokens", "lr", "grad_norm", "tokens_per_second", "seconds", "usd"}
+NOT_METRICS = {"step", "tokens", "lr", "grad_norm", "tokens_per_second", "seconds", "usd", "samples"}
 
 
 class Speed(Record):
@@ -64,6 +64,8 @@ class RunResult(Result):
         lines = [f"Run {self.run} {self.status} {progress}. {self.message}".rstrip()]
         if self.status == "finished":
             lines += [*(describe(self.metrics) if describe else self._held_out()), *self._by_source()]
+            if describe and (accuracy := self.metrics.get(ACCURACY.name)) is not None:
+                lines.append(f"{ACCURACY.label}: {accuracy:.3f}. `evaluate --metric` compares that with the base.")
             lines.append(f"Model: {self.model}")
         if skipped := self.metrics.get("skipped_steps"):
             lines.append(f"{skipped:,} step(s) overflowed fp16, and were skipped.")
@@ -128,6 +130,7 @@ def read_evaluations(folder: Path) -> dict[str, Json]:
 def store_evaluation(run: RunFolder, result: Json, workspace: Workspace) -> None:
     step = result.get("checkpoint") or (run.result() or {}).get("step")
     with workspace.claim(f"cache/evaluations-{run.name}", wait=True):
-        evaluations = read_evaluations(run.path) | {result["data"]: result | {"step": step}}
+        label = result["data"] + (f", by {result['metric']}" if "metric" in result else "")
+        evaluations = read_evaluations(run.path) | {label: result | {"step": step}}
         write_json(run.path / EVALUATIONS_FILE, {"format_version": EVALUATIONS_VERSION, "evaluations": evaluations})
         workspace.commit()

@@ -3,6 +3,7 @@
 import gc
 
 from training.errors import InputError
+from training.evaluation.accuracy import AccuracyKind
 from training.evaluation.kinds import Evaluation, EvaluationFlags
 from training.jobs.workflows import InferenceStage
 from training.results import Result
@@ -19,7 +20,7 @@ class Config(CombiningFlags, EvaluationFlags):
 
 def prepare_data(config: Config, workspace: Workspace) -> Json:
     found = config.finished(workspace)
-    return model_kind(found.about).prepare(config, found, workspace)
+    return (AccuracyKind() if config.metric else model_kind(found.about)).prepare(config, found, workspace)
 
 
 def evaluate(config: Config, workspace: Workspace) -> Evaluation:
@@ -29,8 +30,10 @@ def evaluate(config: Config, workspace: Workspace) -> Evaluation:
         raise InputError(
             f"{config.run or config.model} is no strategist, so it has no live trial. Drop --live-seconds."
         )
-    result = kind.measure(config, found, workspace).but(run=config.run, examples=kind.examples)
-    result = result.but(**config.model_dump(include={"checkpoint"}, exclude_none=True))
+    result = (AccuracyKind() if config.metric else kind).measure(config, found, workspace)
+    result = result.but(
+        run=config.run, examples=kind.examples, **config.model_dump(include={"checkpoint"}, exclude_none=True)
+    )
     if run := config.run_folder(workspace):
         gc.collect()  # a model that is still alive keeps its files open, and a volume could not commit
         store_evaluation(run, result.as_json(), workspace)

@@ -15,6 +15,7 @@ from training.jobs.paid_calls import CONDUCTOR, PREPARE, spawn_conductor, spawn_
 from training.jobs.trackers import require_trackers
 from training.jobs.workflows import explain_local_price, prepare_on_cpu, with_rehearsed_gpu
 from training.results import Result
+from training.rewards.flags import FUNCTION_FLAGS
 from training.stage import Stage, register
 from training.storage import Json
 from training.sweeps.flags import DEFAULT_STAGE, WHOLE_SWEEP, SweepFlags, trial_stage
@@ -25,7 +26,7 @@ from training.sweeps.running import Sweep, prepare_sweep
 from training.workspace import Workspace
 
 Config = SweepFlags
-_UPLOADED = (*PATH_FLAGS, "mix")
+_UPLOADED = (*PATH_FLAGS, *FUNCTION_FLAGS, "mix")
 
 
 def run_sweep(config: Config, workspace: Workspace) -> SweepResult | SweepDryRun:

@@ -1,19 +1,31 @@
 """Fine-tune a model on prompts and responses, with LoRA or with all weights."""
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from training.data.chat.conversations import Conversations
 from training.data.prepare import Needs
 from training.jobs.causal_config import AdapterConfig
 from training.jobs.workflows import training_stage
 from training.results import CAUSAL_METRICS, LANGUAGE_SAMPLES, language_lines
+from training.rewards.config import TrackingConfig
+
+if TYPE_CHECKING:
+    from training.data.corpus.folder import Corpus
+    from training.models.causal.task import CausalTask
 
 
-class Config(AdapterConfig):
+class Config(TrackingConfig, AdapterConfig):
     stage: ClassVar[str] = "train_sft"
 
     def needs(self, tokenizing: bool = True) -> Needs:
         return Needs(super().needs(tokenizing).vocabulary, Conversations())
+
+    def build_task(self, corpus: "Corpus") -> "CausalTask":
+        if not self.metric:
+            return super().build_task(corpus)
+        from training.rewards.tracking import TrackingTask
+
+        return TrackingTask(*self.task_arguments(corpus), marking=self)
 
 
 STAGE = training_stage(Config, __doc__, CAUSAL_METRICS, sample_titles=LANGUAGE_SAMPLES, describe=language_lines)

@@ -105,7 +105,6 @@ STAGE = training_stage(
     Config,
     __doc__,
     _METRICS,
-    packages=("trl",),
     sample_titles=SAMPLE_TITLES,
     describe=trained_strategist_lines,
     model_kind=StrategistKind(),

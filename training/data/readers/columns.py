@@ -26,6 +26,8 @@ class Columns(NamedTuple):
     """Taken too, after the layout's, where a row has them."""
     exact_numbers: bool = False
     """Whether a JSON number keeps its spelling, as a `Number`. Otherwise it is a float."""
+    all_others: bool = False
+    """Whether every other column is taken too. Then the first layout that a row has counts."""
 
 
 class Number(str):
@@ -46,7 +48,9 @@ def find_columns(names: Sequence[str], text_field: Wanted, where: str) -> list[i
     found = [option for option in options if all(fold(name) in folded for name in option)]
     if not found:
         return None
-    if isinstance(text_field, Columns):
+    if isinstance(text_field, Columns) and text_field.all_others:
+        found[0] += [name for name in names if fold(name) not in ("", *map(fold, found[0]))]
+    elif isinstance(text_field, Columns):
         if len(found) > 1:
             both = ", and also ".join(" with ".join(option) for option in found)
             raise InputError(f"{where}: there is {both}. Choose with {text_field.advice}.")
