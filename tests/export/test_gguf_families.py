@@ -96,9 +96,9 @@ def test_llama_cpp_computes_what_transformers_does(llama_server, tmp_path, works
     assert max(errors) < 0.005 * model.config.num_hidden_layers**0.5  # each layer rounds to fp16
 
 
-def test_a_head_of_its_own_is_written_although_the_config_says_tied(tmp_path):
-    stage("export", model=with_own_head(tmp_path / "base"), out=tmp_path / "out", gguf="F16")
-    written = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "out" / "model-F16.gguf").tensors}
+def test_a_head_of_its_own_is_written_although_the_config_says_tied(tmp_path, workspace):
+    write_gguf(find_base(str(with_own_head(tmp_path / "base")), workspace), "F16", tmp_path / "model.gguf", "model")
+    written = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
     head = random_model("llama", tie_word_embeddings=False).lm_head.weight
     assert torch.equal(torch.tensor(written["output.weight"]), head.half())
 

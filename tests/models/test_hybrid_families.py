@@ -16,13 +16,15 @@ from training.engine.task import Share
 from training.errors import InputError
 from training.models.base import Base, find_base
 from training.models.decoding.decoders import CachedTransformer
+from training.models.four_bit import require_bitsandbytes
 from training.models.hybrid.block_objective import BlockRows
 from training.models.hybrid.dense import DenseHybridBatch
 from training.models.hybrid.llama_family import config_of, shape_of
 from training.models.hybrid.model import HybridModel
 from training.models.hybrid.objective import plain_rows
 from training.models.hybrid.pretrained import started_from
-from training.models.hybrid.shape import ModelShape
+from training.models.hybrid.shape import ModelShape, hybrid_workload
+from training.models.lora import Lora
 from training.workspace import Workspace
 
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 40}
@@ -134,6 +136,47 @@ def test_a_run_begins_as_its_base_and_exports_as_a_text_model(tmp_path, text_fil
     assert_same(exported(IDS).logits, source(IDS).logits)
 
 
+@pytest.mark.slow
+def test_the_dry_run_of_a_large_multimodal_base_trains_a_small_text_model(tmp_path, text_file):
+    base = save_mistral3(tmp_path / "base")  # its weights are never read
+    text = json.loads((base / "config.json").read_text())["text_config"]
+    edit_config(base, text_config=text | {"hidden_size": 4096, "intermediate_size": 32_768})
+    result = stage("train_diffusion", data=text_file, base=base, dry_run=True, **QUICK).result
+    assert any("random weights" in note for note in result["shrunk"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("ministral3", MINISTRAL3)])
+def test_a_card_trains_as_the_cpu_does(tmp_path, text_file, family, changes):
+    base = save_base(tmp_path / "base", family, head_dim=16, **changes)
+    flags = QUICK | {"data": text_file, "base": base, "steps": 3, "seq_len": 64, "lora_rank": 2}
+    cpu, card = (stage("train_diffusion", run=on, device=on, **flags).result["metrics"] for on in ("cpu", "cuda"))
+    assert card["ar_val_loss"] == pytest.approx(cpu["ar_val_loss"], rel=0.01)
+
+
+def test_a_base_that_was_saved_in_4_bits_is_held_so_and_computes_as_it_did(tmp_path, text_file, workspace):
+    pytest.importorskip("bitsandbytes")
+    require_bitsandbytes()
+    plain, base = save_base(tmp_path / "plain", "qwen3", hidden_size=64, head_dim=16), tmp_path / "base"
+    bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    transformers.AutoModelForCausalLM.from_pretrained(plain, quantization_config=bits).save_pretrained(base)
+    byte_level_tokenizer("qwen2").save_pretrained(base)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(base).dequantize()(IDS).logits
+    found = find_base(str(base), workspace)
+    assert_same(causal_logits(started_from(found, shape_of(found), Lora(2, 4, load_in_4bit=True), 0)), expected)
+
+    flags = {"data": text_file, "base": base, "run": "r", "steps": 1, "lr": 1e-12, "lora_rank": 2} | QUICK
+    model = HybridModel.load(stage("train_diffusion", **flags).result["model"])
+    assert json.loads((workspace.runs / "r" / "config.json").read_text())["config"]["load_in_4bit"]
+    assert_same(causal_logits(model.transformer), expected)
+
+
+def test_the_planner_counts_a_hybrid_models_blocks_in_4_bits():
+    shape = ModelShape(1000, 64, 2, 4, 128, 32)
+    work = hybrid_workload(shape, 0.5, "adamw", False, 1, Lora(2, 4, load_in_4bit=True))
+    assert work.packed_parameters == 2 * (4 * 64 * 64 + 3 * 64 * 128)
+
+
 def test_no_text_is_longer_than_the_sliding_window(tmp_path, text_file, workspace):
     flags = {"data": text_file, "base": save_base(tmp_path / "base", "mistral", sliding_window=24), "steps": 1}
     assert "sliding window of 24 tokens" in refusal("train_diffusion", seq_len=25, **flags)
@@ -152,7 +195,6 @@ def test_no_text_is_longer_than_the_sliding_window(tmp_path, text_file, workspac
     [
         ({"rope_scaling": YARN | {"truncate": False}}, "YaRN without truncation"),
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic RoPE"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised weights"),
         ({"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}, "the architecture 'gemma3'"),
     ],
 )

@@ -57,13 +57,14 @@ def text_weights(base: Base) -> dict[str, Stored]:
 def says_tied(base: Base) -> bool:
     """What the config says. transformers overrules it if the files hold a head that differs from the embedding."""
     by_default = base.config["model_type"] in (*MULTIMODAL, "gemma3_text")
-    return bool(base.config.get("tie_word_embeddings", by_default))
+    return bool(base.config.get("tie_word_embeddings", by_default) or base.text_config.get("tie_word_embeddings"))
 
 
 def _name_in_text_model(key: str) -> str | None:
+    """The files may hold that model alone: a merged adapter's and the dry run's miniature do."""
     if key in (HEAD, f"language_model.{HEAD}"):
         return HEAD
-    match = re.fullmatch(r"(?:model\.)?language_model\.(?:model\.)?(.+)", key)
+    match = re.fullmatch(r"(?:model\.|language_model\.)+((?:embed_tokens|layers|norm)\..+)", key)
     return f"model.{match[1]}" if match else None
 
 

@@ -124,7 +124,8 @@ class Config(LoraFlags, TrainingConfig):
             return self._size._asdict()
         shape = shape_of(self.start)
         rows = {"seq_len": min(shape.seq_len, shape.longest_context, 512), "batch": 8}
-        return rows | {"vocab_size": shape.vocab_size, "optimizer": "adamw", "tie_head": False}
+        weights = {"tie_head": False, "load_in_4bit": bool(self.lora_rank) and self.start.in_4bit}
+        return rows | weights | {"vocab_size": shape.vocab_size, "optimizer": "adamw"}
 
     def default_lr(self, workload: Workload) -> float:
         return fine_tuning_lr(workload.width, bool(self.lora_rank)) if self.start else super().default_lr(workload)

@@ -68,7 +68,7 @@ def rope_of(config: Json) -> Json:
 def yarn_of(config: Json) -> list[float]:
     """As `ModelShape.rope_yarn`, with all that the config leaves open decided as transformers does."""
     rope, positions = rope_of(config), config["max_position_embeddings"]
-    length = (rope | config).get("original_max_position_embeddings", positions)
+    length = (rope | config).get("original_max_position_embeddings") or positions
     factor = rope["factor"] or positions / length
     if (attention := rope.get("attention_factor")) is None:
         ratio = rope.get("mscale") and rope.get("mscale_all_dim")
@@ -98,7 +98,6 @@ def unsupported_feature(config: Json) -> str | None:
     rope = rope_of(text)
     features = {
         f"the architecture {config.get('model_type')!r}": text.get("model_type") not in FAMILIES,
-        "quantised weights": config.get("quantization_config"),
         f"the activation {text.get('hidden_act')!r}": text.get("hidden_act", "silu") != "silu",
         "biases in every projection": text.get("attention_bias") or text.get("mlp_bias"),
         f"{rope['rope_type']} RoPE": rope["rope_type"] not in ("default", "linear", "llama3", "yarn"),

@@ -162,6 +162,7 @@ def hybrid_workload(
 
     return Workload(
         parameters=shape.parameters + adapter,
+        packed_parameters=hidden if lora and lora.load_in_4bit else 0,
         frozen_parameters=shape.parameters - shape.diffusion_parameters if lora else 0,
         hidden_parameters=hidden,
         largest_matrix=max(matrices),
