@@ -26,6 +26,11 @@ def time_in_turn(contenders: Mapping[str, Callable[[], object]], device: torch.d
     return {name: {"median": statistics.median(s), "least": min(s), "most": max(s)} for name, s in seconds.items()}
 
 
+def clock(hardware: Hardware) -> float:
+    """On a CPU, the time that this process has had, so that its neighbours do not count."""
+    return time.process_time() if hardware.device.type == "cpu" else time.perf_counter()
+
+
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     """The most tensor memory that the call holds at once, beyond what existed before it."""
     if device.type == "cuda":

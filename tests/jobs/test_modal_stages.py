@@ -6,6 +6,7 @@ import pytest
 
 from tests.bases import stage
 from tests.jobs.test_modal import cloud, failure_of, launch, result_of
+from tests.rewards.test_train_grpo import reward_flags
 from tests.routing.test_router import routes, write_sheet
 from tests.running import ROOT, arguments, training, wait_for
 from tests.standins.hub_server import Repo
@@ -52,6 +53,16 @@ def test_sft_from_the_hub_is_preempted_published_used_and_continued(cloud, hub, 
 
     assert remote(cloud, "train_lm", base="r", data=text_file, steps=2, seq_len=32)["status"] == "finished"
     assert gpu_of(cloud, "train_lm_on_gpu") == "A100"
+
+
+def test_a_reward_file_travels_and_marks_the_run_against_its_base(cloud, scheduler_base, tmp_path):
+    flags = reward_flags(tmp_path, scheduler_base) | {"run": "r", "steps": 3, "temperature": 3, "generations": 16}
+    result = remote(cloud, "train_grpo", **flags)
+    assert result["metrics"] == stage("train_grpo", **flags).result["metrics"]
+    asked = {"run": "r", "data": flags["data"], "metric": flags["reward"], "max_new_tokens": 4, "eval_rows": 20}
+    result = remote(cloud, "evaluate", **asked)
+    assert result["metrics"] == stage("evaluate", **asked).result["metrics"]
+    assert (cloud.volume("runs") / result["fetch"].removeprefix("modal volume get staticfire-runs ")).is_file()
 
 
 def test_a_router_trains_routes_and_is_evaluated(cloud, bases, tmp_path):

@@ -1,21 +1,16 @@
 """The reward, the simulators, the world model, and the strategist's two phases."""
 
-import copy
 import json
 
-import datasets
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
-from trl import GRPOConfig, GRPOTrainer
 
-from tests.bases import random_model, refusal, stage
+from tests.bases import refusal, stage
 from tests.running import arguments, call, finish, logged_steps, start, summary, wait_for
 from tests.standins.hub_server import Repo
 from tests.systems import write_system
-from training._released.grpo import Grpo
 from training.linux_scheduler.neighbours import Neighbours
 from training.linux_scheduler.policy import Policy
 from training.linux_scheduler.reward import Outcomes, RewardFlags
@@ -24,9 +19,7 @@ from training.linux_scheduler.strategist import GrpoTask
 from training.linux_scheduler.transition_folder import TransitionFolder
 from training.linux_scheduler.transitions import EXEC, FEATURES, SWITCHES, WAIT, logged
 from training.linux_scheduler.world_model import WorldModel, WorldSimulator
-from training.models.causal.batched import complete
 from training.models.causal.model import CausalModel
-from training.models.causal.scorer import Scorer
 from training.models.saved import SavedModel
 
 QUICK = {"warm_rows": 16, "warm_epochs": 1, "batch": 4, "eval_tokens": 400, "log_every": 1, "explore": 0.5}
@@ -72,48 +65,6 @@ def test_the_neighbours_next_state_follows_the_action_and_the_state(data):
     best = np.where(states[:, SWITCHES] > 10, 0.6, -0.6)
     added = [simulator(states, actions).next_NKF[..., WAIT].mean(1) - states[:, WAIT] for actions in (best, -best)]
     assert added[0].mean() < 2 < 8 < added[1].mean()
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
-def test_batched_answers_are_those_of_each_prompt_alone(family):
-    scorer, prompts = Scorer(random_model(family), 64), [[1, 5, 6, 7, 8, 9], [1, 5, 20], [1, 5, 6, 30]]
-    alone = [scorer.model.generate, {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None}]
-    with scorer.usual_attention():
-        expected = [alone[0](torch.tensor([prompt]), **alone[1])[0, len(prompt) :].tolist() for prompt in prompts]
-    assert complete(scorer, prompts, set(), 5) == expected
-    assert complete(scorer, prompts, {expected[1][0]}, 5)[1] == expected[1][:1]
-    noise = np.random.default_rng(0).random((6, 5))
-    assert complete(scorer, prompts, set(), 5, noise)[2:4] == complete(scorer, prompts[1:2], set(), 5, noise[2:4])
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_advantages_loss_and_gradients_are_plain_trls(bases, tmp_path):
-    def reward(completion_ids, **_):
-        return [float(ids[0] % 7) for ids in completion_ids]
-
-    ours, tokenizer = CausalModel.load(bases()), transformers.AutoTokenizer.from_pretrained(bases())
-    rows = [{"prompt": text} for text in ("the rocket burns", "a valve") for _ in range(4)]
-    settings = {"num_generations": 4, "max_completion_length": 6, "temperature": 0.7, "loss_type": "grpo"}
-    settings = GRPOConfig(tmp_path, use_cpu=True, bf16=False, report_to="none", **settings)
-    model = transformers.AutoModelForCausalLM.from_pretrained(bases()).train()
-    plain = GRPOTrainer(model, reward, settings, datasets.Dataset.from_list(rows), None, tokenizer)
-    plain.current_gradient_accumulation_steps = 1
-    theirs = plain._generate_and_score_completions(copy.deepcopy(rows))
-    theirs["completion_mask"][1, 3:] = 0  # an answer that ended early
-    (expected := plain.compute_loss(model, theirs)).backward()
-
-    grpo = Grpo(ours.scorer, ours.vocabulary, reward, 4, 6, 0.7)
-    ours.scorer.model.train()
-    parts = [
-        [ids[mask > 0].tolist() for ids, mask in zip(theirs[f"{p}_ids"], theirs[f"{p}_mask"], strict=True)]
-        for p in ("prompt", "completion")
-    ]
-    groups = grpo.groups([{"prompt_ids": prompt, "answer_ids": answer} for prompt, answer in zip(*parts, strict=True)])
-    (loss := grpo.mean_loss(groups)).backward()
-    torch.testing.assert_close((groups["advantages"], loss), (theirs["advantages"], expected))
-    for mine, other in zip(ours.scorer.model.parameters(), model.parameters(), strict=True):
-        assert other.grad.any()
-        torch.testing.assert_close(mine.grad, other.grad, atol=1e-5, rtol=1e-3)
 
 
 def test_grpo_begins_with_the_warm_starts_logits_and_logs_each_term(system, scheduler_base, workspace, monkeypatch):

@@ -125,3 +125,23 @@ def test_the_real_harness_gives_the_figures_of_its_own_transformers_adapter(base
     other = HFLM(exported, device="cpu", add_bos_token=False)
     expected = other.loglikelihood_rolling([SimpleNamespace(args=(row["long"],)) for row in rows])
     assert [float(score) for (score,) in ours["rolling"]] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_harness_applies_the_chat_template_and_works_in_batches(bases):
+    from lm_eval.models.huggingface import HFLM
+
+    from training.evaluation.harness import StaticfireLM
+
+    ours, theirs = StaticfireLM(str(bases()), "cpu", "3"), HFLM(str(bases()), device="cpu", add_bos_token=False)
+    chats = [[{"role": "user", "content": line[: 10 + 4 * n]}] for n, line in enumerate(prose(400).splitlines())]
+    begun = [*chats[0], {"role": "assistant", "content": "the valve"}]
+    texts = [*map(ours.apply_chat_template, chats), ours.apply_chat_template(begun, False)]
+    assert texts == [*map(theirs.apply_chat_template, chats), theirs.apply_chat_template(begun, False)]
+    writing = [SimpleNamespace(args=(text, {"until": ["o"], "max_gen_toks": 6})) for text in texts]
+    assert ours.generate_until(writing) == theirs.generate_until(writing)
+    # The other adapter would score the line end of the prompt too.
+    asked = [(text, answer) for text in texts for answer in (" pump", " burns slowly")]
+    tokens = [(pair, theirs.tok_encode(pair[0]), theirs.tok_encode(pair[1])) for pair in asked]
+    scores = ours.loglikelihood([SimpleNamespace(args=pair) for pair in asked])
+    np.testing.assert_allclose(scores, theirs._loglikelihood_tokens(tokens), rtol=1e-4)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.bases import save_base, stage
+from tests.rewards.test_train_grpo import reward_flags
 from tests.routing.test_router import routes, write_sheet
 from tests.running import SMALL_MODEL, arguments, call
 from tests.standins.simulated_cuda import plugged_in
@@ -13,6 +14,7 @@ from tests.tasks import write_task
 from training.engine import loss_scale
 from training.engine.hardware import choose_hardware
 from training.engine.stopping import Stop
+from training.engine.task import OnPolicy
 from training.engine.trainer import Trainer
 from training.jobs import training
 
@@ -83,7 +85,7 @@ def steps_never_wait(monkeypatch):
 
     def watched(trainer, *rest):
         # GRPO reads each token that it samples, and transformers counts each expert's tokens on the host.
-        waits = hasattr(trainer.task, "grpo") or any("expert" in name for name in trainer.task.model.state_dict())
+        waits = isinstance(trainer.task, OnPolicy) or any("expert" in name for name in trainer.task.model.state_dict())
         torch.cuda.set_sync_debug_mode("error" if trainer in warm and not waits else "default")
         try:
             advance(trainer, *rest)
@@ -101,7 +103,7 @@ def steps_never_wait(monkeypatch):
         *("sft", "sft, recomputed", "sft, all weights", "sft, experts", "custom"),
         pytest.param("router", marks=needs("sklearn")),
         pytest.param("world model", marks=needs("sklearn")),
-        pytest.param("strategist", marks=needs("trl")),
+        pytest.param("strategist", marks=needs("sklearn")),
     ],
 )
 def test_a_training_stage_learns_what_it_does_on_the_cpu(commands, on_cpu, each_card, steps_never_wait, command):
@@ -112,6 +114,14 @@ def test_a_training_stage_learns_what_it_does_on_the_cpu(commands, on_cpu, each_
     assert ran.result["metrics"][figure] == pytest.approx(expected["metrics"][figure], rel=0.02), ran.stderr
     assert ran.result["metrics"].keys() >= expected["metrics"].keys()
     assert expected["metrics"].get("val_valid", 1) == 1, "answers that do not parse would all have one reward"
+
+
+def test_grpo_learns_a_users_reward_and_is_marked_as_on_the_cpu(scheduler_base, tmp_path, each_card):
+    flags = reward_flags(tmp_path, scheduler_base) | {"steps": 8, "lr": 0.02, "generations": 16, "temperature": 2}
+    ran = stage("train_grpo", device="cuda", run="r", beta=0.01, **flags)
+    assert (ran.result["metrics"]["kl"] > 0, ran.result["metrics"]["reward"] > 0.2) == (True, True)
+    marks = [stage("evaluate", run="r", device=device).result["metrics"] for device in ("cpu", "cuda")]
+    assert marks[0] == marks[1]
 
 
 def test_a_sweep_picks_the_cpus_winner_and_its_paused_trials_can_be_used(commands, each_card, steps_never_wait):
@@ -193,7 +203,7 @@ def test_a_router_routes_and_is_evaluated_as_on_the_cpu(commands, on_cpu, each_c
         assert found == pytest.approx(expected, abs=tolerance)
 
 
-@needs("trl")
+@needs("sklearn")
 @pytest.mark.parametrize(("command", "figure"), [("world model", "parse_rate"), ("strategist", "valid")])
 def test_the_schedulers_models_are_evaluated_as_on_the_cpu(system, on_cpu, each_card, command, figure):
     flags = {"model": on_cpu(command)["model"], "data": system, "eval_rows": 5}

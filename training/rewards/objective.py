@@ -21,6 +21,7 @@ from training.data.corpus.rows import TokenRows
 from training.engine.task import Share
 from training.models.causal.packing import CausalBatch
 from training.models.causal.scorer import Scorer
+from training.models.lora_tokens import AdaptedHead
 from training.rewards.flags import LossType
 
 
@@ -81,10 +82,11 @@ def policy_loss(scorer: Scorer, batch: PolicyBatch, temperature: float, beta: fl
 
 def scoring(scorer: Scorer, batch: CausalBatch, temperature: float) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     """Runs the model once. The result takes a weight for each token, and gives the weighted loss and each one's."""
-    if not scorer.fused:
+    head = scorer.model.get_output_embeddings()
+    if not scorer.fused or isinstance(head, AdaptedHead):  # whose trained rows the fused loss would miss
         plain_S = F.cross_entropy(scorer.logits(batch).float() / temperature, batch.targets_S, reduction="none")
         return lambda weights_S: ((weights_S * plain_S).sum(), plain_S.detach())
-    hidden_SD, head_VD = scorer.hidden(batch) / temperature, scorer.model.get_output_embeddings().weight
+    hidden_SD, head_VD = scorer.hidden(batch) / temperature, head.weight
 
     def fused(weights_S: Tensor) -> tuple[Tensor, Tensor]:
         nats_S = torch.empty_like(weights_S)

@@ -1,0 +1,120 @@
+"""A step of train_grpo against one of TRL's GRPOTrainer, on the task of examples/largest.py.
+
+python -m benchmarks.grpo
+
+Both start from the base, draw 8 answers of up to 24 tokens to each of 8 prompts, and call the same two rewards.
+"""
+
+import argparse
+import functools
+import gc
+import json
+import runpy
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from benchmarks.measuring import clock, machine
+from benchmarks.sft import RANK, _their_lora, _their_model
+from training.console import hushed, table
+from training.engine.hardware import Hardware, choose_hardware
+from training.engine.trainer import Trainer
+from training.jobs.causal_config import DEFAULT_BASE
+from training.models.base import Base, find_base, with_weights
+from training.rewards.flags import Function, write_functions
+from training.stages import train_grpo
+from training.workspace import Workspace
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "largest.py"
+PROMPTS, GENERATIONS, NEW_TOKENS, LR = 8, 8, 24, 1e-6
+REWARDS = {"correct": 1.0, "brief": 0.5}
+TRL_SETTINGS: dict[str, dict[str, Any]] = {
+    "TRL, defaults": {},
+    "TRL, no checkpointing": {"activation_checkpointing": False},
+}
+
+
+def ours(base: Base, data: Path, hardware: Hardware, steps: int) -> float:
+    reward = write_functions(Function(name, str(EXAMPLE), weight) for name, weight in REWARDS.items())
+    sizes: dict[str, Any] = {"batch": PROMPTS, "generations": GENERATIONS, "max_new_tokens": NEW_TOKENS}
+    asked = train_grpo.Config(data=str(data / "train.jsonl"), reward=reward, lora_rank=RANK, **sizes).having(base)
+    with hushed():
+        corpus = asked.prepare_data(asked, None, Workspace(data / "home"))
+    config = asked.for_data(asked.preview_of(corpus))
+    layout = config.workload().layout(hardware.memory_bytes(), hardware.device.type, hardware.dtype.itemsize, config)
+    assert layout
+    trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
+    started = clock(hardware)
+    for _ in range(steps):
+        trainer.advance(LR)
+    trainer.take_losses()
+    return (clock(hardware) - started) / steps
+
+
+def trl(base: Base, data: Path, hardware: Hardware, steps: int, settings: dict[str, Any]) -> float:
+    import datasets
+    from trl import GRPOConfig, GRPOTrainer
+
+    tokenizer, example = transformers.AutoTokenizer.from_pretrained(base.folder), runpy.run_path(str(EXAMPLE))
+    rows = list(map(json.loads, (data / "train.jsonl").read_text().splitlines()))
+    for row in rows:  # TRL applies the template only to messages, and these rewards take text
+        turns = [{"role": "user", "content": row["prompt"]}]
+        row["prompt"] = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    arguments = GRPOConfig(
+        str(data / "trl"),
+        per_device_train_batch_size=GENERATIONS,
+        gradient_accumulation_steps=PROMPTS,
+        num_generations=GENERATIONS,
+        max_completion_length=NEW_TOKENS,
+        reward_weights=list(REWARDS.values()),
+        learning_rate=LR,
+        max_steps=steps,
+        use_cpu=hardware.device.type == "cpu",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **{name: hardware.precision == name for name in ("bf16", "fp16")} | settings,
+    )
+    model, functions = _their_model(base, hardware), [example[name] for name in REWARDS]
+    trainer = GRPOTrainer(
+        model, functions, arguments, datasets.Dataset.from_list(rows), None, tokenizer, peft_config=_their_lora()
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    started = clock(hardware)
+    trainer.train()
+    return (clock(hardware) - started) / steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--base", default=DEFAULT_BASE)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--steps", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3, help="After the first, only TRL's fastest setting goes on.")
+    asked = parser.parse_args()
+    hardware, base = choose_hardware(asked.device, "auto"), with_weights(find_base(asked.base, Workspace()))
+    print(machine(hardware))
+    contenders: dict[str, Callable[..., float]] = {"Ours": ours}
+    contenders |= {name: functools.partial(trl, settings=settings) for name, settings in TRL_SETTINGS.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    with tempfile.TemporaryDirectory() as folder:
+        runpy.run_path(str(EXAMPLE))["write_rows"](Path(folder))
+        for _ in range(asked.rounds):
+            for name, contender in contenders.items():
+                gc.collect()
+                seconds[name].append(contender(base, Path(folder), hardware, asked.steps))
+            contenders = {name: contenders[name] for name in ("Ours", min(TRL_SETTINGS, key=lambda n: min(seconds[n])))}
+    median = {name: statistics.median(values) for name, values in seconds.items()}
+    cells = [
+        [name, f"{each:.1f}", " ".join(f"{one:.1f}" for one in seconds[name]), f"{median['Ours'] / each:.2f}"]
+        for name, each in median.items()
+    ]
+    print(*table(["Trainer", "Seconds a step", "In each round", "Ours against it"], cells), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
