@@ -86,6 +86,7 @@ def deferred_signals() -> Iterator[list[signal.Signals]]:
 
 @functools.cache
 def exit_quickly() -> None:
-    """Has Python collect garbage once as it exits. With torch loaded, its several passes take seconds of paid time."""
+    """Has Python seldom walk all its objects, and only once as it exits. With torch loaded, that takes paid seconds."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)  # whoever needs a model's memory back collects by itself
     atexit.register(gc.freeze)
     atexit.register(gc.collect)  # the last to be registered runs first

@@ -9,6 +9,7 @@ _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(
     rf"(?P<minus>(?<![\w)\]])-)?[$€£]?(?P<digits>{_DIGITS})(?:e(?P<power>[-+]?\d\d?))?(?:/(?P<by>\d+))?"
 )
+_LIST = re.compile(r", |\d[-+]")
 _LONGEST_NUMBER = 400
 
 
@@ -31,6 +32,16 @@ def require_markable(name: str, reference: str) -> None:
     """Raises ValueError for a reference that no answer could match."""
     if name == "number" and final_number(reference) is None:
         raise ValueError("holds no number")
+    bare = reference.rpartition("####")[2]
+    if (
+        name != "exact"
+        and re.fullmatch(r"[-+\d\s.,']+", bare)
+        and len(_NUMBER.findall(bare)) > 1
+        and not _LIST.search(bare)
+    ):
+        raise ValueError(
+            "may be one number or several. Write a number as 1234.5, and a list with ', ' between its parts"
+        )
     if name == "math" and not parse_reference(reference):
         raise ValueError("is nothing that math-verify can parse")
 

@@ -126,7 +126,9 @@ def require_reference(where: str, reference: str | None, built_ins: Iterable[str
         try:
             require_markable(name, reference)
         except ValueError as error:
-            raise InputError(f"{where}: its answer {reference!r:.80} {error}, so `{name}` cannot mark it.") from None
+            raise InputError(
+                f"{where}: `{name}` cannot mark it, because its answer {reference!r:.80} {error}."
+            ) from None
 
 
 def _messages(read: RowReader, name: str, value: object) -> list[Turn]:

@@ -34,7 +34,7 @@ _SHARE_OF_LR = 0.2
 _PROMPT_TOKENS = 1024
 
 
-class Config(PolicyFlags, TrackingConfig, AdapterConfig):
+class Config(PolicyFlags, AdapterConfig, TrackingConfig):
     """Rewards (part of the recipe)."""
 
     stage: ClassVar[str] = "train_grpo"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from training.models.causal.task import CausalTask
 
 
-class Config(TrackingConfig, AdapterConfig):
+class Config(AdapterConfig, TrackingConfig):
     stage: ClassVar[str] = "train_sft"
 
     def needs(self, tokenizing: bool = True) -> Needs:
