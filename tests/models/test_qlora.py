@@ -88,6 +88,7 @@ def test_a_run_resumes_exactly_is_used_in_4_bits_and_exports_into_the_original_w
     with monkeypatch.context() as patch:
         patch.setattr(Workspace, "deadline", 1.0)
         assert stage("train_sft", run="parts", **flags).result["status"] == "paused"
+    assert stage("generate", run="parts", prompt=pairs()[0]["prompt"], max_new_tokens=4).result["text"]
     stage("train_sft", run="parts")
     result = stage("train_sft", run="whole", grad_ckpt=True, **flags).result
     parts, whole = (workspace.runs / run / "model" for run in ("parts", "whole"))
@@ -96,7 +97,6 @@ def test_a_run_resumes_exactly_is_used_in_4_bits_and_exports_into_the_original_w
     assert any(isinstance(module, Packed) for module in CausalModel.load(whole).scorer.model.modules())
     loss = stage("evaluate", run="whole").result["metrics"]["ar_loss"]
     assert loss == pytest.approx(result["metrics"]["ar_val_loss"], rel=1e-5)
-    assert stage("generate", run="whole", checkpoint=4, prompt=pairs()[0]["prompt"], max_new_tokens=4).result["text"]
     exported = transformers.AutoModelForCausalLM.from_pretrained(stage("export", run="whole").result["folder"])
     on_original = peft.AutoPeftModelForCausalLM.from_pretrained(whole)
     torch.testing.assert_close(logits(exported), logits(on_original), atol=1e-4, rtol=1e-4)
@@ -146,7 +146,7 @@ def test_fp8_weights_are_dequantised(tmp_path):
     torch.testing.assert_close(logits(load_model(tmp_path)), logits(plain))
 
 
-def test_mxfp4_experts_are_dequantised_and_can_be_packed(tmp_path):
+def test_mxfp4_experts_are_dequantised_and_can_be_packed(tmp_path, tmp_path_factory):
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}
     weights = load_file(path := save_base(tmp_path, "gpt_oss", **sizes) / "model.safetensors")
     plain, values = random_model("gpt_oss", **sizes), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -158,7 +158,9 @@ def test_mxfp4_experts_are_dequantised_and_can_be_packed(tmp_path):
         plain.get_parameter(name).data = (torch.cat([values, -values])[codes.long()] / 32).flatten(2).mT.contiguous()
     save_file(weights, path, {"format": "pt"})
     with_quantisation(tmp_path, quant_method="mxfp4")
-    torch.testing.assert_close(logits(load_model(tmp_path)), logits(plain))
+    byte_level_tokenizer("llama").save_pretrained(tmp_path)
+    folder = stage("export", model=tmp_path, out=tmp_path_factory.mktemp("plain")).result["folder"]
+    torch.testing.assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained(folder)), logits(plain))
     add_lora(plain, blocks_of(plain), Lora(2, 4, load_in_4bit=True), 0)
     torch.testing.assert_close(logits(load_model(tmp_path, in_4bit=True)), logits(plain))
 

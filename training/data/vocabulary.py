@@ -1,7 +1,9 @@
 """A model's tokens, and how text and conversations become them."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -95,15 +97,41 @@ class Vocabulary:
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """Some tokenizers drop a leading space, so a continuation is decoded `after` what it continues."""
-        before, text = self.tokenizer.decode(list(after)), self.tokenizer.decode([*after, *ids])
-        return text[len(before) :] if text.startswith(before) else self.tokenizer.decode(list(ids))
+        opening, inner = self._answer_markup
+        if list(ids[: len(opening)]) == opening:
+            ids = ids[len(opening) :]
+        hidden = self._special_ids - inner
+
+        def written(ids: Sequence[int]) -> str:
+            return self.tokenizer.decode([id_ for id_ in ids if id_ not in hidden], skip_special_tokens=not inner)
+
+        before, text = written(after), written([*after, *ids])
+        return text[len(before) :] if text.startswith(before) else written(ids)
 
     def unspeakable(self) -> list[int]:
         """The ids that generated text never has."""
         special = self.special
         ids = {special.pad, special.mask, special.bos, *range(id_count(self.tokenizer), self.size)}
-        ids |= {id_ for id_, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
+        ids |= self._special_ids - self._answer_markup[1]
         return sorted(id_ for id_ in ids - self.stop_ids if id_ < self.size)
+
+    @functools.cached_property
+    def _special_ids(self) -> set[int]:
+        return {id_ for id_, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
+
+    @functools.cached_property
+    def _answer_markup(self) -> tuple[list[int], set[int]]:
+        """How a plain answer opens, and the special tokens inside any. gpt-oss's template names a channel there."""
+        answers = []
+        for more in ({}, {"reasoning_content": "c"}) if self.chat else ():
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"} | more]
+            with contextlib.suppress(InputError):  # a template that takes no such turn still prompts
+                row = self.rows(turns)[0][0]
+                answers.append(list(itertools.compress(row.ids, row.scored))[:-1])
+        if not (inner := self._special_ids.intersection(itertools.chain(*answers))):
+            return [], set()
+        inner -= self.stop_ids
+        return answers[0][: max((at + 1 for at, id_ in enumerate(answers[0]) if id_ in inner), default=0)], inner
 
     @functools.cached_property
     def adds_begin(self) -> bool:

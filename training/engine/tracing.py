@@ -10,7 +10,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from training.console import warn
+from training.console import say, warn
+from training.engine.placement import expert_stacks
 from training.engine.task import Share, Task
 from training.engine.workload import Workload
 from training.models.four_bit import unpack
@@ -22,6 +23,9 @@ def traced_workload(build_task: Callable[[], Task], formula: Workload) -> Worklo
         task = build_task()
     unpack(task.model)  # the products and the activations are the same in 4 bits
     counted = dataclasses.replace(formula, parameters=sum(weight.numel() for weight in task.model.parameters()))
+    if expert_stacks(task.model):
+        say("A mixture's routing depends on its values, so its FLOPs and memory are estimates.")
+        return counted
     with FakeTensorMode(allow_non_fake_inputs=True):
         _pretend_on_the_cpu(task.model)
         (batch,) = task.micro_batches(0, Share(formula.batch, padded=True))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_DEFAULT_BALANCE_LOSS = 0.02  # gpt-oss's config has 0.9, which would drown the loss on the text
+_STAGES_WITH_ANOTHER_LOSS = ("train_dpo", "train_grpo", "train_strategist")
 
 
 class CausalConfig(TrainingConfig):
@@ -49,8 +50,7 @@ class CausalConfig(TrainingConfig):
         return sizes | ({"optimizer": "adamw"} if start.pretrained else {})
 
     def _can_balance(self) -> bool:
-        """A stage that builds its task by itself has a loss of its own."""
-        start, usual_loss = self.found_start, type(self).build_task is CausalConfig.build_task
+        start, usual_loss = self.found_start, self.stage not in _STAGES_WITH_ANOTHER_LOSS
         named = {"router_aux_loss_coef", "num_experts_per_tok"} <= start.text_config.keys()
         return usual_loss and named and bool(Dimensions.of(start).experts)
 
@@ -96,18 +96,11 @@ class CausalConfig(TrainingConfig):
         return causal_workload(self.found_start, *sizes, self, self.lora(), self.row_tokens)
 
     def build_task(self, corpus: "Corpus") -> "CausalTask":
-        task = self.task_type()(*self.task_arguments(corpus))
-        if self.balance_loss:
-            task.balance_experts(self.balance_loss)
-        self.adjust_task(task)
-        return task
-
-    def adjust_task(self, task: Any) -> None:
-        """Gives a new task the stage's own settings."""
+        return self.task_type()(*self.task_arguments(corpus))
 
     def task_arguments(self, corpus: "Corpus") -> "tuple[Base, Corpus, int, int, int, Lora | None, int]":
-        work = self.workload()
-        return self.found_start, corpus, work.seq_len, work.batch, work.tokens_per_step, self.lora(), self.seed
+        work, base = self.workload(), dataclasses.replace(self.found_start, balance_loss=self.balance_loss or 0.0)
+        return base, corpus, work.seq_len, work.batch, work.tokens_per_step, self.lora(), self.seed
 
     def task_type(self) -> "type[CausalTask]":
         from training.models.causal.task import CausalTask

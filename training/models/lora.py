@@ -15,6 +15,9 @@ from training.storage import Json
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+_MAMBA_FAMILIES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""peft refuses to adapt their out_proj, whose weight a fused kernel reads by itself."""
+
 
 class LoraFlags(Flags):
     """LoRA (part of the recipe)."""
@@ -92,6 +95,8 @@ def adaptable_layers(model: "nn.Module", blocks: "list[nn.Module]", lora: Lora) 
         for name, module in model.named_modules()
         if module in inside and (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D")
     }
+    if getattr(getattr(model, "config", None), "model_type", None) in _MAMBA_FAMILIES:
+        layers = {name: layer for name, layer in layers.items() if not name.endswith(".out_proj")}
     stacks = {each for _, name in expert_stacks(model) if lora.expert_rank for each in _names_of_stack(name)}
     known = sorted({name.rpartition(".")[2] for name in layers} | stacks)
     for target in lora.targets:
@@ -130,7 +135,7 @@ def _adapt_layers(model: "nn.Module", layers: "dict[str, Any]", lora: Lora) -> A
     from training.engine.placement import expert_stacks
     from training.models.fused_lora import fuse_lora
 
-    names = set(lora.targets or (name.rpartition(".")[2] for name in layers))
+    names = set(lora.targets or (re.sub(r".*\.(?!\d+$)", "", name) for name in layers))  # a bare 0 would be a block
     if lora.expert_rank is not None and expert_stacks(model):  # peft would take a bare down_proj for the experts' too
         chosen = (name for name in layers if any(name.endswith(f".{each}") for each in names))
         names = {re.split(r"\.\d+\.", name, maxsplit=1)[1] for name in chosen}

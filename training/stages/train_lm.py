@@ -14,6 +14,7 @@ from training.results import CAUSAL_METRICS, LANGUAGE_SAMPLES, language_lines
 from training.storage import Json
 
 if TYPE_CHECKING:
+    from training.data.corpus.folder import Corpus
     from training.models.causal.task import CausalTask
 
 
@@ -48,8 +49,10 @@ class Config(CausalConfig):
     def defaults(self) -> Json:
         return super().defaults() | {"begin_token": True}
 
-    def adjust_task(self, task: "CausalTask") -> None:
-        task.begin_tokens = bool(self.begin_token) and not task.corpus.examples and task.vocabulary.adds_begin
+    def build_task(self, corpus: "Corpus") -> "CausalTask":
+        task = super().build_task(corpus)
+        task.begin_tokens = bool(self.begin_token) and not corpus.examples and task.vocabulary.adds_begin
+        return task
 
     def default_epochs(self) -> float | None:
         return 1 if self.found_start.pretrained else None

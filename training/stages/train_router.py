@@ -18,6 +18,7 @@ from training.storage import Json
 
 if TYPE_CHECKING:
     from training.data.corpus.folder import Corpus
+    from training.models.causal.task import CausalTask
     from training.routing.task import RouterTask
 
 
@@ -58,8 +59,10 @@ class Config(AdapterConfig):
 
         return RouterTask
 
-    def adjust_task(self, task: "RouterTask") -> None:
+    def build_task(self, corpus: "Corpus") -> "CausalTask":
+        task = self.task_type()(*self.task_arguments(corpus))
         task.query_dropout = self.query_dropout
+        return task
 
     def describe_checkpoint(self, corpus: "Corpus", run: RunFolder, folder: Path) -> None:
         """The probe is fitted to the model's states, so this needs the weights."""

@@ -7,7 +7,6 @@ from training.data.vocabulary import Vocabulary
 from training.models.base import Base
 from training.models.causal.workload import Dimensions, trained_on_answers, trained_seq_len
 from training.models.family import ModelFamily, ModelFiles
-from training.models.hybrid.llama_family import unsupported_feature
 from training.storage import Json
 from training.workspace import Workspace
 
@@ -45,6 +44,3 @@ class CausalFamily(ModelFamily):
 
         if base.pretrained:
             new_model(base, vocabulary, 0).save_pretrained(base.folder)
-
-    def unsupported_by_gguf(self, base: Base) -> str | None:
-        return unsupported_feature(base.config)

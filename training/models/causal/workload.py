@@ -45,6 +45,7 @@ class Dimensions:
             return next((config[name] for name in names if type(config.get(name)) is int and config[name] > 0), 0)
 
         width, layers = first("hidden_size", "n_embd", "d_model"), first("num_hidden_layers", "n_layer", "num_layers")
+        layers = layers or len(config.get("layers_block_type") or config.get("hybrid_override_pattern") or ())
         if not (width and layers):
             raise InputError(
                 f"The config of {base.source} gives no width or no number of layers. Write all of it, as "
@@ -148,7 +149,7 @@ def used_in_4bit(files: ModelFiles) -> bool:
 
 
 def trained_on_answers(files: ModelFiles) -> bool:
-    return bool(files.about["examples"] if files.about else files.vocabulary.chat)
+    return bool(files.about["examples"] if "examples" in files.about else files.vocabulary.chat)
 
 
 def trained_seq_len(files: ModelFiles) -> int:
