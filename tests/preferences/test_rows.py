@@ -143,6 +143,9 @@ def test_what_is_left_out_is_counted(tmp_path, workspace, needs, capsys):
     assert "Left out 1 bad row" in told
     assert "1 conversation(s) are left out, because the chat template gives" in told
     assert Preview.of(corpus).sizes.losses(64) == {"rows": 4, "truncated": 1, "dropped": 2}
+    assert "Of 4 pairs, 1 have an answer that is cut at 64 tokens, and 2 " in Preview.of(corpus).sizes.warning(64)
+    with pytest.raises(InputError, match="no training pair has answers that differ within the 8 tokens"):
+        Preview.of(corpus).require_window(8)
     chosen, rejected = marked_rows(corpus, 64)
     assert chosen.startswith("Chosen")
     assert chosen.endswith("first<|im_end|>\n<|im_start|>assistant\n⟦yes<|im_end|>⟧")

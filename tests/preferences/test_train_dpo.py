@@ -123,6 +123,28 @@ def test_gradients_do_not_depend_on_the_micro_batch(data, workspace, tmp_path, f
         torch.testing.assert_close(loss_and_gradients(task, share), whole, rtol=1e-3, atol=1e-5)
 
 
+def test_the_rows_of_untrained_tokens_get_the_gradient_of_the_plain_loss(bases, data, workspace, monkeypatch):
+    monkeypatch.setattr("training.models.causal.task.untrained_tokens", lambda *_: (1, 2))
+    task = built(workspace, base=bases("qwen2"), batch=7, **data)
+    fused = loss_and_gradients(task, Share(7))
+    assert sum("trainable_tokens" in name and bool(values.any()) for name, values in fused[1].items()) == 2
+    task.scorer.fused = False
+    torch.testing.assert_close(fused, loss_and_gradients(task, Share(7)), rtol=1e-3, atol=1e-5)
+
+
+def test_a_mixture_in_4_bits_is_its_own_reference_in_training_and_in_evaluate(data, workspace, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base = save_base(tmp_path / "base", "mixtral", num_local_experts=4, hidden_size=64)
+    flags = data | {"base": base, "load_in_4bit": True, "steps": 2, "lr": 0.003, "log_every": 1}
+    metrics = stage("train_dpo", run="r", **flags).result["metrics"]
+    first = json.loads((workspace.runs / "r/metrics.jsonl").read_text().splitlines()[0])
+    assert first["dpo_loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert abs(metrics["chosen_drift"]) > 0.1
+    assert stage("evaluate", run="r").result["metrics"]["chosen_drift"] == pytest.approx(
+        metrics["chosen_drift"], abs=1e-3
+    )
+
+
 def test_a_shared_prompt_is_read_once(bases, data, workspace):
     task = built(workspace, base=bases(), batch=10, **data)
     read = sorted(batch.positions for batch in task.micro_batches(0, Share(1)))

@@ -151,7 +151,7 @@ class Preview:
         if self.sizes is not None:
             self.sizes.require_scored(seq_len, "training")
             if self.sample:
-                self.sample.sizes("val").require_scored(seq_len, "held-out")
+                self.sample.sizes("val").of_kind(self.sample.examples).require_scored(seq_len, "held-out")
         elif self.train_tokens is not None:
             require_window(round(self.train_tokens), None, seq_len)
 

@@ -24,9 +24,9 @@ from training.engine.placement import Placement
 from training.engine.task import Share
 from training.models.base import ABOUT_FILE, read_about
 from training.models.causal.fusing import fuse_norms
-from training.models.causal.loading import load_model
+from training.models.causal.loading import blocks_of, load_model
 from training.models.causal.scorer import Scorer
-from training.models.causal.task import CausalTask, blocks_of
+from training.models.causal.task import CausalTask
 from training.models.lora import adapter_off
 from training.preferences.batches import PairBatch, PairSplit, pair_batches
 from training.preferences.evaluation import answer_nats, pair_nats, preference_metrics

@@ -1,6 +1,7 @@
 """How long examples are, and what a row length leaves of them."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,11 @@ PAIRS = "preferences"
 @dataclass(frozen=True)
 class ExampleSizes:
     """In tokens after an example's first, which is never predicted."""
+
+    _LOSSES: ClassVar[str] = (
+        "Of {rows:,} {which}rows, {truncated:,} are truncated to {seq_len:,} tokens, and {dropped:,} are left out "
+        "because the prompt alone fills that."
+    )
 
     lengths: NDArray[np.int64]
     prompts: NDArray[np.int64]
@@ -34,16 +40,13 @@ class ExampleSizes:
         truncated = int((self.lengths > seq_len).sum()) - dropped
         return {"rows": len(self.lengths), "truncated": truncated, "dropped": dropped}
 
-    def warning(self, seq_len: int, adjustable: bool = True) -> str | None:
+    def warning(self, seq_len: int, adjustable: bool = True, which: str = "") -> str | None:
         """`adjustable` says whether the command has a --seq-len."""
         counts = self.losses(seq_len)
         if not counts["truncated"] + counts["dropped"]:
             return None
         advice = f" The longest has {self.lengths.max():,}; --seq-len raises the limit." * adjustable
-        return (
-            f"Of {counts['rows']:,} rows, {counts['truncated']:,} are truncated to {seq_len:,} tokens, and "
-            f"{counts['dropped']:,} are left out because the prompt alone fills that.{advice}"
-        )
+        return self._LOSSES.format(**counts, seq_len=seq_len, which=which) + advice
 
     def require_scored(self, seq_len: int, which: str) -> None:
         if not len(self.kept(seq_len)):
@@ -59,6 +62,11 @@ class PairSizes(ExampleSizes):
     So both are kept or neither is, and a pair is left out if the row length would hide every difference.
     """
 
+    _LOSSES = (
+        "Of {rows:,} {which}pairs, {truncated:,} have an answer that is cut at {seq_len:,} tokens, and {dropped:,} are "
+        "left out because their answers do not differ by then."
+    )
+
     def kept_lengths(self, seq_len: int) -> NDArray[np.int64]:
         """For each pair, with what its rows share counted once."""
         return super().kept_lengths(seq_len).reshape(-1, 2).sum(1) - self.prompts[self.kept(seq_len)[::2]]
@@ -66,12 +74,9 @@ class PairSizes(ExampleSizes):
     def losses(self, seq_len: int) -> dict[str, int]:
         return ExampleSizes(self.lengths.reshape(-1, 2).max(1), self.prompts[::2]).losses(seq_len)
 
-    def warning(self, seq_len: int, adjustable: bool = True, which: str = "") -> str | None:
-        counts = self.losses(seq_len)
-        if not counts["truncated"] + counts["dropped"]:
-            return None
-        advice = f" The longest row has {self.lengths.max():,}; --seq-len raises the limit." * adjustable
-        return (
-            f"Of {counts['rows']:,} {which}pairs, {counts['truncated']:,} have an answer that is cut at {seq_len:,} "
-            f"tokens, and {counts['dropped']:,} are left out because their answers do not differ by then.{advice}"
-        )
+    def require_scored(self, seq_len: int, which: str) -> None:
+        if not len(self.kept(seq_len)):
+            raise InputError(
+                f"Nothing is left to score: no {which} pair has answers that differ within the {seq_len:,} tokens of a "
+                f"row. The earliest difference is at token {self.prompts.min() + 1:,}. Raise --seq-len."
+            )
