@@ -14,15 +14,14 @@ import json
 import random
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from benchmarks.measuring import machine
-from benchmarks.sft import BATCH, RANK, _their_lora, _their_model
+from benchmarks.measuring import clock, machine
+from benchmarks.sft import BATCH, RANK, their_lora, their_model
 from training.console import hushed, table
 from training.data.preview import Preview
 from training.engine.hardware import Hardware, choose_hardware
@@ -81,11 +80,6 @@ def quality(base: str, training: list[Json], held_out: list[Json], **flags: Any)
     return metrics | {"shorter_is_chosen": statistics.mean((lead > 0) + (lead == 0) / 2 for lead in leads)}
 
 
-def _clock(hardware: Hardware) -> float:
-    """On a CPU, the time that this process has had, so that its neighbours do not count."""
-    return time.process_time() if hardware.device.type == "cpu" else time.perf_counter()
-
-
 def ours(base: Base, rows: list[Json], hardware: Hardware, folder: Path) -> float:
     """Seconds for the steps, in which the reference scores every pair."""
     files = _files(folder, rows, [{"prompt": "-", "chosen": "a", "rejected": "b"}])
@@ -96,11 +90,11 @@ def ours(base: Base, rows: list[Json], hardware: Hardware, folder: Path) -> floa
     layout = config.workload().layout(hardware.memory_bytes(), hardware.device.type, hardware.dtype.itemsize, config)
     assert layout
     trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
-    started = _clock(hardware)
+    started = clock(hardware)
     for _ in range(len(rows) // BATCH):
         trainer.advance(LR)
     trainer.take_losses()
-    return _clock(hardware) - started
+    return clock(hardware) - started
 
 
 def trl(base: Base, rows: list[Json], hardware: Hardware, folder: Path, settings: dict[str, Any]) -> float:
@@ -112,8 +106,8 @@ def trl(base: Base, rows: list[Json], hardware: Hardware, folder: Path, settings
 
     def timed(work: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            started, result = _clock(hardware), work(*arguments)
-            seconds.append(_clock(hardware) - started)
+            started, result = clock(hardware), work(*arguments)
+            seconds.append(clock(hardware) - started)
             return result
 
         return call
@@ -126,7 +120,7 @@ def trl(base: Base, rows: list[Json], hardware: Hardware, folder: Path, settings
     options |= {name: hardware.precision == name for name in ("bf16", "fp16")}
     datasets.Dataset.from_list(rows).save_to_disk(folder / "rows")  # it keeps the reference's results beside them
     trainer = Timed(
-        _their_model(base, hardware),
+        their_model(base, hardware),
         args=DPOConfig(
             str(folder),
             use_cpu=hardware.device.type == "cpu",
@@ -136,7 +130,7 @@ def trl(base: Base, rows: list[Json], hardware: Hardware, folder: Path, settings
         ),
         train_dataset=datasets.load_from_disk(folder / "rows"),
         processing_class=transformers.AutoTokenizer.from_pretrained(base.folder),
-        peft_config=_their_lora(),
+        peft_config=their_lora(),
     )
     trainer.remove_callback(transformers.PrinterCallback)
     timed(trainer.train)()

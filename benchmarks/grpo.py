@@ -19,7 +19,7 @@ from typing import Any
 import transformers
 
 from benchmarks.measuring import clock, machine
-from benchmarks.sft import RANK, _their_lora, _their_model
+from benchmarks.sft import RANK, their_lora, their_model
 from training.console import hushed, table
 from training.engine.hardware import Hardware, choose_hardware
 from training.engine.trainer import Trainer
@@ -79,9 +79,9 @@ def trl(base: Base, data: Path, hardware: Hardware, steps: int, settings: dict[s
         disable_tqdm=True,
         **{name: hardware.precision == name for name in ("bf16", "fp16")} | settings,
     )
-    model, functions = _their_model(base, hardware), [example[name] for name in REWARDS]
+    model, functions = their_model(base, hardware), [example[name] for name in REWARDS]
     trainer = GRPOTrainer(
-        model, functions, arguments, datasets.Dataset.from_list(rows), None, tokenizer, peft_config=_their_lora()
+        model, functions, arguments, datasets.Dataset.from_list(rows), None, tokenizer, peft_config=their_lora()
     )
     trainer.remove_callback(transformers.PrinterCallback)
     started = clock(hardware)

@@ -80,7 +80,7 @@ class PlainLoop:
     """What users write with transformers and peft: a padded batch, all logits, and a read of the loss."""
 
     def __init__(self, base: Base, examples: list[Example], hardware: Hardware, batch: int = BATCH) -> None:
-        self.model = peft.get_peft_model(_their_model(base, hardware), _their_lora()).train()
+        self.model = peft.get_peft_model(their_model(base, hardware), their_lora()).train()
         self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], LR)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self.hardware, rows = hardware, [base.vocabulary.conversation(example) for example in examples]
@@ -111,12 +111,12 @@ def plain(base: Base, examples: list[Example], hardware: Hardware, folder: Path)
     return time.perf_counter() - started
 
 
-def _their_model(base: Base, hardware: Hardware) -> Any:
+def their_model(base: Base, hardware: Hardware) -> Any:
     options = {"dtype": hardware.dtype, "device_map": hardware.device, "use_kernels": False}  # it would fetch them
     return transformers.AutoModelForCausalLM.from_pretrained(base.folder, **options)
 
 
-def _their_lora() -> Any:
+def their_lora() -> Any:
     return peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
@@ -129,11 +129,11 @@ def trl(base: Base, examples: list[Example], hardware: Hardware, folder: Path, s
     common = {"num_train_epochs": 1, "learning_rate": LR, "use_cpu": hardware.device.type == "cpu", **precision}
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     trainer = SFTTrainer(
-        _their_model(base, hardware),
+        their_model(base, hardware),
         SFTConfig(str(folder), **common | quiet | settings),
         train_dataset=datasets.Dataset.from_list([{"prompt": e[:-1], "completion": e[-1:]} for e in examples]),
         processing_class=transformers.AutoTokenizer.from_pretrained(base.folder),
-        peft_config=_their_lora(),
+        peft_config=their_lora(),
     )
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer.train().metrics["train_runtime"]

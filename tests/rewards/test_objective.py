@@ -14,7 +14,8 @@ from training._released.grpo import Grpo
 from training.models.causal.batched import complete, greedy_ids, likelihoods
 from training.models.causal.model import CausalModel
 from training.models.causal.scorer import Scorer
-from training.rewards.objective import Rollout, advantages, policy_batches, policy_loss, scoring, token_weights
+from training.models.causal.token_loss import token_nats
+from training.rewards.objective import Rollout, advantages, policy_batches, policy_loss, token_weights
 
 PROMPTS = [[1, 5, 6, 7, 8, 9], [1, 5, 20], [1, 5, 6, 30]]
 
@@ -85,7 +86,7 @@ def test_the_advantages_loss_and_gradients_are_trls(bases, tmp_path, loss_type, 
     batches, loss = list(policy_batches(ours.scorer, rollouts, 20)), 0
     for batch in batches:
         with torch.no_grad():
-            nats = scoring(reference.scorer, batch, 0.7)(batch.weights_S)[1] if beta else None
+            nats = token_nats(reference.scorer, batch, 0.7) if beta else None
         loss += policy_loss(ours.scorer, type(batch)(**vars(batch) | {"reference_S": nats}), 0.7, beta)[0]
     loss.backward()
     assert len(batches) > 2

@@ -176,7 +176,9 @@ def preview_data(
         sample_in = sample_in / "sample-000000000000"
     if needs.builder and sample_in and needs.vocabulary:
         needs.builder.build(flags, needs.vocabulary, workspace, sample_in)
-        return dataclasses.replace(Preview.of(Corpus.open(sample_in)), note="Read and checked all of it.")
+        return dataclasses.replace(
+            Preview.of(Corpus.open(sample_in)), note="Read and checked all of it.", prepared=False
+        )
     if needs.builder:
         sizes = needs.builder.sizes(flags)
         return Preview(default_vocab_size, int((sizes.lengths + 1).sum()), False, "", sizes=sizes)

@@ -1,7 +1,6 @@
 """How likely a model finds the answers of pairs, and the metrics that follow from that.
 
-Shapes: P pairs, each with its chosen and then its rejected answer; S scored tokens, D width, V vocabulary,
-K trained rows of the head.
+Shapes: P pairs, each with its chosen and then its rejected answer.
 """
 
 import gc
@@ -10,10 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from staticfire_kernels.cross_entropy import token_cross_entropies
 from training.console import warn
 from training.data.corpus.folder import Corpus
 from training.data.corpus.rows import TokenRows
@@ -23,8 +20,8 @@ from training.engine.task import Share
 from training.models.base import Base
 from training.models.causal.loading import load_model
 from training.models.causal.scorer import Scorer
+from training.models.causal.token_loss import token_nats
 from training.models.causal.workload import used_in_4bit
-from training.models.lora_tokens import AdaptedHead
 from training.models.metrics import Nats
 from training.models.saved import SavedModel
 from training.preferences.batches import PairBatch, PairSplit, pair_batches
@@ -36,18 +33,7 @@ _TOKENS_A_PASS = 4096
 
 def answer_nats(scorer: Scorer, batch: PairBatch) -> Tensor:
     """Minus the log-probability of each answer, as (P, 2), with its gradient."""
-    if not scorer.fused:
-        return batch.summed(F.cross_entropy(scorer.logits(batch).float(), batch.targets_S, reduction="none"))
-    hidden_SD, head = scorer.hidden(batch), scorer.model.get_output_embeddings()
-    if not (isinstance(head, AdaptedHead) and torch.is_grad_enabled()):
-        return batch.summed(token_cross_entropies(hidden_SD, head.weight, batch.targets_S))
-    # Only a few rows of this head are trained. They get their gradient apart, so that it needs none of its whole size.
-    head_VD, rows = head.weight.detach(), head.token_adapter
-    nats_S = token_cross_entropies(hidden_SD, head_VD, batch.targets_S)
-    logits_SK = F.linear(hidden_SD.detach(), rows.trainable_tokens_delta).float()
-    log_totals_S = (nats_S + (hidden_SD * head_VD[batch.targets_S]).sum(1)).detach()
-    own_S = ((logits_SK - log_totals_S[:, None]).exp() - logits_SK * (batch.targets_S[:, None] == rows.ids_K)).sum(1)
-    return batch.summed(nats_S + (own_S - own_S.detach()))
+    return batch.summed(token_nats(scorer, batch))
 
 
 @torch.no_grad()

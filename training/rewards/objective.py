@@ -1,27 +1,25 @@
 """GRPO's advantages and loss. A test holds both, and the gradients, to TRL's.
 
 Each batch of answers serves for one step, so the policy that drew them is the one being trained. The importance ratio
-is then 1 and nothing is clipped. What remains is a cross-entropy with a weight for each token, as the fused loss takes.
+is then 1, and nothing is clipped.
 
 Shapes: B answers, S tokens of all answers, N groups, G answers in a group.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from staticfire_kernels import linear_cross_entropy
 from training.data.corpus.rows import TokenRows
 from training.engine.task import Share
 from training.models.causal.packing import CausalBatch
 from training.models.causal.scorer import Scorer
-from training.models.lora_tokens import AdaptedHead
+from training.models.causal.token_loss import token_nats
 from training.rewards.flags import LossType
 
 
@@ -69,31 +67,12 @@ def policy_batches(scorer: Scorer, rollouts: Sequence[Rollout], most_tokens: flo
 
 def policy_loss(scorer: Scorer, batch: PolicyBatch, temperature: float, beta: float) -> tuple[Tensor, Tensor, Tensor]:
     """The batch's part of the loss, and for each token its negative log-probability and its estimate of the KL."""
-    score, pull_S, kl_S = scoring(scorer, batch, temperature), batch.advantages_S, torch.zeros_like(batch.weights_S)
-    if batch.reference_S is not None:
-        with torch.no_grad():
-            gap_S = score(batch.weights_S)[1] - batch.reference_S
-        # The k3 estimate times the importance ratio, which makes its gradient unbiased too.
-        pull_S, kl_S = pull_S + beta * gap_S, gap_S.expm1() - gap_S
-    surrogate, nats_S = score(batch.weights_S * pull_S)
-    value = (batch.weights_S * (beta * kl_S - batch.advantages_S)).sum()
-    return surrogate - surrogate.detach() + value, nats_S, kl_S
-
-
-def scoring(scorer: Scorer, batch: CausalBatch, temperature: float) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    """Runs the model once. The result takes a weight for each token, and gives the weighted loss and each one's."""
-    head = scorer.model.get_output_embeddings()
-    if not scorer.fused or isinstance(head, AdaptedHead):  # whose trained rows the fused loss would miss
-        plain_S = F.cross_entropy(scorer.logits(batch).float() / temperature, batch.targets_S, reduction="none")
-        return lambda weights_S: ((weights_S * plain_S).sum(), plain_S.detach())
-    hidden_SD, head_VD = scorer.hidden(batch) / temperature, head.weight
-
-    def fused(weights_S: Tensor) -> tuple[Tensor, Tensor]:
-        nats_S = torch.empty_like(weights_S)
-        total = linear_cross_entropy(hidden_SD, head_VD, batch.targets_S, weights_S, all_scored=True, losses_out=nats_S)
-        return total, nats_S
-
-    return fused
+    nats_S = token_nats(scorer, batch, temperature)
+    ratios_S, kl_S = (nats_S.detach() - nats_S).exp(), torch.zeros_like(nats_S)
+    if batch.reference_S is not None:  # the k3 estimate, whose gradient the ratio makes unbiased too
+        kl_S = (gap_S := nats_S - batch.reference_S).expm1() - gap_S
+    loss = (batch.weights_S * ratios_S * (beta * kl_S - batch.advantages_S)).sum()
+    return loss, nats_S.detach(), kl_S.detach()
 
 
 def _parts(rollouts: Sequence[Rollout], most_tokens: float, packed: bool) -> Iterator[list[Rollout]]:

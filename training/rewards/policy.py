@@ -7,7 +7,6 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -25,6 +24,7 @@ from training.models.causal.batched import complete
 from training.models.causal.loading import load_model
 from training.models.causal.scorer import Scorer
 from training.models.causal.task import CausalTask
+from training.models.causal.token_loss import token_nats
 from training.models.lora import Lora, adapter_off
 from training.rewards.flags import PolicyFlags
 from training.rewards.objective import (
@@ -34,7 +34,6 @@ from training.rewards.objective import (
     equal_groups,
     policy_batches,
     policy_loss,
-    scoring,
     token_weights,
 )
 
@@ -152,9 +151,8 @@ class PolicyTask(CausalTask, ABC):
     def _reference_nats(self, batch: PolicyBatch) -> Tensor | None:
         if not self.policy.beta:
             return None
-        reference, moved = self._reference, self.scorer.on_device(batch)
-        with adapter_off(self.model) if reference is self.scorer else nullcontext():
-            return scoring(reference, moved, self.policy.temperature)(torch.ones_like(moved.targets_S).float())[1]
+        with adapter_off(self.model):
+            return token_nats(self._reference, self.scorer.on_device(batch), self.policy.temperature)
 
     def _watch(self, all_equal: bool) -> None:
         self._equal_steps = (self._equal_steps + 1) * all_equal

@@ -1,0 +1,29 @@
+"""Each token's loss with its gradient, for objectives that weigh tokens by what the model makes of them.
+
+Shapes: S scored tokens, D width, V vocabulary, K trained rows of the head.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from staticfire_kernels.cross_entropy import token_cross_entropies
+from training.models.causal.packing import CausalBatch
+from training.models.causal.scorer import Scorer
+from training.models.lora_tokens import AdaptedHead
+
+
+def token_nats(scorer: Scorer, batch: CausalBatch, temperature: float = 1.0) -> Tensor:
+    """Minus the log-probability of each scored token."""
+    if not scorer.fused:
+        return F.cross_entropy(scorer.logits(batch).float() / temperature, batch.targets_S, reduction="none")
+    hidden_SD, head = scorer.hidden(batch) / temperature, scorer.model.get_output_embeddings()
+    if not (isinstance(head, AdaptedHead) and torch.is_grad_enabled()):
+        return token_cross_entropies(hidden_SD, head.weight, batch.targets_S)
+    # Only a few rows of this head are trained. They get their gradient apart, so that it needs none of its whole size.
+    head_VD, rows = head.weight.detach(), head.token_adapter
+    nats_S = token_cross_entropies(hidden_SD, head_VD, batch.targets_S)
+    logits_SK = F.linear(hidden_SD.detach(), rows.trainable_tokens_delta).float()
+    log_totals_S = (nats_S + (hidden_SD * head_VD[batch.targets_S]).sum(1)).detach()
+    own_S = ((logits_SK - log_totals_S[:, None]).exp() - logits_SK * (batch.targets_S[:, None] == rows.ids_K)).sum(1)
+    return nats_S + (own_S - own_S.detach())
