@@ -51,8 +51,10 @@ def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
         command = add_command(name, (stage.about or name).splitlines()[0])
         command.usage = "%(prog)s [flags]"
         command.add_argument("--config", metavar="FILE", help="Flags in a TOML or JSON file. Those given here win.")
-        for group in stage.flag_groups(words[1:]) if words and words[0] == name else [stage.config]:
-            add_arguments(command, group)
+        own, *others = stage.flag_groups(words[1:]) if words and words[0] == name else [stage.config]
+        add_arguments(command, own)
+        for group in others:
+            add_arguments(command, group, taken=own.model_fields)
 
     runs = add_command("runs", "List the runs here and on Modal, or fetch a finished model from Modal.")
     runs.add_argument("--local", action="store_true", help="Do not ask Modal.")

@@ -7,7 +7,7 @@ import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -113,11 +113,11 @@ class _Repeatable(argparse.Action):
         setattr(namespace, self.dest, value if before is None else values)
 
 
-def add_arguments(parser: argparse.ArgumentParser, kind: type[Flags]) -> None:
+def add_arguments(parser: argparse.ArgumentParser, kind: type[Flags], taken: Container[str] = ()) -> None:
     """Values stay strings here, so that both runners leave all checking to `build_config`."""
     for title, fields in groups(kind).items():
         section = parser.add_argument_group(title)
-        for name, field in fields.items():
+        for name, field in ((name, field) for name, field in fields.items() if name not in taken):
             text = help_text(field).replace("%", "%%")
             if is_switch(field):
                 section.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)

@@ -111,6 +111,11 @@ def test_it_continues_a_fine_tuned_run_which_tracks_the_metric(scheduler_base, t
     )
 
 
+def test_a_sweep_ranks_its_trials_by_a_function(flags):
+    result = stage("sweep", stage="train_grpo", vary="lr=1e-3,1e-2", steps=1, metric=flags["reward"], **flags).result
+    assert (result["metric"], "val_accuracy" in result["metrics"]) == ("val_accuracy", True)
+
+
 ASKED = [{"role": "system", "content": "Be exact."}, {"role": "user", "content": "Add"}]
 
 

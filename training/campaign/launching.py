@@ -13,7 +13,6 @@ from training.campaign.spec import Campaign, PlatformSpec
 from training.campaign.state import Job, State
 from training.campaign.transfers import input_names
 from training.console import say, warn
-from training.engine.flags import RunFlags
 from training.errors import InputError, StaticfireError, UnreachableError
 from training.hub import StorageFullError
 from training.storage import DamagedError
@@ -101,7 +100,8 @@ def _refused(site: Context, platform: str, error: StaticfireError) -> State:
 
 
 def _order(campaign: Campaign, job: Job, state: State) -> JobRequest:
-    flags = {name: value for name, value in campaign.spec.flags.items() if name in RunFlags.model_fields}
+    own = campaign.spec.config().run_flags
+    flags = {name: value for name, value in campaign.spec.flags.items() if name in own.model_fields}
     pause_at = job.deadline - state.save_seconds - min(job.seconds / 10, 600)
     inputs, hung_seconds = input_names(state.record), 60 * campaign.spec.hung_minutes
     assembled = state.record["data_name"] if state.record.get("sources") else None

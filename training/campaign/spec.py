@@ -15,12 +15,12 @@ from training.cloud.uploads import PATH_FLAGS
 from training.costs.prices import LIVE_RATES, Prices, checked_gpus, parse_gpus
 from training.data.flags import parse_mix, write_mix
 from training.data.readers.decoding import DataFile
-from training.engine.flags import TARGETS, Device
+from training.engine.flags import TARGETS, Device, RunFlags
 from training.errors import InputError
 from training.flags import Count, Positive, Text, build_config, did_you_mean, read_settings
 from training.hub import REPO_ID
 from training.jobs.config import RunConfig
-from training.rewards.flags import FUNCTION_FLAGS, with_files
+from training.rewards.flags import FUNCTION_FLAGS, MetricFlags, with_files
 from training.stages import all_stages, find_stage
 from training.storage import Json, json_sha256
 
@@ -41,6 +41,8 @@ _PER_JOB = (
     "compile",
     "fsdp",
     "stop_diverged",
+    "metric",
+    "reward_timeout",
 )
 
 
@@ -235,9 +237,11 @@ def _recipe(spec: Spec, written: Json) -> list[Any]:
     """Paths count as they are written, so that the file may move to another machine."""
     _require_stage(str(spec.stage), [name for name, stage in all_stages().items() if stage.trains])
     given = {key: value for key, value in spec.config().given().items() if key not in _PER_JOB}
-    if taken := [key for key in given if key in (*TARGETS, *spec.config().run_flags.model_fields)]:
+    if taken := [key for key in given if key in (*TARGETS, *RunFlags.model_fields)]:
         raise InputError(f"[flags] has {taken[0]}, which the campaign sets itself. Remove it.")
-    paths = {key: value for key, value in _spelt(written).items() if key in (*PATH_FLAGS, *FUNCTION_FLAGS, "mix")}
+    if ".py:" in spec.config().given(MetricFlags).get("metric", ""):
+        raise InputError("A metric's file does not travel with a campaign's jobs. Use a built-in one, or `evaluate`.")
+    paths = {key: value for key, value in _spelt(written).items() if key in (*PATH_FLAGS, "reward", "mix")}
     given.pop("mix", None)
     return [spec.stage, given | paths, spec.tokens, spec.parent_tokens]
 

@@ -20,6 +20,7 @@ from training.data.prepare import Needs, prepare_corpus
 from training.errors import InputError
 from training.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
 from training.models.base import ADAPTER_CONFIG, base_of_adapter, reopen_base
+from training.models.causal.workload import used_in_4bit
 from training.models.decoding.flags import DecodingFlags
 from training.models.saved import SavedModel, stage_base
 from training.rewards.corpus import PromptCorpus, require_loading, stored_functions
@@ -221,7 +222,8 @@ def _base_of(config: EvaluationFlags, found: SavedModel, workspace: Workspace) -
     else:
         is_adapter = (found.base.folder / ADAPTER_CONFIG).exists()
         base = base_of_adapter(found.base.folder, workspace) if is_adapter else None
-    return SavedModel(stage_base(base, workspace), {}) if base else None
+    about = {"lora": {"load_in_4bit": True}} if used_in_4bit(found) else {}  # or it would not fit the same GPU
+    return SavedModel(stage_base(base, workspace), about) if base else None
 
 
 def _changed(row: PromptRow, at: int, own: Marks, base: Marks) -> Json:

@@ -14,6 +14,7 @@ from training.engine.flags import RunFlags
 from training.errors import InputError
 from training.flags import Count, Flags, Text, build_config, flag, no_such_flag
 from training.jobs.config import RunConfig
+from training.rewards.flags import BUILT_INS, MetricFlags
 from training.stage import Stage, find_stage
 from training.storage import Json
 
@@ -55,7 +56,7 @@ class SweepFlags(Flags):
     trials: Annotated[Count, Field(ge=2, le=MOST_TRIALS)] | None = None
     """Draw this many, in place of the whole grid."""
     metric: Text | None = None
-    """The held-out metric that ranks the trials. Without it: the stage's main one."""
+    """The held-out metric that ranks the trials, or a function for their own --metric. Without it: the main one."""
     halving: bool = True
     """Go on with the best third after 20% of the target, and again after 50%. --no-halving finishes every trial."""
     parallel: Count = 8
@@ -67,7 +68,7 @@ class SweepFlags(Flags):
             raise ValueError(
                 f"A sweep has no {flag(taken[0])}. --max-usd caps it, and `export` publishes its best run."
             )
-        if fixed := [name for name in self.vary if name in RunFlags.model_fields]:
+        if fixed := [name for name in self.vary if name in trial_stage(self.stage).config.run_flags.model_fields]:
             raise ValueError(f"{flag(fixed[0])} is no part of the recipe, so it cannot vary.")
         if twice := [name for name in self.vary if name in self.shared()]:
             raise ValueError(f"{flag(twice[0])} is given, and is in --vary too. Drop one.")
@@ -77,14 +78,21 @@ class SweepFlags(Flags):
         """The flags of the trials' stage, as they were given."""
         return {name: value for name, value in (self.model_extra or {}).items() if value is not None}
 
+    def tracked(self) -> Json:
+        """The trials' own --metric, if the sweep's names a function. They are then ranked by its accuracy."""
+        is_function = self.metric in BUILT_INS or ".py:" in (self.metric or "")
+        takes = issubclass(trial_stage(self.stage).config, MetricFlags)
+        return {"metric": self.metric} if is_function and takes else {}
+
     def whole(self) -> RunFlags:
         """Those of them that do not concern the recipe, checked."""
-        return build_config(RunFlags, {k: v for k, v in self.shared().items() if k in RunFlags.model_fields})
+        kind = trial_stage(self.stage).config.run_flags
+        return build_config(kind, {k: v for k, v in self.shared().items() if k in kind.model_fields} | self.tracked())
 
     def config_of(self, values: Json) -> RunConfig:
         """Of the trial with these values, without the flags that the sweep takes for itself."""
         flags = {name: value for name, value in self.shared().items() if name not in WHOLE_SWEEP}
-        return build_config(trial_stage(self.stage).config, flags | values)
+        return build_config(trial_stage(self.stage).config, flags | self.tracked() | values)
 
     def draw(self) -> list[Json]:
         """The values of each trial, checked. The same flags give the same trials."""

@@ -14,7 +14,7 @@ from training.jobs.config import RunConfig
 from training.jobs.identity import derived_name, name_and_data, resumed, with_start
 from training.jobs.limits import limits_of
 from training.jobs.preparation import prepare_run
-from training.results import Metric, Result
+from training.results import ACCURACY, Metric, Result
 from training.runs.folder import RUN_VERSION, RunFolder, RunRecord, new_run_id
 from training.storage import Json, json_sha256
 from training.sweeps.flags import SweepFlags, trial_stage
@@ -50,7 +50,7 @@ def prepare_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -
         first = RunFolder(workspace.runs / members[0]).record()
         assert first
         facts = {"id": earlier.id if earlier else new_run_id(), "stage": "sweep", "members": members}
-        facts |= {"config": {"stage": stage.name, "trials": trials}, "main_metric": _metric(flags.metric, first)}  # type: ignore[dict-item]
+        facts |= {"config": {"stage": stage.name, "trials": trials}, "main_metric": _metric(flags, first)}  # type: ignore[dict-item]
         kept = first.model_dump(include={"source", "data_name", "data_fingerprint", "train_tokens"})
         run.write_record(RunRecord.model_validate(kept | {"parameters": 0, "flops_per_token": 0} | facts))
         run.clear_result()
@@ -65,7 +65,8 @@ def _derived_name(flags: SweepFlags, trials: list[Json], workspace: Workspace) -
     )[0]
 
 
-def _metric(name: str | None, trial: RunRecord) -> Metric:
+def _metric(flags: SweepFlags, trial: RunRecord) -> Metric:
+    name = ACCURACY.name if flags.tracked() else flags.metric
     held_out = {metric.name: metric for metric in trial.metrics if metric.held_out}
     if not (metric := held_out.get(name) if name else trial.main_metric):
         hint = did_you_mean(name or "", list(held_out))
