@@ -8,7 +8,6 @@ Every eighth row is held out. Other flags go to train_sft.
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,7 +18,7 @@ from training.console import table
 from training.runs.folder import RunFolder
 from training.storage import Json
 
-RECIPE = "--steps 40 --batch 4 --seq-len 512 --ckpt-every 10 --eval-every 10 --eval-tokens 256 --log-every 1"
+RECIPE = "--steps 80 --batch 4 --seq-len 512 --ckpt-every 20 --eval-every 20 --eval-tokens 256"
 KILLED_AFTER_STEP = 20
 RUNS = {"LoRA": [], "QLoRA": ["--load-in-4bit"]}
 
@@ -36,8 +35,7 @@ def finish(process: "subprocess.Popen[bytes]") -> Json:
     return json.loads(output)
 
 
-def measure(home: Path, name: str, flags: list[str]) -> tuple[float, float]:
-    """Returns the held-out loss, and the tokens of a second."""
+def measure(home: Path, name: str, flags: list[str]) -> float:
     run, first = RunFolder(home / "runs" / name), start(home, "train_sft", "--run", name, *flags)
     while run.checkpoints.newest_step() < KILLED_AFTER_STEP:
         if first.poll() is not None:
@@ -45,9 +43,8 @@ def measure(home: Path, name: str, flags: list[str]) -> tuple[float, float]:
         time.sleep(0.2)
     first.kill()
     first.wait()
-    finish(start(home, "train_sft", "--run", name))
-    loss = finish(start(home, "evaluate", "--run", name))["metrics"]["ar_loss"]
-    return loss, statistics.median(row["tokens_per_second"] for row in run.metrics() if row.get("tokens_per_second"))
+    finish(start(home, "train_sft", "--run", name, *flags))
+    return finish(start(home, "evaluate", "--run", name))["metrics"]["ar_loss"]
 
 
 def main() -> None:
@@ -62,12 +59,9 @@ def main() -> None:
             (path := home / f"{flag}.jsonl").write_bytes(b"\n".join(rows))
             flags += [f"--{flag}", str(path)]
         found = {name: measure(home, name, [*RECIPE.split(), *flags, *own]) for name, own in RUNS.items()}
-    cells = [
-        [name, f"{loss:.4f}", f"{loss / found['LoRA'][0] - 1:+.1%}", f"{speed / found['LoRA'][1]:.2f}"]
-        for name, (loss, speed) in found.items()
-    ]
+    cells = [[name, f"{loss:.4f}", f"{loss / found['LoRA'] - 1:+.1%}"] for name, loss in found.items()]
     print(f"{len(lines)} training rows, and {len(held_out)} held out")
-    print(*table(["Run", "Held-out loss", "Against LoRA", "Speed against LoRA"], cells), sep="\n")
+    print(*table(["Run", "Held-out loss", "Against LoRA"], cells), sep="\n")
 
 
 if __name__ == "__main__":

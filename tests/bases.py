@@ -53,6 +53,11 @@ def random_model(family, **changes):
     return model
 
 
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(torch.arange(3, 20)[None]).logits
+
+
 def save_base(folder, family="llama", tokenizer=None, **changes):
     random_model(family, **changes).save_pretrained(folder)
     (tokenizer or byte_level_tokenizer(family)).save_pretrained(folder)

@@ -7,9 +7,8 @@ import torch
 import transformers
 from tokenizers import processors
 
-from tests.bases import byte_level_tokenizer, pairs, random_model, refusal, save_base, stage, write_rows
+from tests.bases import byte_level_tokenizer, logits, pairs, random_model, refusal, save_base, stage, write_rows
 from tests.models.test_causal import example_rows, their_loss
-from tests.models.test_qlora import logits
 from training.data.corpus.folder import Corpus
 from training.engine.task import Share
 from training.jobs.identity import resumed

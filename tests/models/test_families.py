@@ -14,6 +14,7 @@ from tests.bases import (
     TEMPLATE,
     VOCAB_SIZE,
     byte_level_tokenizer,
+    logits,
     pairs,
     random_model,
     refusal,
@@ -21,7 +22,6 @@ from tests.bases import (
     stage,
     write_rows,
 )
-from tests.models.test_qlora import logits
 from training.models.base import find_base
 from training.models.causal.loading import load_model
 from training.models.miniature import miniature

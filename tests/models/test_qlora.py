@@ -10,12 +10,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.bases import byte_level_tokenizer, pairs, random_model, refusal, save_base, stage
+from tests.bases import byte_level_tokenizer, logits, pairs, random_model, refusal, save_base, stage, write_rows
+from tests.engine.test_cuda_memory import peak_during, trainer_for  # noqa: F401
 from tests.models.test_causal import example_rows, their_loss
+from tests.running import prose
 from training.costs.plan import plan_for
 from training.costs.prices import Prices
 from training.data.preview import Preview
 from training.engine.task import Share
+from training.engine.workload import Layout
 from training.errors import InputError
 from training.jobs.estimate import estimate_job
 from training.models.base import find_base
@@ -29,17 +32,11 @@ from training.workspace import Workspace
 
 pytest.importorskip("bitsandbytes")
 slow = pytest.mark.slow
-IDS = torch.arange(3, 20)[None]
 QWEN_14B = {
     **{"model_type": "qwen2", "hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 48},
     **{"num_attention_heads": 40, "num_key_value_heads": 8, "vocab_size": 152064, "max_position_embeddings": 32768},
     **{"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False},
 }
-
-
-def logits(model):
-    with torch.no_grad():
-        return model.eval()(IDS).logits
 
 
 def quantised_by_transformers(folder, **options):
@@ -102,6 +99,7 @@ def test_a_run_resumes_exactly_is_used_in_4_bits_and_exports_into_the_original_w
     torch.testing.assert_close(logits(exported), logits(on_original), atol=1e-4, rtol=1e-4)
 
 
+@slow
 def test_the_hybrid_model_trains_on_the_same_4_bits(bases, pairs_file):
     flags = {"data": pairs_file, "base": bases(), "steps": 1, "lr": 1e-12, "lora_rank": 2, "load_in_4bit": True}
     causal, hybrid = stage("train_sft", **flags).result, stage("train_diffusion", response_only=True, **flags).result
@@ -207,17 +205,26 @@ def test_a_card_trains_and_evaluates_in_4_bits_as_the_cpu_does(tmp_path, pairs_f
 
 
 @pytest.mark.gpu
-def test_the_card_never_holds_the_base_in_16_bits(tmp_path, pairs_file):
-    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12}
-    flags = {"data": pairs_file, "base": save_base(tmp_path / "base", **sizes), "load_in_4bit": True, "lora_rank": 2}
-    in_16_bits = (tmp_path / "base" / "model.safetensors").stat().st_size / 2
-    for name, more in [
-        ("train_sft", flags | {"steps": 1, "batch": 1, "grad_ckpt": True}),
-        ("generate", {"prompt": "a"}),
-    ]:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        stage(
-            name, run="r", device="cuda", **more, **{"train_sft": {"eval_tokens": 64}}.get(name, {"max_new_tokens": 2})
-        )
-        assert torch.cuda.max_memory_allocated() - before < 0.6 * in_16_bits
+@pytest.mark.parametrize(("family", "grad_ckpt"), [("llama", True), ("mixtral", False), ("mixtral", True)])
+def test_the_planner_is_near_the_peak_and_the_base_is_never_whole_in_16_bits(
+    simulate,
+    trainer_for,  # noqa: F811
+    tmp_path,
+    family,
+    grad_ckpt,
+):
+    simulate("L4")
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
+    base = save_base(tmp_path / "base", family, **sizes | ({"num_local_experts": 4} if family == "mixtral" else {}))
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": str(n), "response": prose(200, n)} for n in range(20)])
+    layout, flags = Layout(1, grad_ckpt), {"seq_len": 48, "batch": 2, "lora_rank": 2, "load_in_4bit": True}
+
+    def step():
+        trainer = trainer_for(train_sft, data, layout, base, **flags)
+        torch.cuda.reset_peak_memory_stats()  # transformers copies experts for the few tokens of the scorer's trial
+        trainer.advance(0.001)
+        return trainer.flags.workload()
+
+    workload, peak = peak_during(step)
+    assert peak < workload.memory(layout, "cuda", 2).peak < 1.25 * peak
+    assert peak_during(lambda: load_model(base, device="cuda", in_4bit=True))[1] < 0.7 * 2 * workload.parameters

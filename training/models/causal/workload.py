@@ -149,7 +149,8 @@ def used_in_4bit(files: ModelFiles) -> bool:
 
 
 def trained_on_answers(files: ModelFiles) -> bool:
-    return bool(files.about["examples"] if "examples" in files.about else files.vocabulary.chat)
+    told = "examples" in files.about
+    return bool(files.about["examples"] if told else files.vocabulary.chat)
 
 
 def trained_seq_len(files: ModelFiles) -> int:
