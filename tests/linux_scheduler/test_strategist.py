@@ -21,6 +21,8 @@ from training.linux_scheduler.transitions import EXEC, FEATURES, SWITCHES, WAIT,
 from training.linux_scheduler.world_model import WorldModel, WorldSimulator
 from training.models.causal.model import CausalModel
 from training.models.saved import SavedModel
+from training.runs.folder import folder_name
+from training.storage import seal
 
 QUICK = {"warm_rows": 16, "warm_epochs": 1, "batch": 4, "eval_tokens": 400, "log_every": 1, "explore": 0.5}
 
@@ -80,6 +82,13 @@ def test_grpo_begins_with_the_warm_starts_logits_and_logs_each_term(system, sche
     assert not torch.allclose(seen[0], seen[-1], atol=1e-4)
     assert not torch.allclose(seen[0], logits(CausalModel.load(scheduler_base).scorer), atol=1e-4)
     assert sum(value for name, value in metrics.items() if name.endswith("_term")) == pytest.approx(metrics["reward"])
+
+    # The first release logged one figure less.
+    state = json.loads((path := workspace.runs / "r" / "checkpoints" / folder_name(3) / "state.json").read_text())
+    path.write_text(json.dumps(state | {"loss_totals": state["loss_totals"][:-1]}))
+    (path.parent / "manifest.json").unlink()
+    seal(path.parent)
+    assert "Resuming from step 3" in stage("train_strategist", run="r", steps=4, eval_tokens=400).stderr
 
 
 @pytest.mark.slow

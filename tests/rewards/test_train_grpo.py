@@ -60,6 +60,8 @@ def test_a_users_reward_is_learnt_reported_and_compared_with_the_base(flags, tmp
         ("z" in row["completion"], "z" in row["base_completion"]) == (row["mark"], row["base_mark"]) for row in changed
     )
     assert "the model is better" in summary(result)
+    card = Path(stage("export", run="r").result["folder"], "README.md").read_text()
+    assert ('"reward": "rewards.py:holds"' in card, str(tmp_path) in card) == (True, False)
     call("report", "r", "--out", tmp_path / "out.html")
     page = (tmp_path / "out.html").read_text()
     assert all(text in page for text in ("Length of an answer", "r: step 10", "r: step 30", "Accuracy (holds)"))

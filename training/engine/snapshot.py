@@ -61,7 +61,8 @@ def restore(trainer: Trainer, folder: Path) -> None:
             if is_sharded(tensor):
                 own_part(tensor).copy_(own_part_of(values, tensor))
     for name, tensor in _numbers(trainer).items():
-        tensor.copy_(torch.tensor(state[name]))
+        # A task may log more than it did when the checkpoint was written. Its new figures come last.
+        (tensor[: len(state[name])] if name == "loss_totals" else tensor).copy_(torch.tensor(state[name]))
     trainer.step = state["step"]
 
 

@@ -241,6 +241,7 @@ def _write_changed(
     path = folder / f"{label.replace(' ', '-')[:120]}.jsonl"
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     write_atomically(path, lines.encode(errors="backslashreplace"))
+    gc.collect()  # a model that is still alive keeps its files open, and a volume could not commit
     workspace.commit()
     volume, *inside = path.relative_to(workspace.home).parts
     return {"changed_rows": str(path)} | ({"fetch": _COMMAND.format(volume, Path(*inside))} if workspace.rented else {})

@@ -8,6 +8,7 @@ from training import __version__
 from training.console import duration
 from training.costs.ledger import Ledger
 from training.data.flags import parse_mix, write_mix
+from training.rewards.flags import with_files
 from training.runs.folder import RunFolder
 from training.runs.results import NOT_METRICS, read_evaluations
 from training.storage import Json
@@ -41,6 +42,8 @@ def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int |
         size = {"parameters": record.parameters, "steps": result.get("step"), "tokens": result.get("tokens")}
         base = {"base": _public(record.base["source"])} if record.base else {}
         data = {key: _public(value) for key, value in record.source.items()}
+        if reward := record.source.get("reward"):
+            data["reward"] = with_files(reward, lambda file: str(_public(file)))
         if mix := record.source.get("mix"):
             data["mix"] = write_mix(each._replace(data=str(_public(each.data))) for each in parse_mix(mix))
         data |= {"training_tokens": record.train_tokens, "fingerprint": record.data_fingerprint, "rows": record.rows}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -23,11 +23,13 @@ if TYPE_CHECKING:
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_DEFAULT_BALANCE_LOSS = 0.02  # gpt-oss's config has 0.9, which would drown the loss on the text
-_STAGES_WITH_ANOTHER_LOSS = ("train_dpo", "train_grpo", "train_strategist")
 
 
 class CausalConfig(TrainingConfig):
     """Rows and loss (part of the recipe)."""
+
+    has_usual_loss: ClassVar[bool] = True
+    """Whether its loss is that on the next token, to which a load-balancing loss can be added."""
 
     seq_len: Annotated[Count, Field(ge=2, le=2**17)] | None = None
     """The most tokens in a row. Without it: 1024, or less if the model or the longest example has less."""
@@ -50,9 +52,9 @@ class CausalConfig(TrainingConfig):
         return sizes | ({"optimizer": "adamw"} if start.pretrained else {})
 
     def _can_balance(self) -> bool:
-        start, usual_loss = self.found_start, self.stage not in _STAGES_WITH_ANOTHER_LOSS
+        start = self.found_start
         named = {"router_aux_loss_coef", "num_experts_per_tok"} <= start.text_config.keys()
-        return usual_loss and named and bool(Dimensions.of(start).experts)
+        return self.has_usual_loss and named and bool(Dimensions.of(start).experts)
 
     def default_lr(self, workload: Workload) -> float:
         if self.found_start.pretrained:
@@ -96,11 +98,14 @@ class CausalConfig(TrainingConfig):
         return causal_workload(self.found_start, *sizes, self, self.lora(), self.row_tokens)
 
     def build_task(self, corpus: "Corpus") -> "CausalTask":
-        return self.task_type()(*self.task_arguments(corpus))
+        task = self.task_type()(*self.task_arguments(corpus))
+        if self.balance_loss:
+            task.balance_experts(self.balance_loss)
+        return task
 
     def task_arguments(self, corpus: "Corpus") -> "tuple[Base, Corpus, int, int, int, Lora | None, int]":
-        work, base = self.workload(), dataclasses.replace(self.found_start, balance_loss=self.balance_loss or 0.0)
-        return base, corpus, work.seq_len, work.batch, work.tokens_per_step, self.lora(), self.seed
+        work = self.workload()
+        return self.found_start, corpus, work.seq_len, work.batch, work.tokens_per_step, self.lora(), self.seed
 
     def task_type(self) -> "type[CausalTask]":
         from training.models.causal.task import CausalTask

@@ -29,6 +29,7 @@ from training.jobs.compilation import Compilation
 from training.jobs.config import AttemptSpec, WarmStart
 from training.jobs.targets import timed_steps
 from training.models.base import Base
+from training.models.four_bit import count_parameters
 from training.runs.folder import RunFolder, RunRecord, Timing
 from training.storage import DamagedError, Json, is_sealed, verify
 
@@ -141,7 +142,7 @@ def _train(
 
     trainer = new_trainer()
     tokens = record.schedule.steps * trainer.task.tokens_per_step
-    if (parameters := sum(weight.numel() for weight in trainer.task.model.parameters())) != record.parameters:
+    if (parameters := count_parameters(trainer.task.model)) != record.parameters:
         record.parameters = parameters  # the formula knows only the usual architectures
         write_record(layout)
     trained = sum(weight.numel() for weight in trainer.optimizer.parameters.values())

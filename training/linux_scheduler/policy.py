@@ -16,6 +16,7 @@ from training.linux_scheduler.prompts import asking_action, parse_action
 from training.linux_scheduler.spec import STRATEGIST_KIND, WARM_START_FILE, StrategistSpec
 from training.linux_scheduler.transitions import Numbers
 from training.models.base import reopen_base
+from training.models.causal.workload import used_in_4bit
 from training.models.lora import Lora, add_lora
 from training.models.saved import SavedModel
 from training.workspace import Workspace
@@ -50,9 +51,11 @@ class Policy:
 
         if not (path := found.base.folder / WARM_START_FILE).exists():
             return None
-        model = load_model(reopen_base(found.about["base"], workspace).folder, workspace, device)
+        model = load_model(reopen_base(found.about["base"], workspace).folder, workspace, device, used_in_4bit(found))
         weights = load_file(path)
-        if any(".lora_" in name for name in weights):
+        if "lora" in found.about:
+            add_lora(model, blocks_of(model), Lora.of_record(found.about["lora"]), 0)
+        elif any(".lora_" in name for name in weights):  # a run of the first release
             stored = LoraConfig.from_pretrained(found.base.folder)
             add_lora(model, blocks_of(model), Lora(stored.r, stored.lora_alpha, 0, (*stored.target_modules,)), 0)
         assert not model.load_state_dict(weights, strict=False).unexpected_keys

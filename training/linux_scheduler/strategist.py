@@ -70,7 +70,7 @@ class GrpoTask(PolicyTask):
         warm_start: Path | None,
     ) -> None:
         policy = PolicyFlags(**flags.model_dump(include=_SAMPLING), loss_type="grpo")
-        figures = ["reward", "valid", *(f"{term}_term" for term in TERMS)]
+        figures = ["reward", "valid", *(f"{term}_term" for term in TERMS), "equal_groups"]
         figures += ["world_unparsed"] * (corpus.folder / WORLD_FOLDER).exists()
         super().__init__(base, corpus, seq_len, batch, tokens_per_step, lora, seed, policy, figures)
         self._flags, self._warm_start = flags, warm_start

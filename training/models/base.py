@@ -51,15 +51,13 @@ class Base:
     """False if only the architecture is taken, and the weights are drawn at random."""
     own_tokenizer: bool = True
     """False if the data brings another."""
-    balance_loss: float = 0.0
-    """The weight that a task is to give its load-balancing loss. The recipe has it, so `record` does not."""
 
     @classmethod
     def of_record(cls, record: Json, data: Path) -> "Base":
         return cls(folder=data / record["name"], **{key: value for key, value in record.items() if key != "name"})
 
     def record(self) -> Json:
-        kept = {key: value for key, value in dataclasses.asdict(self).items() if key not in ("folder", "balance_loss")}
+        kept = {key: value for key, value in dataclasses.asdict(self).items() if key != "folder"}
         return kept | {"name": self.folder.name}
 
     @property

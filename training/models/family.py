@@ -56,9 +56,5 @@ class ModelFamily(ABC):
     def write_random_weights(self, base: Base, vocabulary: Vocabulary) -> None:
         """Fills a folder that has only a config and a tokenizer."""
 
-    def unsupported_by_gguf(self, base: Base) -> str | None:
-        """The feature, if any, that keeps the standard model from being converted."""
-        return None
-
     def write_native(self, files: ModelFiles, export: Path) -> None:  # noqa: B027 - most have nothing to add
         """Adds to an export whatever the standard model leaves out."""

@@ -78,18 +78,18 @@ class AdaptedHead(nn.Module):
         return logits.index_copy(-1, rows.ids_K, own.to(logits.dtype))
 
     def gradient_term(self, hidden_SD: Tensor, head_VD: Tensor, targets_S: Tensor, losses_S: Tensor) -> Tensor:
-        """Zero, with the gradient that the sum of these losses has for the trained rows.
+        """Zeros, each with the gradient that its token's loss has for the trained rows.
 
         So the loss may take the head as frozen, and needs no gradient of its whole size.
         """
         if (rows := self.token_adapter)._disable_adapters:
-            return losses_S.new_zeros(())
+            return torch.zeros_like(losses_S)
         logits_SK = F.linear(hidden_SD.detach(), rows.trainable_tokens_delta).float()
         with torch.no_grad():
             log_totals_S1 = (hidden_SD[:, None] @ head_VD[targets_S, :, None])[:, 0].float() + losses_S[:, None]
             odds_SK = (logits_SK - log_totals_S1).exp()
             slopes_SK = torch.where(targets_S[:, None] == rows.ids_K, (-losses_S[:, None]).expm1(), odds_SK)
-        return (slopes_SK * (logits_SK - logits_SK.detach())).sum()
+        return (slopes_SK * (logits_SK - logits_SK.detach())).sum(1)
 
 
 def train_rows(model: Any, ids: Sequence[int]) -> dict[str, list[int]]:

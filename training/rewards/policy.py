@@ -79,7 +79,7 @@ class PolicyTask(CausalTask, ABC):
     ) -> None:
         super().__init__(base, corpus, seq_len, batch, tokens_per_step, lora, seed)
         self.policy, self._equal_steps, self._reference = policy, 0, self.scorer
-        self._figure_names = (*figures, "equal_groups")
+        self._figure_names = tuple(dict.fromkeys([*figures, "equal_groups"]))
         self.loss_names = (*self._figure_names, "answer_nats", *["kl"] * bool(policy.beta))
         if policy.beta and not lora:
             frozen = load_model(base.folder, None, Placement.current().freezing(True))

@@ -55,9 +55,7 @@ def accuracy_metrics(marks: Marks) -> dict[str, float]:
 class TrackingTask(CausalTask):
     """Fine-tuning whose evaluations also measure `--metric`."""
 
-    def __init__(self, *arguments: Any, marking: MetricFlags) -> None:
-        """`arguments` are those of a `CausalTask`."""
-        super().__init__(*arguments)
+    def track(self, marking: MetricFlags) -> None:
         grader, self._held_out = metric_grader(marking), StoredRows(self.corpus, "val", self.context - 1)
         assert grader
         self._grader = grader

@@ -26,6 +26,7 @@ class Config(AdapterConfig):
     """Preferences (part of the recipe)."""
 
     stage: ClassVar[str] = "train_dpo"
+    has_usual_loss: ClassVar[bool] = False
 
     beta: Positive = 0.1
     """Scales the log-likelihood ratios in the loss. A higher value keeps the model closer to its reference."""

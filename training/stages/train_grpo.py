@@ -38,6 +38,7 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig):
     """Rewards (part of the recipe)."""
 
     stage: ClassVar[str] = "train_grpo"
+    has_usual_loss: ClassVar[bool] = False
     traceable: ClassVar[bool] = False
     other_sources: ClassVar[tuple[str, ...]] = ("reward",)
 

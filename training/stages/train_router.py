@@ -1,7 +1,7 @@
 """Train a model, and a TF-IDF classifier beside it, to route a query to its slug."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self, cast
 
 from pydantic import Field, model_validator
 
@@ -60,7 +60,7 @@ class Config(AdapterConfig):
         return RouterTask
 
     def build_task(self, corpus: "Corpus") -> "CausalTask":
-        task = self.task_type()(*self.task_arguments(corpus))
+        task = cast("RouterTask", super().build_task(corpus))
         task.query_dropout = self.query_dropout
         return task
 

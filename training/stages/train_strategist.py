@@ -31,6 +31,7 @@ _ANSWER_TOKENS, _WORLD_ANSWER_TOKENS = 6, 80
 
 class Config(GrpoFlags, RuleFlags, RewardFlags, SchedulerConfig):
     stage: ClassVar[str] = "train_strategist"
+    has_usual_loss: ClassVar[bool] = False
     traceable: ClassVar[bool] = False
 
     @model_validator(mode="after")

@@ -1,6 +1,6 @@
 """A transformers model with its tokenizer, as something that writes and scores text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from training.data.vocabulary import Vocabulary
 from training.engine.placement import Where
 from training.errors import InputError
 from training.models.base import find_base, read_about
+from training.models.causal import batched
 from training.models.causal.loading import load_model, workspace_of
 from training.models.causal.scorer import Scorer, continue_reading
 from training.models.causal.workload import Dimensions, trained_on_answers, trained_seq_len, used_in_4bit
@@ -63,6 +64,18 @@ class CausalModel(LanguageModel):
     @torch.no_grad()
     def causal_logits(self, ids: Sequence[int], last: int) -> Tensor:
         return _Reader(self.scorer).logits(ids, last)
+
+    def greedy(
+        self,
+        prompts: Sequence[Sequence[int]],
+        most_tokens: int,
+        is_done: Callable[[int, list[int]], bool] = lambda place, answer: False,
+    ) -> list[list[int]]:
+        room = [min(most_tokens, self.context + 1 - len(prompt)) for prompt in prompts]
+        return batched.complete(self.scorer, prompts, self.vocabulary.stop_ids, room, is_done=is_done)
+
+    def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        return batched.likelihoods(self.scorer, pairs)
 
     def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]:
         return self.context, False

@@ -73,7 +73,7 @@ class Scorer:
         head_VD = head.weight.detach() if isinstance(head, AdaptedHead) else head.weight
         total = linear_cross_entropy(states, head_VD, targets_S, all_scored=True, losses_out=losses_S)
         if isinstance(head, AdaptedHead) and torch.is_grad_enabled():
-            total = total + head.gradient_term(states, head_VD, targets_S, losses_S)
+            total = total + head.gradient_term(states, head_VD, targets_S, losses_S).sum()
         return total, losses_S
 
     def hidden(self, batch: CausalBatch) -> Tensor:

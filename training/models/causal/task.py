@@ -44,6 +44,7 @@ class CausalTask:
     loss_names: tuple[str, ...] = ("ar_loss",)
     begin_tokens = False
     """Whether each row of text, and each document in it, starts behind the begin token."""
+    _balance_weight = 0.0
 
     def __init__(
         self, base: Base, corpus: Corpus, seq_len: int, batch: int, tokens_per_step: int, lora: Lora | None, seed: int
@@ -58,7 +59,6 @@ class CausalTask:
         self._lora = lora and self._with_untrained_tokens(lora, base)
         self._adapter = self._lora and add_lora(self.model, self.blocks(), self._lora, seed)
         self._base, self._seq_len, self._batch, self._seed = base, seq_len, batch, seed
-        self.loss_names += ("balance_loss",) * bool(base.balance_loss)
         self.rows, self.context = rows_of(corpus, seq_len, seed, begin=False), Dimensions.of(base).context
 
     def _with_untrained_tokens(self, lora: Lora, base: Base) -> Lora:
@@ -68,6 +68,10 @@ class CausalTask:
             names = ", ".join(str(self.vocabulary.tokenizer.id_to_token(id_)) for id_ in ids)
             say(f"The base never learnt {names}, and an adapter cannot teach a token. Training those rows too.")
         return dataclasses.replace(lora, tokens=ids)
+
+    def balance_experts(self, weight: float) -> None:
+        """Adds a mixture's load-balancing loss to `loss`."""
+        self._balance_weight, self.loss_names = weight, (*self.loss_names, "balance_loss")
 
     def hidden_matrices(self) -> set[str]:
         inside = {weight for block in self.blocks() for weight in block.parameters() if weight.ndim == 2}
@@ -94,7 +98,7 @@ class CausalTask:
     def batches_of(self, rows: TokenRows, share: Share) -> Iterator[CausalBatch | DenseBatch]:
         if share.static:
             return dense_causal_batches(rows, share)
-        return self.scorer.batches(rows, share, rowwise=bool(self._base.balance_loss))
+        return self.scorer.batches(rows, share, rowwise=bool(self._balance_weight))
 
     def _as_read(self, rows: TokenRows) -> TokenRows:
         return rows.with_begin_tokens(self.vocabulary.special) if self.begin_tokens else rows
@@ -106,7 +110,7 @@ class CausalTask:
             total, losses_S = self.scorer.loss(micro_batch)
             return total / micro_batch.all_tokens, _sum_and_count(total, len(losses_S))
         total, losses_S, balance_B = self.scorer.loss_and_balance(micro_batch)
-        loss = total / micro_batch.all_tokens + self._base.balance_loss * balance_B.sum() / micro_batch.all_rows
+        loss = total / micro_batch.all_tokens + self._balance_weight * balance_B.sum() / micro_batch.all_rows
         rows = len(balance_B) * bool(len(losses_S))
         return loss, torch.cat([_sum_and_count(total, len(losses_S)), _sum_and_count(balance_B.sum(), rows)])
 

@@ -1,6 +1,6 @@
 """Each token's loss with its gradient, for objectives that weigh tokens by what the model makes of them.
 
-Shapes: S scored tokens, D width, V vocabulary, K trained rows of the head.
+Shapes: S scored tokens, D width, V vocabulary.
 """
 
 import torch
@@ -20,10 +20,5 @@ def token_nats(scorer: Scorer, batch: CausalBatch, temperature: float = 1.0) -> 
     hidden_SD, head = scorer.hidden(batch) / temperature, scorer.model.get_output_embeddings()
     if not (isinstance(head, AdaptedHead) and torch.is_grad_enabled()):
         return token_cross_entropies(hidden_SD, head.weight, batch.targets_S)
-    # Only a few rows of this head are trained. They get their gradient apart, so that it needs none of its whole size.
-    head_VD, rows = head.weight.detach(), head.token_adapter
-    nats_S = token_cross_entropies(hidden_SD, head_VD, batch.targets_S)
-    logits_SK = F.linear(hidden_SD.detach(), rows.trainable_tokens_delta).float()
-    log_totals_S = (nats_S + (hidden_SD * head_VD[batch.targets_S]).sum(1)).detach()
-    own_S = ((logits_SK - log_totals_S[:, None]).exp() - logits_SK * (batch.targets_S[:, None] == rows.ids_K)).sum(1)
-    return nats_S + (own_S - own_S.detach())
+    nats_S = token_cross_entropies(hidden_SD, head_VD := head.weight.detach(), batch.targets_S)
+    return nats_S + head.gradient_term(hidden_SD, head_VD, batch.targets_S, nats_S.detach())
