@@ -211,7 +211,7 @@ def test_a_rehearsed_run_pauses_under_its_cap_and_a_higher_cap_continues_it(text
         assert 0.5 * cap < ran.result["usd"] < cap
         return ran.result["step"]
 
-    first = rehearse(0.02)
-    assert 0 < first == rehearse(0.02) < rehearse(0.03)
+    first = rehearse(0.008)
+    assert 0 < first == rehearse(0.008) < rehearse(0.014)
     assert Ledger.read(workspace.runs / "r").usd() == 0
     assert json.loads((workspace.runs / "r" / "result.json").read_text())["status"] == "paused"

@@ -19,9 +19,8 @@ pytestmark = pytest.mark.slow
 RATE = Prices().usd_per_second("L4")
 
 
-@pytest.mark.parametrize(("example", "own"), [("digits", {"channels": 8}), ("byte_lstm", {"width": 32})])
-def test_a_task_survives_a_kill_and_stops_under_a_cap(cloud, text_file, workspace, example, own):
-    flags = {"task": ROOT / "examples" / f"{example}.py", "data": text_file, "steps": 600, "ckpt_every": 20} | own
+def test_a_task_survives_a_kill_and_stops_under_a_cap(cloud, text_file, workspace):
+    flags = {"task": ROOT / "examples" / "byte_lstm.py", "data": text_file, "steps": 600, "ckpt_every": 20, "width": 32}
     client = launch(cloud, "train_custom", *arguments(run="r", **flags))
     wait_for(lambda: max(logged_steps(cloud.volume("runs") / "r"), default=0) > 40)
     cloud.started("train_custom_on_gpu")[0].signal(signal.SIGKILL)

@@ -99,28 +99,21 @@ def test_the_real_harness_gives_the_figures_of_its_own_transformers_adapter(base
     stage("train_diffusion", data=text_file, base=bases("qwen2"), run="r", steps=40, seq_len=32, block_size=3, lr=0.01)
     exported = stage("export", run="r").result["folder"]
 
-    def answers(model, arguments):
-        words = ["--model", model, "--model_args", arguments, "--tasks", ",".join(f"local_{name}" for name in tasks)]
-        words += [
-            "--include_path",
-            tmp_path / "tasks",
-            "--device",
-            "cpu",
-            "--log_samples",
-            "--output_path",
-            tmp_path / model,
-        ]
-        command = [sys.executable, "-m", "training.evaluation.harness", *map(str, words)]
-        ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-        assert ran.returncode == 0, ran.stderr
-        files = {name: next((tmp_path / model).rglob(f"samples_local_{name}_*")) for name in tasks}
-        return {name: [json.loads(row)["filtered_resps"] for row in path.open()] for name, path in files.items()}
+    words = ["--model", "staticfire", "--model_args", "model=r,mode=speculative", "--device", "cpu", "--batch_size", 4]
+    words += ["--tasks", ",".join(f"local_{name}" for name in tasks), "--include_path", tmp_path / "tasks"]
+    words += ["--log_samples", "--output_path", tmp_path / "out"]
+    command = [sys.executable, "-m", "training.evaluation.harness", *map(str, words)]
+    ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    files = {name: next((tmp_path / "out").rglob(f"samples_local_{name}_*")) for name in tasks}
+    ours = {name: [json.loads(row)["filtered_resps"] for row in path.open()] for name, path in files.items()}
 
-    ours, theirs = answers("staticfire", "model=r,mode=speculative"), answers("hf", f"pretrained={exported}")
-    assert ours["writing"] == theirs["writing"]
-    assert any(text for (text,) in ours["writing"])
-    choices = [[float(score) for row in each["choice"] for score, _ in row] for each in (ours, theirs)]
-    assert choices[0] == pytest.approx(choices[1], rel=1e-4)
+    theirs, options = HFLM(exported, device="cpu"), tasks["writing"]["generation_kwargs"]
+    written = theirs.generate_until([SimpleNamespace(args=(row["start"], dict(options))) for row in rows])
+    assert ([text for (text,) in ours["writing"]], any(written)) == (written, True)
+    asked = [SimpleNamespace(args=(row["start"], f" {ending}")) for row in rows for ending in row["endings"]]
+    scores = [float(score) for row in ours["choice"] for score, _ in row]
+    assert scores == pytest.approx([score for score, _ in theirs.loglikelihood(asked)], rel=1e-4)
     # Left to itself, the other adapter would also score the begin token that this tokenizer adds.
     other = HFLM(exported, device="cpu", add_bos_token=False)
     expected = other.loglikelihood_rolling([SimpleNamespace(args=(row["long"],)) for row in rows])

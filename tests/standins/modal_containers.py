@@ -11,8 +11,10 @@ import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 import venv
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,6 +92,20 @@ def build_image(image, requirements):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (folder / top).exists():
                 (folder / top).symlink_to(distribution.locate_file(top))
+
+
+def share_bytecode(root):
+    """Or else each of hundreds of containers compiles the source. A file's time is made from its content."""
+    for path in list(root.rglob("*.py")):
+        os.utime(path, (0, zlib.crc32(path.read_bytes()) // 2))
+        if not (link := path.with_name("__pycache__")).exists():
+            (shared := Path(_bytecode().name, link.relative_to(root))).mkdir(parents=True, exist_ok=True)
+            link.symlink_to(shared)
+
+
+@functools.cache
+def _bytecode():
+    return tempfile.TemporaryDirectory(prefix="bytecode-")
 
 
 def _stamps(folder):

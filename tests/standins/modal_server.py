@@ -25,7 +25,7 @@ from grpclib import GRPCError, Status
 from modal_proto import api_grpc
 from modal_proto import api_pb2 as pb
 
-from tests.standins.modal_containers import WITH_SIGINT, Container, Image, VolumeView, build_image
+from tests.standins.modal_containers import WITH_SIGINT, Container, Image, VolumeView, build_image, share_bytecode
 from tests.standins.modal_maps import Maps
 
 BUILDER = "2025.06"
@@ -491,6 +491,7 @@ class ModalStandIn(Maps):
         root = self.folder / (task_id := self._id("ta"))
         for mount_id in function.mount_ids:
             self._write(self._mounts[mount_id], root)
+        share_bytecode(root)
         if not (image := self.folder / function.image_id).exists():
             build_image(image, self._images[function.image_id].requirements)
         views = {

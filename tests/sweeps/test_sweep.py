@@ -63,19 +63,19 @@ def test_it_pauses_under_its_cap_and_a_higher_one_continues_it(text_file):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["kill", "stop"])
-def test_it_survives_an_interruption(text_file, workspace, tmp_path, how):
+def test_it_survives_a_stop_and_a_kill(text_file, workspace):
     words = sweep(text_file, steps=400, ckpt_every=20)
     process = start(*words)
     wait_for(lambda: logged_steps(workspace.runs / "s-trial-02"))
-    if how == "stop":
-        assert call("stop", "s").result["run_status"] == "paused"
-    else:
-        process.send_signal(signal.SIGKILL)
+    assert call("stop", "s").result["run_status"] == "paused"
     finish(process)
-    resumed, unbroken = call(*words).result, finish(start(*words, home=tmp_path / "other")).result
-    assert (resumed["status"], resumed["best"]) == ("finished", unbroken["best"])
-    assert weights(workspace.runs / resumed["best"]) == weights(tmp_path / "other" / "runs" / resumed["best"])
+    process = start(*words)
+    wait_for(lambda: logged_steps(workspace.runs / "s-trial-03"))
+    process.send_signal(signal.SIGKILL)
+    finish(process)
+    resumed, unbroken = call(*words).result, call(*sweep(text_file, steps=400, ckpt_every=20, run="other")).result
+    assert (resumed["status"], resumed["best"][-2:]) == ("finished", unbroken["best"][-2:])
+    assert weights(workspace.runs / resumed["best"]) == weights(workspace.runs / unbroken["best"])
 
 
 def test_a_trial_that_fails_is_shown_and_the_rest_go_on(text_file):

@@ -3,20 +3,18 @@
 import json
 import math
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, overload
 
 import numpy as np
-from numpy.typing import NDArray
 
 from training.data.chat.conversations import Conversations
 from training.data.chat.examples import Example, Examples, Parsed
 from training.data.chat.messages import RowReader
 from training.data.chat.turns import Turn
 from training.data.corpus.folder import Corpus, SplitName
-from training.data.corpus.shards import TokenStream
 from training.data.flags import DataFlags
 from training.data.readers.columns import Columns, Number, Row, fold
 from training.errors import InputError
@@ -162,7 +160,7 @@ class StoredRows(Sequence[PromptRow]):
 
     def __init__(self, corpus: Corpus, split: SplitName, longest_prompt: float = math.inf) -> None:
         sizes, self._vocabulary = corpus.sizes(split), corpus.vocabulary()
-        self._tokens, self._scored = (_reader(each(split), split == "val") for each in (corpus.stream, corpus.scored))
+        self._tokens, self._scored = corpus.stream(split), corpus.scored(split)
         self._lengths, self._prompts = sizes.lengths + 1, sizes.prompts + 1
         self._starts = np.cumsum(self._lengths) - self._lengths
         self._kept = np.flatnonzero(self._prompts <= longest_prompt)
@@ -186,18 +184,10 @@ class StoredRows(Sequence[PromptRow]):
             return [self[at] for at in range(len(self))[place]]
         index = int(self._kept[place])
         span = int(self._starts[index]), int(self._lengths[index])
-        ids = self._tokens(*span).tolist()
+        ids = self._tokens.read(*span).tolist()
         if self._lines is not None:
             return PromptRow(ids=ids[: self._prompts[index]], **json.loads(self._lines[index]))
-        split = int(np.flatnonzero(self._scored(*span) == 0)[-1]) + 1
+        split = int(np.flatnonzero(self._scored.read(*span) == 0)[-1]) + 1
         prompt, answer = self._vocabulary.decode(ids[:split]), self._vocabulary.decode(ids[split:])
         where = f"held-out row {index + 1} ({prompt.strip()[-80:]!r})"
         return PromptRow(where, ids[:split], prompt, answer, {"answer": answer})
-
-
-def _reader(stream: TokenStream, at_once: bool) -> Callable[[int, int], NDArray[np.int64]]:
-    """`at_once` leaves no file open, which would keep a Modal volume from reloading."""
-    if not at_once:
-        return stream.read
-    tokens = stream.read(0, len(stream))
-    return lambda start, length: tokens[start : start + length]

@@ -33,7 +33,9 @@ class Shard:
         self.length = path.stat().st_size // dtype.itemsize
         self._linked = (path.parent / LINKS_MARK).exists()
         self._map = None if self._linked or not mapped else np.memmap(path, dtype, mode="r")
-        self._copier = threading.Thread(target=self._copy, name="shard-copy", daemon=True) if keep else None
+        # The thread refers back to the shard, which would keep a mapped file open until garbage is collected.
+        copies = keep and self._linked
+        self._copier = threading.Thread(target=self._copy, name="shard-copy", daemon=True) if copies else None
         self._starting = threading.Lock()
 
     @property
