@@ -4,8 +4,9 @@ import pickle
 
 import pytest
 
-from tests.bases import stage
+from tests.bases import stage, write_rows
 from tests.jobs.test_modal import cloud, failure_of, launch, result_of
+from tests.preferences.test_train_dpo import preferences
 from tests.rewards.test_train_grpo import reward_flags
 from tests.routing.test_router import routes, write_sheet
 from tests.running import ROOT, arguments, training, wait_for
@@ -63,6 +64,12 @@ def test_a_reward_file_travels_and_marks_the_run_against_its_base(cloud, schedul
     result = remote(cloud, "evaluate", **asked)
     assert result["metrics"] == stage("evaluate", **asked).result["metrics"]
     assert (cloud.volume("runs") / result["fetch"].removeprefix("modal volume get staticfire-runs ")).is_file()
+
+
+def test_dpo_in_4_bits_gives_the_local_figures(cloud, bases, tmp_path):
+    flags = {"data": write_rows(tmp_path / "pairs.jsonl", preferences(40)), "base": bases(), "steps": 3, "batch": 4}
+    expected = stage("train_dpo", load_in_4bit=True, **flags).result["metrics"]
+    assert remote(cloud, "train_dpo", load_in_4bit=True, **flags)["metrics"] == expected
 
 
 def test_a_router_trains_routes_and_is_evaluated(cloud, bases, tmp_path):
