@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from training.errors import InputError
 from training.flags import Count, Flags, Text, parse_count
 
 BUILTIN_SOURCE = "builtin:python-docs"
@@ -136,6 +137,11 @@ class DataFlags(Flags):
     @property
     def held_out_name(self) -> str:
         return self.val_data or f"The validation split of {self.data}"
+
+    def require_unweighted(self) -> None:
+        """For a job that reads its sources as one."""
+        if self.ingredients()[0].weight:
+            raise InputError("This job reads every row of its sources once, so --mix cannot weigh them. Repeat --data.")
 
     def ingredients(self) -> list[Ingredient]:
         return parse_mix(self.mix) if self.mix else [Ingredient(self.data, None)]

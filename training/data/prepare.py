@@ -224,8 +224,7 @@ def open_each(flags: DataFlags, needs: Needs) -> list[Opened]:
         raise InputError(f"{tokenized[0]} is already tokenised, and a mix takes text. Give its files themselves.")
     if needs.examples in (None, Conversations()):
         return [Opened.of(each, needs.examples) for each in each_source(flags)]
-    if flags.ingredients()[0].weight:
-        raise InputError("This job reads every row of its sources once, so --mix cannot weigh them. Repeat --data.")
+    flags.require_unweighted()
     return [Opened.of(flags, needs.examples)]
 
 

@@ -15,9 +15,8 @@ from training.flags import Count, Positive, Text, build_config, flag
 from training.jobs.inference import InferenceFlags
 from training.models.saved import SavedModel
 from training.results import Result
-from training.rewards.flags import MetricFlags, parse_functions
+from training.rewards.flags import MetricFlags, files_of, parse_functions
 from training.storage import Json, verify
-from training.user_code import PythonFile
 from training.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -85,9 +84,8 @@ class EvaluationFlags(MetricFlags, InferenceFlags):
     def check_inputs(self) -> None:
         if self.data and is_path(self.data):
             split_glob(self.data)
-        for function in parse_functions(self.metric) if self.metric else ():
-            if function.file:
-                PythonFile.find(function.file)
+        if self.metric:
+            files_of(parse_functions(self.metric))
 
     def training_data(self, workspace: Workspace) -> Corpus | None:
         record = (run := self.run_folder(workspace)) and run.record()

@@ -22,7 +22,7 @@ from training.data.readers.bad_rows import SKIPPED_FILE, write_skipped
 from training.data.readers.sources import RowSource, open_sources
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
-from training.rewards.flags import Function, MetricFlags, parse_functions
+from training.rewards.flags import Function, MetricFlags, files_of, parse_functions
 from training.rewards.grader import Grader, require_math_verify
 from training.rewards.rows import PROMPTS_KIND, Prompts
 from training.storage import Json, json_sha256
@@ -98,8 +98,7 @@ class PromptCorpus:
     def _open(self, flags: DataFlags, quiet: bool = False) -> tuple[RowSource, RowSource | None]:
         if flags.data == BUILTIN_SOURCE and not flags.mix:
             raise InputError("--data is needed: rows that have a prompt, and any columns that the reward takes.")
-        if flags.ingredients()[0].weight:
-            raise InputError("This job reads every row of its sources once, so --mix cannot weigh them. Repeat --data.")
+        flags.require_unweighted()
         return open_sources(flags, held_out=self.trains, quiet=quiet)
 
     def _read(self, source: RowSource, name: str, flags: DataFlags, limit: int | None) -> Iterator[Example]:
@@ -135,7 +134,7 @@ def stored_functions(corpus: Corpus) -> list[Function]:
 
 def require_loading(functions: Sequence[Function]) -> None:
     with closing(Grader(functions, MetricFlags().reward_timeout)) as grader:
-        if [PythonFile.find(each.file) for each in functions if each.file]:
+        if files_of(functions):
             grader.start()
 
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from training.engine.flags import RunFlags
 from training.flags import Count, Flags, Positive, Text, did_you_mean
+from training.user_code import PythonFile
 
 BUILT_INS = ("exact", "number", "math")
 FUNCTION_FLAGS = ("reward", "metric")
@@ -43,6 +44,11 @@ def write_functions(functions: Iterable[Function]) -> str:
         shlex.quote(f"{file}:{name}" if file else name) + f"={weight:.12g}" * (weight != 1)
         for name, file, weight in functions
     )
+
+
+def files_of(functions: Iterable[Function]) -> list[PythonFile]:
+    """Raises if one is missing, or is no Python."""
+    return [PythonFile.find(each.file) for each in functions if each.file]
 
 
 def with_files(value: object, change: Callable[[str], str]) -> object:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from training.console import say
-from training.costs.prices import parse_gpus
 from training.data.chat.sizes import ExampleSizes
 from training.data.corpus.folder import Corpus
 from training.data.prepare import Needs, is_prepared_name
@@ -20,7 +19,7 @@ from training.jobs.config import Trial
 from training.jobs.workflows import training_stage
 from training.models.causal.workload import Dimensions
 from training.results import Metric, Metrics
-from training.rewards.config import TrackingConfig
+from training.rewards.config import TrackingConfig, require_one_device
 from training.rewards.corpus import PromptCorpus, stored_functions
 from training.rewards.flags import PolicyFlags, Rewards, with_files
 from training.runs.folder import RunRecord
@@ -53,8 +52,7 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig):
 
     @model_validator(mode="after")
     def _one_device(self) -> Self:
-        if self.processes > 1 or parse_gpus(self.gpu or "auto")[1] > 1:
-            raise ValueError("GRPO runs on one device. Drop --processes, and ask for a single --gpu.")
+        require_one_device(self)
         if self.reward and is_prepared_name(self.data):
             raise ValueError("Prepared prompts hold the reward that they were prepared with. Give the rows themselves.")
         return self

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
-from training.costs.prices import parse_gpus
 from training.data.prepare import Needs
 from training.engine.workload import Workload
 from training.jobs.config import WarmStart
@@ -17,6 +16,7 @@ from training.linux_scheduler.results import SAMPLE_TITLES, StrategistKind, trai
 from training.linux_scheduler.reward import RewardFlags
 from training.linux_scheduler.spec import RuleFlags
 from training.results import Metric
+from training.rewards.config import require_one_device
 from training.runs.folder import RunFolder
 from training.storage import Json
 
@@ -36,8 +36,7 @@ class Config(GrpoFlags, RuleFlags, RewardFlags, SchedulerConfig):
 
     @model_validator(mode="after")
     def _one_device(self) -> Self:
-        if self.processes > 1 or parse_gpus(self.gpu or "auto")[1] > 1:
-            raise ValueError("GRPO runs on one device. Drop --processes, and ask for a single --gpu.")
+        require_one_device(self)
         return self
 
     def default_epochs(self) -> float | None:
