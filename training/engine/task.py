@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -99,6 +100,17 @@ class OnPolicy(Protocol):
 
     def roll_out(self, step: int, steps: int, share: Share, check: Callable[[], None]) -> list[Any]:
         """The micro-batches of this step of so many. The model is in evaluation mode, with no gradients."""
+
+
+CacheAccess = Callable[[bool], AbstractContextManager[Path]]
+"""Gives the workspace's cache folder, for files that are closed before it is left. True makes what is written last."""
+
+
+@runtime_checkable
+class UsesCache(Protocol):
+    """A task that computes what later attempts, and other runs, should not have to compute again."""
+
+    def use_cache(self, cache: CacheAccess) -> None: ...
 
 
 @runtime_checkable

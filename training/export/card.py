@@ -24,6 +24,11 @@ def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int |
     contents = ["A standard model, which `AutoModelForCausalLM.from_pretrained` loads."] * standard
     if (folder / "hybrid").exists():
         contents.append("`hybrid/`: the whole model with its diffusion mode, which Staticfire's `generate` loads.")
+    if (folder / "custom_generate").exists():
+        contents.append(
+            "`drafter.safetensors` and `custom_generate/`: speculative decoding, which gives the same text sooner. "
+            "Call `model.generate(**inputs, custom_generate=THIS_REPO, trust_remote_code=True)`."
+        )
     if (folder / "router.json").exists():
         contents.append("`router.json`, with the classifiers' files: what Staticfire's `route` needs besides.")
     contents += [f"`{path.name}`: for llama.cpp." for path in sorted(folder.glob("*.gguf"))]

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 import transformers
 
+from training.drafting.exporting import write_decoder
 from training.errors import RunError
-from training.models.base import ABOUT_FILE, MODEL_VERSION
+from training.models.base import ABOUT_FILE, DRAFTER_WEIGHTS, MODEL_VERSION
 from training.models.saved import SavedModel
 from training.storage import Json, write_json
 from training.workspace import Workspace
@@ -41,10 +42,13 @@ def write_standard(found: SavedModel, destination: Path, workspace: Workspace) -
     examples = found.about.get("examples") or ("conversations" if found.answers else None)
     about = {"examples": examples, "seq_len": found.seq_len, "exported_from": found.base.identity}
     about |= {"begin_tokens": True} if "begin_tokens" in found.about else {}
+    about |= {"answers": found.answers} if "answers" in found.about else {}
     write_json(destination / ABOUT_FILE, {"format_version": MODEL_VERSION} | about)
     for name in _COMPANION_FILES:
         if (folder / name).exists():
             shutil.copyfile(folder / name, destination / name)
+    if (folder / DRAFTER_WEIGHTS).exists():
+        write_decoder(folder / DRAFTER_WEIGHTS, destination)
 
 
 def verify_standard(found: SavedModel, destination: Path, workspace: Workspace) -> float:

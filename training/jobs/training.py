@@ -7,7 +7,8 @@ import platform
 import shutil
 import statistics
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from training.engine.recorder import Recorder
 from training.engine.schedule import Schedule
 from training.engine.snapshot import restore
 from training.engine.stopping import Supervisor
+from training.engine.task import UsesCache
 from training.engine.trainer import GroupOutOfMemory, Trainer
 from training.engine.workload import Layout, leanest
 from training.errors import InputError
@@ -127,6 +129,18 @@ def _train(
     def new_trainer() -> Trainer:
         return Trainer.build(lambda: config.continue_task(corpus, weights), config, hardware, layout, team)
 
+    def with_cache(trainer: Trainer, recorder: Recorder) -> Trainer:
+        @contextmanager
+        def cache(writing: bool) -> Iterator[Path]:
+            recorder.wait()  # its thread may be committing, and no file may be open then
+            yield orders.cache
+            if writing:
+                recorder.submit(supervisor.commit)
+
+        if isinstance(trainer.task, UsesCache):
+            trainer.task.use_cache(cache)
+        return trainer
+
     def new_recorder() -> closing[Recorder]:
         return closing(Recorder(run, supervisor, config.keep_checkpoints, team.leads))
 
@@ -136,7 +150,7 @@ def _train(
     weights = warm_weights(warm, orders, supervisor, hardware, layout) if warm else None
     if record.schedule is None:
         with new_recorder() as recorder:
-            _set_timed_target(record, orders, new_trainer(), supervisor, recorder)
+            _set_timed_target(record, orders, with_cache(new_trainer(), recorder), supervisor, recorder)
         write_record(layout)
     assert record.schedule
 
@@ -157,6 +171,7 @@ def _train(
         say(f"Resuming from step {trainer.step}.")
 
     with new_recorder() as recorder:
+        with_cache(trainer, recorder)
         loop = Loop(trainer, record.schedule, config.lr, config, supervisor, recorder, pacer=orders.pacer)
         loop.unit, loop.shown = record.unit, [metric.name for metric in record.metrics]
         _watch(loop, orders, corpus.vocab_size)

@@ -31,6 +31,7 @@ MODEL_VERSION = 2
 ABOUT_FILE = "staticfire.json"
 """In a model that transformers or peft loads: what Staticfire knows besides."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+DRAFTER_WEIGHTS = "drafter.safetensors"
 _READABLE_QUANTISATIONS = ("bitsandbytes", "mxfp4", "fp8")
 
 _LIGHT_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
@@ -241,7 +242,7 @@ def with_weights(base: Base) -> Base:
     if not (base.pretrained and base.source.startswith("hf:")) or is_sealed(base.folder):
         return base
     repo, commit = parse_reference(base.source)
-    folder = _download(repo, commit, _LIGHT_FILES + _WEIGHT_FILES)
+    folder = _download(repo, commit, [*_LIGHT_FILES, *_WEIGHT_FILES, DRAFTER_WEIGHTS])
     if not _matching(folder, _WEIGHT_FILES):
         raise _no_weights(repo)
     return dataclasses.replace(base, folder=folder)
@@ -249,7 +250,7 @@ def with_weights(base: Base) -> Base:
 
 def model_files(path: Path, weights: bool = True) -> list[Path]:
     """Those that loading needs. Code in a folder or a repo is never among them."""
-    return [path] if path.is_file() else _matching(path, _LIGHT_FILES + _WEIGHT_FILES * weights)
+    return [path] if path.is_file() else _matching(path, _LIGHT_FILES + [*_WEIGHT_FILES, DRAFTER_WEIGHTS] * weights)
 
 
 def tokenizer_files(folder: Path) -> list[Path]:

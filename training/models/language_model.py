@@ -1,13 +1,15 @@
 """What every model that writes text shares: prompts, their limits, the end token and the counting."""
 
-import contextlib
+import copy
 import dataclasses
+import functools
 import itertools
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,9 +18,13 @@ from training.data.corpus.rows import TokenRows
 from training.data.vocabulary import Turn, Vocabulary
 from training.errors import InputError
 from training.flags import build_config
+from training.models.decoding.batcher import DEFAULT_SLOTS, Batcher, restarted
 from training.models.decoding.decoders import Canvas
-from training.models.decoding.flags import DEFAULT_NEW_TOKENS, DecodingFlags
+from training.models.decoding.flags import DEFAULT_NEW_TOKENS, DecodingFlags, Mode
+from training.models.decoding.network import Drafts, Network
+from training.models.decoding.pace import Pace
 from training.models.decoding.sampler import Sampler
+from training.models.decoding.streams import Stream
 from training.models.metrics import Nats
 from training.storage import Json
 
@@ -46,16 +52,14 @@ class Generation:
         return dataclasses.asdict(self) | {"new_tokens": self.new_tokens} | speed
 
 
-class _Done(Exception):
-    """The caller has all of the answer that it wants."""
-
-
 class LanguageModel(ABC):
     vocabulary: Vocabulary
     answers: bool
     """Whether it was trained to answer prompts."""
     seq_len: int
     """Of the rows that it was trained on."""
+    drafter: Callable[[Network], Drafts] | None = None
+    """Loads what train_drafter taught it."""
 
     @abstractmethod
     def causal_nats(self, rows: TokenRows, micro_batch: int) -> Nats: ...
@@ -75,13 +79,44 @@ class LanguageModel(ABC):
     def decoder(self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
         """For tokens that fit the context."""
 
+    def network(self) -> Network | None:
+        """Builds its causal mode for the static cache. Without one, each sequence has passes of its own."""
+        return None
+
+    @functools.cached_property
+    def prepared_network(self) -> Network | None:
+        return self.network()
+
+    @functools.cached_property
+    def prepared_drafter(self) -> tuple[Drafts, dict[int, Pace]] | None:
+        """With what has been measured of its pace, by batch size."""
+        return (self.drafter(self.prepared_network), {}) if self.drafter and self.prepared_network else None
+
+    def with_drafter(self, drafter: Callable[[Network], Drafts]) -> Self:
+        model = copy.copy(self)
+        vars(model).pop("prepared_drafter", None)
+        vars(model)["drafter"] = drafter  # the dataclasses are frozen
+        return model
+
+    def batcher(self, slots: int = DEFAULT_SLOTS, keep_states: bool = False) -> Batcher:
+        return Batcher(self, slots, keep_states)
+
+    @property
+    def default_mode(self) -> Mode:
+        """The best for a caller that names none."""
+        try:
+            self.require_mode(DecodingFlags())
+        except InputError:
+            return "diffusion"
+        return "speculative" if self.drafter else "ar"
+
     def diffusion_nats(self, rows: TokenRows, micro_batch: int, most_tokens: int) -> Iterator[tuple[int, Nats]]:
         """Yields each number of tokens that a pass can reveal, with the diffusion bound at that speed."""
         return iter(())
 
     @property
     def drafts(self) -> bool:
-        """Whether the model can decode speculatively."""
+        """Whether the model drafts with a diffusion mode of its own."""
         return False
 
     def greedy(
@@ -91,28 +126,36 @@ class LanguageModel(ABC):
         is_done: Callable[[int, list[int]], bool] = lambda place, answer: False,
     ) -> list[list[int]]:
         """The tokens that follow each prompt, up to an end token, the end of the context or `is_done`."""
-        limit, answers = self.longest_context(DecodingFlags())[0], list[list[int]]()
-
-        def watch(canvas: Any) -> None:
-            answers[-1] = list(canvas)
-            if is_done(len(answers) - 1, answers[-1]):
-                raise _Done
-
-        for prompt in prompts:
-            answers.append([])
+        limit, batcher, places = self.longest_context(DecodingFlags())[0], self.batcher(len(prompts)), {}
+        for place, prompt in enumerate(prompts):
             flags = DecodingFlags(temperature=0, max_new_tokens=min(most_tokens, limit + 1 - len(prompt)))
-            with contextlib.suppress(_Done):
-                self.continuation(prompt, flags, on_pass=watch)
-        return answers
+            places[batcher.add(prompt, flags)] = place
+
+        def watch(changed: list[Stream]) -> None:
+            for stream in changed:
+                if is_done(places[stream], stream.ids):
+                    batcher.cancel(stream)
+
+        batcher.finish_all(watch)
+        return [stream.ids for stream in places]
 
     def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """For each context and continuation, the latter's log-probability, and whether greedy decoding gives it."""
         found = []
-        for context, continuation in pairs:
-            logits_TV = self.causal_logits((context + continuation)[:-1], len(continuation)).cpu().double()
+        for (_, continuation), logits_TV in zip(pairs, self._logits_of(pairs), strict=True):
             nats = torch.nn.functional.cross_entropy(logits_TV, torch.tensor(continuation), reduction="sum")
             found.append((-float(nats), logits_TV.argmax(1).tolist() == continuation))
         return found
+
+    @torch.no_grad()
+    def _logits_of(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[Tensor]:
+        """Before each token of each continuation. On a static cache, all of them take one pass."""
+        texts, counts = [(context + rest)[:-1] for context, rest in pairs], [len(rest) for _, rest in pairs]
+        if not (network := self.prepared_network) or max(map(len, texts)) > self.longest_context(DecodingFlags())[0]:
+            return (self.causal_logits(*each).cpu().double() for each in zip(texts, counts, strict=True))
+        logits_SV, mask = network.last_logits(texts, counts), self.vocabulary.special.mask
+        logits_SV[:, mask : mask + 1] = -torch.inf  # as in training, if the head has it
+        return (logits_TV.cpu().double() for logits_TV in logits_SV.split(counts))
 
     def opening(self, text: str) -> list[int]:
         """The tokens of a text that is to be continued."""
@@ -125,30 +168,61 @@ class LanguageModel(ABC):
 
         `on_pass` gets the text after each forward pass, with a sign for each masked token.
         """
+        return self.generate_many([prompt], on_pass, **settings)[0]
+
+    def generate_many(
+        self,
+        prompts: Sequence[str | Sequence[Turn]],
+        on_pass: Callable[[str], None] | None = None,
+        batch: int = DEFAULT_SLOTS,
+        **settings: Any,
+    ) -> list[Generation]:
+        """The same for several prompts, `batch` at a time. Each takes the next seed.
+
+        `on_pass` follows the first that is unfinished. A pass's time is divided among the prompts that were in it.
+        """
         flags = build_config(DecodingFlags, settings)
-        context, suffix = self.checked(prompt, flags)
-        shown = "" if self._chats(prompt, flags) else str(prompt)
-        after = context[-4:] if shown else []
+        checked, batcher = [self.checked(prompt, flags) for prompt in prompts], self.batcher(batch)
+        shown: dict[Stream, str] = {}
+        for number, (prompt, (context, suffix)) in enumerate(zip(prompts, checked, strict=True)):
+            stream = batcher.add(context, flags.model_copy(update={"seed": (flags.seed + number) % 2**63}), suffix)
+            shown[stream] = "" if self._chats(prompt, flags) else str(prompt)
+        seconds, unfinished, last = dict.fromkeys(shown, 0.0), deque(shown), time.perf_counter()
 
-        def text_of(canvas: Canvas) -> str:
-            parts = []
-            for masked, run in itertools.groupby(canvas, lambda id_: id_ is None):
-                ids: Any = list(run)
-                parts.append(MASK_SIGN * len(ids) if masked else self.vocabulary.decode(ids, after))
-            return "".join(parts)
+        def texts(stream: Stream) -> tuple[str, str]:
+            added = self._text_of([*stream.ids, *stream.unsettled], stream.context[-4:] if shown[stream] else [])
+            return shown[stream] + added + (flags.suffix or ""), added
 
-        def show(canvas: Canvas) -> None:
-            if on_pass:
-                on_pass(shown + text_of(canvas) + (flags.suffix or ""))
+        def after_pass(changed: list[Stream]) -> None:
+            nonlocal last
+            if on_pass and unfinished[0] in changed:
+                on_pass(texts(unfinished[0])[0])
+            while unfinished and unfinished[0].finish:
+                unfinished.popleft()
+            if changed:
+                spent, last = time.perf_counter() - last, time.perf_counter()
+                for stream in changed:
+                    seconds[stream] += spent / len(changed)
 
-        started = time.perf_counter()
-        ids, passes = self.continuation(context, flags, suffix, show, may_end=not flags.suffix)
-        seconds, completion = time.perf_counter() - started, text_of(ids)
-        return Generation(shown + completion + (flags.suffix or ""), completion, ids, passes, seconds)
+        batcher.finish_all(after_pass)
+        return [Generation(*texts(stream), stream.ids, stream.passes, seconds[stream]) for stream in shown]
+
+    def _text_of(self, canvas: Canvas, after: Sequence[int]) -> str:
+        parts = []
+        for masked, run in itertools.groupby(canvas, lambda id_: id_ is None):
+            ids: Any = list(run)
+            parts.append(MASK_SIGN * len(ids) if masked else self.vocabulary.decode(ids, after))
+        return "".join(parts)
+
+    def require_served(self, flags: DecodingFlags) -> None:
+        if not (flags.mode == "speculative" and self.drafter):
+            self.require_mode(flags)
+            if flags.draft_tokens:
+                raise InputError("--draft-tokens needs a train_drafter run. A block run drafts whole blocks: drop it.")
 
     def checked(self, prompt: str | Sequence[Turn], flags: DecodingFlags) -> tuple[list[int], list[int]]:
         """The tokens before and after the new ones. Raises if this model cannot serve the request."""
-        self.require_mode(flags)
+        self.require_served(flags)
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         for text in (*(turn["content"] for turn in turns), flags.suffix or ""):
             if text.encode(errors="replace").decode() != text:
@@ -177,25 +251,36 @@ class LanguageModel(ABC):
         on_pass: Callable[[Canvas], None] = lambda canvas: None,
         may_end: bool = True,
     ) -> tuple[list[int], int]:
-        """The new tokens, and the forward passes that they took."""
+        """The new tokens, and the forward passes that they took. It reads the weights as they are now."""
+        new: Any = []
+        if flags.mode == "speculative" and self.drafter:
+            stream = (batcher := self.batcher(1)).add(context, flags)
+            batcher.finish_all(lambda changed: on_pass(stream.ids))
+            return stream.ids, stream.passes
+        passes = 0
+        for new in self.canvases(context, flags, suffix, may_end):
+            passes += 1
+            on_pass(new)
+        return new, passes
+
+    def canvases(
+        self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int], may_end: bool
+    ) -> Iterator[Canvas]:
+        """The new tokens after each pass of one sequence."""
         stops, (limit, at_once) = self.vocabulary.stop_ids, self.longest_context(flags)
         sampler = Sampler(flags, [*self.vocabulary.unspeakable(), *([] if may_end else stops)])
         count = flags.max_new_tokens or DEFAULT_NEW_TOKENS
         if at_once:
             count = min(count, limit + 1 - len(context) - len(suffix))
         new: list[Any] = []
-        passes = 0
         while len(new) < count:
-            # A full context starts again from its latter half, at the same token in every mode.
-            recent = context if not new else [context[0], *[*context[1:], *new][-(limit // 2) :]]
+            recent = restarted(context, new, limit) if new else context
             before = new
             for canvas in self.decoder(sampler, recent, min(count - len(new), limit + 1 - len(recent)), suffix):
                 end = next((at + 1 for at, id_ in enumerate(canvas) if id_ in stops), None)
-                new, passes = [*before, *canvas[:end]], passes + 1
-                on_pass(new)
+                yield (new := [*before, *canvas[:end]])
                 if end and None not in new:
-                    return new, passes
-        return new, passes
+                    return
 
     def _chats(self, prompt: str | Sequence[Turn], flags: DecodingFlags) -> bool:
         return not isinstance(prompt, str) or (self.answers if flags.chat is None else flags.chat)

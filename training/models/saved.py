@@ -1,6 +1,7 @@
 """A saved model: its family, keeping a copy of it in the workspace, and loading it. Importing this needs no torch."""
 
 import dataclasses
+import functools
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,16 @@ from typing import TYPE_CHECKING
 
 from training.console import say
 from training.data.cache import cached_folder
-from training.models.base import ADAPTER_CONFIG, Base, base_of_adapter, find_base, model_files, read_about, with_weights
+from training.models.base import (
+    ADAPTER_CONFIG,
+    DRAFTER_WEIGHTS,
+    Base,
+    base_of_adapter,
+    find_base,
+    model_files,
+    read_about,
+    with_weights,
+)
 from training.models.causal.family import CausalFamily
 from training.models.family import ModelFamily, ModelFiles
 from training.models.hybrid.family import HybridFamily
@@ -50,7 +60,12 @@ class SavedModel(ModelFiles):
         return self.family.seq_len(self)
 
     def load(self, device: "Where", workspace: Workspace) -> "LanguageModel":
-        return self.family.load(self, device, workspace)
+        model = self.family.load(self, device, workspace)
+        if not (path := self.base.folder / DRAFTER_WEIGHTS).is_file():
+            return model
+        from training.drafting.decoding import CachedDrafter
+
+        return model.with_drafter(functools.partial(CachedDrafter, path))
 
 
 def stage_base(base: Base, workspace: Workspace, found_in: Workspace | None = None) -> Base:

@@ -1,13 +1,13 @@
 """Write text with a model."""
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from training.console import counted, live_text, say
 from training.data.flags import DataFlags, Encoding
 from training.errors import InputError
-from training.flags import Text
+from training.flags import Count, Text
 from training.jobs.inference import InferenceFlags
 from training.jobs.workflows import InferenceStage
 from training.models.decoding.flags import DecodingFlags
@@ -31,6 +31,8 @@ class Config(DecodingFlags, InferenceFlags):
     """The column of that file that holds the prompt. Without it: prompt, text or instruction."""
     encoding: Encoding | None = None
     """The encoding of that file, if it is neither UTF-8 nor marked by a byte-order mark."""
+    batch: Annotated[Count, Field(le=4096)] = 16
+    """Answer this many prompts at once. It changes no text, beyond near ties."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -93,14 +95,13 @@ def check_model(config: Config, workspace: Workspace) -> Json:
 
 def generate(config: Config, workspace: Workspace) -> GenerateResult:
     prompts, config = config.texts(), config.pinned(workspace)
-    found, done = config.finished(workspace), []
+    found, texts = config.finished(workspace), [prompt for _, prompt in prompts]
     with config.computing() as placement:
         model = found.load(placement, workspace)
         _require_served(config, model, prompts)
-        for number, (_, prompt) in enumerate(prompts):
-            settings = config.given(DecodingFlags) | {"seed": (config.seed + number) % 2**63}
-            with live_text() as show:
-                done.append(Generated(prompt=prompt, **model.generate(prompt, show, **settings).facts()))
+        with live_text() as show:
+            written = model.generate_many(texts, show, config.batch, **config.given(DecodingFlags))
+    done = [Generated(prompt=prompt, **each.facts()) for prompt, each in zip(texts, written, strict=True)]
     tokens, passes = sum(each.new_tokens for each in done), sum(each.forward_passes for each in done)
     seconds = sum(each.seconds for each in done)
     say(f"{counted(tokens, 'new token')} in {counted(passes, 'forward pass')}, at {tokens / seconds:,.1f} tokens/s.")
@@ -119,7 +120,7 @@ def generate(config: Config, workspace: Workspace) -> GenerateResult:
 
 
 def _require_served(config: Config, model: "LanguageModel", prompts: list[tuple[str, str]]) -> None:
-    model.require_mode(config)
+    model.require_served(config)
     for where, prompt in prompts:
         try:
             model.checked(prompt, config)

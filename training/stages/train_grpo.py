@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from training.console import say
-from training.data.chat.sizes import ExampleSizes
 from training.data.corpus.folder import Corpus
 from training.data.prepare import Needs, is_prepared_name
 from training.data.preview import Preview
@@ -20,7 +19,7 @@ from training.jobs.workflows import training_stage
 from training.models.causal.workload import Dimensions
 from training.results import Metric, Metrics
 from training.rewards.config import TrackingConfig, require_one_device
-from training.rewards.corpus import PromptCorpus, stored_functions
+from training.rewards.corpus import PromptCorpus, stored_functions, with_answers
 from training.rewards.flags import PolicyFlags, Rewards, with_files
 from training.runs.folder import RunRecord
 from training.storage import Json
@@ -80,19 +79,13 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig):
     def preview_data(
         self, asked: Self, record: RunRecord | None, workspace: Workspace, seconds: float, sample_in: Path | None
     ) -> Preview:
-        return self._with_answers(super().preview_data(asked, record, workspace, seconds, sample_in))
+        return with_answers(super().preview_data(asked, record, workspace, seconds, sample_in), self.max_new_tokens)
 
     def preview_of(self, corpus: Corpus) -> Preview:
-        data = self._with_answers(Preview.of(corpus))
+        data = with_answers(Preview.of(corpus), self.max_new_tokens)
         if warning := data.sizes and data.sizes.warning(self.for_data(data).workload().seq_len):
             say(f"warning: {warning}")  # not in a rehearsal, whose estimate has it
         return data
-
-    def _with_answers(self, data: Preview) -> Preview:
-        """A row counts as its prompt and the longest answer."""
-        assert data.sizes
-        sizes = ExampleSizes(data.sizes.prompts + self.max_new_tokens, data.sizes.prompts)
-        return dataclasses.replace(data, sizes=sizes, train_tokens=int((sizes.lengths + 1).sum()))
 
     def workload(self) -> Workload:
         """Answers are taken to be of the greatest length. A micro-batch's prompts are answered at once."""

@@ -15,10 +15,12 @@ from training.errors import InputError
 from training.models.base import find_base, read_about
 from training.models.causal import batched
 from training.models.causal.loading import load_model, workspace_of
+from training.models.causal.network import network_of
 from training.models.causal.scorer import Scorer, continue_reading
 from training.models.causal.workload import Dimensions, trained_on_answers, trained_seq_len, used_in_4bit
 from training.models.decoding.decoders import Canvas, autoregressive
 from training.models.decoding.flags import DecodingFlags
+from training.models.decoding.network import Network
 from training.models.decoding.sampler import Sampler
 from training.models.family import ModelFiles
 from training.models.language_model import LanguageModel
@@ -77,12 +79,16 @@ class CausalModel(LanguageModel):
     def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         return batched.likelihoods(self.scorer, pairs)
 
+    def network(self) -> Network | None:
+        return network_of(self.scorer, self.context)
+
     def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]:
         return self.context, False
 
     def require_mode(self, flags: DecodingFlags) -> None:
         if flags.mode != "ar":
-            raise InputError(f"--mode {flags.mode} needs a train_diffusion run. This model is causal: use --mode ar.")
+            stages = "train_diffusion" + " or a train_drafter" * (flags.mode == "speculative")
+            raise InputError(f"--mode {flags.mode} needs a {stages} run. This model is causal: use --mode ar.")
 
     def decoder(self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
         return autoregressive(_Reader(self.scorer), sampler, context, count)

@@ -150,7 +150,7 @@ def used_in_4bit(files: ModelFiles) -> bool:
 
 def trained_on_answers(files: ModelFiles) -> bool:
     told = "examples" in files.about
-    return bool(files.about["examples"] if told else files.vocabulary.chat)
+    return bool(files.about.get("answers", files.about["examples"] if told else files.vocabulary.chat))
 
 
 def trained_seq_len(files: ModelFiles) -> int:

@@ -14,7 +14,9 @@ class DecodingFlags(Flags):
     """Decoding."""
 
     mode: Mode = "ar"
-    """Left to right; by unmasking; or left to right with drafts from the diffusion mode, which needs a block run."""
+    """Left to right; by unmasking; or left to right with drafts, which needs a drafter or a block run."""
+    draft_tokens: Annotated[Count, Field(le=64)] | None = None
+    """Verify this many of a drafter's tokens in every pass. Without it: as many as pay, by measurement."""
     max_new_tokens: Count | None = None
     """The most tokens to add. Without it: 128, or what a full-sequence row has room for."""
     temperature: Annotated[float, Field(ge=0)] = 0.8
@@ -39,6 +41,8 @@ class DecodingFlags(Flags):
         given = [flag(name) for name in ("diffusion_steps", "threshold", "suffix") if getattr(self, name) is not None]
         if given and self.mode != "diffusion":
             raise ValueError(f"{given[0]} is for --mode diffusion. Add that, or drop it.")
+        if self.draft_tokens and self.mode != "speculative":
+            raise ValueError("--draft-tokens is for --mode speculative. Add that, or drop it.")
         if self.diffusion_steps and self.threshold:
             raise ValueError("--diffusion-steps and --threshold each decide what a pass unmasks. Give only one.")
         return self

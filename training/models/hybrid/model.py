@@ -22,6 +22,7 @@ from training.models.base import HYBRID, MODEL_VERSION
 from training.models.decoding import decoders
 from training.models.decoding.decoders import CachedTransformer
 from training.models.decoding.flags import DecodingFlags
+from training.models.decoding.network import HybridNetwork, Network
 from training.models.decoding.sampler import Sampler
 from training.models.hybrid.held_out import hybrid_nats, noise_draws
 from training.models.hybrid.shape import ModelShape
@@ -105,6 +106,9 @@ class HybridModel(LanguageModel):
         logits = cache.logits(cache.read(ids)[-last:])
         logits[:, self.special.mask : self.special.mask + 1] = -torch.inf  # as in training, if the head has it
         return logits
+
+    def network(self) -> Network:
+        return HybridNetwork(self.transformer)
 
     def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]:
         shape = self.transformer.shape

@@ -1,0 +1,71 @@
+"""What a drafter gains on this machine: the same prompts, answered plainly and with drafts."""
+
+from typing import ClassVar
+
+from training.console import Table, counted, progress
+from training.data.corpus.rows import evenly_spaced
+from training.data.prepare import Needs
+from training.drafting.files import DRAFTS
+from training.drafting.prompts import PlainPrompts
+from training.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
+from training.models.decoding.flags import DecodingFlags
+from training.models.saved import SavedModel
+from training.results import Metrics
+from training.rewards.rows import StoredRows
+from training.workspace import Workspace
+
+_ROWS, _NEW_TOKENS = 32, 256
+
+
+class DrafterEvaluation(Evaluation):
+    rows: int
+    tokens: int
+    device: str
+
+    def tables(self) -> list[Table]:
+        m = self.metrics
+        rows = [
+            ["Plain", "1.00", f"{m['plain_tokens_per_second']:,.1f}"],
+            ["Speculative", f"{m['tokens_per_pass']:.2f}", f"{m['tokens_per_second']:,.1f}"],
+        ]
+        return [(["Greedy decoding", "Tokens/pass", "Tokens/s"], rows)]
+
+    def notes(self) -> list[str]:
+        return [
+            f"{self.metrics['speedup']:.2f} times as fast on {self.device}, over {counted(self.rows, 'prompt')} "
+            f"answered one at a time. {self.metrics['same_answers']} of the answers were the same, token for token."
+        ]
+
+
+class DrafterKind(ModelKind):
+    examples: ClassVar[str] = DRAFTS
+    evaluation = DrafterEvaluation
+
+    def needs(self, config: EvaluationFlags, found: SavedModel) -> Needs:
+        return Needs(found.vocabulary, builder=PlainPrompts(None, trains=False))
+
+    def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
+        from training.drafting.answers import prompt_ids
+        from training.drafting.timing import timed
+
+        corpus, tokens, passes, seconds, same = self.held_out(config, found, workspace), [0, 0], 0, [0.0, 0.0], 0
+        with config.computing() as placement, progress("prompt", 1) as show:
+            model = found.load(placement, workspace)
+            rows = StoredRows(corpus, "val", model.longest_context(DecodingFlags())[0])
+            chosen = evenly_spaced(len(rows), config.given().get("eval_rows", _ROWS))
+            for done, at in enumerate(chosen):
+                prompt, most = prompt_ids(model, rows[int(at)]), config.max_new_tokens or _NEW_TOKENS
+                plain, drafted = (timed(model, prompt, mode, most) for mode in ("ar", "speculative"))
+                tokens = [tokens[0] + len(plain.ids), tokens[1] + len(drafted.ids)]
+                seconds = [seconds[0] + plain.seconds, seconds[1] + drafted.seconds]
+                passes, same = passes + drafted.passes, same + (plain.ids == drafted.ids)
+                show((done + 1) / len(chosen), f"{done + 1}/{len(chosen)}")
+        slow, fast = tokens[0] / seconds[0], tokens[1] / seconds[1]
+        metrics: Metrics = {"tokens_per_pass": tokens[1] / passes, "speedup": fast / slow, "same_answers": same}
+        return DrafterEvaluation(
+            data=config.data_label(corpus.name),
+            rows=len(chosen),
+            tokens=tokens[1],
+            device=str(config.hardware()),
+            metrics=metrics | {"tokens_per_second": fast, "plain_tokens_per_second": slow},
+        )
