@@ -21,8 +21,9 @@ from training.flags import add_arguments, build_config, no_such_flag, warn_of_re
 from training.results import Result
 from training.runs.control import ask_to_remove, log_of, remove, stop
 from training.runs.listing import fetch_model, list_runs, local_names, runs_lines
-from training.runs.places import OnModal, locate
+from training.runs.places import OnModal, Place, locate
 from training.runs.report import report_page
+from training.serving import endpoints
 from training.stages import all_stages, find_stage
 from training.storage import Json, write_atomically
 from training.workspace import Workspace
@@ -56,7 +57,9 @@ def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
         for group in others:
             add_arguments(command, group, taken=own.model_fields)
 
-    runs = add_command("runs", "List the runs here and on Modal, or fetch a finished model from Modal.")
+    runs = add_command(
+        "runs", "List the runs here, and the runs and endpoints on Modal, or fetch a finished model from Modal."
+    )
     runs.add_argument("--local", action="store_true", help="Do not ask Modal.")
     runs.add_argument("--fetch", metavar="NAME", help="Download this run's model from Modal.")
     runs.add_argument("--export", action="store_true", help="Download what the export stage wrote instead.")
@@ -71,7 +74,8 @@ def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
     logs = add_command("logs", "Show what a run has printed.")
     logs.add_argument("name", metavar="NAME", help=a_run)
     logs.add_argument("--follow", "-f", action="store_true", help="Go on showing it until the run ends.")
-    add_command("stop", "Have a run save and pause.").add_argument("name", metavar="NAME", help=a_run)
+    stopping = add_command("stop", "Have a run save and pause, or stop an endpoint on Modal.")
+    stopping.add_argument("name", metavar="NAME", help=f"{a_run} An endpoint is {endpoints.PREFIX}NAME.")
     rm = add_command("rm", "Remove runs, and say what that frees.")
     rm.add_argument("names", nargs="+", metavar="NAME", help=a_run)
     rm.add_argument("--yes", "-y", action="store_true", help="Do not ask.")
@@ -96,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(argv)
         logs = functools.partial(_logs, out=sys.stdout)
         commands = {"runs": _runs, "report": _report, "campaign": _campaign, "logs": logs, "stop": _stop, "rm": _remove}
-        command: Any = commands.get(arguments.command, _stage)
+        command: Any = commands.get(arguments.command, functools.partial(_stage, out=sys.stdout))
         with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints is not the result
             result, text = command(arguments)
     except StaticfireError as error:
@@ -131,10 +135,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def _stage(arguments: argparse.Namespace) -> Answer:
+def _stage(arguments: argparse.Namespace, out: TextIO) -> Answer:
     stage = find_stage(arguments.command)
     values = {name: value for name, value in vars(arguments).items() if name not in ("command", "json", "config")}
-    result = stage(build_config(stage.config, values, arguments.config), Workspace())
+    with contextlib.redirect_stdout(out if stage.prints and not arguments.json else sys.stderr):
+        result = stage(build_config(stage.config, values, arguments.config), Workspace())
     return result.as_json(), "" if result.error else stage.summary(result)
 
 
@@ -156,10 +161,12 @@ def _runs(arguments: argparse.Namespace) -> Answer:
             if modal
             else list_runs(workspace, None)
         )
+        if modal and (served := endpoints.overviews(modal.runs)):
+            result["endpoints"] = served
     except StaticfireError as error:
         warn(f"{error} Only local runs are listed.")
         result = list_runs(workspace, None)
-    return result, "\n".join(runs_lines(result))
+    return result, "\n".join(runs_lines(result) + endpoints.overview_lines(result.get("endpoints", [])))
 
 
 def _report(arguments: argparse.Namespace) -> Answer:
@@ -194,11 +201,23 @@ def _logs(arguments: argparse.Namespace, out: TextIO) -> Answer:
 
 
 def _stop(arguments: argparse.Namespace) -> Answer:
-    return stop(*locate(arguments.name, Workspace()))
+    if arguments.name.startswith(endpoints.PREFIX):
+        if not (modal := OnModal.if_logged_in(Workspace())):
+            raise InputError("Endpoints are on Modal, which needs a login. Run `modal setup`.")
+        return endpoints.stop_endpoint(arguments.name.removeprefix(endpoints.PREFIX), modal.runs)
+    result, text = stop(*(found := locate(arguments.name, Workspace())))
+    return result, " ".join([text, *(f"It is still served: `stop {name}` ends that." for name in _served(*found))])
+
+
+def _served(place: Place, run: str) -> list[str]:
+    return endpoints.serving_run(run, place.runs) if isinstance(place, OnModal) else []
 
 
 def _remove(arguments: argparse.Namespace) -> Answer:
-    return remove([locate(name, Workspace()) for name in arguments.names], lambda: arguments.yes or ask_to_remove())
+    for place, name in (found := [locate(name, Workspace()) for name in arguments.names]):
+        if served := _served(place, name):
+            raise InputError(f"Run {name} is being served. `stop {served[0]}` ends that.")
+    return remove(found, lambda: arguments.yes or ask_to_remove())
 
 
 def _campaign(arguments: argparse.Namespace) -> Answer:

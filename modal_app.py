@@ -19,6 +19,7 @@ from training.jobs.conductor import conduct_job, work_on_cpu, work_on_gpu, work_
 from training.jobs.launch import credentials
 from training.jobs.modal_backend import ModalBackend, conclude, errors_end_the_command
 from training.jobs.spreading import tokenize_in_container
+from training.serving.container import endpoint_app
 from training.storage import Json
 from training.workspace import Cluster
 
@@ -70,6 +71,11 @@ def train_grpo_on_gpu(job: Json) -> Json:
     return work_on_gpu(job, backend)
 
 
+@backend.function(gpu="A10", image=images.GRPO_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
+def train_drafter_on_gpu(job: Json) -> Json:
+    return work_on_gpu(job, backend)
+
+
 @backend.function(gpu="L4", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
 def train_router_on_gpu(job: Json) -> Json:
     return work_on_gpu(job, backend)
@@ -99,6 +105,12 @@ def run_script_on_gpu(job: Json) -> Json:
 def use_on_gpu(job: Json) -> Json:
     """generate, evaluate and route. Their cap is the timeout that `conduct` sets."""
     return work_once_on_gpu(job, backend)
+
+
+@backend.web_function(image=images.SERVE_IMAGE, timeout=3600, **EVERY_FUNCTION)
+def serve_on_gpu() -> Any:
+    """`serve` deploys it as an app of its own. Its timeout is that of one request."""
+    return endpoint_app(backend)
 
 
 @backend.function(image=images.CPU_IMAGE, timeout=DAY, retries=2, **WITH_A_CPU)
@@ -163,23 +175,12 @@ def tick_campaign() -> Json:
     return tick_in_container(backend)
 
 
-prepare_data = backend.entrypoint("prepare_data")
-train_diffusion = backend.entrypoint("train_diffusion")
-train_lm = backend.entrypoint("train_lm")
-train_sft = backend.entrypoint("train_sft")
-train_dpo = backend.entrypoint("train_dpo")
-train_grpo = backend.entrypoint("train_grpo")
-train_router = backend.entrypoint("train_router")
-train_world_model = backend.entrypoint("train_world_model")
-train_strategist = backend.entrypoint("train_strategist")
-train_scheduler = backend.entrypoint("train_scheduler")
-train_custom = backend.entrypoint("train_custom")
-run_script = backend.entrypoint("run_script")
-sweep = backend.entrypoint("sweep")
-generate = backend.entrypoint("generate")
-evaluate = backend.entrypoint("evaluate")
-route = backend.entrypoint("route")
-export = backend.entrypoint("export")
+for _stage in (
+    *("prepare_data", "train_diffusion", "train_lm", "train_sft", "train_dpo", "train_grpo", "train_drafter"),
+    *("train_router", "train_world_model", "train_strategist", "train_scheduler", "train_custom", "run_script"),
+    *("sweep", "generate", "evaluate", "route", "serve", "export"),
+):
+    globals()[_stage] = backend.entrypoint(_stage)
 
 
 @app.local_entrypoint()

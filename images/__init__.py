@@ -69,6 +69,7 @@ CLUSTER_IMAGE = _with_sources(_WITH_CUDA.apt_install("libibverbs1", "ibverbs-pro
 _WITH_TRL = _install(_WITH_CUDA, "datasets", "trl", cuda=True)
 GRPO_IMAGE = _with_sources(_WITH_TRL)
 """For whatever runs a user's code. Reward functions often import trl or datasets."""
+SERVE_IMAGE = _with_sources(_install(_WITH_CUDA, "fastapi", cuda=True))
 CPU_IMAGE = _with_sources(_WITH_CPU_TORCH)
 CRON_IMAGE = _with_sources(_install(_WITH_CPU_TORCH, "croniter", "kaggle", "kagglesdk"))
 EXPORT_IMAGE = _with_sources(_install(_pinned(_WITH_LLAMA_CPP), *_EVERYWHERE, *_MODELS, "gguf"))

@@ -10,6 +10,7 @@ from training.jobs.workflows import training_stage
 from training.results import Metric, Result
 from training.stage import Stage, register
 from training.stages.advise import STAGE as _ADVISE
+from training.stages.chat import STAGE as _CHAT
 from training.stages.evaluate import STAGE as _EVALUATE
 from training.stages.export import STAGE as _EXPORT
 from training.stages.generate import STAGE as _GENERATE
@@ -18,10 +19,12 @@ from training.stages.prepare_transitions import STAGE as _PREPARE_TRANSITIONS
 from training.stages.record_transitions import STAGE as _RECORD_TRANSITIONS
 from training.stages.route import STAGE as _ROUTE
 from training.stages.run_script import STAGE as _RUN_SCRIPT
+from training.stages.serve import STAGE as _SERVE
 from training.stages.sweep import STAGE as _SWEEP
 from training.stages.train_custom import STAGE as _TRAIN_CUSTOM
 from training.stages.train_diffusion import STAGE as _TRAIN_DIFFUSION
 from training.stages.train_dpo import STAGE as _TRAIN_DPO
+from training.stages.train_drafter import STAGE as _TRAIN_DRAFTER
 from training.stages.train_grpo import STAGE as _TRAIN_GRPO
 from training.stages.train_lm import STAGE as _TRAIN_LM
 from training.stages.train_router import STAGE as _TRAIN_ROUTER
@@ -45,6 +48,7 @@ __all__ = [
     "UnreachableError",
     "__version__",
     "advise",
+    "chat",
     "evaluate",
     "export",
     "generate",
@@ -55,11 +59,13 @@ __all__ = [
     "register",
     "route",
     "run_script",
+    "serve",
     "stage_function",
     "sweep",
     "train_custom",
     "train_diffusion",
     "train_dpo",
+    "train_drafter",
     "train_grpo",
     "train_lm",
     "train_router",
@@ -76,6 +82,7 @@ train_lm = StageFunction(_TRAIN_LM)
 train_sft = StageFunction(_TRAIN_SFT)
 train_dpo = StageFunction(_TRAIN_DPO)
 train_grpo = StageFunction(_TRAIN_GRPO)
+train_drafter = StageFunction(_TRAIN_DRAFTER)
 train_router = StageFunction(_TRAIN_ROUTER)
 train_world_model = StageFunction(_TRAIN_WORLD_MODEL)
 train_strategist = StageFunction(_TRAIN_STRATEGIST)
@@ -86,6 +93,8 @@ sweep = StageFunction(_SWEEP)
 generate = StageFunction(_GENERATE)
 evaluate = StageFunction(_EVALUATE)
 route = StageFunction(_ROUTE)
+serve = StageFunction(_SERVE)
+chat = StageFunction(_CHAT)
 export = StageFunction(_EXPORT)
 advise = StageFunction(_ADVISE)
 prepare_transitions = StageFunction(_PREPARE_TRANSITIONS)

@@ -52,6 +52,8 @@ class Stage(Generic[F, R]):
     """How its models are evaluated and loaded, unless they are plain language models."""
     recurs: bool = False
     """Whether a campaign may run it again whenever its data changes."""
+    prints: bool = False
+    """Whether it writes its result to standard output while it runs."""
 
     trains: ClassVar[bool] = False
     """Whether it trains on the loop, so that a campaign can move its checkpoints between platforms."""
@@ -84,6 +86,10 @@ class Stage(Generic[F, R]):
     def conduct(self, job: Job, backend: Backend) -> Answer | Job:
         """In the conductor: calls the stage's functions. Returns the last answer, or a job for a new conductor."""
         raise self._local_only()
+
+    def conclude(self, config: F, result: Result, backend: Backend) -> Result:
+        """On the laptop, with the job's last answer."""
+        return result
 
     def on_cpu(self, config: F, workspace: Workspace) -> Answer:
         """In a container without a GPU."""

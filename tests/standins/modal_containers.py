@@ -147,7 +147,7 @@ class Container:
     def __init__(self, root, function, views, rank):
         self.root, self.function, self.views, self.rank = root, function, views, rank
         self.name = function.function_name
-        self.input = self.output = self.process = None
+        self.input = self.output = self.process = self.site = None
         self.preempted, self._kill_at, self.peak_mb = False, math.inf, 0
 
     @property

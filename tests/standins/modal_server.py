@@ -7,6 +7,7 @@ model of what Modal documents. The CPU plays a working GPU: such a container's j
 import asyncio
 import contextlib
 import hashlib
+import inspect
 import itertools
 import os
 import pickle
@@ -27,8 +28,9 @@ from modal_proto import api_pb2 as pb
 
 from tests.standins.modal_containers import WITH_SIGINT, Container, Image, VolumeView, build_image, share_bytecode
 from tests.standins.modal_maps import Maps
+from tests.standins.modal_web import WebFunctions
 
-BUILDER = "2025.06"
+APP, BUILDER = "staticfire", "2025.06"
 BLOCK_BYTES = 8 << 20
 RATES = {"cpu_hour_cost": "0.04716", "mem_gib_hour_cost": "0.007992"} | {
     f"gpu_hour_cost_{gpu}": usd
@@ -74,6 +76,9 @@ class Endpoint:
             self.service.requests.append((method, request, self.container))
             reply = getattr(self.service, method)(request, self.container)
             reply = await reply if asyncio.iscoroutine(reply) else reply
+            if inspect.isasyncgen(reply):
+                async for message in reply:
+                    await stream.send_message(route.reply_type(**message))
             for message in reply if isinstance(reply, list) else [reply]:
                 await stream.send_message(route.reply_type(**message or {}))
 
@@ -85,7 +90,7 @@ class Endpoint:
         return f"http://127.0.0.1:{self.server._server.sockets[0].getsockname()[1]}"
 
 
-class ModalStandIn(Maps):
+class ModalStandIn(Maps, WebFunctions):
     def __init__(self, folder):
         self.folder = folder
         self.requests, self.containers, self.clients = [], [], []
@@ -99,11 +104,13 @@ class ModalStandIn(Maps):
         """Without it, the account has no billing report."""
         self.paid_seconds = None
         """If set, a call that is paid until a time has only this long."""
+        self.secrets = {}
+        """The account's named ones."""
         self._numbers = itertools.count(1)
         self._blobs, self._files, self._mounts, self._images, self._secrets, self._dict = {}, {}, {}, {}, {}, {}
         self._apps, self._functions, self._calls = {}, {}, {}
-        self._maps = {}
-        self._deployed, self._cancelled = None, set()
+        self._maps, self._sites, self._streams, self._web_servers = {}, {}, {}, []
+        self._deployed, self._cancelled = {}, set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
@@ -154,7 +161,8 @@ class ModalStandIn(Maps):
         """The arguments and answers that name a class, and so might not load under another Python."""
         sent = [item.input.args for request in self.sent("FunctionMap") for item in request.pipelined_inputs]
         sent += [item.input.args for request in self.sent("FunctionPutInputs") for item in request.inputs]
-        results = [request.outputs[0].result for request in self.sent("FunctionPutOutputs")]
+        outputs = [request.outputs[0] for request in self.sent("FunctionPutOutputs")]
+        results = [output.result for output in outputs if output.data_format == pb.DATA_FORMAT_PICKLE]
         sent += [result.data for result in results if result.status == pb.GenericResult.GENERIC_STATUS_SUCCESS]
         return [pickle.loads(pickled) for pickled in sent if pickled and _names_a_class(pickled)]
 
@@ -169,15 +177,16 @@ class ModalStandIn(Maps):
         self._loop.call_soon_threadsafe(cut)
 
     def schedules(self):
-        deployed = self._apps[self._deployed]["functions"] if self._deployed else {}
+        deployed = self._apps[self._deployed[APP]]["functions"] if APP in self._deployed else {}
         functions = (self._functions[id_][1] for id_ in deployed.values())
         return {f.function_name: f.schedule.cron.cron_string for f in functions if f.HasField("schedule")}
 
     def fire(self, name):
         """Call a deployed function as its schedule would, and wait for its output."""
         assert name in self.schedules()
+        functions = self._apps[self._deployed[APP]]["functions"]
         arguments = pb.FunctionInput(args=pickle.dumps(((), {})), data_format=pb.DATA_FORMAT_PICKLE)
-        call = self._call(self._id("fc"), *self._functions[self._apps[self._deployed]["functions"][name]], arguments)
+        call = self._call(self._id("fc"), *self._functions[functions[name]], arguments)
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
 
     def idle(self):
@@ -213,7 +222,8 @@ class ModalStandIn(Maps):
             await asyncio.sleep(0.1)
         await asyncio.gather(*self._calls.values())
         self._endpoint.server.close()
-        await self._blob_server.cleanup()
+        for server in (self._blob_server, *self._web_servers):
+            await server.cleanup()
 
     async def _put_blob(self, request):
         content = self._blobs[request.match_info["id"]] = await request.read()
@@ -257,23 +267,28 @@ class ModalStandIn(Maps):
     def AppCreate(self, request, _):
         detached = request.app_state == pb.APP_STATE_DETACHED
         app = {"detached": detached, "stopped": False, "left": asyncio.Event(), "containers": []}
+        app["name"] = request.description
         self._apps[app_id := self._id("ap")] = app
         return {"app_id": app_id, "app_page_url": "http://127.0.0.1/app"}
 
     def AppPublish(self, request, _):
         self._apps[request.app_id]["functions"] = dict(request.function_ids)
         if request.app_state == pb.APP_STATE_DEPLOYED:
-            self._deployed = request.app_id
+            if request.name in self._sites and request.name in self._deployed:  # its strategy is "recreate"
+                self._stop_app(self._apps[self._deployed[request.name]], signal.SIGINT)
+            self._deployed[request.name], self._apps[request.app_id]["tags"] = request.app_id, dict(request.tags)
 
     def AppSetTags(self, request, _):
         self._apps[request.app_id]["tags"] = dict(request.tags)
 
     def AppGetOrCreate(self, request, _):
-        return {"app_id": self._deployed}
+        if request.app_name not in self._deployed:
+            raise GRPCError(Status.NOT_FOUND, "no such app")
+        return {"app_id": self._deployed[request.app_name]}
 
     def AppStop(self, request, _):
         self._loop.call_later(1, self._stop_app, self._apps[request.app_id], signal.SIGINT)
-        self._deployed = None
+        del self._deployed[self._apps[request.app_id]["name"]]
 
     def WorkspaceNameLookup(self, request, _):
         return {"workspace_name": "test", "username": "test"}
@@ -320,9 +335,10 @@ class ModalStandIn(Maps):
         return {"mount_id": mount_id, "handle_metadata": {"content_checksum_sha256_hex": "0" * 64}}
 
     def SecretGetOrCreate(self, request, _):
-        if request.deployment_name:
-            raise GRPCError(Status.NOT_FOUND, "a new account has no named secret")
-        self._secrets[secret_id := self._id("st")] = dict(request.env_dict)
+        values = self.secrets.get(request.deployment_name) if request.deployment_name else dict(request.env_dict)
+        if values is None or set(request.required_keys) - values.keys():
+            raise GRPCError(Status.NOT_FOUND, "no such secret")
+        self._secrets[secret_id := self._id("st")] = values
         return {"secret_id": secret_id}
 
     # Dicts and volumes
@@ -392,24 +408,25 @@ class ModalStandIn(Maps):
     def FunctionPrecreate(self, request, _):
         return {"function_id": self._id("fu"), "handle_metadata": self._handle(request.function_name)}
 
-    def FunctionCreate(self, request, _):
+    async def FunctionCreate(self, request, _):
         function = (
             request.function if request.HasField("function") else request.function_data.ranked_functions[0].function
         )
         assert function.timeout_secs <= 24 * 3600
         self._require_payment(function.resources)
         self._functions[request.existing_function_id] = request.app_id, function
+        web_url = await self._web_url(request.app_id) if function.webhook_config.type else ""
         return {
             "function_id": request.existing_function_id,
-            "handle_metadata": self._handle(function.function_name),
+            "handle_metadata": self._handle(function.function_name) | {"web_url": web_url},
             "function": function,
             "function_data": {"ranked_functions": [{"function": function}]},
         }
 
     def FunctionGet(self, request, _):
-        if not self._deployed:
+        if APP not in self._deployed:
             raise GRPCError(Status.NOT_FOUND, "no such app")
-        function_id = self._apps[self._deployed]["functions"][request.object_tag]
+        function_id = self._apps[self._deployed[APP]]["functions"][request.object_tag]
         declared = {"ranked_functions": [{"function": self._functions[function_id][1]}]}
         return {"function_id": function_id, "handle_metadata": self._handle(request.object_tag), "function": declared}
 
@@ -452,10 +469,14 @@ class ModalStandIn(Maps):
         return {"outputs": [call.result() for call in done], "num_unfinished_inputs": 1 - len(done)}
 
     def FunctionGetInputs(self, request, container):
+        if container.site:
+            return self._web_inputs(container)
         item, container.input = container.input, {"kill_switch": True}
         return {"inputs": [item]}
 
     def FunctionPutOutputs(self, request, container):
+        if container.site:
+            self._end_web_input(container.site, request.outputs[0].input_id.removeprefix("in-"))
         container.output = {"result": request.outputs[0].result, "data_format": request.outputs[0].data_format}
 
     def TaskResult(self, request, container):
@@ -487,7 +508,7 @@ class ModalStandIn(Maps):
             failures += 1
         return output
 
-    async def _run_container(self, call_id, app_id, function, arguments, rank):
+    async def _run_container(self, call_id, app_id, function, arguments, rank, site=None):
         root = self.folder / (task_id := self._id("ta"))
         for mount_id in function.mount_ids:
             self._write(self._mounts[mount_id], root)
@@ -499,10 +520,10 @@ class ModalStandIn(Maps):
             for mount in function.volume_mounts
         }
         container = Container(root, function, views, rank)
-        container.call_id = call_id
+        container.call_id, container.site = call_id, site
         if function.resources.gpu_config.count and self.cuda_failures:
             self.cuda_failures -= 1
-        elif function.resources.gpu_config.count:
+        elif function.resources.gpu_config.count and arguments:
             arguments = _on_the_cpu(arguments)
         container.input = {"input_id": f"in-{task_id}", "function_call_id": call_id, "input": arguments}
 

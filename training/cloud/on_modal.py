@@ -138,9 +138,15 @@ def billing() -> Any:
     return modal.Workspace.from_context().billing
 
 
-def stop_deployed_app() -> None:
+def stop_deployed_app(name: str = APP) -> None:
     with modal_errors():
-        modal.App.lookup(APP).stop()
+        modal.App.lookup(name).stop()
+
+
+def is_deployed(name: str) -> bool:
+    with modal_errors(), suppress(NotFoundError):
+        return bool(modal.App.lookup(name).app_id)
+    return False
 
 
 class VolumeFiles:

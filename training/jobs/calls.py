@@ -1,6 +1,7 @@
 """What passes between the laptop and the containers of a job, and the interface that Modal implements for that."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Protocol
 
@@ -35,7 +36,7 @@ class Job(Record):
     prepare_only: bool = False
     """For a campaign: the job ends once its run is prepared."""
     state: Json = {}
-    """What a pipeline hands from one conductor to the next, or the files that a container is to tokenise."""
+    """What a pipeline hands from one conductor to the next, the files for a container to tokenise, or an endpoint."""
     later_flags: list[Json] = []
     """The flags of a pipeline's stages or a sweep's trials, whose credentials it must carry."""
 
@@ -53,6 +54,23 @@ class Answer(Record):
     """Why CUDA did not start in a container."""
     seconds: float = 0
     """How long our code ran in a container whose cap is its timeout."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WebFunction:
+    """A function that answers HTTP in one container at most, as an app of its own."""
+
+    app: str
+    launch: str
+    gpu: str
+    host: Host
+    idle_seconds: int
+    inputs: int
+    """The requests that its container takes at once."""
+    env: Mapping[str, str] = field(repr=False)
+    secret: str | None
+    """The name of one of the user's, which adds to `env`."""
+    proxy_auth: bool
 
 
 class Backend(Protocol):
@@ -77,6 +95,13 @@ class Backend(Protocol):
         """Calls the function for each job, in so many containers at most, and yields the answers as they come."""
 
     def wait(self, call_id: str, if_timed_out: str | None = None) -> Answer: ...
+
+    def require_secret(self, name: str, variable: str) -> None: ...
+
+    def deploy(self, function: str, web: WebFunction) -> str:
+        """On the laptop: replaces the app of that name, with its containers. Returns the URL."""
+
+    def stop_app(self, name: str) -> None: ...
 
     def tag(self, launch: str) -> None:
         """On the laptop: marks all that this command starts, so that its bill can be found."""

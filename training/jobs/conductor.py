@@ -38,7 +38,7 @@ def launch(
     if "seconds" not in (facts := result.as_json()) and facts.get("usd"):  # a run's summary has its own figure
         say(f"The command cost about {facts['usd']:.2g} USD.")
     remember_speed(result.as_json(), Workspace())
-    return stage.read(result)
+    return stage.read(stage.conclude(config, result, backend))
 
 
 def conduct_job(arguments: Json, backend: Backend) -> Json:

@@ -220,9 +220,17 @@ DEFAULT_INFERENCE_USD = 1.0
 
 
 def inference_flags(
-    config: ModelFlags, default_gpu: str | None, data: RemoteVolume, runs: RemoteVolume, home: PurePosixPath
+    config: ModelFlags,
+    default_gpu: str | None,
+    data: RemoteVolume,
+    runs: RemoteVolume,
+    home: PurePosixPath,
+    timed: bool = True,
 ) -> Json:
-    """Refuses what can be refused here, and returns the flags as a container must get them."""
+    """Refuses what can be refused here, and returns the flags as a container must get them.
+
+    `timed` says that the cap is the timeout of one container.
+    """
     flags = config.given()
     if config.run:
         require_model(config.run, runs, config.checkpoint)
@@ -242,7 +250,9 @@ def inference_flags(
         flags |= {"gpu": config.gpu or default_gpu, "max_usd": config.max_usd or DEFAULT_INFERENCE_USD}
         if parse_gpus(flags["gpu"]) != (flags["gpu"], 1) or flags["gpu"] == "auto":
             raise InputError("This stage uses one GPU, which it does not choose itself. Name one, as in --gpu L4.")
-        say(f"Using {flags['gpu']} for {inference_seconds(flags):,} seconds at most, within {flags['max_usd']:g} USD.")
+        if timed:
+            seconds = inference_seconds(flags)
+            say(f"Using {flags['gpu']} for {seconds:,} seconds at most, within {flags['max_usd']:g} USD.")
     return upload_inputs(flags, data, home / "data", config)
 
 

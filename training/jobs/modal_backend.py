@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,18 +10,24 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import modal
-from modal.exception import InputCancellation
+from modal.exception import InputCancellation, InvalidError, NotFoundError
 
 from training.cloud.billing import APP_TAGS, LAUNCH_TAG
-from training.cloud.on_modal import ConnectionLostError, VolumeFiles, translated_errors, wait_for_answer
+from training.cloud.on_modal import (
+    ConnectionLostError,
+    VolumeFiles,
+    stop_deployed_app,
+    translated_errors,
+    wait_for_answer,
+)
 from training.cloud.remote import RemoteVolume
 from training.cloud.volume_workspace import SharedDict, VolumeWorkspace
 from training.console import say
 from training.costs.prices import Host
 from training.engine.stopping import exit_quickly
-from training.errors import StaticfireError
+from training.errors import InputError, StaticfireError
 from training.flags import build_config, is_switch
-from training.jobs.calls import Answer, Job
+from training.jobs.calls import Answer, Job, WebFunction
 from training.jobs.command_line import Command, read_command
 from training.jobs.conductor import launch
 from training.results import Result
@@ -47,6 +54,7 @@ class ModalBackend:
         self.data: RemoteVolume = VolumeFiles(str(volumes["data"].name))
         self.runs: RemoteVolume = VolumeFiles(str(volumes["runs"].name))
         self.functions: dict[str, Any] = {}
+        self._web: dict[str, tuple[Callable[[], Any], Json]] = {}
         self._not_needed = modal.App("staticfire-not-needed")  # never run, so its functions' images are never built
         with errors_end_the_command():
             # A container declares every function, since it only has to find its own and those that it calls.
@@ -60,6 +68,32 @@ class ModalBackend:
             return self.functions.setdefault(work.__name__, app.function(**options)(work))
 
         return declare
+
+    def web_function(self, **options: Any) -> Callable[[Any], Any]:
+        """For a function that returns an ASGI app. Only `deploy` declares it, so no other app has a public URL."""
+        return lambda make_app: self._web.setdefault(make_app.__name__, (make_app, options))[0]
+
+    def require_secret(self, name: str, variable: str) -> None:
+        with translated_errors():
+            try:
+                modal.Secret.from_name(name, required_keys=[variable]).hydrate()
+            except (InvalidError, NotFoundError) as error:
+                advice = f"`modal secret create {name} {variable}=KEY` makes it"
+                raise InputError(f"Modal has no secret {name!r} with {variable}: {error} {advice}.") from error
+
+    def deploy(self, function: str, web: WebFunction) -> str:
+        (make_app, options), app = self._web[function], modal.App(web.app, tags=APP_TAGS | {LAUNCH_TAG: web.launch})
+        secrets = [modal.Secret.from_dict(dict(web.env)), *map(modal.Secret.from_name, filter(None, [web.secret]))]
+        options = options | web.host.options() | {"gpu": web.gpu, "secrets": secrets}
+        options |= {"single_use_containers": False, "max_containers": 1, "scaledown_window": web.idle_seconds}
+        asgi = modal.asgi_app(requires_proxy_auth=web.proxy_auth)(make_app)
+        declared: Any = app.function(**options)(modal.concurrent(max_inputs=web.inputs)(asgi))
+        with translated_errors():
+            app.deploy(strategy="recreate")  # or else the old container goes on, with the old key and the old cap
+            return str(declared.get_web_url())
+
+    def stop_app(self, name: str) -> None:
+        stop_deployed_app(name)
 
     def default_gpu(self, function: str) -> str:
         return self.functions[function].info().gpus[0][0]
@@ -101,7 +135,7 @@ class ModalBackend:
             self.app.set_tags(APP_TAGS | {LAUNCH_TAG: launch})
 
     def call_id(self) -> str:
-        return str(modal.current_function_call_id())
+        return str(modal.current_function_call_id() or os.environ.get("MODAL_TASK_ID"))  # an endpoint starts in no call
 
     def workspace(self, launch: str, deadline: float | None = None) -> Workspace:
         self._volumes["runs"].reload()
