@@ -1,4 +1,4 @@
-"""Cached left-to-right decoding against transformers' `generate`, greedy and in fp32, in one run."""
+"""Greedy decoding of one prompt and of a batch, against transformers' `generate`, in one run."""
 
 import argparse
 import sys
@@ -8,51 +8,63 @@ import torch
 from benchmarks.measuring import machine, time_in_turn
 from training.console import table
 from training.engine.hardware import choose_hardware
+from training.engine.placement import Placement
 from training.jobs.causal_config import DEFAULT_BASE
-from training.models.base import find_base, with_weights
 from training.models.causal.loading import load_model
-from training.models.decoding.flags import DecodingFlags
-from training.models.hybrid.llama_family import shape_of
-from training.models.hybrid.model import HybridModel
-from training.models.hybrid.pretrained import started_from
+from training.models.saved import SavedModel
 from training.workspace import Workspace
 
-_PROMPT = "Explain, step by step, why a rocket's engines are fired on the ground before it is launched."
+_PARTS = ("nozzle", "turbopump", "injector", "igniter")
+_QUESTIONS = (
+    "Explain, step by step, how a rocket's {} works.",
+    "Write a long story about an engineer whose {} failed on the test stand.",
+    "What are the most common faults of a {}, and how is each of them found?",
+    "Describe the history of the {} in detail.",
+)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", default=DEFAULT_BASE)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--precision", default="fp32", choices=["auto", "fp32", "bf16", "fp16"])
+    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    hardware, base = choose_hardware(arguments.device, "fp32"), with_weights(find_base(arguments.base, Workspace()))
-    vocabulary, theirs = base.vocabulary, load_model(base.folder).to(hardware.device)
-    transformer = started_from(base, shape_of(base), None, 0).to(hardware.device)
-    ours = HybridModel(transformer, vocabulary.tokenizer, vocabulary.special)
-    prompt, count = vocabulary.prompt([{"role": "user", "content": _PROMPT}]), arguments.new_tokens
-    ids, flags = torch.tensor([prompt], device=hardware.device), DecodingFlags(temperature=0, max_new_tokens=count)
-    exactly = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+    hardware, workspace = choose_hardware(arguments.device, arguments.precision), Workspace()
+    found, placement = SavedModel.find(arguments.base, workspace), Placement.on(hardware)
+    ours, theirs = found.load(placement, workspace), load_model(found.base.folder, workspace, placement)
+    prompts = [question.format(part) for question in _QUESTIONS for part in _PARTS]
+    first = torch.tensor([ours.vocabulary.prompt([{"role": "user", "content": prompts[0]}])], device=hardware.device)
+    written: dict[str, list[list[int]]] = {}
+
+    def transformers() -> None:
+        ids = theirs.generate(first, max_new_tokens=arguments.new_tokens, do_sample=False)
+        written["transformers, 1 prompt"] = ids[:, first.shape[1] :].tolist()
+
+    def batch(name: str, count: int) -> None:
+        answers = ours.generate_many(prompts[:count], temperature=0, max_new_tokens=arguments.new_tokens)
+        written[name] = [each.ids for each in answers]
+
     contenders = {
-        "transformers": lambda: theirs.generate(ids, **exactly)[0, len(prompt) :].tolist(),
-        "Ours": lambda: ours.continuation(prompt, flags, may_end=False)[0],
+        "transformers, 1 prompt": transformers,
+        "Ours, 1 prompt": lambda: batch("Ours, 1 prompt", 1),
+        "Ours, 16 prompts": lambda: batch("Ours, 16 prompts", 16),
     }
-    same = contenders["transformers"]() == contenders["Ours"]()
-    with torch.no_grad():
-        difference = (ours.causal_logits(prompt, len(prompt)) - theirs(ids).logits[0]).abs().max()
-    seconds = time_in_turn(contenders, hardware.device, arguments.rounds)
+    with hardware.autocast():
+        ours.generate(prompts[0], max_new_tokens=2)  # which packs the weights
+        seconds = time_in_turn(contenders, hardware.device, arguments.rounds)
+    speeds = {
+        name: {key: sum(map(len, written[name])) / each for key, each in s.items()} for name, s in seconds.items()
+    }
+    one = speeds["Ours, 1 prompt"]["median"]
     rows = [
-        [
-            name,
-            f"{count / s['median']:.1f}",
-            f"{count / s['most']:.1f}-{count / s['least']:.1f}",
-            f"{seconds['transformers']['median'] / s['median']:.2f}",
-        ]
-        for name, s in seconds.items()
+        [name, f"{s['median']:.1f}", f"{s['most']:.1f}-{s['least']:.1f}", f"{s['median'] / one:.2f}"]
+        for name, s in speeds.items()
     ]
-    print(machine(hardware), *table(["", "Tokens/s", "Range", "Against transformers"], rows), sep="\n")
-    print(f"The tokens {'agree' if same else 'DIFFER'}. The largest difference of a logit is {difference:.1e}.")
+    print(machine(hardware), *table(["", "Tokens/s", "Range", "Against ours with 1"], rows), sep="\n")
+    same = len({tuple(answers[0]) for answers in written.values()}) == 1
+    print(f"The three answers to the first prompt {'agree' if same else 'DIFFER'}.")
     return int(not same)
 
 

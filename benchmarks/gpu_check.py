@@ -28,7 +28,7 @@ PARTS = {
     "lora": "LoRA at 1.5B: rows a second against a plain loop, and against TRL where that is installed.",
     "kernels": "The tests of attention, the loss, fused LoRA and placement.",
     "memory": "The planner against the card's peak.",
-    "engine": "The tests of compiling, loss scaling, block diffusion and decoding.",
+    "engine": "The tests of compiling, loss scaling, block diffusion, decoding with CUDA graphs, and drafting.",
     "loss": "The fused loss against its peers.",
     "operations": "The operations and synchronisations in a step.",
 }
@@ -38,7 +38,7 @@ _TESTS = {
     "stages": "stages/test_on_cuda.py",
     "kernels": "kernels models/test_causal.py models/test_fused_layers.py engine/test_cuda_memory.py",
     "engine": "engine/test_compiling.py engine/test_step.py models/test_block_diffusion.py "
-    "stages/test_train_diffusion.py stages/test_generate.py",
+    "stages/test_train_diffusion.py stages/test_generate.py models/test_batcher.py drafting",
 }
 _ROOT = Path(__file__).parents[1]
 

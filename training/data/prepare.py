@@ -126,6 +126,9 @@ def prepare_held_out(flags: DataFlags, workspace: Workspace, needs: Needs) -> Co
     assert vocabulary
     if is_tokenized(flags.data):
         return prepare_corpus(flags, workspace, vocabulary.size, 0, needs)
+    if needs.builder:
+        require_few_bad_rows(corpus := prepare_corpus(flags, workspace, vocabulary.size, 0, needs), flags)
+        return corpus
     source, _ = open_sources(flags, held_out=False)
 
     def build(destination: Path, scratch: Path) -> None:

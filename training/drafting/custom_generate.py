@@ -8,6 +8,7 @@ as many as pay on this machine. On an x86 CPU, the first call makes a packed cop
 """
 
 import functools
+import inspect
 import time
 import warnings
 import weakref
@@ -74,7 +75,8 @@ def _decode(
 ) -> Tensor:
     _, faster, drafter, tables, pace = _prepared(model)
     model, cache, text, memories = faster or model, transformers.DynamicCache(), input_ids, list[Tensor]()
-    done = False
+    known = inspect.signature(model.base_model.forward).parameters
+    cached, done = {"cache" if "cache" in known else "past_key_values": cache}, False
     while not done:
         read, started = cache.get_seq_length(), time.perf_counter()
         drafting, drafts = bool(read and (fixed or pace.drafting)), text[:, :0]
@@ -86,7 +88,7 @@ def _decode(
             drafts = tokens[:, :width].long()
         drafted, before, width = time.perf_counter(), text.shape[1], drafts.shape[1]
 
-        states = model.base_model(torch.cat([text[:, read:], drafts], 1), past_key_values=cache, use_cache=True)[0]
+        states = model.base_model(torch.cat([text[:, read:], drafts], 1), use_cache=True, **cached)[0]
         for at, logits in enumerate(model.get_output_embeddings()(states[0, -1 - width :]).float()):
             scores = logits_processor(text, logits[None])
             token = scores.softmax(-1).multinomial(1) if generation_config.do_sample else scores.argmax(-1, True)

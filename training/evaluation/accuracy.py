@@ -15,8 +15,7 @@ from training.data.cache import slug_of
 from training.data.chat.conversations import Conversations
 from training.data.corpus.folder import Corpus
 from training.data.corpus.rows import evenly_spaced
-from training.data.heads import require_few_bad_rows
-from training.data.prepare import Needs, prepare_corpus
+from training.data.prepare import Needs, prepare_held_out
 from training.errors import InputError
 from training.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
 from training.models.base import ADAPTER_CONFIG, base_of_adapter, reopen_base
@@ -90,8 +89,8 @@ class AccuracyKind(ModelKind):
         if not config.data:
             corpus = config.own_data(workspace)
         else:
-            flags, needs = config.data_flags(), Needs(found.vocabulary, builder=PromptCorpus(config.metric, False))
-            require_few_bad_rows(corpus := prepare_corpus(flags, workspace, found.vocabulary.size, 0, needs), flags)
+            needs = Needs(found.vocabulary, builder=PromptCorpus(config.metric, False))
+            corpus = prepare_held_out(config.data_flags(), workspace, needs)
         if corpus.examples not in (PROMPTS_KIND, Conversations.kind):
             raise InputError(
                 f"--metric needs prompts with their answers, and the held-out data is {corpus.examples or 'text'}. "

@@ -52,6 +52,8 @@ class Card:
         self.registers = registers
         self.attention_calls = []
         """The back end and the shape of the queries, for each call."""
+        self.replays = 0
+        """Of CUDA graphs."""
 
     def become(self, model, gib=None):
         """Change into another model, with clean counters. Tensors stay where they are."""
@@ -60,6 +62,7 @@ class Card:
         registers.has_bf16, registers.peak = self.model.capability >= (8, 0), registers.in_use
         registers.failing_allocation = registers.synchronisations = registers.sync_debug_mode = 0
         self.attention_calls.clear()
+        self.replays = 0
 
     def fail_allocation(self, number):
         """Have the allocation that is `number` from now run out of memory, once."""
@@ -91,9 +94,10 @@ def plug_in(model="L4", gib=None):
     card.become(model, gib)
     _complete_torch_cuda(card, library)
 
-    from tests.standins.simulated_cuda import kernels
+    from tests.standins.simulated_cuda import graphs, kernels
 
     kernels.register(card)
+    graphs.register(card)
     return card
 
 

@@ -197,11 +197,21 @@ def read_prompts(flags: DataFlags, names: Sequence[str], advice: str = "--text-f
     return prompts
 
 
+def is_plain_text(source: LocalFiles) -> bool:
+    return all(entry.format in PLAIN_TEXT for entry in source.contents.entries)
+
+
+def text_lines(source: LocalFiles, flags: DataFlags) -> Iterator[tuple[str, str]]:
+    """Each with its file and number."""
+    for file in (DataFile(path, flags.encoding) for path in source.files):
+        lines = enumerate(file.lines(), 1)
+        yield from ((file.where(at), line.rstrip("\r\n") if flags.verbatim else clean_cell(line)) for at, line in lines)
+
+
 def _cells(flags: DataFlags, names: Sequence[str], advice: str) -> Iterator[tuple[str, str]]:
     source = LocalFiles.find(flags.data)
-    if all(entry.format in PLAIN_TEXT for entry in source.contents.entries):
-        for file in (DataFile(path, flags.encoding) for path in source.files):
-            yield from ((file.where(number), clean_cell(line)) for number, line in enumerate(file.lines(), 1))
+    if is_plain_text(source):
+        yield from text_lines(source, flags)
         return
     layouts = [flags.text_field.split("+")] if flags.text_field else [[name] for name in names]
     for row in source.rows(flags, Columns(layouts, advice, optional=["input"] * ("instruction" in names))):

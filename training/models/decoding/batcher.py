@@ -203,8 +203,6 @@ class Batcher:
             if end == len(row.text):
                 inputs.score_last(1, row)
                 begun.append(row)
-            else:
-                row.stream.passes += 1
             row.read = min(end, len(row.text) - 1)
         return begun
 

@@ -25,6 +25,7 @@ class Stream:
     error: Exception | None = None
     """What ended this stream alone."""
     passes: int = 0
+    """Reading the prompt counts as one."""
     states: Tensor | None = None
     """From a batcher that keeps them: the last hidden state that predicted each token but the first."""
 
