@@ -20,7 +20,6 @@ from training.drafting.drafter import Drafter
 from training.drafting.timing import timed
 from training.engine.stopping import Stop
 from training.errors import InputError
-from training.models.decoding.batcher import Batcher
 from training.models.decoding.flags import DecodingFlags
 from training.models.saved import SavedModel
 from training.rewards.rows import StoredRows
@@ -112,20 +111,6 @@ def test_an_interruption_loses_no_finished_answers_and_resumes_exactly(bases, pr
     assert len(batches) == before + 1
     stopped, whole = (load_file(workspace.runs / run / "model/drafter.safetensors") for run in ("stopped", "whole"))
     torch.testing.assert_close(stopped, whole, rtol=0, atol=0)
-
-
-def test_answers_that_run_out_of_memory_go_on_in_smaller_batches(model, trained, monkeypatch, capsys):
-    rows, step = [*held_out(trained)] * 4, Batcher.step
-    expected = Answers(model, "", rows, 160, 4, 4).get(1, lambda: None).tokens_L
-
-    def within_two(self):
-        if self._slots > 2:
-            raise torch.OutOfMemoryError
-        return step(self)
-
-    monkeypatch.setattr(Batcher, "step", within_two)
-    assert torch.equal(Answers(model, "", rows, 160, 4, 4).get(1, lambda: None).tokens_L, expected)
-    assert "2 answers at a time" in capsys.readouterr().err
 
 
 def test_generate_and_evaluate_use_the_drafter(trained, prompts_file, monkeypatch):

@@ -132,6 +132,30 @@ def test_logits_that_are_not_finite_end_only_their_own_stream(base):
     assert [stream.ids for stream in good] == alone(model, [(stream.context, flags) for stream in good])
 
 
+def test_a_batch_that_runs_out_of_memory_goes_on_with_fewer_rows(base, monkeypatch, capsys):
+    model, asked, call, most = hybrid(base), requests(7), network.HybridNetwork.__call__, 2
+
+    def within(own, ids, scored, this):
+        if sum(span.rows for span in this.spans) > most and this.spans[0].width == 1:
+            raise torch.OutOfMemoryError
+        return call(own, ids, scored, this)
+
+    monkeypatch.setattr(network.HybridNetwork, "__call__", within)
+    assert together(model, asked, 8) == alone(model, asked)
+    assert "Out of memory. Going on with" in capsys.readouterr().err
+    most = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        together(model, asked, 8)
+
+
+def test_a_model_that_is_trained_further_is_packed_again(base):
+    model, asked = causal(base, hidden_size=256), [([1, 5], DecodingFlags(temperature=0, max_new_tokens=4))]
+    before = together(model, asked)
+    with torch.no_grad():
+        model.scorer.model.model.layers[0].self_attn.o_proj.weight.mul_(-3)
+    assert before != together(model, asked) == alone(model, asked)
+
+
 def test_a_hybrid_model_scores_and_answers_in_batches(base):
     model, pairs = hybrid(base), [([1, 5, 6], [7, 8]), ([1], [9]), ([1, 4, 4, 4, 4], [3, 20, 30])]
     for (context, rest), (nats, _) in zip(pairs, model.likelihoods(pairs), strict=True):

@@ -18,9 +18,7 @@ from torch import Tensor
 
 from training.console import counted, duration, say, warn
 from training.data.corpus.order import permute
-from training.engine.hardware import fits
 from training.engine.task import CacheAccess
-from training.errors import RunError
 from training.models.decoding.flags import DecodingFlags
 from training.models.decoding.streams import Stream
 from training.models.language_model import LanguageModel
@@ -52,7 +50,7 @@ class Answers:
         self, model: LanguageModel, identity: str, rows: Sequence[PromptRow], seq_len: int, most_tokens: int, batch: int
     ) -> None:
         self._model, self._identity, self._rows = model, identity, rows
-        self._seq_len, self._most_tokens, self._batch, self._slots = seq_len, most_tokens, batch, batch
+        self._seq_len, self._most_tokens, self._batch = seq_len, most_tokens, batch
         self._local = tempfile.TemporaryDirectory(prefix="staticfire-")  # no file may stay open on a volume
         self.cache: CacheAccess | None = None
         """Without it, nothing outlives this object."""
@@ -92,19 +90,9 @@ class Answers:
                         shutil.copyfile(path, root / folder / f"{key}-{file_sha256(path)[:16]}.safetensors")
 
     def _generate(self, prompts: list[list[int]], room: list[int], check: Callable[[], None]) -> list[Stream]:
-        streams: list[Stream] = []
-
-        def generate() -> None:
-            batcher = self._model.batcher(self._slots, keep_states=True)
-            flags = (DecodingFlags(temperature=0, max_new_tokens=most) for most in room)
-            streams[:] = map(batcher.add, prompts, flags)
-            batcher.finish_all(lambda changed: check())
-
-        while not fits(generate):
-            if self._slots == 1:
-                raise RunError("Out of memory while answering one prompt. Use a larger GPU, or a shorter --seq-len.")
-            self._slots //= 2
-            warn(f"Out of memory. Going on with {counted(self._slots, 'answer')} at a time.")
+        batcher = self._model.batcher(self._batch, keep_states=True)
+        streams = list(map(batcher.add, prompts, (DecodingFlags(temperature=0, max_new_tokens=most) for most in room)))
+        batcher.finish_all(lambda changed: check())
         return streams
 
 

@@ -20,14 +20,13 @@ from torch import Tensor
 
 from training.drafting.drafter import Drafter, Tables
 from training.models.decoding.pace import Pace
-from training.models.decoding.packing import packed
+from training.models.decoding.packing import packed, weights_state
 
 _PLAIN_ONLY = ("return_dict_in_generate", "prompt_lookup_num_tokens", "guidance_scale", "assistant_model")
 
 
 class _Prepared(NamedTuple):
     state: object
-    """Changes if the model is moved or trained."""
     model: Any
     drafter: Drafter
     tables: Tables
@@ -51,7 +50,7 @@ def generate(model: Any, inputs: Tensor | None = None, draft_tokens: int | None 
 
 
 def _prepared(model: Any) -> _Prepared:
-    state = model.device, model.dtype, [(id(weight), weight._version) for weight in model.parameters()]
+    state = weights_state(model)
     if model not in _PREPARED or _PREPARED[model].state != state:
         revision = getattr(model.config, "_commit_hash", None)
         path = transformers.utils.cached_file(model.name_or_path, "drafter.safetensors", revision=revision)

@@ -91,7 +91,7 @@ def publish(folder: Path, repo: str, public: bool = False) -> str:
     stale = [
         name
         for name in sorted(there - files.keys())
-        if MANIFEST in there and re.fullmatch(r"model[^/]*\.(safetensors|gguf|json)", name)
+        if MANIFEST in there and re.fullmatch(r"(model[^/]*|drafter)\.(safetensors|gguf|json)|custom_generate/.*", name)
     ]
     if len(files) + len(stale) > MOST_FILES_PER_COMMIT:  # between its commits, nobody may load a mix of two models
         stale = [*(name for name in ENTRY_POINTS if name in files), *stale]

@@ -99,7 +99,13 @@ class LanguageModel(ABC):
         return model
 
     def batcher(self, slots: int = DEFAULT_SLOTS, keep_states: bool = False) -> Batcher:
+        self._drop_stale_network()
         return Batcher(self, slots, keep_states)
+
+    def _drop_stale_network(self) -> None:
+        if (network := vars(self).get("prepared_network")) and not network.is_current:
+            del vars(self)["prepared_network"]
+            vars(self).pop("prepared_drafter", None)
 
     @property
     def default_mode(self) -> Mode:
@@ -151,6 +157,7 @@ class LanguageModel(ABC):
     def _logits_of(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[Tensor]:
         """Before each token of each continuation. On a static cache, all of them take one pass."""
         texts, counts = [(context + rest)[:-1] for context, rest in pairs], [len(rest) for _, rest in pairs]
+        self._drop_stale_network()
         if not (network := self.prepared_network) or max(map(len, texts)) > self.longest_context(DecodingFlags())[0]:
             return (self.causal_logits(*each).cpu().double() for each in zip(texts, counts, strict=True))
         logits_SV, mask = network.last_logits(texts, counts), self.vocabulary.special.mask

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from training.drafting.drafter import DrafterShape
     from training.drafting.task import DrafterTask
 
-_PROMPT_TOKENS, _EPOCHS = 1024, 6
+_PROMPT_TOKENS, _EPOCHS = 1024, 4
 _LR_AT_WIDTH_256 = {"muon": 4e-3, "adamw": 1e-3}
 
 

@@ -41,19 +41,19 @@ transformers.AttentionInterface.register(_CACHED, _cached_attention)
 
 class CausalNetwork(Network):
     def __init__(self, scorer: Scorer) -> None:
+        super().__init__(scorer.model)
         self._model = model = packed(scorer.model, has_room)
+        self._plain_head = scorer.fused
         self.embedding_VD, self.head_VD = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         model.config._attn_implementation = _CACHED
         fuse_norms(blocks_of(model))
-        # The whole model runs, because some scale or cap their logits.
-        self._states: list[Tensor] = []
-        body = model.get_decoder() if model.base_model is model else model.base_model
-        body.register_forward_hook(lambda module, inputs, output: self._states.append(output[0]))
 
     def __call__(self, ids_N: Tensor, scored_S: Tensor, this: Pass) -> tuple[Tensor, Tensor]:
-        layout = {"position_ids": this.positions_N[None], "logits_to_keep": scored_S, "this_pass": this}
-        logits_SV = self._model(input_ids=ids_N[None], use_cache=False, **layout).logits[0]
-        return (self._states.pop()[0] if self._states else logits_SV), logits_SV
+        inputs = {"input_ids": ids_N[None], "position_ids": this.positions_N[None], "this_pass": this}
+        if not self._plain_head:  # no base that a drafter takes has another, so nothing wants the states
+            return ids_N[:0], self._model(**inputs, use_cache=False, logits_to_keep=scored_S).logits[0]
+        states_ND = self._model.base_model(**inputs, use_cache=False)[0][0]
+        return states_ND, self._model.get_output_embeddings()(states_ND[scored_S])
 
 
 @torch.no_grad()

@@ -17,7 +17,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from training.console import counted, warn
 from training.data.vocabulary import Vocabulary
+from training.engine.hardware import fits
 from training.errors import RunError
 from training.models.decoding.decoders import Canvas
 from training.models.decoding.flags import DEFAULT_NEW_TOKENS, DecodingFlags
@@ -85,6 +87,8 @@ class Batcher:
         self._cache = StaticCache()
         self._left: list[int] = []
         """The text of the last row to leave, which slot 0 holds for as long as no other has come."""
+        self._drafter: tuple[Drafts, dict[int, Pace]] | None = None
+        """From the first request that wants drafts, so that plain decoding pays nothing for them."""
         self._on_device: tuple[Graphs, Tensor] | None = None
 
     @property
@@ -99,7 +103,9 @@ class Batcher:
         """For tokens that the model has `checked`. The stream waits for a slot."""
         stream, count, model = Stream(context, flags), flags.max_new_tokens or DEFAULT_NEW_TOKENS, self._model
         limit, at_once = model.longest_context(flags)
-        if (flags.mode == "ar" or (flags.mode == "speculative" and model.prepared_drafter)) and model.prepared_network:
+        if flags.mode == "speculative" and not self._drafter and model.prepared_drafter:
+            self._drafter, self._left, self._on_device = model.prepared_drafter, [], None
+        if (flags.mode == "ar" or (flags.mode == "speculative" and self._drafter)) and model.prepared_network:
             self._queue.append(Row(stream, Sampler(flags, ()), count, list(context)))
         else:
             count = min(count, limit + 1 - len(context) - len(suffix)) if at_once else count
@@ -114,10 +120,15 @@ class Batcher:
     @torch.no_grad()
     def step(self) -> list[Stream]:
         """One forward pass for all that run. Returns the streams that it changed."""
-        self._admit()
-        changed = [self._advance(solo) for solo in self._solos]
-        if self._rows:
-            changed += self._pass()
+        changed: list[Stream] = []
+
+        def work() -> None:
+            self._admit()
+            changed.extend(self._pass() if self._rows else ())
+
+        while not self._fits(work):
+            self._start_again_with_fewer()
+        changed += [self._advance(solo) for solo in self._solos]
         self._drop_ended()
         return changed
 
@@ -128,6 +139,22 @@ class Batcher:
             if error := next((stream.error for stream in changed if stream.error), None):
                 raise error
             after_pass(changed)
+
+    def _fits(self, work: Callable[[], object]) -> bool:
+        """Running out of memory is an error only if one row alone does."""
+        if self._slots > 1 and len(self._rows) + self.waiting > 1:
+            return fits(work)
+        work()
+        return True
+
+    def _start_again_with_fewer(self) -> None:
+        """The rows keep their text, and read it again."""
+        self._slots = max(min(self._slots, len(self._rows) + 1) // 2, 1)
+        warn(f"Out of memory. Going on with {counted(self._slots, 'sequence')} at a time.")
+        for row in reversed(self._rows):
+            row.decoding = False
+            self._queue.appendleft(row)
+        self._rows, self._left, self._cache, self._on_device = [], [], StaticCache(), None
 
     def _admit(self) -> None:
         """As many as can begin to read their prompts in this pass."""
@@ -207,7 +234,7 @@ class Batcher:
         return begun
 
     def _run(self, inputs: _Inputs, steady: bool) -> list[int]:
-        network, drafter, (graphs, banned) = self._network, self._model.prepared_drafter, self._device_state
+        network, drafter, (graphs, banned) = self._network, self._drafter, self._device_state
         sampling = Sampling.of((row.stream.flags for row in self._rows), len(network.head_VD))
         inputs.settings = inputs.settings or [(0, 1, 1, 0)]
 
@@ -246,17 +273,16 @@ class Batcher:
                 return
 
     def _pace(self, rows: Sequence[Row]) -> Pace | None:
-        drafter = self._model.prepared_drafter
-        if not (drafter and any(row.stream.flags.mode == "speculative" for row in rows)):
+        if not (self._drafter and any(row.stream.flags.mode == "speculative" for row in rows)):
             return None
-        return drafter[1].setdefault((len(rows) - 1).bit_length(), Pace())
+        return self._drafter[1].setdefault((len(rows) - 1).bit_length(), Pace())
 
     def _drafts(self, rows: Sequence[Row], pace: Pace | None) -> list[list[int]] | None:
         """As many for each row. None if the drafter was not asked."""
         fixed = max(row.stream.flags.draft_tokens or 0 for row in rows)
-        if not (pace and self._model.prepared_drafter and (fixed or pace.drafting)):
+        if not (pace and self._drafter and (fixed or pace.drafting)):
             return None
-        drafter, started, graphs = self._model.prepared_drafter[0], time.perf_counter(), self._device_state[0]
+        drafter, started, graphs = self._drafter[0], time.perf_counter(), self._device_state[0]
         # No row may read beyond the model's positions.
         most = min(fixed or drafter.block_size, drafter.block_size, *(self._limit - len(row.text) for row in rows))
         if not most:

@@ -14,13 +14,20 @@ from torch import Tensor, nn
 
 from training.console import say
 from training.models.decoding.kv_cache import Pass, Span, StaticCache
-from training.models.decoding.packing import packed
+from training.models.decoding.packing import packed, weights_state
 from training.models.hybrid.transformer import HybridTransformer
 
 
 class Network(ABC):
     embedding_VD: Tensor
     head_VD: Tensor
+
+    def __init__(self, source: nn.Module) -> None:
+        self._source, self._state = source, weights_state(source)
+
+    @property
+    def is_current(self) -> bool:
+        return weights_state(self._source) == self._state
 
     @property
     def device(self) -> torch.device:
@@ -58,6 +65,7 @@ class HybridNetwork(Network):
     """A hybrid model's causal mode."""
 
     def __init__(self, transformer: HybridTransformer) -> None:
+        super().__init__(transformer)
         self.embedding_VD, self.head_VD = transformer.embedding.weight, transformer.head_VD
         head = nn.Linear(self.head_VD.shape[1], len(self.head_VD), bias=False, device="meta")
         head.weight = (transformer.head or transformer.embedding).weight

@@ -39,6 +39,11 @@ def packed(model: M, has_room: Callable[[int], bool] = lambda size: True) -> M:
     return model
 
 
+def weights_state(model: nn.Module) -> object:
+    """Changes when the model is trained or moved, after which a packed copy is out of date."""
+    return [(id(each), each.data_ptr(), each.is_inference() or each._version) for each in model.parameters()]
+
+
 def _packs(layer: nn.Module) -> bool:
     if type(layer) is not nn.Linear or not layer.weight.is_cpu or layer.weight.numel() < _SMALLEST_PACKED:
         return False
