@@ -46,7 +46,7 @@ def test_a_run_passes_from_kaggle_to_modal_to_this_machine(cloud, kaggle, tmp_pa
             "schedule": "*/5 * * * *",
             "min_session_minutes": 0.1,
         }
-        return write_campaign(tmp_path, text_file, 900, {"ckpt_every": 20}, platforms=list(platforms), **keys)
+        return write_campaign(tmp_path, text_file, 450, {"ckpt_every": 20}, platforms=list(platforms), **keys)
 
     file = write({"kind": "kaggle"}, {"kind": "local"}, {"kind": "modal", "gpu": "T4"})
     assert deploy(cloud, file)[0] == 0
@@ -84,7 +84,7 @@ def test_a_run_passes_from_kaggle_to_modal_to_this_machine(cloud, kaggle, tmp_pa
     assert [job["platform"] for job in jobs] == ["kaggle", "modal-T4", "local"]
     assert all(job["from_step"] < job["to_step"] for job in jobs)
     assert (result["status"], 0 < result["usd"] < 0.1) == ("finished", True)
-    train(text_file, run="whole", tokens=900 * TOKENS_PER_STEP)
+    train(text_file, run="whole", tokens=450 * TOKENS_PER_STEP)
     assert weights(workspace.runs / "c") == weights(workspace.runs / "whole")
     assert logged_steps(workspace.runs / "c") == logged_steps(workspace.runs / "whole")
 

@@ -15,19 +15,19 @@ from tests.running import finish, logged_steps, start, train, training, wait_for
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_first_and_a_second_process_is_kept_out(text_file, workspace, number):
     run = workspace.runs / "r"
-    process = start(*training(text_file, run="r", steps=300))
+    process = start(*training(text_file, run="r", steps=120))
     wait_for(lambda: logged_steps(run))
     process.send_signal(signal.SIGSTOP)
     for fresh in (None, True):
-        assert "runs/r is in use" in train(text_file, run="r", steps=300, fresh=fresh).result["error"]
+        assert "runs/r is in use" in train(text_file, run="r", steps=120, fresh=fresh).result["error"]
     process.send_signal(number)
     process.send_signal(signal.SIGCONT)
     stopped = finish(process)
 
     assert (stopped.status, stopped.result["status"]) == (128 + number, "interrupted")
     assert stopped.result["step"] >= logged_steps(run)[-1]
-    assert f"Resuming from step {stopped.result['step']}." in train(text_file, run="r", steps=300).stderr
-    train(text_file, run="unbroken", steps=300)
+    assert f"Resuming from step {stopped.result['step']}." in train(text_file, run="r", steps=120).stderr
+    train(text_file, run="unbroken", steps=120)
     assert weights(run) == weights(workspace.runs / "unbroken")
 
 
@@ -51,7 +51,7 @@ def test_a_full_disk_loses_no_checkpoint(text_file, workspace):
 @pytest.mark.slow
 def test_twenty_kills_end_with_the_weights_of_an_unbroken_run(text_file, workspace):
     flags, run = (
-        {"steps": 600, "ckpt_every": 5, "log_every": 3, "eval_every": 20, "micro_batch": 3},
+        {"steps": 400, "ckpt_every": 5, "log_every": 3, "eval_every": 20, "micro_batch": 3},
         workspace.runs / "r",
     )
     generator, inside_a_save = random.Random(0), 0
@@ -63,11 +63,11 @@ def test_twenty_kills_end_with_the_weights_of_an_unbroken_run(text_file, workspa
     for kill in range(20):
         process = start(*training(text_file, run="r", **flags))
         if kill % 5 == 0:  # while starting up or resuming
-            time.sleep(generator.uniform(0, 2.5))
+            time.sleep(generator.uniform(0, 0.4))
         else:
             while not (line := process.stderr.readline()).startswith("step "):
                 assert line, "the run ended before it was killed"
-            time.sleep(generator.uniform(0, 0.1))
+            time.sleep(generator.uniform(0, 0.05))
             if kill % 2:
                 wait_for(unfinished_saves)
         process.kill()

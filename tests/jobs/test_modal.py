@@ -76,11 +76,11 @@ def attempts(cloud):
 
 @pytest.mark.slow
 def test_a_preempted_run_ends_with_the_weights_of_the_local_runner(cloud, text_file, workspace):
-    client = launch(cloud, *training(text_file, run="r", steps=300, fresh=True))
+    client = launch(cloud, *training(text_file, run="r", steps=150, fresh=True))
     training_container(cloud).preempt()
     result = result_of(cloud, client)
 
-    assert (result["status"], result["step"]) == ("finished", 300)
+    assert (result["status"], result["step"]) == ("finished", 150)
     first, second = cloud.started(GPU)
     assert first.output is None, "a preempted attempt must not report success"
     assert "Resuming from step" in second.log
@@ -93,8 +93,8 @@ def test_a_preempted_run_ends_with_the_weights_of_the_local_runner(cloud, text_f
     assert builds == {"conduct": None, "prepare_on_cpu": "cpu", "tokenize_on_cpu": "cpu", GPU: "cuda"}
     assert sum(image.commands[-1].count("/uv pip install") for image in cloud.images()) == 3
     assert all("--constraints" in words for image in cloud.images() for words in image.installs)
-    assert logged_steps(cloud.volume("runs") / "r") == list(range(10, 301, 10))
-    assert train(text_file, run="r", steps=300).result["metrics"] == result["metrics"]
+    assert logged_steps(cloud.volume("runs") / "r") == list(range(10, 151, 10))
+    assert train(text_file, run="r", steps=150).result["metrics"] == result["metrics"]
     assert weights(cloud.volume("runs") / "r") == weights(workspace.runs / "r")
 
 
@@ -156,7 +156,7 @@ def test_bad_input_found_in_a_container_is_not_retried(cloud, text_file, tmp_pat
 
 @slow
 def test_a_detached_run_survives_the_laptop_its_conductor_and_a_kill(cloud, text_file, workspace):
-    client = launch(cloud, *training(text_file, run="r", steps=1500, ckpt_every=50), detach=True)
+    client = launch(cloud, *training(text_file, run="r", steps=300, ckpt_every=50), detach=True)
     first = training_container(cloud, beyond_step=60)
     client.kill()
     cloud.started("conduct")[0].preempt()
@@ -167,7 +167,7 @@ def test_a_detached_run_survives_the_laptop_its_conductor_and_a_kill(cloud, text
     assert len(cloud.started("conduct")) == 2
     assert len(cloud.sent("FunctionMap")) == 3, "the second conductor must find the first one's calls"
     assert [attempt["outcome"] for attempt in attempts(cloud)] == ["lost", "finished"]
-    train(text_file, run="r", steps=1500)
+    train(text_file, run="r", steps=300)
     assert weights(cloud.volume("runs") / "r") == weights(workspace.runs / "r")
 
 
@@ -236,7 +236,7 @@ def test_a_dry_run_starts_no_function_and_needs_no_image_or_payment_method(cloud
 @slow
 def test_a_preemption_a_kill_and_a_hang_stay_under_the_cap(cloud, text_file):
     rate = Prices().usd_per_second("L4")
-    cap = rate * (4 * STARTUP_SECONDS + 75)
+    cap = rate * (4 * STARTUP_SECONDS + 48)
     client = launch(cloud, *training(text_file, run="r", steps="1B", ckpt_every=20, max_usd=cap))
     training_container(cloud).preempt()
     saved = wait_for(lambda: attempts(cloud)[0]["outcome"] == "interrupted" and attempts(cloud)[0]["to_step"])

@@ -38,8 +38,8 @@ def test_a_budget_run_finishes_within_its_money_after_a_preemption(cloud, text_f
 
 def test_a_run_is_watched_stopped_used_billed_and_removed_from_another_laptop(cloud, text_file):
     cloud.rates["gpu_hour_cost_l4"], cloud.billed_for_each_app = "3.6", "0.25"
-    client = launch(cloud, *training(text_file, run="r", steps=100_000, ckpt_every=200, max_usd=5))
-    training_container(cloud, beyond_step=400)
+    client = launch(cloud, *training(text_file, run="r", steps=100_000, ckpt_every=20, max_usd=5))
+    training_container(cloud, beyond_step=60)
     (run,) = command(cloud, "runs")["runs"]
     assert (run["status"], run["dashboard"]) == ("running", f"https://modal.com/id/{cloud.started(GPU)[0].call_id}")
     assert "is running" in command(cloud, "rm", "r", "--yes")["error"]
@@ -78,7 +78,7 @@ def test_a_command_without_a_run_is_counted_and_missing_rates_are_named(cloud, t
 
 
 def test_a_container_without_a_gpu_is_killed_when_its_money_is_gone(cloud, text_file):
-    cloud.paid_seconds = 25
+    cloud.paid_seconds = 8
     client = launch(cloud, "prepare_data", "--data", text_file, "--max-usd", 0.05)
     container = wait_for(lambda: cloud.started("prepare_on_cpu"))[0]
     wait_for(lambda: "Training a tokenizer" in container.log)

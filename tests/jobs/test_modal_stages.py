@@ -31,7 +31,7 @@ def gpu_of(cloud, function):
 
 def test_sft_from_the_hub_is_preempted_published_used_and_continued(cloud, hub, bases, pairs_file, text_file, tmp_path):
     hub.repos["me/base"] = Repo(commits=[{path.name: path.read_bytes() for path in bases().iterdir()}])
-    recipe = {"data": pairs_file, "run": "r", "steps": 150, "batch": 4, "lr": 0.01}
+    recipe = {"data": pairs_file, "run": "r", "steps": 80, "batch": 4, "lr": 0.01}
     client = launch(cloud, "train_sft", *arguments(base="me/base", publish="me/tuned", **recipe), env=hub.environment)
     container = wait_for(lambda: cloud.started("train_sft_on_gpu"))[0]
     requests = len(hub.requests)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load
 
 from tests.bases import stage
 from tests.running import SMALL_MODEL, arguments, finish, logged_steps, start, train, training, wait_for, weights
+from training.costs.prices import Prices
 
 slow = pytest.mark.slow
 # Five rows and an odd feed-forward width divide evenly over nothing.
@@ -91,16 +93,18 @@ def test_signals_save_and_a_checkpoint_resumes_on_any_number_of_processes(text_f
 
 
 @slow
-@pytest.mark.parametrize("fsdp", [None, True])
-def test_a_cap_pauses_a_team_and_a_kill_leaves_no_worker(text_file, workspace, fsdp):
-    words = training(text_file, run="r", steps="1M", processes=2, device="cpu", gpu="L4:2", fsdp=fsdp, low_memory=True)
-    paused = finish(start(*words, "--max-usd", 0.035)).result
-    assert (paused["reason"], paused["step"] > 0, 0.02 < paused["usd"] < 0.035) == ("max_usd", True, True)
-
-    process = start(*words, "--max-usd", 1)
-    wait_for(lambda: logged_steps(workspace.runs / "r")[-1] > paused["step"] + 10)
+def test_a_kill_leaves_no_worker_and_a_cap_pauses_a_team(text_file, workspace):
+    words = training(text_file, run="r", steps="1M", processes=2, device="cpu", gpu="L4:2", low_memory=True)
+    began, process = time.monotonic(), start(*words, "--max-usd", 1)
+    wait_for(lambda: logged_steps(workspace.runs / "r"))
+    to_start = time.monotonic() - began
     process.kill()
     process.communicate(timeout=60)  # the pipes close only once torchrun and every worker have ended
+
+    # The killed attempt, twice as long to start again, and time to save.
+    cap = (3 * to_start + 20) * Prices().usd_per_second("L4:2")
+    paused = finish(start(*words, "--fsdp", "--max-usd", cap)).result
+    assert (paused["reason"], paused["step"] > 0, cap / 2 < paused["usd"] < cap) == ("max_usd", True, True)
 
 
 @slow

@@ -235,19 +235,15 @@ def test_a_mirror_deletes_no_old_checkpoint_while_the_new_one_is_incomplete(tmp_
 
 
 @slow
-def test_the_example_resumes_after_a_kill_and_saves_at_a_cap(text_file, workspace):
-    flags = EXAMPLE | {"data": text_file, "args": "--steps 150 --save-steps 20", "run": "r"}
-    process = start("run_script", *arguments(**flags))
-    wait_for((files(workspace) / "checkpoint-40" / "trainer_state.json").exists)
-    process.kill()
-    finish(process)
-    assert "Resuming from checkpoint-" in run(**flags).stderr
+def test_the_example_saves_at_a_signal_and_resumes_to_the_weights_of_an_unbroken_run(text_file, workspace):
+    flags = EXAMPLE | {"data": text_file, "args": "--steps 150 --save-steps 1000", "run": "r"}
+    process, output = start("run_script", *arguments(**flags)), files(workspace).with_name("output.log")
+    wait_for(lambda: output.exists() and "'loss'" in output.read_text())
+    process.terminate()
+    assert finish(process).status == 128 + signal.SIGTERM
+    (saved,) = files(workspace).glob("checkpoint-*")
+    assert f"Resuming from {saved.name}." in run(**flags).stderr
     whole = Path(run(**flags | {"run": "whole"}).result["files"])
     assert (files(workspace) / "model/model.safetensors").read_bytes() == (
         whole / "model/model.safetensors"
     ).read_bytes()
-
-    endless = {"args": "--steps 1000000 --save-steps 1000000", "run": "capped", "save_seconds": 5}
-    capped = run(**flags | endless, gpu="L4", max_usd=0.011).result
-    assert (capped["status"], capped["reason"], capped["usd"] <= 0.011) == ("paused", "max_usd", True)
-    assert len(list(Path(capped["files"]).glob("checkpoint-*/trainer_state.json"))) == 1

@@ -1,11 +1,13 @@
 """The stand-in's containers: Modal's own entry point, with only what the image and the mounts provide."""
 
 import asyncio
+import atexit
 import contextlib
 import functools
 import importlib.metadata
 import math
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -14,15 +16,16 @@ import subprocess
 import tempfile
 import time
 import venv
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tests.running import wait_for
+from tests.standins.forking import Forked
+
 MOUNT_ROOT = "/srv"  # an empty file system is laid over it, in the container's own mount namespace
-WITH_SIGINT = ("env", "--default-signal=INT")  # a shell's background job, and its children, ignore it
 
 
 @functools.cache
@@ -81,31 +84,40 @@ def pulled_in(requirements):
                 waiting.append(child)
 
 
-def build_image(image, requirements):
+@functools.cache
+def build_image(requirements):
     """An environment with the installed packages that these requirements pull in, and no others."""
-    venv.create(image, symlinks=True)
+    venv.create(image := _new_folder(), symlinks=True)
     (folder,) = image.glob("lib/*/site-packages")
     for pinned in map(Requirement, requirements):
         installed = importlib.metadata.version(pinned.name)
         assert pinned.specifier.contains(installed), f"the image wants {pinned}, and the tests have {installed}"
     for distribution in pulled_in(["modal", *requirements]):
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+        for top in _top_names(distribution.name):
             if not (folder / top).exists():
                 (folder / top).symlink_to(distribution.locate_file(top))
-
-
-def share_bytecode(root):
-    """Or else each of hundreds of containers compiles the source. A file's time is made from its content."""
-    for path in list(root.rglob("*.py")):
-        os.utime(path, (0, zlib.crc32(path.read_bytes()) // 2))
-        if not (link := path.with_name("__pycache__")).exists():
-            (shared := Path(_bytecode().name, link.relative_to(root))).mkdir(parents=True, exist_ok=True)
-            link.symlink_to(shared)
+    return image
 
 
 @functools.cache
-def _bytecode():
-    return tempfile.TemporaryDirectory(prefix="bytecode-")
+def _top_names(name):
+    lines = importlib.metadata.distribution(name).read_text("RECORD").splitlines()
+    return {re.split("[/,]", line.lstrip('"'))[0] for line in lines} - {"..", "__pycache__"}
+
+
+@functools.cache
+def mounted_files(files):
+    """A folder with these files, by name and content. Containers share it, and with it their bytecode."""
+    root = _new_folder()
+    for name, content in files:
+        (path := root / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    return root / "root"
+
+
+def _new_folder():
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="modal-stand-in-"))
+    return Path(folder)
 
 
 def _stamps(folder):
@@ -159,6 +171,7 @@ class Container:
         return self.process is not None and self.process.returncode is None
 
     def signal(self, number):
+        wait_for(lambda: self.process)
         os.kill(self.process.pid, number)
 
     def preempt(self, grace_seconds=30):
@@ -176,7 +189,7 @@ class Container:
         targets = [os.path.realpath(link) for link in (process / "fd").iterdir()]
         return any(view.mount_path + "/" in text for text in [*targets, (process / "maps").read_text()])
 
-    async def run(self, image, environment, commands):
+    async def run(self, image, sources, environment, commands):
         script = [f"mount -t tmpfs none {MOUNT_ROOT}"]
         for view in self.views.values():
             assert view.mount_path.startswith(MOUNT_ROOT + "/")
@@ -185,32 +198,26 @@ class Container:
         (self.root / "hosts").write_text(f"127.0.0.1 localhost {socket.gethostname()}\n::1 i6pn.modal.local\n")
         script += [shlex.join(["mount", "--bind", str(self.root / "hosts"), "/etc/hosts"])]
         script += [f"PATH={shlex.quote(str(image / 'bin'))}:$PATH; {command}" for command in commands]
-        script += ["exec " + shlex.join([str(image / "bin" / "python"), "-m", "modal._container_entrypoint"])]
-        (self.root / "tmp").mkdir()
+        for name in ("tmp", "root"):
+            (self.root / name).mkdir()
         environment = environment | {
             "PATH": os.environ["PATH"],
             "HOME": str(self.root),
             "TMPDIR": str(self.root / "tmp"),
-            "PYTHONPATH": str(self.root / "root"),
+            "PYTHONPATH": str(sources),
             "PYTHONUNBUFFERED": "1",
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": os.environ["OMP_NUM_THREADS"],
         }
+        command = [str(image / "bin" / "python"), "-m", "modal._container_entrypoint"]
         with (self.root / "log").open("wb") as log:
-            self.process = await asyncio.create_subprocess_exec(
-                *WITH_SIGINT,
-                *("unshare", "-rm", "sh", "-ec", "\n".join(script)),
-                cwd=self.root / "root",
-                env=environment,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # out of the reach of the job control of whoever runs the tests
-            )
+            options = {"cwd": self.root / "root", "env": environment, "stdout": log, "stderr": log}
+            self.process = await asyncio.to_thread(Forked, command, isolated="\n".join(script), **options)
         started = time.monotonic()
-        ended = asyncio.create_task(self.process.wait())
-        while not (await asyncio.wait([ended], timeout=0.25))[0]:
+        while self.process.poll() is None:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it ended just now
                 self._enforce_limits()
+            await asyncio.sleep(0.05)
         self.seconds = time.monotonic() - started
 
     def _enforce_limits(self):

@@ -26,7 +26,8 @@ from grpclib import GRPCError, Status
 from modal_proto import api_grpc
 from modal_proto import api_pb2 as pb
 
-from tests.standins.modal_containers import WITH_SIGINT, Container, Image, VolumeView, build_image, share_bytecode
+from tests.standins import forking
+from tests.standins.modal_containers import Container, Image, VolumeView, build_image, mounted_files
 from tests.standins.modal_maps import Maps
 from tests.standins.modal_web import WebFunctions
 
@@ -91,6 +92,9 @@ class Endpoint:
 
 
 class ModalStandIn(Maps, WebFunctions):
+    _files = {}
+    """By their hashes. Every stand-in has those that an earlier one got, so the source is not sent for each test."""
+
     def __init__(self, folder):
         self.folder = folder
         self.requests, self.containers, self.clients = [], [], []
@@ -103,11 +107,12 @@ class ModalStandIn(Maps, WebFunctions):
         self.billed_for_each_app = None
         """Without it, the account has no billing report."""
         self.paid_seconds = None
-        """If set, a call that is paid until a time has only this long."""
+        """If set, a call that is paid until a time has only this long, from when its first container takes it."""
+        self._paid_until = {}
         self.secrets = {}
         """The account's named ones."""
         self._numbers = itertools.count(1)
-        self._blobs, self._files, self._mounts, self._images, self._secrets, self._dict = {}, {}, {}, {}, {}, {}
+        self._blobs, self._mounts, self._images, self._secrets, self._dict = {}, {}, {}, {}, {}
         self._apps, self._functions, self._calls = {}, {}, {}
         self._maps, self._sites, self._streams, self._web_servers = {}, {}, {}, []
         self._deployed, self._cancelled = {}, set()
@@ -127,9 +132,9 @@ class ModalStandIn(Maps, WebFunctions):
             "MODAL_CONFIG_PATH": str(self.folder / "modal.toml"),
             "HOME": str(self.folder),
         }
-        command = [*WITH_SIGINT, str(Path(sys.executable).with_name(program)), *map(str, arguments)]
-        pipe = subprocess.PIPE
-        client = subprocess.Popen(command, cwd=cwd, env=environment | (env or {}), stdout=pipe, stderr=pipe, text=True)
+        words = [Path(sys.executable).with_name(program)] * (program != "python") + list(arguments)
+        options = {"cwd": cwd, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        client = forking.python(*words, env=environment | (env or {}), torch=program == "python", **options)
         self.clients.append(client)
         return client
 
@@ -453,12 +458,8 @@ class ModalStandIn(Maps, WebFunctions):
         if request.function_call_type == pb.FUNCTION_CALL_TYPE_MAP:
             return self._begin_map(request)
         call_id, (item,) = self._id("fc"), request.pipelined_inputs
-        arguments = item.input
-        if self.paid_seconds:
-            until = {"paid_until": time.time() + self.paid_seconds}
-            arguments = _changed(arguments, lambda job: job | until if job.get("paid_until") else job)
         self._calls[call_id] = asyncio.create_task(
-            self._call(call_id, *self._functions[request.function_id], arguments)
+            self._call(call_id, *self._functions[request.function_id], item.input)
         )
         return {"function_call_id": call_id, "pipelined_inputs": [{"input_id": f"in-{call_id}"}]}
 
@@ -472,6 +473,9 @@ class ModalStandIn(Maps, WebFunctions):
         if container.site:
             return self._web_inputs(container)
         item, container.input = container.input, {"kill_switch": True}
+        if self.paid_seconds and "input" in item:
+            until = {"paid_until": self._paid_until.setdefault(container.call_id, time.time() + self.paid_seconds)}
+            item["input"] = _changed(item["input"], lambda job: job | until if job.get("paid_until") else job)
         return {"inputs": [item]}
 
     def FunctionPutOutputs(self, request, container):
@@ -510,11 +514,9 @@ class ModalStandIn(Maps, WebFunctions):
 
     async def _run_container(self, call_id, app_id, function, arguments, rank, site=None):
         root = self.folder / (task_id := self._id("ta"))
-        for mount_id in function.mount_ids:
-            self._write(self._mounts[mount_id], root)
-        share_bytecode(root)
-        if not (image := self.folder / function.image_id).exists():
-            build_image(image, self._images[function.image_id].requirements)
+        files = (file for mount_id in function.mount_ids for file in self._mounts[mount_id])
+        sources = mounted_files(frozenset((file.filename, self._files[file.sha256_hex]) for file in files))
+        image = build_image(frozenset(self._images[function.image_id].requirements))
         views = {
             mount.volume_id: VolumeView(self._volume(mount.volume_id), root / mount.volume_id, mount.mount_path)
             for mount in function.volume_mounts
@@ -548,6 +550,6 @@ class ModalStandIn(Maps, WebFunctions):
         (root / "log").touch()
         self.containers.append(container)
         self._apps[app_id]["containers"].append(container)
-        await container.run(image, environment, self._images[function.image_id].commands_under_the_mount_root)
+        await container.run(image, sources, environment, self._images[function.image_id].commands_under_the_mount_root)
         endpoint.server.close()
         return container
