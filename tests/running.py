@@ -6,10 +6,11 @@ import json
 import os
 import random
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+from tests.standins import forking
 
 ROOT = Path(__file__).parents[1]
 SMALL_MODEL = {"d_model": 32, "n_layers": 2, "n_heads": 2, "d_ff": 48, "seq_len": 16, "batch": 4, "vocab_size": 300}
@@ -63,9 +64,8 @@ def train(data, **flags):
 
 def start(*words, home=None, **options):
     environment = os.environ | ({"STATICFIRE_HOME": str(home)} if home else {})
-    command = [sys.executable, str(ROOT / "local_runner.py"), *map(str, words), "--json"]
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True, **options)
+    options |= {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return forking.python(ROOT / "local_runner.py", *words, "--json", **options)
 
 
 def finish(process):
@@ -76,9 +76,11 @@ def finish(process):
 
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
+    asked = time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, "the awaited thing never happened"
-        time.sleep(0.002)
+        time.sleep(min(0.002 + 10 * (time.thread_time() - asked), 0.1))  # so that asking takes no core from the work
+        asked = time.thread_time()
     return value
 
 
