@@ -66,6 +66,12 @@ def test_a_stored_strategist_still_advises():
     )
 
 
+def test_a_drafter_of_format_version_1_still_drafts():
+    flags = {"model": ROOT / "tests" / "stored_models" / "drafter_v1", "prompt": "the rocket", "temperature": 0}
+    answer = stage("generate", mode="speculative", draft_tokens=4, **flags).result
+    assert (answer["text"], answer["forward_passes"]) == ("the valve stops", 2)
+
+
 def test_models_of_format_version_2_still_answer():
     folder = ROOT / "tests" / "stored_models" / "v2"
     answer = stage("generate", model=folder / "hybrid", prompt="the rocket", mode="speculative", temperature=0)

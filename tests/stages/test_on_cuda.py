@@ -36,6 +36,7 @@ def commands(text_file, pairs_file, bases, system, scheduler_base, tmp_path_fact
     tuning, scheduling = {"data": pairs_file, "lr": 0.003}, {"data": system, "base": scheduler_base, "batch": 4}
     experts = save_base(folder / "experts", "mixtral", num_local_experts=4)
     router = {"data": write_sheet(folder / "routes.csv", routes(30)), "base": bases(), "lr": 0.003}
+    drafter = {"data": pairs_file, "base": bases(), "limit": 12, "max_new_tokens": 4, "d_model": 32, "block_size": 2}
     # The warm start must converge. At higher rates its loss spikes, and rounding decides which answer it ends on.
     warm_start = {"steps": 2, "warm_rows": 200, "warm_epochs": 3, "warm_lr": 0.005, "max_new_tokens": 6}
     return {
@@ -49,6 +50,7 @@ def commands(text_file, pairs_file, bases, system, scheduler_base, tmp_path_fact
         "sft, recomputed": ("train_sft", tuning | {"base": bases("qwen2"), "grad_ckpt": True}, "ar_val_loss"),
         "sft, all weights": ("train_sft", tuning | {"base": bases(), "all_weights": True}, "ar_val_loss"),
         "sft, experts": ("train_sft", tuning | {"base": experts}, "ar_val_loss"),
+        "drafter": ("train_drafter", drafter, "val_draft_loss"),
         "custom": ("train_custom", {"task": write_task(folder / "task"), "no_norm": True, "lr": 0.003}, "val_loss"),
         "router": ("train_router", router, "ar_val_loss"),
         "world model": ("train_world_model", scheduling | {"lr": 0.003}, "ar_val_loss"),
@@ -100,7 +102,7 @@ def steps_never_wait(monkeypatch):
     "command",
     [
         *("hybrid", "blocks", "low memory", "hybrid LoRA", "lm", "lm, from scratch"),
-        *("sft", "sft, recomputed", "sft, all weights", "sft, experts", "custom"),
+        *("sft", "sft, recomputed", "sft, all weights", "sft, experts", "custom", "drafter"),
         pytest.param("router", marks=needs("sklearn")),
         pytest.param("world model", marks=needs("sklearn")),
         pytest.param("strategist", marks=needs("sklearn")),
