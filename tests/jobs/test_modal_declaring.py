@@ -51,6 +51,8 @@ def pretraining(**flags):
         ("train_diffusion --config job.toml --no-dry-run", f"{FIRST} train_on_cluster export_on_cpu"),
         ("train_diffusion --steps many", ""),
         ("generate --run r --prompt --dry-run", f"{FIRST} use_on_gpu"),
+        ("serve --run r", FIRST),
+        ("train_drafter --data d", f"{FIRST} train_drafter_on_gpu"),
         ("prepare_data", FIRST),
         ("export --run r", "conduct export_on_cpu"),
         ("train_scheduler --data d --skip-world-model", f"{FIRST} train_strategist_on_gpu export_on_cpu"),

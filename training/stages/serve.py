@@ -26,6 +26,7 @@ from training.workspace import Workspace
 Config = ServerFlags
 _DEFAULT_GPU = "L4"
 _LEAST_SECONDS = ENDING_SECONDS + 15  # to load the model and answer
+_MOST_INPUTS = 1000  # of one container, beyond which requests wait at Modal
 _SPARE_INPUTS = 16  # so that a request beyond a full queue reaches the server, which says so
 
 
@@ -126,7 +127,7 @@ class ServeStage(InferenceStage[ServeResult]):
             gpu=endpoint.gpu,
             host=job.host,
             idle_seconds=config.idle_seconds,
-            inputs=config.slots + config.max_queue + _SPARE_INPUTS,
+            inputs=min(config.slots + config.max_queue + _SPARE_INPUTS, _MOST_INPUTS),
             env=environment | ({} if config.key_secret else {KEY_VARIABLE: str(config.key())}),
             secret=config.key_secret,
             proxy_auth=config.proxy_auth,
