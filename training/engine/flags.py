@@ -11,7 +11,7 @@ from training.hub import REPO_ID
 TARGETS = ("steps", "tokens", "epochs")
 RUN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}")
 
-Decay = Literal["linear", "cosine", "restarts"]
+Decay = Literal["linear", "cosine", "restarts", "trapezoid"]
 OptimizerName = Literal["muon", "adamw"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -69,7 +69,7 @@ class RecipeFlags(Flags):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """Muon's momentum."""
     decay: Decay = "linear"
-    """How the rate falls to zero after the warm-up. `restarts` is a cosine repeated --cycles times."""
+    """How the rate falls after the warm-up. `restarts` is --cycles cosines. `trapezoid` holds it for 30% first."""
     cycles: Count = 3
     """How many cosines --decay restarts has."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,21 +12,28 @@ from torch.optim.adamw import adamw
 from training.console import warn
 from training.engine.distributed import is_sharded, own_part, own_part_of, whole
 from training.engine.hardware import fits, insisting
+from training.engine.task import Tuning
 from training.engine.workload import STACK_ELEMENTS
 
 BETAS, _EPSILON = (0.9, 0.95), 1e-10
 # A quintic whose repetition drives every singular value to about 1 (Jordan et al., 2024).
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+# A quintic for each step, which comes closer in as many (Amsel et al., 2025). They leave a margin for bf16.
+POLAR_EXPRESS = [
+    (7.99662, -21.18650, 14.38189),
+    (4.04293, -2.80892, 0.50002),
+    (3.89167, -2.77248, 0.50606),
+    (3.28575, -2.36813, 0.46449),
+    (2.34654, -1.70978, 0.42324),
+]
 
 
-def orthogonalize(matrices_NRC: Tensor) -> Tensor:
+def orthogonalize(matrices_NRC: Tensor, quintics: Sequence[tuple[float, float, float]] = _NEWTON_SCHULZ) -> Tensor:
     """Each matrix with its singular values brought close to 1."""
-    a, b, c = _NEWTON_SCHULZ
     tall = matrices_NRC.shape[1] > matrices_NRC.shape[2]
     x = matrices_NRC.mT if tall else matrices_NRC
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-    for _ in range(_NEWTON_SCHULZ_STEPS):
+    for a, b, c in quintics:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
@@ -66,25 +73,29 @@ class MuonAdamW:
         muon_dtype: torch.dtype = torch.float32,
         low_memory: bool = False,
         momentum: float = 0.95,
+        tuning: Tuning | None = None,
     ) -> None:
         self.parameters: dict[str, Any] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._weight_decay, self._muon_dtype = weight_decay, muon_dtype
         self._momentum, self._has_warned = momentum, False
+        self._tuning = tuning or Tuning()
         self._sharded = any(map(is_sharded, self.parameters.values()))
         self._device = next(iter(self.parameters.values())).device
         self._generator = torch.Generator("cpu" if self._device.type == "xla" else self._device)
         self.state: dict[str, Tensor] = {}
-        alike: dict[tuple[bool, torch.Size], list[str]] = {}
+        alike: dict[tuple[bool, torch.Size, float], list[str]] = {}
         for name, p in self.parameters.items():
-            alike.setdefault((name in muon_names, p.shape), []).append(name)
+            alike.setdefault((name in muon_names, p.shape, self._rate(name)), []).append(name)
             for average in ("momentum",) if name in muon_names else ("momentum", "variance"):
                 self.state[f"{name}.{average}"] = torch.zeros_like(p, dtype=torch.bfloat16 if low_memory else None)
             if name not in muon_names:
                 self.state[f"{name}.step"] = torch.zeros((), device=p.device)
+            elif self._tuning.normuon:  # whole in every process, as the update is that it comes from
+                self.state[f"{name}.row_variance"] = torch.zeros(len(p), device=p.device)
         # Tensors of one shape are updated together, few enough that their copies add little to peak memory.
         self._stacks = [
             (muon, names[start : start + count])
-            for (muon, shape), names in alike.items()
+            for (muon, shape, _), names in alike.items()
             for count in [max(STACK_ELEMENTS // shape.numel(), 1)]
             for start in range(0, len(names), count)
         ]
@@ -111,6 +122,9 @@ class MuonAdamW:
             for update in (self._muon_momentum, self._muon_weights) if muon else (self._adamw,):
                 self._apply(update, names, lr, skip)
 
+    def _rate(self, name: str) -> float:
+        return self._tuning.rates.get(name, 1.0)
+
     def _apply(self, update: Callable[..., None], names: list[str], lr: float, skip: Tensor | None) -> None:
         """Each update takes all its memory before it changes anything. So one that runs out can be repeated."""
         if self._sharded:  # the other processes would not repeat it
@@ -127,19 +141,22 @@ class MuonAdamW:
         for muon, names in self._stacks:
             weights, momenta = [self.parameters[n] for n in names], [self.state[f"{n}.momentum"] for n in names]
             for weight, momentum in zip(weights, momenta, strict=True):
-                momentum.lerp_(weight.grad, 1 - (self._momentum if muon else BETAS[0]))
+                momentum.lerp_(weight.grad, 1 - (self._momentum if muon else self._tuning.beta1))
             if muon:
                 ahead = [w.grad.lerp(momentum, self._momentum) for w, momentum in zip(weights, momenta, strict=True)]
-                updates = list(orthogonalize(torch.stack(ahead).to(self._muon_dtype)).float() * _muon_scale(weights[0]))
+                directions_NRC, variances = self._directions(names, ahead, None)
+                updates = list(directions_NRC.float() * _muon_scale(weights[0]))
+                for name, variance in variances.items():
+                    self.state[name].copy_(variance)
             else:
                 updates = list(map(self._adamw_update, names))
             for weight, update in zip(weights, updates, strict=True):
-                weight.sub_(lr * (update + weight * self._weight_decay * (weight.ndim > 1)))
+                weight.sub_(lr * (update * self._rate(names[0]) + weight * self._weight_decay * (weight.ndim > 1)))
 
     def _adamw_update(self, name: str) -> Tensor:
         momentum, variance, step = (self.state[f"{name}.{part}"] for part in ("momentum", "variance", "step"))
         variance.lerp_(self.parameters[name].grad.square(), 1 - BETAS[1])
-        first, second = (1 - beta ** step.add(1) for beta in BETAS)
+        first, second = (1 - beta ** step.add(1) for beta in (self._tuning.beta1, BETAS[1]))
         step.add_(1)
         return momentum / first / ((variance / second).sqrt() + _EPSILON)
 
@@ -153,20 +170,39 @@ class MuonAdamW:
         torch._foreach_lerp_(gradients, momenta.values, self._momentum)
         momenta.store()
 
+    def _directions(
+        self, names: list[str], ahead: list[Tensor], skip: Tensor | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Muon's updates before their scale, and the state that is to be stored once they are applied."""
+        if not self._tuning.normuon:
+            return orthogonalize(torch.stack(ahead).to(self._muon_dtype)).contiguous(), {}
+        updates_NRC = orthogonalize(torch.stack(ahead).to(self._muon_dtype), POLAR_EXPRESS).contiguous()
+        keys = [f"{name}.row_variance" for name in names]
+        before_NR = torch.stack([self.state[key] for key in keys])
+        norms_NR = torch.linalg.vector_norm(updates_NRC, dim=2, dtype=torch.float32)
+        variances_NR = before_NR.lerp(norms_NR.square(), 1 - BETAS[1])
+        factors_NR = 1 / (variances_NR.sqrt() + _EPSILON)
+        # Each update keeps its norm, so the average needs no correction for starting at zero.
+        kept_N1 = norms_NR.norm(dim=1, keepdim=True) / ((norms_NR * factors_NR).norm(dim=1, keepdim=True) + _EPSILON)
+        stored_NR = variances_NR if skip is None else torch.where(skip, before_NR, variances_NR)
+        return updates_NRC.mul_((factors_NR * kept_N1)[..., None]), dict(zip(keys, stored_NR, strict=True))
+
     def _muon_weights(self, names: list[str], lr: float, skip: Tensor | None) -> None:
         parameters = [self.parameters[name] for name in names]
         gradients, weights = [own_part(p.grad) for p in parameters], [own_part(p) for p in parameters]
         ahead = [whole(p.grad.to(self._muon_dtype)) if self._sharded else p.grad for p in parameters]
-        updates = orthogonalize(torch.stack(ahead).to(self._muon_dtype)).contiguous()
-        scale, taken = _muon_scale(parameters[0]), None if skip is None else 1 - skip.float()
+        updates, variances = self._directions(names, ahead, skip)
+        scale, taken = _muon_scale(parameters[0]) * self._rate(names[0]), None if skip is None else 1 - skip.float()
         torch._foreach_copy_(gradients, [own_part_of(u, p) for u, p in zip(updates, parameters, strict=True)])
         torch._foreach_add_(gradients, weights, alpha=self._weight_decay / scale)
         if taken is not None:
             torch._foreach_mul_(gradients, taken)
         torch._foreach_add_(weights, gradients, alpha=-lr * scale)
+        if variances:
+            torch._foreach_copy_([self.state[name] for name in variances], list(variances.values()))
 
     def _adamw(self, names: list[str], lr: float, skip: Tensor | None) -> None:
-        parameters = [self.parameters[name] for name in names]
+        parameters, rate = [self.parameters[name] for name in names], self._rate(names[0])
         variances, momenta = self._averages(names, "variance"), self._averages(names, "momentum")
         adamw(
             [own_part(p) for p in parameters],
@@ -178,10 +214,10 @@ class MuonAdamW:
             fused=True,
             found_inf=None if skip is None else skip.float(),
             amsgrad=False,
-            beta1=BETAS[0],
+            beta1=self._tuning.beta1,
             beta2=BETAS[1],
-            lr=lr,
-            weight_decay=self._weight_decay if parameters[0].ndim > 1 else 0.0,
+            lr=lr * rate,
+            weight_decay=self._weight_decay / rate if parameters[0].ndim > 1 else 0.0,
             eps=_EPSILON,
             maximize=False,
         )

@@ -24,3 +24,13 @@ def lr_for(optimizer: OptimizerName, width: int, tokens_per_step: int) -> float:
     """Lower for a wider model, and a little lower for a noisy, very small batch."""
     lr = _LR_AT_WIDTH_128[optimizer] * (128 / width) ** 0.75 * min(tokens_per_step / 2048, 1) ** 0.25
     return float(f"{lr:.2g}")
+
+
+def tuned_batch_for(target_tokens: float, seq_len: int) -> int:
+    """For the hybrid model's tuned recipe: 1k tokens a step at 1M, and 64k at 2B."""
+    return batch_for(target_tokens / 4, seq_len)
+
+
+def tuned_lr_for(optimizer: OptimizerName, width: int, tokens_per_step: int) -> float:
+    """For the same."""
+    return float(f"{lr_for(optimizer, width, tokens_per_step) * 0.83:.2g}")

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from training.engine.flags import Decay, RecipeFlags
 
+_TRAPEZOID_DECAY_SHARE = 0.7
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -69,6 +71,8 @@ class Schedule:
         done, length = step - warmup, steps - warmup
         if self.decay == "linear":
             return 1 - done / length
+        if self.decay == "trapezoid":
+            return min((1 - done / length) / _TRAPEZOID_DECAY_SHARE, 1)
         if self.decay == "restarts":
             done = done * self.cycles % length
         return (1 + math.cos(math.pi * done / length)) / 2

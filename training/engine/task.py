@@ -1,7 +1,7 @@
 """What a stage plugs into the loop."""
 
 import bisect
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -111,6 +111,22 @@ class UsesCache(Protocol):
     """A task that computes what later attempts, and other runs, should not have to compute again."""
 
     def use_cache(self, cache: CacheAccess) -> None: ...
+
+
+class Tuning(NamedTuple):
+    """How a task wants its weights updated, beyond the flags that every stage has."""
+
+    rates: Mapping[str, float] = {}
+    """Multiples of the learning rate, by parameter. They leave weight decay as it is."""
+    normuon: bool = False
+    """Orthogonalise by Polar Express, and even out the rows of each update (NorMuon)."""
+    beta1: float = 0.9
+    """AdamW's momentum."""
+
+
+@runtime_checkable
+class Tuned(Protocol):
+    def tuning(self) -> Tuning: ...
 
 
 @runtime_checkable

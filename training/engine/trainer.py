@@ -19,7 +19,7 @@ from training.engine.hardware import Hardware, fits, insisting, is_out_of_memory
 from training.engine.loss_scale import LossScale
 from training.engine.optimizer import MuonAdamW
 from training.engine.placement import Placement, shard
-from training.engine.task import HasBuffers, OnPolicy, Share, Task
+from training.engine.task import HasBuffers, OnPolicy, Share, Task, Tuned
 from training.engine.workload import Layout
 from training.errors import DivergedError
 
@@ -63,6 +63,7 @@ class Trainer:
             torch.bfloat16 if hardware.precision == "bf16" else torch.float32,
             flags.low_memory,
             flags.momentum,
+            task.tuning() if isinstance(task, Tuned) else None,
         )
         self.loss_scale = LossScale(hardware.device)
         self.step = 0

@@ -103,6 +103,8 @@ class Workload:
     """The part of `frozen_parameters` that is held in 4 bits. FSDP2 does not shard it."""
     copied_parameters: int = 0
     """In stacks of experts that every pass builds anew, from 4 bits or with an adapter, and keeps for the backward."""
+    muon_head_parameters: int = 0
+    """Of a head that Muon takes too."""
 
     @property
     def tokens_per_step(self) -> int:
@@ -116,7 +118,7 @@ class Workload:
     def optimizer_bytes(self) -> int:
         trained = self.trained_parameters
         averages = 2 * trained - (min(self.hidden_parameters, trained) if self.optimizer == "muon" else 0)
-        return averages * (2 if self.low_memory else 4)
+        return (averages - self.muon_head_parameters) * (2 if self.low_memory else 4)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -167,6 +169,7 @@ class Workload:
 
         accumulating = layout.micro_batch * layout.processes < self.batch
         stack = min(max(STACK_ELEMENTS, self.largest_matrix), 2 * self.layers * self.largest_matrix, gradients)
+        stack = max(stack, self.muon_head_parameters)
         newton_schulz = 4 * item_bytes * stack * (self.optimizer == "muon")
         phases = [
             activations + max(loss - recomputed, 4 * head + one_block // 3) + accumulating * gradients,

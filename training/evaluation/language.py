@@ -25,16 +25,18 @@ def language_figures(
     tokens, sizes = rows.scored_BT.sum(1), scored_bytes(rows, model.vocabulary.tokenizer)
     of, micro_batch = functools.partial(figures, tokens=tokens, sizes=sizes), micro_batch or -(-4096 // model.seq_len)
     say(f"Scoring {int(tokens.sum()):,} tokens in {len(rows):,} row(s).")
-    objectives, curve = {"ar": of(model.causal_nats(rows, micro_batch))}, list[Json]()
+    objectives, curve = dict[str, Json](), list[Json]()
 
     def point(mode: str, tokens_per_pass: float, quality: Json) -> Json:
         quality = {name: quality[name] for name in ("bits_per_byte", "bits_per_byte_se")}
         return {"mode": mode, "tokens_per_pass": tokens_per_pass} | quality
 
-    drafting = None
+    if model.default_mode != "diffusion":  # which is the default of a model that has no other
+        objectives["ar"] = of(model.causal_nats(rows, micro_batch))
+    drafting, causal = None, [point("ar", 1, quality) for quality in objectives.values()]
     for per_pass, nats in model.diffusion_nats(rows, micro_batch, most_tokens):
         objectives.setdefault("diffusion", of(nats))
-        curve = [*(curve or [point("ar", 1, objectives["ar"])]), point("diffusion", per_pass, of(nats))]
+        curve = [*(curve or causal), point("diffusion", per_pass, of(nats))]
     if model.drafts:
         say("Decoding speculatively.")
         drafting = {"greedy": _drafting(model, rows, 0.0), "sampled": _drafting(model, rows, 1.0)}

@@ -10,7 +10,6 @@ from training.costs.pacing import seconds_for_steps
 from training.costs.plan import known_speeds, plan_for
 from training.costs.prices import Prices
 from training.data.preview import Preview
-from training.engine.recipe_rules import batch_for
 from training.engine.schedule import Schedule
 from training.errors import InputError
 from training.jobs.config import TOKENS_PER_PARAMETER, RunConfig
@@ -94,7 +93,7 @@ def fitted(asked: C, data: Preview, market: Market) -> C:
         train_tokens = data.trained_tokens(work.seq_len) or math.inf
         tokens = market.steps(filled, train_tokens) * work.tokens_per_step
         if 0 < tokens < math.inf:
-            config = config.choosing({"batch": batch_for(tokens, round(work.row_tokens or work.seq_len))})
+            config = config.choosing({"batch": config.default_batch(tokens, round(work.row_tokens or work.seq_len))})
             rank = _rank(work.parameters, worth(tokens, train_tokens), bool(asked.budget or asked.hours))
             candidates.append((rank, config))
     smallest = asked.choosing(next(iter(asked.shapes()), {}))  # what is wrong with it is said where it is priced

@@ -220,6 +220,10 @@ class RunConfig(RecipeFlags, RunFlags):
         """The target of a job that fine-tunes. None is pre-training, which goes by tokens a parameter."""
         return 3 if self.start and self.start.pretrained else None
 
+    def default_batch(self, tokens: float, row_tokens: int) -> int:
+        """The rows in a step of pre-training on so many tokens."""
+        return batch_for(tokens, row_tokens)
+
     def most_passes(self) -> float:
         """Where a budget stops buying, because further passes over the data would add next to nothing."""
         return self.default_epochs() or MOST_BUDGET_PASSES
@@ -404,7 +408,7 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
         workload = self.with_recipe(recipe).workload()
         tokens = self.target_tokens(workload.parameters, train_tokens or math.inf)
         if not self.batch and tokens and not self.default_epochs():
-            recipe["batch"] = batch_for(tokens, round(self.row_tokens or workload.seq_len))
+            recipe["batch"] = self.default_batch(tokens, round(self.row_tokens or workload.seq_len))
         config = self.with_recipe(recipe)
         return self.with_recipe(recipe | {"lr": self.lr or config.default_lr(config.workload())})
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -11,18 +11,18 @@ from training.console import warn
 from training.data.chat.conversations import Conversations
 from training.data.flags import SeqLen
 from training.data.prepare import Needs
-from training.engine.recipe_rules import fine_tuning_lr
+from training.engine.recipe_rules import batch_for, fine_tuning_lr, tuned_batch_for, tuned_lr_for
 from training.engine.workload import Workload
 from training.errors import InputError
-from training.flags import Count, Share, flag
+from training.flags import Count, Positive, Share, flag
 from training.jobs.config import TrainingConfig
 from training.jobs.workflows import training_stage
 from training.models.base import HYBRID
 from training.models.hybrid.llama_family import in_our_names, shape_of
-from training.models.hybrid.shape import LADDER, SIZES, ModelShape, Size, SizeName, hybrid_workload
+from training.models.hybrid.shape import LADDER, SIZES, ModelShape, Recipe, Size, SizeName, hybrid_workload
 from training.models.lora import LoraFlags
 from training.models.text_weights import says_tied
-from training.results import LANGUAGE_METRICS, LANGUAGE_SAMPLES, Metric, language_lines
+from training.results import LANGUAGE_METRICS, LANGUAGE_SAMPLES, Metric, language_lines, of_trained_modes
 from training.storage import Json
 
 if TYPE_CHECKING:
@@ -30,7 +30,12 @@ if TYPE_CHECKING:
     from training.models.hybrid.task import HybridTask
 
 
-_SHAPE_FLAGS = ("size", "d_model", "n_layers", "n_heads", "d_ff", "rope_scale")
+_SHAPE_FLAGS = ("size", "d_model", "n_layers", "n_heads", "d_ff", "rope_scale", "rope_theta", "qk_norm")
+_BLOCK_SIZE = 4
+# docs/performance.md has the evidence for these.
+_TUNED = {"qk_norm": True, "tie_head": False, "decay": "trapezoid", "warmup": 0.02, "weight_decay": 0.05}
+_UNTIED_RATES = {"embedding_lr_scale": 8.0, "head_lr_scale": 2.0}
+_CHEAP_BLOCKS = {"ar_fraction": 0.75, "noisy_share": 0.3, "min_mask_ratio": 0.5}
 
 
 class Config(LoraFlags, TrainingConfig):
@@ -54,16 +59,33 @@ class Config(LoraFlags, TrainingConfig):
     """Overrides the tokens in a row, up to 8192."""
     rope_scale: Annotated[float, Field(ge=1)] = 1.0
     """Divides the positions that RoPE sees."""
+    rope_theta: Annotated[float, Field(gt=1)] | None = None
+    """The base of RoPE's wavelengths. Without it: 10,000 for rows of 4,096 tokens, and in proportion down to 128."""
     ar_fraction: Share = 0.5
-    """The share of rows that train causally and not by diffusion. With blocks, the causal loss's weight."""
+    """The causal loss's weight, or with --full-sequence the share of causal rows. Default: 0.75 with blocks from
+    scratch, and otherwise 0.5."""
     block_size: Annotated[Count, Field(ge=2, le=256)] | None = None
-    """Train block diffusion, with blocks of this many tokens. Without it: diffusion over the whole row."""
+    """Train block diffusion, with blocks of this many tokens. Default: 4, or that of a hybrid base."""
+    full_sequence: bool = False
+    """Train diffusion over the whole row, and not over blocks. It costs the causal mode more, and cannot draft."""
+    noisy_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of a row's blocks that get a noisy copy in training. Default: 0.3 for a hybrid from scratch, or 1."""
+    min_mask_ratio: Share = 0.0
+    """Training masks at least this share of each block. Default: 0.5 for a hybrid from scratch, or 0."""
     response_only: bool = False
     """Read rows as prompts and responses, one in each row, and train both objectives on the responses alone."""
     mode_embedding: bool = False
     """Tell the model each row's mode and mask ratio."""
     tie_head: bool = True
-    """Tie the head if the base's config says so, even if its files hold a different one. Default: keep that head."""
+    """Use the embedding as the head: from scratch, or if the base's config says so although its files hold a head."""
+    qk_norm: bool = False
+    """Normalise each head's queries and keys, as Qwen3 does. A run from scratch does, unless --no-qk-norm."""
+    embedding_lr_scale: Positive = 1.0
+    """The embedding's learning rate, as a multiple of --lr. Default: 8 from scratch with an untied head, or 1."""
+    head_lr_scale: Positive = 1.0
+    """An untied head's learning rate, as a multiple of --lr. Default: 2 from scratch, or 1."""
+    recipe_version: Annotated[int, Field(ge=1, le=2)] = 2
+    """1 is the first release's recipe: a tied head, no QK-norm, plain Muon, and blocks only with --block-size."""
 
     @model_validator(mode="after")
     def _whole_heads(self) -> Self:
@@ -88,6 +110,21 @@ class Config(LoraFlags, TrainingConfig):
             raise ValueError(f"--size auto chooses the dimensions. Drop {flag(given[0])}, or name a size.")
         return self
 
+    @model_validator(mode="after")
+    def _blocks_or_rows(self) -> Self:
+        if self.full_sequence and self.block_size:
+            raise ValueError("--full-sequence trains diffusion without blocks. Drop it, or drop --block-size.")
+        return self
+
+    def with_recipe(self, recipe: Json) -> Self:
+        """A recipe that names no version was stored before there were any."""
+        first = {"recipe_version": 1, "full_sequence": not recipe.get("block_size")}
+        return super().with_recipe(recipe if "recipe_version" in recipe else first | recipe)
+
+    def _decided(self, name: str) -> Any:
+        """A flag's value as given, or else as a new run takes it."""
+        return getattr(self, name) if name in self.given() else self.defaults().get(name, getattr(self, name))
+
     @property
     def _size(self) -> Size:
         return SIZES["tiny" if self.size == "auto" else self.size]
@@ -98,7 +135,14 @@ class Config(LoraFlags, TrainingConfig):
         return [{name: value for name, value in size.items() if name not in fixed} for size in ladder]
 
     def main_metric(self, declared: Sequence[Metric]) -> Metric | None:
-        return super().main_metric([each for each in declared if self.ar_fraction or not each.name.startswith("ar_")])
+        trained = of_trained_modes({each.name: each for each in declared}, {"ar_fraction": self.ar_fraction})
+        return super().main_metric(list(trained.values()))
+
+    def own_metrics(self, corpus: "Corpus") -> Sequence[Metric]:
+        causal = super().own_metrics(corpus)
+        if self.ar_fraction:
+            return causal
+        return [dataclasses.replace(each, name=each.name.replace("ar_", "diffusion_", 1)) for each in causal]
 
     def trained_config(self) -> Json:
         return {"model_type": HYBRID, "shape": self.shape().as_json()}
@@ -109,6 +153,12 @@ class Config(LoraFlags, TrainingConfig):
             raise InputError("--lora-rank adapts a model that has learnt already. Give it as --base, or drop that.")
         if not lora and (self.lora_alpha or self.lora_dropout or self.lora_targets):
             raise InputError("The LoRA flags apply only with --lora-rank. Add it, or drop them.")
+        if not shape.block_size and (self.noisy_share < 1 or self.min_mask_ratio):
+            raise InputError("--noisy-share and --min-mask-ratio are for block diffusion. Drop them, or train blocks.")
+        if self.head_lr_scale != 1 and shape.tied:
+            raise InputError("The head is the embedding, so it has no rate of its own. Drop --head-lr-scale.")
+        if lora and (self.embedding_lr_scale, self.head_lr_scale) != (1, 1):
+            raise InputError("LoRA trains neither the embedding nor the head. Drop their --*-lr-scale.")
         if (self.block_size or 0) > shape.seq_len:
             raise InputError(f"--block-size {self.block_size} is more than a row of {shape.seq_len}. Lower it.")
         if shape.sliding_window and shape.seq_len > shape.sliding_window:
@@ -121,13 +171,37 @@ class Config(LoraFlags, TrainingConfig):
 
     def defaults(self) -> Json:
         if not self.start:
-            return self._size._asdict()
+            rates = {} if self.given().get("tie_head") else _UNTIED_RATES
+            return self._size._asdict() | self._objective() | (_TUNED | rates if self._tuned else {})
         shape = shape_of(self.start)
         rows = {"seq_len": min(shape.seq_len, shape.longest_context, 512), "batch": 8}
         weights = {"tie_head": False, "load_in_4bit": bool(self.lora_rank) and self.start.in_4bit}
-        return rows | weights | {"vocab_size": shape.vocab_size, "optimizer": "adamw"}
+        return rows | weights | self._objective() | {"vocab_size": shape.vocab_size, "optimizer": "adamw"}
+
+    def _objective(self) -> Json:
+        """The defaults of the diffusion mode. A hybrid base that has one keeps its kind."""
+        base = self.start.config if self.start and self.start.hybrid else {}
+        of_base = base["shape"].get("block_size") if base and base.get("ar_fraction") != 1 else _BLOCK_SIZE
+        if not self.block_size and (self.full_sequence or self.recipe_version == 1 or not of_base):
+            return {"full_sequence": True}
+        if self.ar_fraction == 1:
+            return {}
+        size = self.block_size or min(of_base, self.seq_len or of_base)
+        return {"block_size": size} | (_CHEAP_BLOCKS if self._tuned and self.ar_fraction else {})
+
+    @property
+    def _tuned(self) -> bool:
+        return self.recipe_version > 1 and not self.start
+
+    def _recipe(self) -> Recipe:
+        return Recipe(self._tuned, *map(self._decided, Recipe._fields[1:]))
+
+    def default_batch(self, tokens: float, row_tokens: int) -> int:
+        return (tuned_batch_for if self._tuned else batch_for)(tokens, row_tokens)
 
     def default_lr(self, workload: Workload) -> float:
+        if self._tuned:
+            return tuned_lr_for(self.optimizer, workload.width, workload.tokens_per_step)
         return fine_tuning_lr(workload.width, bool(self.lora_rank)) if self.start else super().default_lr(workload)
 
     def needs(self, tokenizing: bool = True) -> Needs:
@@ -142,24 +216,32 @@ class Config(LoraFlags, TrainingConfig):
                 base_context=base.positions,
                 tied=base.tied or (self.tie_head and says_tied(self.start)),
                 mode_embedding=self.mode_embedding or base.mode_embedding,
-                block_size=self.block_size,
+                block_size=self._decided("block_size"),
             )
         sized = {name: getattr(self, name) or value for name, value in self._size._asdict().items()}
         del sized["batch"]
+        theta = 10_000 * max(sized["seq_len"], 128) / 4096 if self._tuned else 10_000.0
         return ModelShape(
-            **sized, rope_scale=self.rope_scale, mode_embedding=self.mode_embedding, block_size=self.block_size
+            **sized,
+            rope_scale=self.rope_scale,
+            rope_theta=self.rope_theta or theta,
+            mode_embedding=self.mode_embedding,
+            block_size=self._decided("block_size"),
+            tied=not self._tuned or self._decided("tie_head"),
+            qk_norm=self._decided("qk_norm"),
         )
 
     def workload(self) -> Workload:
         batch, lora = self.batch or self.defaults()["batch"], self.lora()
         return hybrid_workload(
             self.shape(),
-            self.ar_fraction,
+            self._decided("ar_fraction"),
             self.optimizer,
             self.low_memory,
             batch,
             lora and in_our_names(lora),
             self.row_tokens,
+            self._recipe(),
         )
 
     def build_task(self, corpus: "Corpus") -> "HybridTask":
@@ -170,9 +252,9 @@ class Config(LoraFlags, TrainingConfig):
                 f"{self.start.source} has a head of its own, and this run uses the embedding in its place. To keep "
                 "the head, start again with --fresh and without --tie-head."
             )
-        batch = self.workload().batch
+        shape, batch, ar_fraction = self.shape(), self.workload().batch, self._decided("ar_fraction")
         return HybridTask(
-            self.shape(), corpus, batch, self.ar_fraction, self.seed, self.start, self.lora(), self.row_tokens
+            shape, corpus, batch, ar_fraction, self.seed, self.start, self.lora(), self.row_tokens, self._recipe()
         )
 
     def shrunk(self) -> Json:

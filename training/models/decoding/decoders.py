@@ -134,7 +134,7 @@ def block_diffusion(
             shown = [mask_id if id_ is None else id_ for id_ in block] + [mask_id] * (size - len(block))
             noisy = NoisyBlock(len(text) - 1, [text[-1], *shown[:-1]], shown.count(mask_id) / size)
             hidden = cache.read(text[cache.length : -1], [noisy])[-size:]
-            _unmask(block, hidden, model.head_VD, sampler, steps)
+            unmask(block, hidden, model.head_VD, sampler, steps)
             steps -= 1
             yield [*text[len(context) :], *block]
         text += [id_ for id_ in block if id_ is not None]
@@ -151,12 +151,12 @@ def full_diffusion(
         inputs = row[: min(len(row) - (not suffix), model.shape.seq_len)]
         ratio = torch.tensor([gap.count(None) / (len(row) - 1)], device=device)
         hidden = model(torch.tensor([inputs], device=device), 0, ratio)[0, len(context) - 1 :]
-        _unmask(gap, hidden, model.head_VD, sampler, steps)
+        unmask(gap, hidden, model.head_VD, sampler, steps)
         steps -= 1
         yield gap
 
 
-def _unmask(canvas: list[int | None], hidden: Tensor, head_VD: Tensor, sampler: Sampler, steps_left: int) -> None:
+def unmask(canvas: list[int | None], hidden: Tensor, head_VD: Tensor, sampler: Sampler, steps_left: int) -> None:
     """Fill some of the masked places. Sampling in steps takes them at random, as the bound assumes."""
     flags, masked = sampler.flags, [at for at, id_ in enumerate(canvas) if id_ is None]
     count = -(-len(masked) // steps_left) if not flags.threshold else 0

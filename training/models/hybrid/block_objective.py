@@ -11,8 +11,9 @@ Shapes: B rows, T positions, L clean and noisy tokens, N blocks, K tokens in a b
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from staticfire_kernels import block_attention
 from training.data.corpus.rows import TokenRows
 from training.data.tokenizer import SpecialIds
 from training.engine.task import Share
-from training.models.hybrid.objective import Scoring, masked_counts, random_ranks
+from training.models.hybrid.objective import Scoring, masked_counts, random_ranks, stratified
 from training.models.hybrid.transformer import HybridTransformer, by_head
 
 
@@ -61,6 +62,10 @@ class BlockRows:
     real_NK: NDArray[np.bool_]
     """The other places of a short block hold masks, and are not scored."""
     masked_NK: NDArray[np.bool_]
+    weights_N: NDArray[np.float64]
+    """Of each masked token of a block."""
+    noisy_share: float = 1.0
+    """Of a row's blocks, rounded up, those that are here."""
 
     @classmethod
     def draw(
@@ -72,10 +77,12 @@ class BlockRows:
         *,
         staggered: bool = False,
         per_pass: int = 1,
+        scores_filler: bool = True,
     ) -> "BlockRows":
         """Cut each run of scored tokens into blocks, and mask some of each.
 
         `staggered` shortens a run's first block at random, so that each pass cuts an example in other places.
+        Without `scores_filler`, the places behind an answer's end hold masks, as those of any short block do.
         """
         edges = np.diff(np.pad(clean.scored_BT, [(0, 0), (1, 1)]).astype(np.int8))
         (rows, starts), ends = np.nonzero(edges == 1), np.nonzero(edges == -1)[1]
@@ -86,12 +93,36 @@ class BlockRows:
         anchors_N = np.maximum(stops_N - size, starts[run_N])
         at_NK = anchors_N[:, None] + np.arange(size)
         # An answer's last block is filled with its end token. A short block would give its length away.
-        closed_N = (clean.tokens_BT[rows, ends - 1] == clean.end_id)[run_N]
+        closed_N = (clean.tokens_BT[rows, ends - 1] == clean.end_id)[run_N] & scores_filler
         real_NK = at_NK < np.where(closed_N, stops_N, np.minimum(stops_N, ends[run_N]))[:, None]
         targets_NK = clean.tokens_BT[rows[run_N, None], np.minimum(at_NK, ends[run_N, None] - 1)]
         masked_N = masked_counts(real_NK.sum(1), generator, per_pass)
         masked_NK = random_ranks(real_NK, generator) < masked_N[:, None]
-        return cls(clean, ar_fraction, rows[run_N], anchors_N, targets_NK, real_NK, masked_NK)
+        return cls(
+            clean, ar_fraction, rows[run_N], anchors_N, targets_NK, real_NK, masked_NK, real_NK.sum(1) / masked_N
+        )
+
+    def heavily_masked(self, least_ratio: float, generator: np.random.Generator) -> "BlockRows":
+        """With new masks, over at least this share of each block. The loss is no longer the bound.
+
+        A block with one mask costs as much as any other, teaches one token, and does so at the highest weight.
+        """
+        real_N = self.real_NK.sum(1)
+        fewest_N = np.ceil(least_ratio * real_N).clip(min=1)
+        masked_N = fewest_N + np.floor(stratified(len(real_N), generator) * (real_N + 1 - fewest_N))
+        masked_NK = random_ranks(self.real_NK, generator) < masked_N[:, None]
+        return replace(self, masked_NK=masked_NK, weights_N=self.weights_N * self.masked_NK.sum(1) / masked_N)
+
+    def thinned(self, share: float, generator: np.random.Generator) -> "BlockRows":
+        """With this share of each row's blocks, chosen at random and weighted up so that the mean loss stays."""
+        all_N = np.bincount(self.rows_N)[self.rows_N]
+        kept_N = np.ceil(share * all_N)
+        ranks_N = np.lexsort([generator.random(len(all_N)), self.rows_N]).argsort()
+        kept = ranks_N - np.searchsorted(self.rows_N, self.rows_N) < kept_N
+        parts = self.rows_N, self.anchors_N, self.targets_NK, self.real_NK, self.masked_NK
+        rows, anchors, targets, real, masked = (part[kept] for part in parts)
+        weights = (self.weights_N * all_N / kept_N)[kept]
+        return BlockRows(self.clean, self.ar_fraction, rows, anchors, targets, real, masked, weights, share)
 
     def micro_batches(self, share: Share, special: SpecialIds) -> Iterator[BlockBatch]:
         clean, size = self.clean, self.targets_NK.shape[1]
@@ -99,11 +130,11 @@ class BlockRows:
         shown_NK = self.real_NK & ~self.masked_NK
         noisy_NK = np.roll(np.where(shown_NK, self.targets_NK, special.mask), 1, axis=1)
         noisy_NK[:, 0] = inputs_BT[self.rows_N, self.anchors_N]
-        weights_N = self.real_NK.sum(1) / self.masked_NK.sum(1)
         bounds = np.searchsorted(self.rows_N, np.arange(len(clean) + 1))
         totals_B = lengths_B + size * np.diff(bounds)
         # Room for a full row and a staggered block. Only many short answers need more, and get twice that.
-        fixed = inputs_BT.shape[1] + size * (-(-inputs_BT.shape[1] // size) + (clean.end_id is not None))
+        blocks = -(-inputs_BT.shape[1] // size) + (clean.end_id is not None)
+        fixed = inputs_BT.shape[1] + size * math.ceil(self.noisy_share * blocks)
 
         for chosen in share.parts(np.argsort(totals_B, kind="stable")):
             longest = int(totals_B[chosen[chosen >= 0]].max(initial=1))
@@ -117,7 +148,7 @@ class BlockRows:
                 inputs_BL[left], inputs_BL[right] = inputs_BT[row, :length], noisy_NK[own].ravel()
                 targets_BL[left], targets_BL[right] = clean.tokens_BT[row, :length], self.targets_NK[own].ravel()
                 weights_BL[left] = clean.scored_BT[row, :length]
-                weights_BL[right] = (self.masked_NK[own] * weights_N[own, None]).ravel()
+                weights_BL[right] = (self.masked_NK[own] * self.weights_N[own, None]).ravel()
                 positions_BL[left] = horizons_BL[left] = np.arange(length)
                 positions_BL[right] = (self.anchors_N[own, None] + np.arange(size)).ravel()
                 horizons_BL[right] = np.repeat(self.anchors_N[own] - 1, size)
@@ -135,7 +166,7 @@ class BlockRows:
                 targets_S=torch.from_numpy(targets_BL.ravel()[scored_S]),
                 weights_S=torch.from_numpy(weights_BL.ravel()[scored_S]).float(),
                 rows_S=torch.from_numpy(chosen[scored_S // shape[1]]),
-                tokens_by_mode=torch.full((2,), float(len(causal_S))),
+                tokens_by_mode=torch.tensor([self.ar_fraction > 0, self.ar_fraction < 1]).float() * len(causal_S),
                 causal_tokens=len(causal_S),
                 all_tokens=max(int(clean.scored_BT.sum()), 1),
                 ar_fraction=self.ar_fraction,

@@ -54,5 +54,6 @@ def _noised(
 ) -> Iterator[Scoring]:
     if (size := model.shape.block_size) and draws:
         copies, generator = rows[np.tile(np.arange(len(rows)), draws)], np.random.Generator(np.random.PCG64(0))
-        return BlockRows.draw(copies, size, generator, per_pass=per_pass).micro_batches(share, special)
+        blocks = BlockRows.draw(copies, size, generator, per_pass=per_pass, scores_filler=False)
+        return blocks.micro_batches(share, special)
     return held_out_rows(rows.tokens_BT, draws, special.pad, rows, per_pass).micro_batches(share, special)

@@ -149,7 +149,7 @@ def shape_of(base: Base) -> ModelShape:
 
 def config_of(shape: ModelShape) -> Json:
     """The config under which transformers computes the causal mode."""
-    family = shape.model_type or ("qwen2" if shape.qkv_bias else "llama")
+    family = shape.model_type or ("qwen2" if shape.qkv_bias else "qwen3" if shape.qk_norm else "llama")
     rope: Json = {"rope_type": "default", "rope_theta": shape.rope_theta}
     if shape.rope_llama3:
         rope |= {"rope_type": "llama3", **dict(zip(LLAMA3_ROPE, shape.rope_llama3, strict=True))}

@@ -25,6 +25,7 @@ from training.models.decoding.flags import DecodingFlags
 from training.models.decoding.network import HybridNetwork, Network
 from training.models.decoding.sampler import Sampler
 from training.models.hybrid.held_out import hybrid_nats, noise_draws
+from training.models.hybrid.infilling import infill
 from training.models.hybrid.shape import ModelShape
 from training.models.hybrid.transformer import HybridTransformer
 from training.models.language_model import LanguageModel
@@ -88,6 +89,8 @@ class HybridModel(LanguageModel):
         return hybrid_nats(self.transformer, self.special, rows, micro_batch, draws=0)[0]
 
     def diffusion_nats(self, rows: TokenRows, micro_batch: int, most_tokens: int) -> Iterator[tuple[int, Nats]]:
+        if self.ar_fraction == 1:
+            return
         size, draws = self.transformer.shape.block_size, noise_draws(rows, most_tokens)
         powers = [2**power for power in range(_MOST_PER_PASS.bit_length()) if 2**power <= self.seq_len]
         for per_pass in sorted({count for count in powers if size % count == 0} | {size}) if size else powers:
@@ -112,17 +115,17 @@ class HybridModel(LanguageModel):
 
     def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]:
         shape = self.transformer.shape
-        at_once = flags.mode == "diffusion" and not shape.block_size
-        return shape.seq_len if at_once else shape.longest_context, at_once
+        whole_row = flags.mode == "diffusion" and not shape.block_size
+        return shape.seq_len if whole_row else shape.longest_context, whole_row or bool(flags.suffix)
 
     def require_mode(self, flags: DecodingFlags) -> None:
         blocks = self.transformer.shape.block_size
-        if flags.mode == "speculative" and not blocks:
+        if flags.mode == "speculative" and not blocks and 0 < self.ar_fraction < 1:
             raise InputError("--mode speculative needs a block run. Train one with --block-size, or use --mode ar.")
-        if flags.suffix and blocks:
+        if flags.suffix and blocks and not self.ar_fraction:
             raise InputError(
-                "--suffix needs a full-sequence run, because a block sees nothing after it. Train one "
-                "without --block-size."
+                "--suffix needs a causal mode or a full-sequence run, because a block sees nothing after it. Train "
+                "with --ar-fraction above 0, or with --full-sequence."
             )
         if (self.ar_fraction == 0 and flags.mode != "diffusion") or (self.ar_fraction == 1 and flags.mode != "ar"):
             raise InputError(
@@ -138,6 +141,8 @@ class HybridModel(LanguageModel):
             return decoders.autoregressive(CachedTransformer(model), sampler, context, count)
         if sampler.flags.mode == "speculative":
             return decoders.speculative(model, mask, sampler, context, count)
+        if model.shape.block_size and suffix:
+            return infill(model, mask, sampler, context, count, suffix)
         if model.shape.block_size:
             return decoders.block_diffusion(model, mask, sampler, context, count)
         return decoders.full_diffusion(model, mask, sampler, context, count, suffix)

@@ -68,10 +68,13 @@ class Rows:
     """A token is masked where this is below its row's ratio."""
     examples: TokenRows | None = None
     """Says which tokens are scored. Without it: all but padding, behind a BOS."""
+    scores_filler: bool = True
+    """Whether the end tokens behind an answer are noised and scored. Otherwise they all stay masked."""
 
     def micro_batches(self, share: Share, special: SpecialIds) -> Iterator[MicroBatch]:
         clean = self.examples or plain_rows(self.tokens_BT, special)
         filled_BT, maskable_BT = with_end_filled(clean)
+        unscored_BT = maskable_BT & ~clean.scored_BT & (not self.scores_filler)
         # Causal rows go first, so that at most one micro-batch mixes the modes. Rows of a like length
         # go together. Processes take turns, so that each has a like mix.
         order = np.lexsort([clean.lengths_B * (self.ratios_B == 0), self.ratios_B > 0])
@@ -80,8 +83,9 @@ class Rows:
             ratios_B1 = np.where(empty_B1, 1, self.ratios_B[chosen, None])
             causal_B1 = ratios_B1 == 0
             tokens_BT, counted_BT = filled_BT[chosen], clean.scored_BT[chosen] & ~empty_B1
-            masked_BT = maskable_BT[chosen] & ~empty_B1 & (self.uniform_BT[chosen] < ratios_B1)
-            inputs_BT = np.roll(np.where(masked_BT, special.mask, tokens_BT), 1, axis=1)
+            masked_BT = (maskable_BT & ~unscored_BT)[chosen] & ~empty_B1 & (self.uniform_BT[chosen] < ratios_B1)
+            hidden_BT = masked_BT | (unscored_BT[chosen] & ~causal_B1)
+            inputs_BT = np.roll(np.where(hidden_BT, special.mask, tokens_BT), 1, axis=1)
             inputs_BT[:, 0] = clean.first_B[chosen]
             length = lengths_of(counted_BT).max() if causal_B1.all() and not share.padded else None
             row_S, position_S = np.nonzero(masked_BT | (counted_BT & causal_B1))
@@ -108,7 +112,7 @@ def with_end_filled(rows: TokenRows) -> tuple[NDArray[np.int64], NDArray[np.bool
     """The tokens, and those that noise may mask.
 
     Visible padding would give an answer's length away. So the rest of its row is end tokens, which
-    the diffusion mode must predict like any other. They cost nats and count as no tokens.
+    the diffusion mode learns to predict like any other.
     """
     if rows.end_id is None:
         return rows.tokens_BT, rows.scored_BT
@@ -136,14 +140,18 @@ def training_rows(
 def held_out_rows(
     tokens_BT: NDArray[np.int64], noise_draws: int, pad_id: int, examples: TokenRows | None = None, per_pass: int = 1
 ) -> Rows:
-    """Each row once causally and `noise_draws` times masked, with noise that no flag changes."""
+    """Each row once causally and `noise_draws` times masked, with noise that no flag changes.
+
+    The end tokens that fill a row stay masked and are not scored. They are no part of the answer, and
+    can be a hundred times as many as the tokens by which its nats are divided.
+    """
     generator, count = np.random.Generator(np.random.PCG64(0)), len(tokens_BT)
     copies = np.tile(np.arange(count), 1 + noise_draws)
-    real_BT = (with_end_filled(examples)[1] if examples else tokens_BT != pad_id)[copies]
+    real_BT = (examples.scored_BT if examples else tokens_BT != pad_id)[copies]
     lengths_B = real_BT.sum(1).clip(min=1)
     masked_B = np.pad(masked_counts(lengths_B[count:], generator, per_pass), (count, 0))
     uniform_BT = (random_ranks(real_BT, generator) + 0.5) / lengths_B[:, None]
-    return Rows(tokens_BT[copies], masked_B / lengths_B, uniform_BT, examples and examples[copies])
+    return Rows(tokens_BT[copies], masked_B / lengths_B, uniform_BT, examples and examples[copies], scores_filler=False)
 
 
 def masked_counts(lengths: NDArray[np.int64], generator: np.random.Generator, per_pass: int = 1) -> NDArray[np.int64]:

@@ -1,5 +1,6 @@
 """The hybrid model's dimensions, named sizes and arithmetic. No torch here: a laptop checks these at once."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
@@ -79,7 +80,7 @@ class ModelShape:
     """The mask's id is `vocab_size`, with an embedding of its own. So the head stays the base's."""
     base_context: int = 0
     model_type: str | None = None
-    """What transformers calls the base. None is Llama, or Qwen2 if there are biases."""
+    """What transformers calls the base. None is Llama, or Qwen2 with biases, or Qwen3 with QK-norm."""
     qk_norm: bool = False
     rope_yarn: list[float] | None = None
     """The factor, the original length, beta_fast, beta_slow, and the attention factor."""
@@ -131,6 +132,17 @@ class ModelShape:
         return self.n_layers * layer + embeddings + self.d_model + self.diffusion_parameters
 
 
+class Recipe(NamedTuple):
+    """How a hybrid model is trained, beyond its shape. The defaults are those of --recipe-version 1."""
+
+    tuned: bool = False
+    """Initial weights by role, NorMuon for the blocks and an untied head, and a lower rate for the norms."""
+    embedding_lr_scale: float = 1.0
+    head_lr_scale: float = 1.0
+    noisy_share: float = 1.0
+    min_mask_ratio: float = 0.0
+
+
 def hybrid_workload(
     shape: ModelShape,
     ar_fraction: float,
@@ -139,13 +151,17 @@ def hybrid_workload(
     batch: int,
     lora: Lora | None = None,
     row_tokens: float | None = None,
+    recipe: Recipe | None = None,
 ) -> Workload:
+    recipe = recipe or Recipe()
     width, layers, heads = shape.d_model, shape.n_layers, shape.n_heads * shape.head_width
     matrices = [rows * columns for rows, columns in shape.matrices.values()]
     hidden, adapter = layers * sum(matrices), layers * lora.parameters(shape.matrices) if lora else 0
     if size := shape.block_size:
-        # Each token is read twice, and both copies see half of the row. The noisy one scores what is masked.
-        copies, scored_share, attended_share = 2, 1 + (size + 1) / (2 * size), 1.0
+        # A token with a noisy copy is read twice, and both see half of the row. The copy scores what is masked.
+        blocks, fewest = -(-shape.seq_len // size), max(math.ceil(recipe.min_mask_ratio * size), 1)
+        noisy = math.ceil(recipe.noisy_share * blocks) / blocks
+        copies, scored_share, attended_share = 1 + noisy, 1 + noisy * (size + fewest) / (2 * size), (1 + noisy) / 2
     else:
         # A causal row scores every token and needs half of its attention. A masked row scores half, and needs all.
         copies, scored_share, attended_share = 1, (1 + ar_fraction) / 2, 1 - ar_fraction / 2
@@ -160,12 +176,14 @@ def hybrid_workload(
         products = item_bytes * (2 * width + 5 * heads + 4 * shape.d_ff)
         return copies * (layers * (norms + products) + 2 * 4 * width)
 
+    muon_head = shape.vocab_size * width * (recipe.tuned and not shape.tied and optimizer == "muon")
     return Workload(
         parameters=shape.parameters + adapter,
         packed_parameters=hidden if lora and lora.load_in_4bit else 0,
         frozen_parameters=shape.parameters - shape.diffusion_parameters if lora else 0,
         hidden_parameters=hidden,
         largest_matrix=max(matrices),
+        muon_head_parameters=muon_head,
         vocab_size=shape.vocab_size,
         width=width,
         layers=layers,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from training.data.corpus.folder import Corpus
 from training.data.corpus.rows import rows_of
-from training.engine.task import Share
+from training.engine.task import Share, Tuning
 from training.models.base import Base
 from training.models.hybrid.block_objective import BlockRows
 from training.models.hybrid.dense import DenseHybridBatch
@@ -18,10 +18,13 @@ from training.models.hybrid.held_out import hybrid_nats, noise_draws
 from training.models.hybrid.model import HybridModel
 from training.models.hybrid.objective import Scoring, hybrid_loss, training_rows
 from training.models.hybrid.pretrained import base_weights, started_from
-from training.models.hybrid.shape import ModelShape
+from training.models.hybrid.shape import ModelShape, Recipe
 from training.models.hybrid.transformer import HybridTransformer
 from training.models.lora import Lora, merged
-from training.models.metrics import held_out_metrics
+from training.models.metrics import Nats, held_out_metrics
+from training.results import trained_modes
+
+_NORM_LR_SCALE, _TUNED_BETA1 = 0.3, 0.8
 
 
 class HybridTask:
@@ -37,8 +40,12 @@ class HybridTask:
         base: Base | None = None,
         lora: Lora | None = None,
         row_tokens: float | None = None,
+        recipe: Recipe | None = None,
     ) -> None:
-        self.model = started_from(base, shape, lora, seed) if base else HybridTransformer.initialized(shape, seed)
+        self._recipe = recipe = recipe or Recipe()
+        self.model = (
+            started_from(base, shape, lora, seed) if base else HybridTransformer.initialized(shape, seed, recipe.tuned)
+        )
         self.tokens_per_step = round(batch * (row_tokens or shape.seq_len))
         self._batch, self._ar_fraction, self._seed, self._base, self._lora = batch, ar_fraction, seed, base, lora
         self._special, self._rows = corpus.special_ids, rows_of(corpus, shape.seq_len, seed)
@@ -46,7 +53,15 @@ class HybridTask:
         self._hybrid = HybridModel(self.model, corpus.tokenizer(), self._special, chat, answers, ar_fraction)
 
     def hidden_matrices(self) -> set[str]:
-        return {f"blocks.{name}" for name, weight in self.model.blocks.named_parameters() if weight.ndim == 2}
+        names = {f"blocks.{name}" for name, weight in self.model.blocks.named_parameters() if weight.ndim == 2}
+        return names | {"head.weight"} if self._recipe.tuned and self.model.head else names
+
+    def tuning(self) -> Tuning:
+        rates = {"embedding.weight": self._recipe.embedding_lr_scale, "head.weight": self._recipe.head_lr_scale}
+        if not self._recipe.tuned:
+            return Tuning(rates)
+        norms = {name: _NORM_LR_SCALE for name, _ in self.model.named_parameters() if name.endswith("norm.weight")}
+        return Tuning(rates | norms, normuon=True, beta1=_TUNED_BETA1)
 
     def blocks(self) -> list[Any]:
         return list(self.model.blocks)
@@ -66,6 +81,10 @@ class HybridTask:
             return noised.micro_batches(share, self._special)
         generator = np.random.Generator(np.random.PCG64([self._seed, step]))
         blocks = BlockRows.draw(rows, size, generator, self._ar_fraction, staggered=self._hybrid.answers)
+        if self._recipe.noisy_share < 1:
+            blocks = blocks.thinned(self._recipe.noisy_share, generator)
+        if self._recipe.min_mask_ratio:
+            blocks = blocks.heavily_masked(self._recipe.min_mask_ratio, generator)
         return blocks.micro_batches(share, self._special)
 
     def loss(self, micro_batch: Scoring | DenseHybridBatch) -> tuple[Tensor, Tensor]:
@@ -75,14 +94,15 @@ class HybridTask:
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
         held_out = self._rows.held_out(most_tokens)
-        draws = noise_draws(held_out, most_tokens)
+        draws = noise_draws(held_out, most_tokens) if self._ar_fraction < 1 else 0
         ar, diffusion = hybrid_nats(self.model, self._special, held_out, rows, draws, check=check)
-        return held_out_metrics({"ar": ar, "diffusion": diffusion}, held_out, self._hybrid.tokenizer)
+        nats: dict[str, Nats] = {mode: ar if mode == "ar" else diffusion for mode in trained_modes(self._ar_fraction)}
+        return held_out_metrics(nats, held_out, self._hybrid.tokenizer)
 
     def samples(self, check: Callable[[], None]) -> dict[str, str]:
         tokens = min(self.model.shape.seq_len, 96)
         prompt = self._rows.held_out(1).prompt(0) if self._hybrid.answers else None
-        modes: Any = ("ar", "diffusion")
+        modes = trained_modes(self._ar_fraction)
         return {mode: self._hybrid.sample(mode, tokens, seed=self._seed, check=check, prompt=prompt) for mode in modes}
 
     def describe_model(self, folder: Path) -> None:

@@ -41,20 +41,26 @@ class HybridTransformer(nn.Module):
         return (self.head or self.embedding).weight
 
     @classmethod
-    def initialized(cls, shape: ModelShape, seed: int) -> "HybridTransformer":
-        """Drawn on the CPU, so that every device starts from the same weights."""
+    def initialized(cls, shape: ModelShape, seed: int, by_role: bool = False) -> "HybridTransformer":
+        """Drawn on the CPU, so that every device starts from the same weights.
+
+        `by_role` begins the blocks' matrices smaller, and an untied embedding and head each at a scale of its own.
+        """
         with torch.device("meta"):
             model = cls(shape)
         if Placement.current().hollow:
             return model
         generator, weights = torch.Generator().manual_seed(seed), {}
+        unit = 1 / math.sqrt(shape.d_model)
+        own = {"embedding.weight": 0.1, "head.weight": 0.75 * unit} if by_role and not shape.tied else {}
         for name, weight in model.named_parameters():
             if name.endswith("norm.weight"):
                 weights[name] = torch.ones(weight.shape)
             elif weight.ndim == 1 or name.endswith(("out.weight", "down.weight", "mode.project.weight")):
                 weights[name] = torch.zeros(weight.shape)  # each block begins as the identity
             else:
-                weights[name] = torch.randn(weight.shape, generator=generator).mul_(0.5 / math.sqrt(shape.d_model))
+                deviation = own.get(name, (0.25 if by_role and name.startswith("blocks.") else 0.5) * unit)
+                weights[name] = torch.randn(weight.shape, generator=generator).mul_(deviation)
         model.load_state_dict(weights, assign=True)
         return model
 
