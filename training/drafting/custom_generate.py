@@ -72,7 +72,7 @@ def _decode(
     generation_config: Any,
     **_: Any,
 ) -> Tensor:
-    _, faster, drafter, tables, pace = _prepared(model)
+    faster, drafter, tables, pace = _prepared(model)[1:]
     model, cache, text, memories = faster or model, transformers.DynamicCache(), input_ids, list[Tensor]()
     known = inspect.signature(model.base_model.forward).parameters
     cached, done = {"cache" if "cache" in known else "past_key_values": cache}, False

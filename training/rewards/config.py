@@ -1,21 +1,55 @@
-"""What the configs of the stages that mark answers have in common."""
+"""What the configs of the stages that generate or mark answers have in common."""
 
+import dataclasses
+from abc import abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar, Self
 
+from training.console import say
 from training.costs.prices import parse_gpus
+from training.data.chat.sizes import ExampleSizes
 from training.data.corpus.folder import Corpus
+from training.data.preview import Preview
 from training.engine.flags import RunFlags
 from training.jobs.config import TrainingConfig
 from training.results import ACCURACY, Metric
 from training.rewards.corpus import require_loading
 from training.rewards.flags import MetricFlags, TrackingFlags, parse_functions
 from training.rewards.rows import Prompts, StoredRows, require_reference
+from training.runs.folder import RunRecord
+from training.workspace import Workspace
 
 
-def require_one_device(flags: RunFlags) -> None:
+def require_one_device(flags: RunFlags, what: str = "GRPO") -> None:
     if flags.processes > 1 or parse_gpus(flags.gpu or "auto")[1] > 1:
-        raise ValueError("GRPO runs on one device. Drop --processes, and ask for a single --gpu.")
+        raise ValueError(f"{what} runs on one device. Drop --processes, and ask for a single --gpu.")
+
+
+class AnsweringConfig(TrainingConfig):
+    """For a stage whose rows are prompts. A row counts as its prompt and the longest answer."""
+
+    @abstractmethod
+    def longest_answer(self) -> int: ...
+
+    def data_identity(self, corpus: Corpus) -> str:
+        return corpus.fingerprint
+
+    def preview_data(
+        self, asked: Self, record: RunRecord | None, workspace: Workspace, seconds: float, sample_in: Path | None
+    ) -> Preview:
+        return self._with_answers(super().preview_data(asked, record, workspace, seconds, sample_in))
+
+    def preview_of(self, corpus: Corpus) -> Preview:
+        data = self._with_answers(Preview.of(corpus))
+        if warning := data.sizes and data.sizes.warning(self.for_data(data).workload().seq_len):
+            say(f"warning: {warning}")  # not in a rehearsal, whose estimate has it
+        return data
+
+    def _with_answers(self, data: Preview) -> Preview:
+        assert data.sizes
+        sizes = ExampleSizes(data.sizes.prompts + self.longest_answer(), data.sizes.prompts)
+        return dataclasses.replace(data, sizes=sizes, train_tokens=int((sizes.lengths + 1).sum()))
 
 
 class TrackingConfig(MetricFlags, TrainingConfig):

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
@@ -18,7 +18,6 @@ from training.data.chat.template_files import read_template
 from training.data.chat.tokenizing import tokenize_examples
 from training.data.corpus.folder import Corpus
 from training.data.flags import BUILTIN_SOURCE, DataFlags
-from training.data.preview import Preview
 from training.data.readers.bad_rows import SKIPPED_FILE, write_skipped
 from training.data.readers.sources import RowSource, open_sources
 from training.data.vocabulary import Vocabulary
@@ -127,13 +126,6 @@ class PromptCorpus:
                 function = function._replace(file=f"{place}/{code.path.name}")
             stored.append(function)
         return {"rewards": stored}
-
-
-def with_answers(data: Preview, most_tokens: int) -> Preview:
-    """A row counts as its prompt and the longest answer."""
-    assert data.sizes
-    sizes = ExampleSizes(data.sizes.prompts + most_tokens, data.sizes.prompts)
-    return replace(data, sizes=sizes, train_tokens=int((sizes.lengths + 1).sum()))
 
 
 def stored_functions(corpus: Corpus) -> list[Function]:

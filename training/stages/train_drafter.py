@@ -5,12 +5,9 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from training.console import say
-from training.costs.prices import parse_gpus
 from training.data.corpus.folder import Corpus
 from training.data.flags import BUILTIN_SOURCE
 from training.data.prepare import Needs
-from training.data.preview import Preview
 from training.drafting.evaluation import DrafterKind
 from training.drafting.files import write_model
 from training.drafting.flags import DrafterFlags
@@ -19,15 +16,14 @@ from training.engine.workload import Workload
 from training.errors import InputError
 from training.flags import Count, Text
 from training.jobs.causal_config import DEFAULT_BASE
-from training.jobs.config import TrainingConfig
 from training.jobs.workflows import training_stage
 from training.models.base import read_about
 from training.models.hybrid.llama_family import shape_of, unsupported_feature
 from training.models.hybrid.shape import ModelShape
 from training.models.saved import SavedModel
 from training.results import Metric, Metrics
-from training.rewards.corpus import with_answers
-from training.runs.folder import RunFolder, RunRecord
+from training.rewards.config import AnsweringConfig, require_one_device
+from training.runs.folder import RunFolder
 from training.storage import Json
 from training.workspace import Workspace
 
@@ -39,7 +35,7 @@ _PROMPT_TOKENS, _EPOCHS = 1024, 4
 _LR_AT_WIDTH_256 = {"muon": 4e-3, "adamw": 1e-3}
 
 
-class Config(DrafterFlags, TrainingConfig):
+class Config(DrafterFlags, AnsweringConfig):
     """Prompts (part of the recipe)."""
 
     stage: ClassVar[str] = "train_drafter"
@@ -56,8 +52,7 @@ class Config(DrafterFlags, TrainingConfig):
 
     @model_validator(mode="after")
     def _one_device(self) -> Self:
-        if self.processes > 1 or parse_gpus(self.gpu or "auto")[1] > 1:
-            raise ValueError("A drafter trains on one device. Drop --processes, and ask for a single --gpu.")
+        require_one_device(self, "train_drafter")
         return self
 
     @property
@@ -100,19 +95,8 @@ class Config(DrafterFlags, TrainingConfig):
             raise InputError("The base stays as it is, with its own chat template. Drop --chat-template.")
         return Needs(super().needs(tokenizing).vocabulary, builder=PlainPrompts(None))
 
-    def data_identity(self, corpus: Corpus) -> str:
-        return corpus.fingerprint
-
-    def preview_data(
-        self, asked: Self, record: RunRecord | None, workspace: Workspace, seconds: float, sample_in: Path | None
-    ) -> Preview:
-        return with_answers(super().preview_data(asked, record, workspace, seconds, sample_in), self.max_new_tokens)
-
-    def preview_of(self, corpus: Corpus) -> Preview:
-        data = with_answers(Preview.of(corpus), self.max_new_tokens)
-        if warning := data.sizes and data.sizes.warning(self.for_data(data).workload().seq_len):
-            say(f"warning: {warning}")  # not in a rehearsal, whose estimate has it
-        return data
+    def longest_answer(self) -> int:
+        return self.max_new_tokens
 
     def workload(self) -> Workload:
         """With --steps or --tokens the passes are unknown, so every answer counts as new."""

@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from training.console import say
 from training.data.corpus.folder import Corpus
 from training.data.prepare import Needs, is_prepared_name
-from training.data.preview import Preview
 from training.engine.workload import Workload
 from training.evaluation.accuracy import RewardKind
 from training.flags import Count
@@ -18,10 +16,9 @@ from training.jobs.config import Trial
 from training.jobs.workflows import training_stage
 from training.models.causal.workload import Dimensions
 from training.results import Metric, Metrics
-from training.rewards.config import TrackingConfig, require_one_device
-from training.rewards.corpus import PromptCorpus, stored_functions, with_answers
+from training.rewards.config import AnsweringConfig, TrackingConfig, require_one_device
+from training.rewards.corpus import PromptCorpus, stored_functions
 from training.rewards.flags import PolicyFlags, Rewards, with_files
-from training.runs.folder import RunRecord
 from training.storage import Json
 from training.workspace import Workspace
 
@@ -32,7 +29,7 @@ _SHARE_OF_LR = 0.2
 _PROMPT_TOKENS = 1024
 
 
-class Config(PolicyFlags, AdapterConfig, TrackingConfig):
+class Config(PolicyFlags, AdapterConfig, TrackingConfig, AnsweringConfig):
     """Rewards (part of the recipe)."""
 
     stage: ClassVar[str] = "train_grpo"
@@ -73,19 +70,8 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig):
     def needs(self, tokenizing: bool = True) -> Needs:
         return Needs(super().needs(tokenizing).vocabulary, builder=PromptCorpus(self.reward))
 
-    def data_identity(self, corpus: Corpus) -> str:
-        return corpus.fingerprint
-
-    def preview_data(
-        self, asked: Self, record: RunRecord | None, workspace: Workspace, seconds: float, sample_in: Path | None
-    ) -> Preview:
-        return with_answers(super().preview_data(asked, record, workspace, seconds, sample_in), self.max_new_tokens)
-
-    def preview_of(self, corpus: Corpus) -> Preview:
-        data = with_answers(Preview.of(corpus), self.max_new_tokens)
-        if warning := data.sizes and data.sizes.warning(self.for_data(data).workload().seq_len):
-            say(f"warning: {warning}")  # not in a rehearsal, whose estimate has it
-        return data
+    def longest_answer(self) -> int:
+        return self.max_new_tokens
 
     def workload(self) -> Workload:
         """Answers are taken to be of the greatest length. A micro-batch's prompts are answered at once."""

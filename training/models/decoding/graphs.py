@@ -1,5 +1,6 @@
 """Runs a pass as a CUDA graph, which the host launches in one call, and not kernel by kernel."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -49,22 +50,30 @@ class Graphs:
 
     def _capture(self, key: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> bool:
         """The function writes the same values whenever it runs, so a trial does no harm."""
-        mode = torch.cuda.get_sync_debug_mode()
+        mode, graph = torch.cuda.get_sync_debug_mode(), torch.cuda.CUDAGraph()
+        # One runs at a time, and its result is read before the next, so they can share their memory.
+        pool = next((earlier.pool() for earlier, _, _ in self._captured.values()), None)
         try:
-            # A capture that fails leaves CUDA in a bad state, so an eager run first shows whether it would.
-            torch.cuda.set_sync_debug_mode("error")
-            function(*inputs)
+            torch.cuda.synchronize(self.device)
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                # This sets the libraries up for the stream, and finds a wait more gently than a capture would.
+                torch.cuda.set_sync_debug_mode("error")
+                function(*inputs)
+                torch.cuda.set_sync_debug_mode(mode)
+                with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                    output = function(*inputs)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            say(f"Decoding without CUDA graphs, because the model makes the host wait inside a pass: {error}")
+            say(f"Decoding without CUDA graphs, because this model's pass cannot be captured: {error}")
             self.enabled = False
             return False
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-        # One runs at a time, and its result is read before the next, so they can share their memory.
-        pool = next((graph.pool() for graph, _, _ in self._captured.values()), None)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
-            output = function(*inputs)
+            torch.cuda.synchronize(self.device)
         self._captured[key] = graph, list(inputs), output
         return True
+
+    @functools.cached_property
+    def _stream(self) -> Any:
+        return torch.cuda.Stream(self.device)
