@@ -16,6 +16,10 @@ class InputError(StaticfireError):
     exit_status = 2
 
 
+class TooLongError(InputError):
+    """A prompt does not fit the model's context."""
+
+
 class RewardError(InputError):
     """A reward or a metric has failed on a row. The weights are those of the last finished step."""
 

@@ -108,6 +108,11 @@ class Vocabulary:
         before, text = written(after), written([*after, *ids])
         return text[len(before) :] if text.startswith(before) else written(ids)
 
+    @property
+    def answer_opening(self) -> list[int]:
+        """The tokens with which the template begins a plain answer. `decode` leaves them out, once they are whole."""
+        return self._answer_markup[0]
+
     def unspeakable(self) -> list[int]:
         """The ids that generated text never has."""
         special = self.special

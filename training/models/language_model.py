@@ -16,7 +16,7 @@ from torch import Tensor
 
 from training.data.corpus.rows import TokenRows
 from training.data.vocabulary import Turn, Vocabulary
-from training.errors import InputError
+from training.errors import InputError, TooLongError
 from training.flags import build_config
 from training.models.decoding.batcher import DEFAULT_SLOTS, Batcher, restarted
 from training.models.decoding.decoders import Canvas
@@ -238,7 +238,7 @@ class LanguageModel(ABC):
         suffix = self.vocabulary.encode(flags.suffix or "")
         limit, at_once = self.longest_context(flags)
         if (room := limit + 1 - len(context) - len(suffix)) < 1:
-            raise InputError(
+            raise TooLongError(
                 f"The prompt{' and the suffix have' if suffix else ' has'} {len(context) + len(suffix):,} tokens, "
                 f"and the model reads {limit:,} at most. Shorten it."
             )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from training.data.chat.turns import Turn
-from training.errors import InputError
+from training.errors import InputError, TooLongError
 from training.flags import Share, Text, build_config
 from training.models.decoding.flags import DecodingFlags, Mode
 from training.routing.flags import TFIDF_WEIGHT, Method
@@ -141,7 +141,7 @@ class WritingRequest(Body):
         try:
             return model.checked(prompt, flags)
         except InputError as error:
-            code = "context_length_exceeded" if "the model reads" in str(error) else "invalid_value"
+            code = "context_length_exceeded" if isinstance(error, TooLongError) else "invalid_value"
             raise ApiError(400, str(error), self.input_name, code) from None
 
 

@@ -16,7 +16,7 @@ class TextStream:
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), after: Sequence[int] = ()) -> None:
         self._vocabulary, self._stops = vocabulary, stops
         self._before, self._undecoded, self._held = list(after), list[int](), ""
-        self._opening = vocabulary._answer_markup[0]  # which `decode` leaves out, once it is whole
+        self._opening = vocabulary.answer_opening
         self.tokens = 0
         """Read so far. None is read after the one that completes a stop string."""
         self.stopped = False

@@ -95,7 +95,8 @@ class ExampleReader:
         skipped = " and ".join(f"{number:,} {why}" for why, number in self.left_out.items())
         if not count:
             cause = f"of its rows, there are {skipped}" if self.left_out.keys() - {_NOTHING_TO_LEARN} else ""
-            cause = cause or "it is empty, or no row has both a prompt and an answer"
+            wanted = "a prompt" if self.kind.kind == "prompts" else "both a prompt and an answer"
+            cause = cause or f"it is empty, or no row has {wanted}"
             raise InputError(f"{name} has nothing to score: {cause}. Check the export.")
         say(f"Read {count:,} row(s){f', and skipped {skipped}' * bool(skipped)}.")
         for remark, number in self.remarks.items():
