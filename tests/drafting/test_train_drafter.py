@@ -167,6 +167,7 @@ def test_the_dry_run_proves_and_prices_it(bases, prompts_file, workspace):
     flags = {"base": bases(), "data": prompts_file, "dry_run": True} | SMALL
     once, often = (stage("train_drafter", epochs=epochs, **flags).result for epochs in (1, 8))
     assert once["flops_per_token"] > often["flops_per_token"]  # the answers are paid for once
+    assert not once["rows"] and once["samples"]["A prompt, as the base gets it"].endswith("assistant\n")
     assert once["plans"] and not (workspace.cache / "answers").exists()
 
 

@@ -16,6 +16,7 @@ from training.engine.workload import Workload
 from training.errors import InputError
 from training.flags import Count, Text
 from training.jobs.causal_config import DEFAULT_BASE
+from training.jobs.config import Trial
 from training.jobs.workflows import training_stage
 from training.models.base import read_about
 from training.models.hybrid.llama_family import shape_of, unsupported_feature
@@ -23,6 +24,7 @@ from training.models.hybrid.shape import ModelShape
 from training.models.saved import SavedModel
 from training.results import Metric, Metrics
 from training.rewards.config import AnsweringConfig, require_one_device
+from training.rewards.rows import StoredRows
 from training.runs.folder import RunFolder
 from training.storage import Json
 from training.workspace import Workspace
@@ -112,6 +114,12 @@ class Config(DrafterFlags, AnsweringConfig):
 
     def describe_checkpoint(self, corpus: Corpus, run: RunFolder, folder: Path) -> None:
         write_model(self._frozen, self._shape(), folder)
+
+    def trial(self, corpus: Corpus, workspace: Workspace) -> Trial:
+        row, tokenizer = StoredRows(corpus, "train")[0], corpus.vocabulary().tokenizer
+        shown = tokenizer.decode(row.ids, skip_special_tokens=False) if self._frozen.answers else row.question
+        note = f"The drafter learns the base's own answers. The price takes each to have {self.max_new_tokens} tokens."
+        return Trial(note, {"A prompt, as the base gets it": shown}, unproven=["how many drafts the base accepts"])
 
     def shrunk(self) -> Json:
         return {"batch": 1, "answer_batch": 2, "max_new_tokens": min(self.max_new_tokens, 8)}
