@@ -97,7 +97,7 @@ def default_model(hardware: Hardware) -> Json:
 
 
 def measure(hardware: Hardware, model: Json, rounds: int, compiled: bool = True) -> Json:
-    config = Config(**model, optimizer="adamw", weight_decay=0)
+    config = Config(**model, optimizer="adamw", weight_decay=0, recipe_version=1)  # which a plain loop can equal
     workload = config.workload()
     in_a_round = 5 if hardware.device.type == "cuda" else 1  # so that a host can run ahead of its device
     steps = WARM_UP_STEPS + rounds * in_a_round + 1

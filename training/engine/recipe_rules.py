@@ -32,5 +32,5 @@ def tuned_batch_for(target_tokens: float, seq_len: int) -> int:
 
 
 def tuned_lr_for(optimizer: OptimizerName, width: int, tokens_per_step: int) -> float:
-    """For the same."""
-    return float(f"{lr_for(optimizer, width, tokens_per_step) * 0.83:.2g}")
+    """For the same. QK-norm and NorMuon bear a higher rate."""
+    return float(f"{lr_for(optimizer, width, tokens_per_step) * (5 / 3 if optimizer == 'muon' else 1):.2g}")
