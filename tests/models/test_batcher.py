@@ -1,6 +1,7 @@
 """Continuous batching on the static cache, against each sequence decoded by itself."""
 
 import dataclasses
+import itertools
 import random
 
 import numpy as np
@@ -199,6 +200,12 @@ def test_a_pass_takes_the_drafts_that_pay():
     assert speed > 2.4 and np.median([each or 0 for each in widths]) >= 5
     speed, widths = paced(lambda drafts: 1 + 0.05 * drafts + (drafts > 3), 0.7, 0.05)
     assert speed > 1.9 and np.median([each or 0 for each in widths]) == 3
+
+
+def test_a_slow_spell_does_not_narrow_the_passes_for_good():
+    passes = itertools.count()
+    _, widths = paced(lambda drafts: 1 + (next(passes) < 40) * 3 * (drafts > 2), 0.7, 0.05)
+    assert np.median([each or 0 for each in widths]) >= 5
 
 
 @pytest.mark.parametrize(("slope", "drafting_seconds"), [(0.9, 0.1), (0, 2)])

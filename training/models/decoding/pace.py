@@ -15,6 +15,8 @@ _ROUND = 24
 """Passes over which drafting is compared with plain decoding."""
 _LONGEST_REST = 32
 _PLAIN_EVERY = 128
+_STALE_AFTER = 512
+"""Passes. A width that was timed in a slow spell, and so is never chosen, is then tried again."""
 
 
 class Pace:
@@ -26,6 +28,7 @@ class Pace:
 
     def __init__(self) -> None:
         self._seconds: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
+        self._timed_at: dict[int, int] = {}
         self._round: list[tuple[float, float]] = []
         self._passes = self._resting = 0
         self._rest = 1
@@ -51,6 +54,10 @@ class Pace:
         """A pass with this many drafts in each row, which gave each row so many tokens."""
         self._passes += 1
         self._seconds[drafts].append(seconds)
+        self._timed_at[drafts] = self._passes
+        for width, timed_at in self._timed_at.items():
+            if self._passes - timed_at > _STALE_AFTER:
+                self._seconds[width].clear()
         if drafting_seconds is None:
             self._resting = max(self._resting - 1, 0)
             return
