@@ -10,6 +10,8 @@ import tempfile
 
 from training.console import table
 
+_TITLES = {"ar": "Autoregressive", "diffusion": "Diffusion bound"}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -23,11 +25,12 @@ def main() -> None:
             if ran.returncode:
                 sys.exit(ran.stderr)
             result = json.loads(ran.stdout)
-            figures.append([result["metrics"][f"{mode}_bits_per_byte"] for mode in ("ar", "diffusion")])
+            modes = [mode for mode in _TITLES if f"{mode}_bits_per_byte" in result["metrics"]]
+            figures.append([result["metrics"][f"{mode}_bits_per_byte"] for mode in modes])
     rows = [*enumerate(figures), ("median", [statistics.median(column) for column in zip(*figures, strict=True)])]
     print(f"{result['tokens']:,} tokens in {result['step']:,} steps")
     cells = [[str(name), *(f"{value:.3f}" for value in values)] for name, values in rows]
-    print(*table(["Seed", "Autoregressive", "Diffusion bound"], cells), sep="\n")
+    print(*table(["Seed", *(_TITLES[mode] for mode in modes)], cells), sep="\n")
 
 
 if __name__ == "__main__":

@@ -55,7 +55,12 @@ def state_of(trainer):
 
 @pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize(
-    ("model", "flags"), [("T4", {}), ("L4", {"optimizer": "adamw", "low_memory": True}), ("H100", {"lora_rank": 2})]
+    ("model", "flags"),
+    [
+        ("T4", {"qk_norm": False, "ar_fraction": 1}),  # the time grows with the square of a step's allocations
+        ("L4", {"optimizer": "adamw", "low_memory": True, "recipe_version": 1}),
+        ("H100", {"lora_rank": 2}),
+    ],
 )
 def test_a_step_survives_running_out_of_memory_at_each_allocation(
     simulate, trainer_for, text_file, pairs_file, tmp_path, model, flags
@@ -180,7 +185,7 @@ def test_the_planner_is_within_a_tenth_of_the_peak(simulate, trainer_for, text_f
     layout, sizes = Layout(4, grad_ckpt), {"seq_len": 128, "batch": 8}
     if way in ("hybrid", "blocks"):
         module, flags = train_diffusion, {"d_model": 256, "n_layers": 4, "n_heads": 4, "d_ff": 768, "vocab_size": 300}
-        flags |= {"block_size": 4} if way == "blocks" else {}
+        flags |= {"block_size": 4} if way == "blocks" else {"full_sequence": True}
     else:
         module, flags = train_sft if way == "lora" else train_lm, {"base": save_base(tmp_path / "base", **WIDE)}
     rows = [{"prompt": str(seed), "response": prose(500, seed)} for seed in range(20)]  # each is cut to a full row

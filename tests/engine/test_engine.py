@@ -94,11 +94,13 @@ def test_a_gpu_gets_the_precision_that_it_does_natively(monkeypatch, capability,
 @pytest.mark.parametrize(
     ("flags", "batch", "lr"),
     [
-        ({"tokens": 102_400}, 8, 0.0084),
-        ({"tokens": 614_400}, 16, 0.01),
-        ({"steps": 5}, 16, 0.01),
-        ({"size": "base", "tokens": "2B"}, 128, 0.0026),
-        ({"size": "base", "epochs": 2}, 4, 0.0026),
+        ({"tokens": 102_400}, 4, 0.012),
+        ({"tokens": 614_400}, 8, 0.014),
+        ({"steps": 5}, 16, 0.017),
+        ({"size": "base", "tokens": "2B"}, 64, 0.0043),
+        ({"size": "base", "epochs": 2}, 2, 0.0043),
+        ({"tokens": 102_400, "recipe_version": 1}, 8, 0.0084),
+        ({"size": "base", "tokens": "2B", "recipe_version": 1}, 128, 0.0026),
         ({"tokens": "1B", "batch": 3, "lr": 0.5}, 3, 0.5),
     ],
 )

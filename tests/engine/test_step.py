@@ -52,7 +52,8 @@ def test_one_compilation_serves_every_layer_mode_and_mask_count(trainer, device)
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
-    flags = {"batch": 5, "ar_fraction": 0.45}  # micro-batches that are causal, mixed, masked and padded
+    # Micro-batches that are causal, mixed, masked and padded.
+    flags = {"batch": 5, "ar_fraction": 0.45, "full_sequence": True}
     compiled = trainer(Layout(2, compiled=True), device, **flags)
     ours = after(compiled, 12)
     compiled.evaluate(100)
@@ -198,7 +199,7 @@ def plan_on(gpu, **flags):
 
 
 def test_the_planner_reaches_for_recomputation_low_memory_and_sharding_only_when_needed():
-    assert Config(size="xl").workload().parameters == pytest.approx(1.3e9, rel=0.01)
+    assert Config(size="xl").workload().parameters == pytest.approx(1.37e9, rel=0.01)
     assert not plan_on("L4", size="base").grad_ckpt
     assert (plan_on("L4", size="xl").fits, plan_on("L4", size="xl").grad_ckpt) == (True, True)
     assert not plan_on("L4", size="xl", optimizer="adamw").fits

@@ -26,13 +26,13 @@ if torch_xla:
 needs_xla = pytest.mark.skipif(not torch_xla, reason="needs torch_xla: make test-xla")
 
 
-@pytest.fixture(params=["hybrid", "blocks", "causal", "answers"])
+@pytest.fixture(params=["hybrid", "rows", "causal", "answers"])
 def job(request, text_file, pairs_file, bases):
     """A batch of 7 fills neither the cores nor the micro-batches."""
     hybrid = SMALL_MODEL | {"data": text_file, "mode_embedding": True}
     name, flags = {
         "hybrid": ("train_diffusion", hybrid),
-        "blocks": ("train_diffusion", hybrid | {"block_size": 4, "optimizer": "adamw"}),
+        "rows": ("train_diffusion", hybrid | {"full_sequence": True, "optimizer": "adamw"}),
         "causal": ("train_lm", {"data": text_file, "base": bases("llama"), "seq_len": 16, "optimizer": "muon"}),
         "answers": ("train_lm", {"data": pairs_file, "base": bases("gpt2"), "response_only": True}),
     }[request.param]

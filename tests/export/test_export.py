@@ -131,7 +131,10 @@ def test_a_hybrid_run_exports_whole_and_as_a_standard_model(text_file, workspace
     assert pipeline("the café", max_new_tokens=8, do_sample=False)[0]["generated_text"] == expected
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(out / "model-Q8_0.gguf").tensors}
     assert [types[f"blk.0.{name}.weight"] for name in ("attn_q", "ffn_down", "attn_norm")] == ["Q8_0", "F16", "F32"]
-    assert "output.weight" not in types
+    assert types["output.weight"] == "Q8_0"
+    train(text_file, run="tied", steps=1, tie_head=True, no_qk_norm=True)
+    tied = gguf.GGUFReader(stage("export", run="tied", gguf="F16").result["folder"] + "/model-F16.gguf")
+    assert not {"output.weight", "blk.0.attn_q_norm.weight"} & {tensor.name for tensor in tied.tensors}
     assert set(verify(out)) == result["files"].keys() - {"manifest.json"}
 
     assert "model-F16.gguf" not in stage("export", run="r").result["files"]
@@ -201,3 +204,19 @@ def test_write_access_is_checked_before_training(hub, text_file, workspace, monk
     hub.repos |= {"me/model": Repo()} if exists else {}
     ran = finish(start(*training(text_file, steps=2, publish="me/model", dry_run=None if exists else True)))
     assert (ran.status, "access" in ran.result["error"], workspace.data.exists()) == (2, True, False)
+
+
+@pytest.mark.slow
+def test_a_default_hybrid_has_its_own_logits_as_qwen3_and_in_llama_cpp(text_file, tmp_path, llama_server):
+    own = HybridModel.load(train(text_file, run="r", steps=30, seq_len=32).result["model"])
+    stage("export", run="r", out=(out := tmp_path / "out"), gguf="F16")
+    standard, ids = transformers.AutoModelForCausalLM.from_pretrained(out), own.opening("the rocket engine burns")
+    assert type(standard).__name__ == "Qwen3ForCausalLM"
+    logits = standard(torch.tensor([ids])).logits[0].detach()
+    logits[:, own.special.mask] = -torch.inf
+    torch.testing.assert_close(logits, expected := own.causal_logits(ids, len(ids)), atol=1e-4, rtol=1e-4)
+    with serving(llama_server, out / "model-F16.gguf") as ask:
+        (step,) = ask("completion", prompt=ids, n_predict=1, temperature=0, n_probs=10)["completion_probabilities"]
+    found = {each["id"]: each["logprob"] for each in step["top_logprobs"]}
+    assert len(found) == 10
+    assert list(found.values()) == pytest.approx(expected[-1].log_softmax(0)[list(found)].tolist(), abs=0.01)

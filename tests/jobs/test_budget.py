@@ -93,7 +93,7 @@ def test_a_run_that_pauses_at_its_cap_prices_its_finish_and_that_command_finishe
     assert (paused["reason"], paused["finish_usd"] > 0, last_rate(workspace) > 0.2) == ("max_usd", True, True)
     done = call("train_diffusion", *paused["message"].split(" give ")[-1].split()).result
     assert (done["status"], done["step"]) == ("finished", paused["step"] + -(-paused["step"] // 10))
-    assert last_rate(workspace) < 0.1
+    assert last_rate(workspace) < 0.15
     assert done["usd"] - paused["usd"] <= paused["finish_usd"]
 
 

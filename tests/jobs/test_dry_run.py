@@ -113,7 +113,7 @@ def test_mistakes_about_the_workspace(text_file, workspace, monkeypatch):
 def test_the_full_size_model_is_counted_and_priced_and_nothing_is_left(workspace):
     ran = finish(start("train_diffusion", "--size", "base", "--tokens", "2B", "--max-usd", 1, "--dry-run"))
     result, plans = ran.result, {plan["gpu"]: plan for plan in ran.result["plans"]}
-    assert (ran.status, result["parameters"], workspace.home.exists()) == (0, 110_119_680, False)
+    assert (ran.status, result["parameters"], workspace.home.exists()) == (0, 135_287_040, False)
     assert "--d-model 768 to 128" in result["shrunk"]
     assert list(plans) == ["T4", "L4", "A10", "A100", "A100-80GB", "H100"]
     assert sum(plan["cheapest"] for plan in plans.values()) == sum(plan["fastest"] for plan in plans.values()) == 1
@@ -204,13 +204,14 @@ def test_of_a_large_source_it_says_how_much_it_read(tmp_path, monkeypatch):
     assert data["train_tokens"] == pytest.approx(call("prepare_data", *flags).result["train_tokens"], rel=0.2)
 
 
-@pytest.mark.parametrize("flags", [{"ar_fraction": 1}, {"size": "small", "n_layers": 3}])
+@pytest.mark.parametrize("flags", [{"ar_fraction": 1}, {}, {"size": "small", "n_layers": 3, "full_sequence": True}])
 def test_the_formulas_of_a_launch_agree_with_the_traced_model(text_file, workspace, flags):
     corpus = prepare_corpus(DataFlags(data=str(text_file)), workspace, 1024, 2)
     config = Config(**flags).filled(1024, None)
     formula = config.workload()
     traced = traced_workload(lambda: config.build_task(corpus), formula)
     assert traced.parameters == formula.parameters
-    assert traced.flops_per_token == pytest.approx(formula.flops_per_token, rel=0.01)
+    # Beside blocks, a CPU computes the attention that the mask hides, and the formula leaves that out.
+    assert traced.flops_per_token == pytest.approx(formula.flops_per_token, rel=0.11 if config.block_size else 0.01)
     # The formula allows for the copy that a mixed micro-batch makes, which a purely causal one does not.
     assert traced.saved_bytes_per_token == pytest.approx(formula.saved_bytes_per_token, rel=0.05)

@@ -107,8 +107,9 @@ def test_a_prompt_is_neither_masked_nor_scored_and_no_padding_shows_an_answers_l
         ]
     noisy = slice(batch.causal_tokens, None)
     first_row = batch.rows_S[noisy] % 3 == 0
-    assert positions[noisy][first_row].tolist() == [2, 3, 4, 5, 6, 7]
-    assert batch.targets_S[noisy][first_row].tolist() == [6, 4, 5, 2, 2, 2]
+    scored = 6 if block_size else 4  # training scores the end tokens that fill a block, and evaluation no filler
+    assert positions[noisy][first_row].tolist() == [2, 3, 4, 5, 6, 7][:scored]
+    assert batch.targets_S[noisy][first_row].tolist() == [6, 4, 5, 2, 2, 2][:scored]
     assert batch.tokens_by_mode.tolist() == [rows.scored_BT.sum()] * 2
 
 
@@ -119,7 +120,7 @@ def test_the_gradient_is_that_of_the_weighted_losses_at_any_micro_batch(fraction
         model = random_model(mode_embedding=True)
         parts = [hybrid_loss(model, b, SPECIAL.mask) for share in shares for b in blocks.micro_batches(share, SPECIAL)]
         loss, totals = map(sum, zip(*parts, strict=True))
-        ar, diffusion = totals[:, 0] / totals[:, 1]
+        ar, diffusion = totals[:, 0] / totals[:, 1].max()
         torch.testing.assert_close(loss, fraction * ar + (1 - fraction) * diffusion)
         gradients.append(torch.autograd.grad(loss, list(model.parameters())))
     torch.testing.assert_close(gradients[1:], [gradients[0]] * 2)

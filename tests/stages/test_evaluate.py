@@ -20,7 +20,8 @@ from training.models.metrics import figures
 @pytest.mark.slow
 @pytest.mark.parametrize("block_size", [None, 4])
 def test_it_repeats_the_runs_figures_and_the_report_plots_them(text_file, tmp_path, block_size):
-    trained = train(text_file, run="r", steps=120, block_size=block_size, eval_tokens=4096).result["metrics"]
+    objective = {"block_size": block_size} if block_size else {"full_sequence": True}
+    trained = train(text_file, run="r", steps=120, eval_tokens=4096, **objective).result["metrics"]
     result = stage("evaluate", run="r", eval_tokens=4096).result
     metrics = result["metrics"]
     for name in ("ar", "diffusion"):
@@ -38,7 +39,7 @@ def test_it_repeats_the_runs_figures_and_the_report_plots_them(text_file, tmp_pa
         return Page(tmp_path / "out.html").text
 
     assert all(text in report() for text in ("tokens a forward pass", "Unigram baseline"))
-    train(text_file, run="r", steps=121, block_size=block_size)
+    train(text_file, run="r", steps=121, **objective)
     assert "Unigram baseline" not in report(), "those figures are of another model"
 
 

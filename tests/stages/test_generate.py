@@ -19,6 +19,7 @@ from training.errors import InputError
 from training.models.decoding.decoders import CachedTransformer
 from training.models.decoding.flags import DecodingFlags
 from training.models.decoding.sampler import Sampler
+from training.models.hybrid import infilling
 from training.models.hybrid.model import HybridModel
 from training.models.hybrid.shape import ModelShape
 from training.models.hybrid.transformer import HybridTransformer
@@ -32,7 +33,7 @@ def folders(text_file, tmp_path_factory):
         patch.setenv("STATICFIRE_HOME", str(tmp_path_factory.mktemp("models")))
         flags = {"seq_len": 48, "batch": 8, "mode_embedding": True, "vocab_size": 360}
         block = train(text_file, steps=150, block_size=BLOCK, **flags).result["model"]
-        return {"block": block, "full": train(text_file, steps=20, **flags).result["model"]}
+        return {"block": block, "full": train(text_file, steps=20, full_sequence=True, **flags).result["model"]}
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +141,28 @@ def test_infilling_keeps_both_ends_and_shows_its_masks(full):
     assert filled.ids != full.generate("the café ", mode="diffusion", suffix="é" * 8, max_new_tokens=6).ids
 
 
+@pytest.mark.parametrize("flags", [{"temperature": 0, "threshold": 0.5}, {"diffusion_steps": 1}])
+def test_a_block_model_fills_a_gap_with_what_suits_the_suffix(block, flags):
+    ids, gap = block.opening(prose(2000, seed=5)), 2
+    settings, with_suffix, without = DecodingFlags(mode="diffusion", max_new_tokens=gap, **flags), 0, 0
+    for start in range(1, 241, 10):
+        context, wanted, suffix = [ids[0], *ids[start : start + 8]], ids[start + 8 :][:gap], ids[start + 10 :][:6]
+        filled, plain = (block.continuation(context, settings, each, may_end=False)[0] for each in (suffix, ()))
+        assert len(filled) == gap
+        with_suffix, without = with_suffix + (filled[-1] == wanted[-1]), without + (plain[-1] == wanted[-1])
+    assert with_suffix >= without + 3
+
+
+@torch.no_grad()
+def test_candidates_for_a_gap_are_the_block_decoders_and_a_seed_repeats_them(block, monkeypatch):
+    flags = {"mode": "diffusion", "max_new_tokens": 10, "suffix": " stops"}
+    assert block.generate("the", **flags).ids == block.generate("the", **flags).ids
+    monkeypatch.setattr(infilling, "CANDIDATES", 1)
+    greedy, context = DecodingFlags(mode="diffusion", temperature=0, max_new_tokens=16), block.opening("the rocket")
+    plain, filled = (block.continuation(context, greedy, suffix, may_end=False)[0] for suffix in ((), [40, 41]))
+    assert filled[:8] == plain[:8]
+
+
 def test_top_k_and_top_p_keep_the_likeliest():
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3, 9.0]).log()
 
@@ -156,7 +179,7 @@ def test_top_k_and_top_p_keep_the_likeliest():
     ("kind", "flags", "cause"),
     [
         ("full", {"mode": "speculative"}, "needs a block run"),
-        ("block", {"mode": "diffusion", "suffix": "x"}, "needs a full-sequence run"),
+        ("block", {"mode": "diffusion", "suffix": "x", "max_new_tokens": 48}, "room for 47 new"),
         ("full", {"suffix": "x"}, "--suffix is for --mode diffusion"),
         ("block", {"prompt": "§" * 40}, "reads 48 at most"),
         ("full", {"mode": "diffusion", "max_new_tokens": 49}, "room for 48 new"),

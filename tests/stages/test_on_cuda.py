@@ -40,7 +40,7 @@ def commands(text_file, pairs_file, bases, system, scheduler_base, tmp_path_fact
     # The warm start must converge. At higher rates its loss spikes, and rounding decides which answer it ends on.
     warm_start = {"steps": 2, "warm_rows": 200, "warm_epochs": 3, "warm_lr": 0.005, "max_new_tokens": 6}
     return {
-        "hybrid": ("train_diffusion", hybrid, "diffusion_val_loss"),
+        "hybrid": ("train_diffusion", hybrid | {"full_sequence": True}, "diffusion_val_loss"),
         "blocks": ("train_diffusion", hybrid | {"block_size": 4, "grad_ckpt": True}, "diffusion_val_loss"),
         "low memory": ("train_diffusion", hybrid | {"low_memory": True, "micro_batch": 3}, "ar_val_loss"),
         "hybrid LoRA": ("train_diffusion", tuning | {"base": bases("qwen2"), "lora_rank": 4}, "ar_val_loss"),

@@ -99,6 +99,15 @@ def test_polar_express_brings_small_singular_values_close_to_one():
     assert result.min() > 0.8 and result.max() < 1.2
 
 
+@pytest.mark.parametrize("rank", [1, 5, 32])
+@pytest.mark.parametrize("shape", [(32, 96), (8192, 32)])
+def test_an_oblong_matrix_gets_the_update_of_the_plain_iteration(shape, rank):
+    torch.manual_seed(0)
+    matrices = torch.randn(2, shape[0], rank) * torch.logspace(0, -4, rank) @ torch.randn(2, rank, shape[1])
+    expected = orthogonalize(matrices.double(), POLAR_EXPRESS)
+    assert (orthogonalize(matrices, POLAR_EXPRESS) - expected).norm() < 0.05 * expected.norm()
+
+
 def test_rates_scale_updates_but_not_decay_and_a_skipped_step_changes_no_state():
     def changes(rate, skip=None):
         torch.manual_seed(0)
@@ -117,6 +126,22 @@ def test_rates_scale_updates_but_not_decay_and_a_skipped_step_changes_no_state()
     torch.testing.assert_close(once[0].norm(dim=1), once[0].norm(dim=1).mean().expand(12))
     skipped, optimizer = changes(3.0, torch.tensor(True))
     assert not skipped.any() and not any(state.any() for state in optimizer.state.values())
+
+
+def test_the_step_for_xla_is_the_same_step():
+    states = []
+    for plainly in (False, True):
+        model = random_model(tied=False)
+        tuning = Tuning({"embedding.weight": 8, "head.weight": 2}, normuon=True, beta1=0.8)
+        optimizer = MuonAdamW(model, {"head.weight", "blocks.0.up.weight"}, 0.1, tuning=tuning)
+        torch.manual_seed(0)
+        for _ in range(3):
+            for weight in model.parameters():
+                weight.grad = torch.randn_like(weight)
+            with torch.no_grad():
+                optimizer._step_plainly(torch.tensor(0.01)) if plainly else optimizer.step(0.01, 0)
+        states.append(optimizer.parameters | optimizer.state)
+    torch.testing.assert_close(*states, atol=1e-4, rtol=1e-3)
 
 
 def test_a_trapezoid_holds_its_rate_and_still_ends_at_zero_when_it_is_cut_short():

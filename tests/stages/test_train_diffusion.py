@@ -58,10 +58,10 @@ def test_the_result_the_log_and_a_model_that_stands_alone(text_file, workspace, 
 
 
 @pytest.mark.parametrize("fraction", [0, 0.25, 1])
-def test_both_figures_are_reported_whatever_was_trained(text_file, fraction):
+def test_each_mode_that_was_trained_is_reported(text_file, fraction):
     metrics = train(text_file, steps=4, batch=1, ar_fraction=fraction).result["metrics"]
-    assert {"ar_bits_per_byte", "diffusion_bits_per_byte"} <= metrics.keys()
-    assert ("ar_loss" in metrics, "diffusion_loss" in metrics) == (fraction > 0, fraction < 1)
+    for figure in ("loss", "bits_per_byte"):
+        assert (f"ar_{figure}" in metrics, f"diffusion_{figure}" in metrics) == (fraction > 0, fraction < 1)
 
 
 def test_accumulation_changes_no_result(text_file, workspace):
@@ -182,7 +182,7 @@ def test_running_out_of_memory_lowers_the_micro_batch_and_changes_nothing_else(t
 
     def loss_within(rows):
         def limited(self, batch):
-            if len(batch.inputs_BT) > rows:
+            if len(batch.inputs_BL) > rows:
                 loss(self, batch)[0].requires_grad_().backward()  # leaves half a step's gradients behind
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return loss(self, batch)

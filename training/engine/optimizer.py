@@ -33,10 +33,25 @@ def orthogonalize(matrices_NRC: Tensor, quintics: Sequence[tuple[float, float, f
     tall = matrices_NRC.shape[1] > matrices_NRC.shape[2]
     x = matrices_NRC.mT if tall else matrices_NRC
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    # The first recipe keeps its rounding, and no type below fp32 bears the short cut.
+    if quintics is POLAR_EXPRESS and x.is_cpu and x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+        factor = _whitening(x @ x.mT, quintics)
+        return x.mT @ factor.mT if tall else factor @ x
     for a, b, c in quintics:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def _whitening(gram: Tensor, quintics: Sequence[tuple[float, float, float]]) -> Tensor:
+    """What the same steps multiply a wide matrix by, from products that are only as large as its short side."""
+    factors: list[Tensor] = []
+    for a, b, c in quintics:
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return functools.reduce(lambda product, factor: factor @ product, factors)
 
 
 def _muon_scale(weight: Tensor) -> float:

@@ -62,8 +62,8 @@ class BlockRows:
     real_NK: NDArray[np.bool_]
     """The other places of a short block hold masks, and are not scored."""
     masked_NK: NDArray[np.bool_]
-    weights_N: NDArray[np.float64]
-    """Of each masked token of a block."""
+    stands_for_N: NDArray[np.float64] | float = 1.0
+    """How many of its row's blocks each one counts as."""
     noisy_share: float = 1.0
     """Of a row's blocks, rounded up, those that are here."""
 
@@ -98,9 +98,12 @@ class BlockRows:
         targets_NK = clean.tokens_BT[rows[run_N, None], np.minimum(at_NK, ends[run_N, None] - 1)]
         masked_N = masked_counts(real_NK.sum(1), generator, per_pass)
         masked_NK = random_ranks(real_NK, generator) < masked_N[:, None]
-        return cls(
-            clean, ar_fraction, rows[run_N], anchors_N, targets_NK, real_NK, masked_NK, real_NK.sum(1) / masked_N
-        )
+        return cls(clean, ar_fraction, rows[run_N], anchors_N, targets_NK, real_NK, masked_NK)
+
+    @property
+    def weights_N(self) -> NDArray[np.float64]:
+        """Of each masked token of a block."""
+        return self.stands_for_N * self.real_NK.sum(1) / self.masked_NK.sum(1)
 
     def heavily_masked(self, least_ratio: float, generator: np.random.Generator) -> "BlockRows":
         """With new masks, over at least this share of each block. The loss is no longer the bound.
@@ -110,8 +113,7 @@ class BlockRows:
         real_N = self.real_NK.sum(1)
         fewest_N = np.ceil(least_ratio * real_N).clip(min=1)
         masked_N = fewest_N + np.floor(stratified(len(real_N), generator) * (real_N + 1 - fewest_N))
-        masked_NK = random_ranks(self.real_NK, generator) < masked_N[:, None]
-        return replace(self, masked_NK=masked_NK, weights_N=self.weights_N * self.masked_NK.sum(1) / masked_N)
+        return replace(self, masked_NK=random_ranks(self.real_NK, generator) < masked_N[:, None])
 
     def thinned(self, share: float, generator: np.random.Generator) -> "BlockRows":
         """With this share of each row's blocks, chosen at random and weighted up so that the mean loss stays."""
@@ -121,13 +123,13 @@ class BlockRows:
         kept = ranks_N - np.searchsorted(self.rows_N, self.rows_N) < kept_N
         parts = self.rows_N, self.anchors_N, self.targets_NK, self.real_NK, self.masked_NK
         rows, anchors, targets, real, masked = (part[kept] for part in parts)
-        weights = (self.weights_N * all_N / kept_N)[kept]
-        return BlockRows(self.clean, self.ar_fraction, rows, anchors, targets, real, masked, weights, share)
+        stands_for = (all_N / kept_N)[kept]
+        return BlockRows(self.clean, self.ar_fraction, rows, anchors, targets, real, masked, stands_for, share)
 
     def micro_batches(self, share: Share, special: SpecialIds) -> Iterator[BlockBatch]:
         clean, size = self.clean, self.targets_NK.shape[1]
         inputs_BT, lengths_B = clean.inputs_BT, clean.lengths_B
-        shown_NK = self.real_NK & ~self.masked_NK
+        shown_NK, weights_N = self.real_NK & ~self.masked_NK, self.weights_N
         noisy_NK = np.roll(np.where(shown_NK, self.targets_NK, special.mask), 1, axis=1)
         noisy_NK[:, 0] = inputs_BT[self.rows_N, self.anchors_N]
         bounds = np.searchsorted(self.rows_N, np.arange(len(clean) + 1))
@@ -148,7 +150,7 @@ class BlockRows:
                 inputs_BL[left], inputs_BL[right] = inputs_BT[row, :length], noisy_NK[own].ravel()
                 targets_BL[left], targets_BL[right] = clean.tokens_BT[row, :length], self.targets_NK[own].ravel()
                 weights_BL[left] = clean.scored_BT[row, :length]
-                weights_BL[right] = (self.masked_NK[own] * self.weights_N[own, None]).ravel()
+                weights_BL[right] = (self.masked_NK[own] * weights_N[own, None]).ravel()
                 positions_BL[left] = horizons_BL[left] = np.arange(length)
                 positions_BL[right] = (self.anchors_N[own, None] + np.arange(size)).ravel()
                 horizons_BL[right] = np.repeat(self.anchors_N[own] - 1, size)
