@@ -67,6 +67,7 @@ def pretraining(hardware: Hardware, folder: Path, toy: bool) -> Json:
     """A narrow model with the layers and heads of `--size base`, in one micro-batch."""
     base = train_diffusion.Config(size="base").shape()
     shape: Json = {"n_layers": 1 if toy else base.n_layers, "n_heads": base.n_heads, "d_model": 8 * base.n_heads}
+    shape["recipe_version"] = 1  # which the plain loop has
     config = train_diffusion.Config(**shape, d_ff=160, vocab_size=512, seq_len=32, batch=4, optimizer="adamw")
     corpus = prepare_corpus(DataFlags(), Workspace(folder), 512, 32)
     loops: dict[str, step.PlainLoop | step.Ours] = {

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -142,6 +143,16 @@ def test_transformers_decodes_an_export_with_its_drafter(trained, model, tmp_pat
         assert torch.equal(fast(num_beams=2), plain(num_beams=2))
     ours = staticfire.load(out, "cpu")
     assert timed(ours, ids[0].tolist(), "speculative", 16).ids == timed(model, ids[0].tolist(), "ar", 16).ids
+
+
+@slow
+def test_the_harness_drafts_too(trained):
+    pytest.importorskip("lm_eval")
+    from training.evaluation.harness import StaticfireLM
+
+    asked = [SimpleNamespace(args=("the rocket", {"max_gen_toks": 8}))]
+    plain, drafted = (StaticfireLM(trained[1]["model"], "cpu", **more) for more in ({}, {"mode": "speculative"}))
+    assert plain.generate_until(asked) == drafted.generate_until(asked) != [""]
 
 
 def test_a_hybrid_run_is_a_base_too(text_file, prompts_file):

@@ -116,7 +116,7 @@ def test_a_team_that_runs_out_of_memory_starts_again_with_fewer_rows(text_file, 
         "    from training.models.task import HybridTask\n"
         "    loss = HybridTask.loss\n"
         "    def limited(self, batch):\n"
-        "        if len(batch.inputs_BT) > 1:\n"
+        "        if len(batch.inputs_BL) > 1:\n"
         "            raise torch.OutOfMemoryError('out of memory')\n"
         "        return loss(self, batch)\n"
         "    HybridTask.loss = limited\n"

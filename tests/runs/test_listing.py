@@ -5,7 +5,9 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.running import call, finish, start, train, training
+from tests.bases import stage
+from tests.running import SMALL_MODEL, call, finish, start, train, training
+from training.runs.folder import RunFolder
 from training.workspace import Workspace
 
 
@@ -78,3 +80,12 @@ def test_wandb_logs_offline(text_file, workspace, monkeypatch):
     assert finish(start(*training(text_file, steps=10, wandb="tests"))).status == 0
     (log,) = workspace.cache.glob("trackers/wandb/offline-run-*/*.wandb")
     assert b"diffusion_bits_per_byte" in log.read_bytes()
+
+
+def test_a_stored_figure_of_a_mode_that_was_not_trained_is_not_shown(text_file, workspace):
+    flags = {"data": text_file, "run": "r", "steps": 2, "ar_fraction": 1, "eval_tokens": 64} | SMALL_MODEL
+    result, run = stage("train_diffusion", **flags).result, RunFolder(workspace.runs / "r")
+    run.amend_log(2, {"step": 2, "diffusion_bits_per_byte": 9.87})  # as the first release stored it
+    run.write_result(result | {"metrics": result["metrics"] | {"diffusion_bits_per_byte": 9.87}})
+    assert stage("train_diffusion", **flags).result["metrics"] == result["metrics"]
+    assert "diffusion_bits_per_byte" not in str(call("runs", "--local").result)

@@ -51,7 +51,7 @@ class StaticfireLM(LM):  # type: ignore[misc]
         workspace = Workspace()
         self._writer = SavedModel.find(str(model), workspace).load(self._device, workspace)
         self._decoding = decoding
-        self._writer.require_mode(build_config(DecodingFlags, decoding))
+        self._writer.require_served(build_config(DecodingFlags, decoding))
         self._limit = self._writer.longest_context(DecodingFlags())[0]
         automatic = str(batch_size).startswith("auto")
         self._batch = (

@@ -8,6 +8,7 @@ from training import __version__
 from training.console import duration
 from training.costs.ledger import Ledger
 from training.data.flags import parse_mix, write_mix
+from training.results import of_trained_modes
 from training.rewards.flags import with_files
 from training.runs.folder import RunFolder
 from training.runs.results import NOT_METRICS, read_evaluations
@@ -59,6 +60,7 @@ def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int |
             for label, each in read_evaluations(run.path).items()
             if each["step"] == result.get("step")
         }
+        figures = {when: each and of_trained_modes(each, record.config) for when, each in figures.items()}
         hardware = ", ".join(sorted({a.gpu for a in ledger.attempts if a.gpu and not a.rehearsed}))
         parts += ["## Recipe", _block(base | size | record.config), "## Data", _block(data), "## Figures"]
         parts += ["Losses named `val_loss` and the other figures are held out. Diffusion figures are upper bounds."]

@@ -36,7 +36,7 @@ from training.jobs.targets import first_schedule, retargeted
 from training.models.saved import stage_base
 from training.results import Metric
 from training.runs.folder import RunFolder, RunRecord, new_run_id
-from training.runs.results import RunResult, run_result, stop_outcome
+from training.runs.results import RunResult, of_trained_result, run_result, stop_outcome
 from training.storage import DamagedError, verify
 from training.workspace import Workspace
 
@@ -196,7 +196,7 @@ def _result_without_training(config: C, run: RunFolder, record: RunRecord, works
         try:
             verify(run.model)
             say(f"Run {run.name} has finished already. A higher target with --run {run.name} extends it.")
-            return RunResult.model_validate(earlier | {"model": str(run.model)})
+            return RunResult.model_validate(of_trained_result(earlier, record.config) | {"model": str(run.model)})
         except DamagedError as error:
             warn(f"{error}. Writing the model again from the last checkpoint.")
     if refusal := terms.refusal(ledger):

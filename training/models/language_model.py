@@ -132,6 +132,7 @@ class LanguageModel(ABC):
         is_done: Callable[[int, list[int]], bool] = lambda place, answer: False,
     ) -> list[list[int]]:
         """The tokens that follow each prompt, up to an end token, the end of the context or `is_done`."""
+        self.require_mode(DecodingFlags())
         limit, batcher, places = self.longest_context(DecodingFlags())[0], self.batcher(len(prompts)), {}
         for place, prompt in enumerate(prompts):
             flags = DecodingFlags(temperature=0, max_new_tokens=min(most_tokens, limit + 1 - len(prompt)))
@@ -147,6 +148,7 @@ class LanguageModel(ABC):
 
     def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """For each context and continuation, the latter's log-probability, and whether greedy decoding gives it."""
+        self.require_mode(DecodingFlags())
         found = []
         for (_, continuation), logits_TV in zip(pairs, self._logits_of(pairs), strict=True):
             nats = torch.nn.functional.cross_entropy(logits_TV, torch.tensor(continuation), reduction="sum")

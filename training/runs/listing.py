@@ -19,9 +19,9 @@ from training.costs.plan import remember_speed
 from training.engine.flags import RUN_NAME
 from training.errors import InputError
 from training.flags import did_you_mean
-from training.results import Metric
+from training.results import Metric, of_trained_modes
 from training.runs.folder import SCRIPT_FOLDER, RunFolder, RunRecord
-from training.runs.results import EVALUATIONS_FILE, read_evaluations
+from training.runs.results import EVALUATIONS_FILE, of_trained_result, read_evaluations
 from training.stage import Stage, all_stages
 from training.storage import MANIFEST, DamagedError, Json, verify
 from training.workspace import Workspace
@@ -50,8 +50,9 @@ class History:
         run = RunFolder(folder)
         if not (record := run.record()):
             raise InputError(f"{run.name} has no config.json.")
-        result = run.result()
+        result = (stored := run.result()) and of_trained_result(stored, record.config)
         evaluations = [each for each in read_evaluations(folder).values() if result and each["step"] == result["step"]]
+        evaluations = [of_trained_result(each, record.config) for each in evaluations]
         ledger, uses = (_ledger(folder, file) for file in (LEDGER_FILE, USES_FILE))
         if ledger and claimed is False and where == "local":
             ledger.settle_lost(time.time(), STARTUP_SECONDS)
@@ -60,7 +61,7 @@ class History:
             run.name,
             where,
             record,
-            run.metrics(),
+            [of_trained_modes(row, record.config) for row in run.metrics()],
             ledger or Ledger(),
             result,
             evaluations,

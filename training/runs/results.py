@@ -8,7 +8,7 @@ from training.console import counted, duration
 from training.costs.ledger import Ledger
 from training.costs.meter import Limits
 from training.engine.stopping import Stop
-from training.results import ACCURACY, Metric, Metrics, Record, Result, of_source
+from training.results import ACCURACY, Metric, Metrics, Record, Result, of_source, of_trained_modes
 from training.runs.folder import RUN_VERSION, RunFolder, RunRecord
 from training.storage import Json, read_json, write_json
 from training.workspace import Workspace
@@ -74,7 +74,8 @@ class RunResult(Result):
     def _by_source(self) -> list[str]:
         lines = []
         for label, passes in self.passes.items() if len(self.passes) > 1 else ():
-            bits = self.metrics.get(of_source("ar_bits_per_byte", label))
+            causal, diffusion = (self.metrics.get(of_source(f"{m}_bits_per_byte", label)) for m in ("ar", "diffusion"))
+            bits = diffusion if causal is None else causal
             lines.append(
                 f"  {label}: {'' if bits is None else f'{bits:.3f} bits per byte, '}{counted(passes, 'pass')}."
             )
@@ -85,9 +86,17 @@ class RunResult(Result):
         return [f"{m.label}: {self.metrics[m.name]:.4g}" + f" ({m.unit})" * bool(m.unit) for m in shown]
 
 
+def of_trained_result(stored: Json, recipe: Json) -> Json:
+    """A stored result or evaluation, without what an earlier release gave for a mode that the run did not train."""
+    found = stored | {key: of_trained_modes(stored[key], recipe) for key in ("metrics", "samples") if stored.get(key)}
+    if "curve" in stored:
+        found["curve"] = [point for point in stored["curve"] if of_trained_modes({point["mode"]: 0}, recipe)]
+    return found
+
+
 def run_result(run: RunFolder, record: RunRecord, ledger: Ledger, limits: Limits, outcome: Result) -> RunResult:
     step = run.checkpoints.newest_step()
-    rows = [row for row in run.metrics() if row["step"] <= step]
+    rows = [of_trained_modes(row, record.config) for row in run.metrics() if row["step"] <= step]
     # The first row of an attempt includes its warm-up, and earlier attempts may have had other hardware.
     first_step = ledger.attempts[-1].from_step if ledger.attempts else 0
     rates = [row["tokens_per_second"] for row in rows if row["step"] > first_step and "tokens_per_second" in row][1:]

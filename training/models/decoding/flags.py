@@ -32,7 +32,7 @@ class DecodingFlags(Flags):
     threshold: Annotated[float, Field(gt=0, le=1)] | None = None
     """Instead, unmask in each pass every token of which the model is this sure, and at least one."""
     suffix: str | None = None
-    """Fill the gap between the prompt and this text, with --max-new-tokens tokens. It needs a full-sequence run."""
+    """Fill the gap between the prompt and this text, with --max-new-tokens tokens."""
     chat: bool | None = None
     """Ask the prompt as a user's message, and return the answer. Without it: if the model was trained on answers."""
 
