@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import io
 import json
+import operator
 import os
 import statistics
 import sys
@@ -18,9 +19,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import local_runner
+from training.data.corpus.folder import Corpus
+from training.data.corpus.rows import rows_of
 from training.flags import flag
+from training.models.decoding.flags import DecodingFlags
+from training.models.hybrid.model import HybridModel
 from training.models.hybrid.shape import LADDER
 from training.storage import Json, read_json
+from training.workspace import Workspace
 
 CAUSAL = {"ar_fraction": 1}
 FIT_TOKENS = {32: 1_024_000, 64: 512_000, 96: 384_000}
@@ -116,8 +122,28 @@ def sizes(train: Train, arguments: argparse.Namespace) -> Iterator[str]:
         yield line(f"width {width}, {tokens:,} tokens, {tokens / run.record['parameters']:.1f} a parameter", [run])
 
 
+def suffix_use(model_folder: Path, data_folder: Path, rows: int = 64) -> Iterator[str]:
+    """How many tokens of a gap in held-out text greedy decoding restores, without and with the 16 that follow."""
+    model = HybridModel.load(model_folder)
+    texts = rows_of(Corpus.open(data_folder), model.seq_len).held_out(rows * model.seq_len).inputs_BT.tolist()
+    for gap in (1, 2, 4):
+        flags, shares = DecodingFlags(mode="diffusion", temperature=0, max_new_tokens=gap), []
+        for after in (0, 16):
+            right = 0
+            for ids in texts:
+                filled = model.continuation(ids[:48], flags, ids[48 + gap :][:after], may_end=False)[0]
+                right += sum(map(operator.eq, filled, ids[48:]))
+            shares.append(right / gap / len(texts))
+        yield f"a gap of {gap}: {shares[0]:.0%} without the suffix, {shares[1]:.0%} with it"
+
+
+def suffix(train: Train, arguments: argparse.Namespace) -> Iterator[str]:
+    record, workspace = train(run="suffix", size="tiny", tokens=arguments.tokens or 1_024_000).record, Workspace()
+    return suffix_use(workspace.runs / "suffix" / "model", workspace.data / record["data_name"])
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (headline, ablations, rates, sizes)}
+    parts = {part.__name__: part for part in (headline, ablations, rates, sizes, suffix)}
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--seeds", type=int, default=3, help="Of headline and ablations.")
