@@ -212,6 +212,6 @@ def test_the_formulas_of_a_launch_agree_with_the_traced_model(text_file, workspa
     traced = traced_workload(lambda: config.build_task(corpus), formula)
     assert traced.parameters == formula.parameters
     # Beside blocks, a CPU computes the attention that the mask hides, and the formula leaves that out.
-    assert traced.flops_per_token == pytest.approx(formula.flops_per_token, rel=0.11 if config.block_size else 0.01)
+    assert traced.flops_per_token == pytest.approx(formula.flops_per_token, rel=0.13 if config.block_size else 0.01)
     # The formula allows for the copy that a mixed micro-batch makes, which a purely causal one does not.
     assert traced.saved_bytes_per_token == pytest.approx(formula.saved_bytes_per_token, rel=0.05)

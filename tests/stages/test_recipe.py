@@ -27,8 +27,8 @@ def decided(**flags):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ({}, (4, 0.75, 0.3, 0.5)),
-        ({"block_size": 8, "ar_fraction": 0.5}, (8, 0.5, 0.3, 0.5)),
+        ({}, (4, 0.8, 0.375, 0.5)),
+        ({"block_size": 8, "ar_fraction": 0.5}, (8, 0.5, 0.375, 0.5)),
         ({"ar_fraction": 1}, (None, 1, 1, 0)),
         ({"ar_fraction": 0}, (4, 0, 1, 0)),
         ({"full_sequence": True}, (None, 0.5, 1, 0)),
@@ -42,10 +42,10 @@ def test_the_objective_that_flags_ask_for_is_priced_as_it_is_trained(flags, expe
     assert Config(data="text", batch=config.batch, **flags).workload() == config.workload()
 
 
-def test_a_default_hybrid_takes_a_third_more_arithmetic_than_a_causal_run():
+def test_a_default_hybrid_takes_three_eighths_more_arithmetic_than_a_causal_run():
     hybrid, causal = decided().workload(), decided(ar_fraction=1).workload()
     assert hybrid.parameters == causal.parameters == 1_066_368
-    assert hybrid.flops_per_token / causal.flops_per_token == pytest.approx(1.31, abs=0.01)
+    assert hybrid.flops_per_token / causal.flops_per_token == pytest.approx(1.37, abs=0.01)
 
 
 @pytest.mark.parametrize("block_size", [None, 4])

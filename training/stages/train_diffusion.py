@@ -35,7 +35,7 @@ _BLOCK_SIZE = 4
 # docs/performance.md has the evidence for these.
 _TUNED = {"qk_norm": True, "tie_head": False, "decay": "trapezoid", "warmup": 0.02, "weight_decay": 0.05}
 _UNTIED_RATES = {"embedding_lr_scale": 8.0, "head_lr_scale": 2.0}
-_CHEAP_BLOCKS = {"ar_fraction": 0.75, "noisy_share": 0.3, "min_mask_ratio": 0.5}
+_CHEAP_BLOCKS = {"ar_fraction": 0.8, "noisy_share": 0.375, "min_mask_ratio": 0.5}
 
 
 class Config(LoraFlags, TrainingConfig):
@@ -62,14 +62,14 @@ class Config(LoraFlags, TrainingConfig):
     rope_theta: Annotated[float, Field(gt=1)] | None = None
     """The base of RoPE's wavelengths. Without it: 10,000 for rows of 4,096 tokens, and in proportion down to 128."""
     ar_fraction: Share = 0.5
-    """The causal loss's weight, or with --full-sequence the share of causal rows. Default: 0.75 with blocks from
+    """The causal loss's weight, or with --full-sequence the share of causal rows. Default: 0.8 with blocks from
     scratch, and otherwise 0.5."""
     block_size: Annotated[Count, Field(ge=2, le=256)] | None = None
     """Train block diffusion, with blocks of this many tokens. Default: 4, or that of a hybrid base."""
     full_sequence: bool = False
     """Train diffusion over the whole row, and not over blocks. It costs the causal mode more, and cannot draft."""
     noisy_share: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of a row's blocks that get a noisy copy in training. Default: 0.3 for a hybrid from scratch, or 1."""
+    """The share of a row's blocks that get a noisy copy in training. Default: 0.375 for a hybrid from scratch, or 1."""
     min_mask_ratio: Share = 0.0
     """Training masks at least this share of each block. Default: 0.5 for a hybrid from scratch, or 0."""
     response_only: bool = False
