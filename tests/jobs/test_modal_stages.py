@@ -86,7 +86,7 @@ def test_no_gpu_starts_for_what_cannot_work_and_an_export_is_fetched(cloud, text
     for name, flags, cause in [
         ("generate", {"run": "frist"}, "Did you mean first?"),
         ("evaluate", {"run": "first", "max_usd": 0.01}, "does not cover starting L4"),
-        ("generate", {"run": "first", "mode": "speculative"}, "needs a block run"),
+        ("generate", {"run": "first", "mode": "speculative", "draft_tokens": 2}, "needs a train_drafter run"),
     ]:
         assert cause in failure_of(launch(cloud, name, *arguments(**flags)))
     assert not cloud.started("use_on_gpu")
