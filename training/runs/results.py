@@ -88,6 +88,8 @@ class RunResult(Result):
 
 def of_trained_result(stored: Json, recipe: Json) -> Json:
     """A stored result or evaluation, without what an earlier release gave for a mode that the run did not train."""
+    if recipe.get("ar_fraction") not in (0, 1):  # other stages have keys of the same names
+        return stored
     found = stored | {key: of_trained_modes(stored[key], recipe) for key in ("metrics", "samples") if stored.get(key)}
     if "curve" in stored:
         found["curve"] = [point for point in stored["curve"] if of_trained_modes({point["mode"]: 0}, recipe)]
