@@ -235,8 +235,8 @@ def test_a_key_guards_every_route_and_without_one_only_loopback_is_served(serve,
     with pytest.raises(openai.AuthenticationError):
         server.complete(extra_headers={"Authorization": "Bearer sesam"})
     assert server.complete().choices
-    config = serve(api_key="open").engine.config
-    assert (config.key(), "open" in f"{config.given()}{config!r}{config.model_dump_json()}") == ("open", False)
+    config = serve(api_key="barleycorn").engine.config
+    assert config.key() == "barleycorn" and "barleycorn" not in f"{config.given()}{config!r}{config.model_dump_json()}"
 
 
 def test_a_hybrid_run_serves_its_modes_a_suffix_and_a_chat_without_a_template(serve, text_file, capsys):
