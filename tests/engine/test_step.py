@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from staticfire_kernels import attention
 from tests.running import SMALL_MODEL, logged_steps, summary, train, wait_for, weights
 from training.costs.plan import make_plans
 from training.costs.prices import Prices
@@ -96,7 +97,9 @@ def no_waiting_for(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_step_never_reads_the_device(trainer, device, precision):
+def test_a_step_never_reads_the_device(trainer, device, precision, monkeypatch):
+    # FlexAttention cannot run under a dispatch mode, and Dynamo would skip it from then on. test_on_cuda.py watches it.
+    monkeypatch.setattr("staticfire_kernels.attention._flex", attention._dense)
     subject = trainer(Layout(3), device, precision, low_memory=True, mode_embedding=True)
     subject.advance(0.003)  # checks the kernel once
     with no_waiting_for(device):
