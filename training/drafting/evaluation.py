@@ -48,24 +48,26 @@ class DrafterKind(ModelKind):
         from training.drafting.answers import prompt_ids
         from training.drafting.timing import timed
 
-        corpus, tokens, passes, seconds, same = self.held_out(config, found, workspace), [0, 0], 0, [0.0, 0.0], 0
+        corpus, plain, drafted = self.held_out(config, found, workspace), [], []
         with config.computing() as placement, progress("prompt", 1) as show:
             model = found.load(placement, workspace)
             rows = StoredRows(corpus, "val", model.longest_context(DecodingFlags())[0])
             chosen = evenly_spaced(len(rows), config.given().get("eval_rows", _ROWS))
             for done, at in enumerate(chosen):
                 prompt, most = prompt_ids(model, rows[int(at)]), config.max_new_tokens or _NEW_TOKENS
-                plain, drafted = (timed(model, prompt, mode, most) for mode in ("ar", "speculative"))
-                tokens = [tokens[0] + len(plain.ids), tokens[1] + len(drafted.ids)]
-                seconds = [seconds[0] + plain.seconds, seconds[1] + drafted.seconds]
-                passes, same = passes + drafted.passes, same + (plain.ids == drafted.ids)
+                plain.append(timed(model, prompt, "ar", most))
+                drafted.append(timed(model, prompt, "speculative", most))
                 show((done + 1) / len(chosen), f"{done + 1}/{len(chosen)}")
-        slow, fast = tokens[0] / seconds[0], tokens[1] / seconds[1]
-        metrics: Metrics = {"tokens_per_pass": tokens[1] / passes, "speedup": fast / slow, "same_answers": same}
+        slow, fast = (
+            sum(len(a.ids) for a in answers) / sum(a.seconds for a in answers) for answers in (plain, drafted)
+        )
+        tokens, passes = sum(len(each.ids) for each in drafted), sum(each.passes for each in drafted)
+        same = sum(first.ids == second.ids for first, second in zip(plain, drafted, strict=True))
+        metrics: Metrics = {"tokens_per_pass": tokens / passes, "speedup": fast / slow, "same_answers": same}
         return DrafterEvaluation(
             data=config.data_label(corpus.name),
             rows=len(chosen),
-            tokens=tokens[1],
+            tokens=tokens,
             device=str(config.hardware()),
             metrics=metrics | {"tokens_per_second": fast, "plain_tokens_per_second": slow},
         )

@@ -75,4 +75,4 @@ class Pace:
         first = next((each for each in timed if each > 0), 1.0)
         # A wider pass is never cheaper, so one slow spell cannot rule a width out for good.
         bounded = np.where(np.isnan(timed), np.nan, np.fmin.accumulate(timed[::-1])[::-1])
-        return np.fmax.accumulate(np.concatenate([[min(first, np.nanmin([first, *bounded]))], bounded[1:]]))
+        return np.fmax.accumulate(np.concatenate([[np.nanmin([first, *bounded])], bounded[1:]]))
