@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TextIO
 
 from training import __version__
 from training.cloud.billing import billed_by_launch
-from training.console import printable, say, warn, write_line
+from training.console import emitting, printable, say, warn, write_line
 from training.engine.stopping import exit_quickly
 from training.errors import InputError, RunError, StaticfireError
 from training.flags import add_arguments, build_config, no_such_flag, warn_of_repeats
@@ -138,7 +138,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _stage(arguments: argparse.Namespace, out: TextIO) -> Answer:
     stage = find_stage(arguments.command)
     values = {name: value for name, value in vars(arguments).items() if name not in ("command", "json", "config")}
-    with contextlib.redirect_stdout(out if stage.prints and not arguments.json else sys.stderr):
+    printed = out if stage.prints and not arguments.json else sys.stderr
+    with emitting(arguments.json, out), contextlib.redirect_stdout(printed):
         result = stage(build_config(stage.config, values, arguments.config), Workspace())
     return result.as_json(), "" if result.error else stage.summary(result)
 

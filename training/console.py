@@ -1,6 +1,7 @@
 """Text for the person watching. Messages go to standard error, and users' text is never markup."""
 
 import errno
+import json
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.live import Live
@@ -18,6 +19,7 @@ from rich.text import Text
 
 _HUSHED = ContextVar("hushed", default=False)
 _WARNINGS_HUSHED = ContextVar("warnings_hushed", default=False)
+_EMITTING: ContextVar[tuple[bool, TextIO] | None] = ContextVar("emitting", default=None)
 _SAID: deque[str] = deque(maxlen=10_000)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -64,6 +66,22 @@ def write_line(text: str, stream: TextIO, end: str = "\n") -> None:
             raise
         with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextmanager
+def emitting(as_json: bool, stream: TextIO) -> Iterator[None]:
+    """Says where `emit` writes, and in which form."""
+    token = _EMITTING.set((as_json, stream))
+    try:
+        yield
+    finally:
+        _EMITTING.reset(token)
+
+
+def emit(record: dict[str, Any], text: str) -> None:
+    """Prints one answer of a stage that goes on running: a line of JSON under --json, and otherwise the text."""
+    as_json, stream = _EMITTING.get() or (False, sys.stdout)
+    write_line(json.dumps(record) if as_json else printable(text), stream)
 
 
 @contextmanager
