@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -25,8 +25,8 @@ from training.data.readers.json_rows import read_json_rows
 from training.errors import InputError, RunError, UnreachableError
 from training.flags import did_you_mean
 from training.linux_scheduler.episodes import nice_of
-from training.linux_scheduler.policy import as_numbers, is_valid
-from training.linux_scheduler.prompts import asking_action
+from training.linux_scheduler.policy import is_valid
+from training.linux_scheduler.prompts import NUMBERS, Prompt, of_template
 from training.linux_scheduler.reward import applied
 from training.linux_scheduler.transition_folder import SETTINGS_FILE, cells_of, read_settings_file, read_state
 from training.linux_scheduler.transitions import FEATURES, Numbers
@@ -39,20 +39,25 @@ _START_SECONDS = _ANSWER_SECONDS = 120
 class LlamaServer:
     url: str
     max_new_tokens: int
+    prompt: Prompt = NUMBERS
+
+    def as_loaded(self) -> tuple["LlamaServer", float | None]:
+        """With the prompt that the model's chat template tells, and the window of that model's states."""
+        prompt, window_ms = of_template(self.ask("props", None).get("chat_template") or "")
+        return LlamaServer(self.url, self.max_new_tokens if prompt is NUMBERS else 1, prompt), window_ms
 
     def texts(self, states_NF: Numbers) -> list[str]:
         """Greedy, and with no grammar, so that the share of valid answers is the model's own."""
         answers = []
         for state_F in states_NF:
-            text = self.ask("apply-template", {"messages": asking_action(state_F)})["prompt"]
+            text = self.ask("apply-template", {"messages": self.prompt.asking(state_F)})["prompt"]
             request = {"prompt": text, "n_predict": self.max_new_tokens, "temperature": 0, "cache_prompt": True}
             answers.append(self.ask("completion", request)["content"])
         return answers
 
-    def ask(self, route: str, body: Json) -> Json:
-        request = urllib.request.Request(
-            f"{self.url.rstrip('/')}/{route}", json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
+    def ask(self, route: str, body: Json | None) -> Json:
+        sent = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.url.rstrip('/')}/{route}", sent, {"Content-Type": "application/json"})
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
                 request, None, _ANSWER_SECONDS
@@ -118,26 +123,33 @@ def states_in(path: Path, names: Sequence[str]) -> Numbers:
     return np.array(states)
 
 
-def advise(answer: Callable[[Numbers], list[str]], states_NF: Numbers) -> Json:
+Texts = Callable[[Numbers], list[str]]
+
+
+def advise(answer: Texts, states_NF: Numbers, prompt: Prompt = NUMBERS) -> Json:
+    return summed_up(list(each_advice(answer, states_NF, prompt)))
+
+
+def each_advice(answer: Texts, states: Iterable[Numbers], prompt: Prompt) -> Iterator[Json]:
     """One state at a time, as a scheduler would ask. An unrelated question comes first, and is not timed."""
     answer(np.zeros((1, len(FEATURES))))
-    texts, milliseconds = [], []
-    for row in range(len(states_NF)):
+    for state_F in states:
         started = time.perf_counter()
-        texts += answer(states_NF[row : row + 1])
-        milliseconds.append(1000 * (time.perf_counter() - started))
-    valid_N = is_valid(answers_N := as_numbers(texts))
-    if not valid_N.all():
-        warn(f"{(~valid_N).sum():,} answer(s) are no number from -1 to 1. They count as the nearest one, or as 0.")
-    parts = applied(answers_N).tolist(), valid_N.tolist(), texts, milliseconds
+        (text,) = answer(state_F[None])
+        latency, number_1 = 1000 * (time.perf_counter() - started), prompt.numbers([text])
+        action, valid = applied(number_1).item(), is_valid(number_1).item()
+        yield {"action": action, "nice": nice_of(action), "valid": valid, "answer": text, "latency_ms": latency}
+
+
+def summed_up(results: Sequence[Json]) -> Json:
+    if invalid := sum(not each["valid"] for each in results):
+        warn(f"{invalid:,} answer(s) are no number from -1 to 1. They count as the nearest one, or as 0.")
+    milliseconds = [each["latency_ms"] for each in results]
     return {
         "latency_ms": float(np.median(milliseconds)),
         "latency_p95_ms": float(np.quantile(milliseconds, 0.95)),
-        "valid_share": float(valid_N.mean()),
-        "results": [
-            {"action": action, "nice": nice_of(action), "valid": valid, "answer": text, "latency_ms": latency}
-            for action, valid, text, latency in zip(*parts, strict=True)
-        ],
+        "valid_share": 1 - invalid / len(results),
+        "results": list(results),
     }
 
 

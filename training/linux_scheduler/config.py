@@ -18,7 +18,7 @@ class GrpoFlags(Flags):
     """Warm start and GRPO (part of the recipe)."""
 
     warm_rows: Annotated[int, BeforeValidator(parse_count), Field(ge=0)] = 500
-    """The rows of the warm start, which the rule labels. 0 skips it."""
+    """The rows of the warm start, which the teacher labels. 0 skips it."""
     warm_epochs: Positive = 6.0
     """The warm start's passes over them."""
     warm_lr: Positive | None = None
@@ -26,13 +26,13 @@ class GrpoFlags(Flags):
     generations: Annotated[Count, Field(ge=2, le=256)] = 4
     """Answers to each state. GRPO compares them with each other."""
     max_new_tokens: Annotated[Count, Field(le=256)] = 16
-    """The most tokens of an answer."""
+    """The most tokens of an answer, under --prompt numbers."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 0.7
     """At which answers are drawn."""
     explore: Annotated[float, Field(ge=0, lt=1)] = 0.25
     """The share of answers that are replaced by a random action. 0 is plain GRPO."""
     world_model: Text | None = None
-    """Simulate with this train_world_model run or folder. Without it: with nearest neighbours."""
+    """Simulate with this train_world_model run or folder, in place of --simulator wherever it can."""
 
 
 DEFAULT_SCHEDULER_BASE = "HuggingFaceTB/SmolLM2-360M-Instruct"

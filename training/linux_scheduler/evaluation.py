@@ -15,8 +15,19 @@ from training.engine.placement import Where
 from training.linux_scheduler.episodes import episode
 from training.linux_scheduler.neighbours import Neighbours
 from training.linux_scheduler.policy import Policy, is_valid, spec_of
+from training.linux_scheduler.prompts import ACTIONS
 from training.linux_scheduler.reward import Outcomes, Reward, applied
+from training.linux_scheduler.simulators import (
+    Simulator,
+    action_rewards,
+    earned,
+    fitted,
+    fitted_trees,
+    greedy,
+    of_outcomes,
+)
 from training.linux_scheduler.transitions import WAIT, Numbers, TransitionSet
+from training.linux_scheduler.trees import Trees
 from training.linux_scheduler.world_model import WorldModel
 from training.models.causal.model import CausalModel
 from training.models.saved import SavedModel
@@ -25,28 +36,39 @@ from training.workspace import Workspace
 
 Answering = Callable[[Numbers], Numbers]
 """States to answers, of which NaN is one that does not parse."""
-_CONSTANTS = np.arange(-10, 11) / 10
+
+
+def always(action: float) -> Answering:
+    return lambda states_NF: np.full(len(states_NF), float(action))
 
 
 def best_constant(reward: Reward, simulator: Neighbours, states_NF: Numbers) -> float:
     """Chosen in the simulator that judges it, which favours it."""
+    return _best_constant(reward, of_outcomes(reward, simulator), states_NF)
 
-    def mean_reward(action: float) -> float:
-        actions_N = np.full(len(states_NF), action)
-        return float(reward.total(states_NF, actions_N, simulator(states_NF, actions_N)).mean())
 
-    return float(max(_CONSTANTS, key=mean_reward))
+def _best_constant(reward: Reward, simulator: Simulator, states_NF: Numbers) -> float:
+    return float(ACTIONS[action_rewards(reward, simulator, states_NF).mean(0).argmax()])
 
 
 def simulated(policies: Mapping[str, Answering], reward: Reward, simulator: Neighbours, states_NF: Numbers) -> Json:
+    return _simulated(policies, reward, of_outcomes(reward, simulator), states_NF, simulator)
+
+
+def _simulated(
+    policies: Mapping[str, Answering], reward: Reward, judge: Simulator, states_NF: Numbers, waits: Neighbours
+) -> Json:
     figures = {}
     for name, answer in policies.items():
         answers_N = answer(states_NF)
-        figures[name] = _figures(reward, states_NF, answers_N, simulator(states_NF, applied(answers_N)))
+        rewards_N = earned(reward, judge, states_NF, answers_N)
+        figures[name] = _figures(rewards_N, answers_N, waits(states_NF, applied(answers_N)))
     return _compared(figures)
 
 
-def live(policies: Mapping[str, Answering], reward: Reward, seconds: float, seed: int) -> Json:
+def live(
+    policies: Mapping[str, Answering], reward: Reward, seconds: float, seed: int, window_ms: float | None = None
+) -> Json:
     """In each round, every policy governs all tasks of the same workload, in a random order. Two rounds at least."""
     rounds: list[dict[str, Numbers]] = []
     started = time.monotonic()
@@ -54,28 +76,27 @@ def live(policies: Mapping[str, Answering], reward: Reward, seconds: float, seed
         while len(rounds) < 2 or time.monotonic() - started < seconds:
             workload = f"trial/{seed}/{len(rounds)}"
             order = random.Random(workload).sample(list(policies), len(policies))
-            rounds.append({name: _episode_figures(policies[name], reward, workload) for name in order})
+            rounds.append({name: _episode_figures(policies[name], reward, workload, window_ms) for name in order})
             show(time.monotonic() - started, f"{len(rounds)} rounds")
     return _compared({name: np.array([each[name] for each in rounds]) for name in policies})
 
 
-def _episode_figures(answer: Answering, reward: Reward, workload: str) -> Numbers:
+def _episode_figures(answer: Answering, reward: Reward, workload: str, window_ms: float | None) -> Numbers:
     answers = []
 
     def decide(states_NF: Numbers) -> Numbers:
         answers.append(answer(states_NF))
         return applied(answers[0])
 
-    taken, _ = episode(workload, decide)
-    return _figures(reward, taken.states_NF, answers[0], Outcomes.of(taken)).mean(0)
+    taken, _ = episode(workload, decide, window_ms / 1000, True) if window_ms else episode(workload, decide)
+    outcomes = Outcomes.of(taken)
+    return _figures(reward.total(taken.states_NF, answers[0], outcomes), answers[0], outcomes).mean(0)
 
 
-def _figures(reward: Reward, states_NF: Numbers, answers_N: Numbers, outcomes: Outcomes) -> Numbers:
+def _figures(rewards_N: Numbers, answers_N: Numbers, outcomes: Outcomes) -> Numbers:
     """Each state's reward, validity, action and next wait."""
     waits_N = outcomes.next_NKF[..., WAIT].mean(1)
-    return np.column_stack(
-        [reward.total(states_NF, answers_N, outcomes), is_valid(answers_N), applied(answers_N), waits_N]
-    )
+    return np.column_stack([rewards_N, is_valid(answers_N), applied(answers_N), waits_N])
 
 
 def _compared(figures: Mapping[str, Numbers]) -> Json:
@@ -88,6 +109,9 @@ def _compared(figures: Mapping[str, Numbers]) -> Json:
             "policy_lead": float(lead.mean()),
             "policy_lead_interval": _interval(lead),
         }
+        if "constant" in figures:
+            gain = rows[:, 0] - figures["constant"][:, 0]
+            policies[name] |= {"over_constant": float(gain.mean()), "over_constant_interval": _interval(gain)}
     return {"samples": len(first), "policies": policies}
 
 
@@ -114,19 +138,28 @@ def strategist_figures(
     seed: int,
 ) -> Json:
     """The judge knows only held-out transitions, so a policy gains nothing from its own simulator's mistakes."""
-    brief, states_NF, judge = spec_of(found), data.test.at_most(rows).states_NF, Neighbours(data.val + data.test)
-    constant, generator = best_constant(brief.reward, judge, states_NF), np.random.default_rng(seed)
+    spec, states_NF, held_out = spec_of(found), data.test.at_most(rows).states_NF, data.val + data.test
+    spec.require_comparable(data)
+    reward, judge = spec.reward, fitted(spec.judge, spec.reward, held_out)
+    constant, generator = _best_constant(reward, judge, states_NF), np.random.default_rng(seed)
     policies: dict[str, Answering] = {"policy": Policy.of(found, device, workspace)}
     if warm_start := Policy.warm_start_of(found, device, workspace):
         policies["warm_start"] = warm_start
     else:
         say("This model has no warm start with it, so the comparison has none.")
+    if not (trees := Trees.read(found.base.folder)):
+        say("This model has no trees with it, so they are fitted to the data's training split.")
     policies |= {
-        "rule": brief.rule.actions,
-        "constant": lambda states: np.full(len(states), constant),
+        "trees": greedy(reward, trees or fitted_trees(reward, data.train)),
+        "rule": spec.rule.actions,
+        "constant": always(constant),
         "random": lambda states: generator.uniform(-1, 1, len(states)),
     }
-    figures: Json = simulated(policies, brief.reward, judge, states_NF) | {"constant": constant}
+    figures: Json = _simulated(policies, reward, judge, states_NF, Neighbours(held_out))
+    figures |= {"constant": constant, "judge": spec.judge, "has_trees": bool(trees)}
     metrics = {f"{name}_reward".removeprefix("policy_"): each["reward"] for name, each in figures["policies"].items()}
     figures["metrics"] = metrics | {"valid": figures["policies"]["policy"]["valid"]}
-    return figures | ({"live": live(policies, brief.reward, live_seconds, seed)} if live_seconds else {})
+    if live_seconds:  # every constant is the same as doing nothing there, and 0 pays no action term for it
+        trial = live(policies | {"constant": always(0)}, reward, live_seconds, seed, spec.window_ms)
+        figures["live"] = trial | {"constant": 0.0}
+    return figures

@@ -35,4 +35,4 @@ class Neighbours:
         nearest_NK = self._tree.query(asked, list(range(1, self._count + 1)))[1]
         difference_NKF = plain(states_NF)[:, None] - plain(known.states_NF[nearest_NK])
         next_NKF = plain(known.next_NF[nearest_NK]) + self._lasting_F * difference_NKF
-        return Outcomes(logged(next_NKF), known.others_N[nearest_NK])
+        return Outcomes(logged(next_NKF), known.others_N[nearest_NK]).beside(known, nearest_NK)

@@ -1,10 +1,31 @@
 """Stages one after another, under one cap. A chain is plain data, so that containers can hand it on."""
 
+import math
+
 from pydantic import BaseModel
 
 from training.storage import Json
 
 _NEXT_TO_NOTHING = 1e-9  # a limit must be positive; under this one a finished stage reports, and any other pauses
+WORLD_STAGE = "train_world_model"
+TRIAL_SHARE = 0.1
+"""Of its target. A world model that does not beat nearest neighbours by then is trained no further."""
+TRIAL: Json = {"pause_at": TRIAL_SHARE, "eval_every": 10**9}
+"""Its flags until then. With an interval of its own, the evaluation at the pause is as large as the last one."""
+
+
+def beats(rival: str, metrics: Json) -> bool:
+    """Whether a world model predicts the held-out wait better. Earlier releases did not measure the trees."""
+    return metrics.get("wt_us_error", math.inf) < metrics.get(f"wt_us_{rival}_error", math.inf)
+
+
+def is_best_simulator(metrics: Json) -> bool:
+    return metrics.get("parse_rate", 0) >= 0.99 and beats("neighbours", metrics) and beats("trees", metrics)
+
+
+def failed_trial(result: Json) -> bool:
+    metrics = result.get("metrics", {})
+    return result.get("reason") == "pause_at" and "parse_rate" in metrics and not beats("neighbours", metrics)
 
 
 class Pipeline(BaseModel):
@@ -22,9 +43,11 @@ class Pipeline(BaseModel):
     """Whether max_usd is a budget, of which the world model gets a third."""
     export_usd: float = 0.0
     """What the training stages leave for the export, where that costs money."""
+    world_trial: bool = False
+    """Whether a pause of the world model is the pipeline's own, at TRIAL_SHARE."""
 
     def next_stage(self) -> tuple[str, Json] | None:
-        if not self.waiting or any(result["status"] != "finished" for result in self.results.values()):
+        if not self.waiting or not all(map(self._is_done, self.results.values())):
             return None
         stage, flags = self.waiting[0]
         if stage == "train_strategist" and self._trusts_world_model():
@@ -36,17 +59,30 @@ class Pipeline(BaseModel):
             others = sum(used[name] for run, used in self.used.items() if run != flags["run"])
             flags = flags | {name: max(limit - others - self.export_usd * (name == "max_usd"), _NEXT_TO_NOTHING)}
         if self.budgeted:
-            shares = stage == "train_world_model" and any(name == "train_strategist" for name, _ in self.waiting)
+            shares = stage == WORLD_STAGE and any(name == "train_strategist" for name, _ in self.waiting)
             flags = flags | {"budget": min(flags["max_usd"], self.limits["max_usd"] / (3 if shares else 1))}
         return stage, flags
 
     def after(self, result: Json) -> "Pipeline":
-        (stage, _), *waiting = self.waiting
+        (stage, flags), *waiting = self.waiting
         used = (
             {result["run"]: {"max_usd": result["usd"], "hours": result["seconds"] / 3600}}
             if "seconds" in result
             else {}
         )
+        if (
+            self.world_trial
+            and stage == WORLD_STAGE
+            and result.get("reason") == "pause_at"
+            and not failed_trial(result)
+        ):
+            going_on = (
+                stage,
+                {name: value for name, value in flags.items() if name != "fresh" and TRIAL.get(name) != value},
+            )
+            return self.model_copy(
+                update={"waiting": [going_on, *waiting], "used": self.used | used, "world_trial": False}
+            )
         changes = {"waiting": waiting, "used": self.used | used, "results": self.results | {stage: result}}
         return self.model_copy(update=changes)
 
@@ -58,13 +94,27 @@ class Pipeline(BaseModel):
         whole |= {
             key: last[key] for key in ("status", "reason", "exit_status", "upload_error", "dry_run") if key in last
         }
+        if self._is_done(last):
+            whole = {key: value for key, value in whole.items() if key != "reason"} | {"status": "finished"}
+        if (
+            (world := self.results.get(WORLD_STAGE))
+            and self._is_done(world)
+            and "parse_rate" in world.get("metrics", {})
+        ):
+            whole["world_model"] = self._verdict(world)
         if "error" in last:
             whole["error"] = f"{stage}: {last['error']}"
         usd = sum(used["max_usd"] for used in self.used.values()) + self.results.get("export", {}).get("usd", 0)
         return {"stage": "train_scheduler", "run": self.run, **whole, "usd": round(usd, 6), "stages": self.results}
 
+    def _is_done(self, result: Json) -> bool:
+        return result["status"] == "finished" or (self.world_trial and failed_trial(result))
+
+    def _verdict(self, world: Json) -> Json:
+        won = {f"beats_{rival}": beats(rival, world["metrics"]) for rival in ("neighbours", "trees")}
+        return won | {"stopped_early": world["status"] != "finished", "simulates": self._trusts_world_model()}
+
     def _trusts_world_model(self) -> bool:
         if self.simulator != "auto":
             return self.simulator == "world-model"
-        figures = self.results.get("train_world_model", {}).get("metrics", {})
-        return figures.get("parse_rate", 0) >= 0.99 and figures["wt_us_error"] < figures["wt_us_neighbours_error"]
+        return is_best_simulator(self.results.get(WORLD_STAGE, {}).get("metrics", {}))

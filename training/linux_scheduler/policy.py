@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from training.data.vocabulary import Vocabulary
 from training.errors import InputError
-from training.linux_scheduler.prompts import asking_action, parse_action
+from training.linux_scheduler.prompts import NUMBERS, Prompt
 from training.linux_scheduler.spec import STRATEGIST_KIND, WARM_START_FILE, StrategistSpec
 from training.linux_scheduler.transitions import Numbers
 from training.models.base import reopen_base
@@ -31,13 +31,14 @@ class Policy:
     scorer: "Scorer"
     vocabulary: Vocabulary
     max_new_tokens: int
+    prompt: Prompt = NUMBERS
 
     @classmethod
     def of(cls, found: SavedModel, device: "Where", workspace: Workspace) -> "Policy":
         from training.models.causal.model import CausalModel
 
-        brief = spec_of(found)
-        return cls(CausalModel.of(found, device, workspace).scorer, found.vocabulary, brief.max_new_tokens)
+        spec = spec_of(found)
+        return cls(CausalModel.of(found, device, workspace).scorer, found.vocabulary, spec.max_new_tokens, spec.prompt)
 
     @classmethod
     def warm_start_of(cls, found: SavedModel, device: "Where", workspace: Workspace) -> "Policy | None":
@@ -59,17 +60,18 @@ class Policy:
             stored = LoraConfig.from_pretrained(found.base.folder)
             add_lora(model, blocks_of(model), Lora(stored.r, stored.lora_alpha, 0, (*stored.target_modules,)), 0)
         assert not model.load_state_dict(weights, strict=False).unexpected_keys
-        return cls(Scorer(model.eval(), found.seq_len), found.vocabulary, spec_of(found).max_new_tokens)
+        spec = spec_of(found)
+        return cls(Scorer(model.eval(), found.seq_len), found.vocabulary, spec.max_new_tokens, spec.prompt)
 
     def texts(self, states_NF: Numbers, check: Callable[[], None] = lambda: None) -> list[str]:
         """Greedy."""
         from training.models.causal.batched import greedy_answers
 
-        questions = list(map(asking_action, states_NF))
+        questions = list(map(self.prompt.asking, states_NF))
         return greedy_answers(self.scorer, self.vocabulary, questions, self.max_new_tokens, check)
 
     def __call__(self, states_NF: Numbers) -> Numbers:
-        return as_numbers(self.texts(states_NF))
+        return self.prompt.numbers(self.texts(states_NF))
 
 
 def spec_of(found: SavedModel) -> StrategistSpec:
@@ -80,7 +82,7 @@ def spec_of(found: SavedModel) -> StrategistSpec:
 
 def as_numbers(texts: Sequence[str]) -> Numbers:
     """NaN where an answer does not parse."""
-    return np.array([parse_action(text) for text in texts], float)
+    return NUMBERS.numbers(texts)
 
 
 def is_valid(answers_N: Numbers) -> NDArray[np.bool_]:

@@ -7,7 +7,8 @@ from training.console import Table, table
 from training.errors import InputError
 from training.evaluation.kinds import READING_FLAGS, Evaluation, EvaluationFlags, ModelKind
 from training.flags import flag
-from training.linux_scheduler.spec import STRATEGIST_KIND, WORLD_KIND
+from training.linux_scheduler.pipeline import beats
+from training.linux_scheduler.spec import STRATEGIST_KIND, WORLD_KIND, StrategistSpec
 from training.linux_scheduler.transitions import FEATURES, TransitionSet
 from training.models.saved import SavedModel
 from training.results import Result
@@ -15,8 +16,8 @@ from training.storage import Json
 from training.workspace import Workspace
 
 SAMPLE_TITLES = {"transitions": "Held-out states"}
-_POLICIES = {"policy": "GRPO", "warm_start": "Warm start", "rule": "Rule", "constant": "Best constant"}
-_POLICIES["random"] = "Random"
+_POLICIES = {"policy": "GRPO", "warm_start": "Warm start", "trees": "Boosted trees", "rule": "Rule"}
+_POLICIES |= {"constant": "Best constant", "random": "Random"}
 
 
 class TransitionsResult(Result):
@@ -48,35 +49,60 @@ class StrategistEvaluation(Evaluation):
     samples: int
     policies: dict[str, Json]
     constant: float
+    judge: str = "neighbours"
+    """The kind of simulator."""
+    has_trees: bool = False
+    """Whether the trees are the model's own."""
     live: Json | None = None
-    """The `samples` and `policies` of a live trial."""
+    """The `samples`, `policies` and `constant` of a live trial."""
 
     def tables(self) -> list[Table]:
         def cell(figures: Json, name: str) -> str:
+            if name not in figures:  # in an evaluation that an earlier release stored
+                return "-"
             ends = figures[f"{name}_interval"]
             return f"{figures[name]:.3f}" + (" ({:.3f} to {:.3f})".format(*ends) if ends else "")
 
-        def row(name: str, figures: Json) -> list[str]:
-            title = _POLICIES[name] + f", {self.constant:+g}" * (name == "constant")
+        def row(name: str, figures: Json, constant: float) -> list[str]:
+            title = _POLICIES[name] + f", {constant:+g}" * (name == "constant")
+            gain = "" if name == "constant" else cell(figures, "over_constant")
             lead = "" if name == "policy" else cell(figures, "policy_lead")
             rest = f"{figures['valid']:.1%}", f"{figures['action']:+.2f}", _figure(figures["wait_us"])
-            return [title, cell(figures, "reward"), lead, *rest]
+            return [title, f"{figures['reward']:.3f}", gain, lead, *rest]
 
-        header = ["Reward", "GRPO's lead", "Valid", "Mean action", "Next wt_us"]
-        return [([title, *header], [row(*each) for each in policies.items()]) for title, _, policies in self._trials()]
+        header = ["Reward", "Over the constant", "GRPO's lead", "Valid", "Mean action", "Next wt_us"]
+        return [
+            ([title, *header], [row(*each, constant) for each in policies.items()])
+            for title, _, policies, constant in self._trials()
+        ]
 
     def notes(self) -> list[str]:
+        def verdict(rival: Json) -> str:
+            low, high = rival["policy_lead_interval"] or (-1, 1)
+            return "beats" if low > 0 else "loses to" if high < 0 else "is within chance of"
+
         notes = []
-        for title, samples, policies in self._trials():
+        for title, samples, policies, _ in self._trials():
             best = max((name for name in policies if name != "policy"), key=lambda name: policies[name]["reward"])
-            low, high = policies[best]["policy_lead_interval"] or (-1, 1)
-            verdict = "beats" if low > 0 else "loses to" if high < 0 else "is within chance of"
-            notes.append(f"{title}, on {samples}: GRPO {verdict} its best rival ({_POLICIES[best].lower()}).")
+            others = [name for name in ("constant", "trees") if name in policies and name != best]
+            notes.append(
+                f"{title}, on {samples}: GRPO {verdict(policies[best])} its best rival ({_POLICIES[best].lower()})."
+                + "".join(f" It {verdict(policies[name])} the {_POLICIES[name].lower()}." for name in others)
+            )
+        if (trees := (self.live or {}).get("policies", self.policies).get("trees")) and verdict(trees) != "beats":
+            how = (
+                "`advise --policy trees` answers with them, and sooner." if self.has_trees else "A new run keeps them."
+            )
+            notes.append(f"The language model has not beaten the boosted trees. {how}")
         return [*notes, "Intervals are 95%. The simulated ones leave out the simulator's own error."]
 
-    def _trials(self) -> list[tuple[str, str, dict[str, Json]]]:
-        live = [("Live", f"{self.live['samples']:,} rounds", self.live["policies"])] if self.live else []
-        return [("Simulated", f"{self.samples:,} held-out states", self.policies), *live]
+    def _trials(self) -> list[tuple[str, str, dict[str, Json], float]]:
+        trials = [("Simulated", f"{self.samples:,} held-out states", self.policies, self.constant)]
+        if live := self.live:
+            trials.append(
+                ("Live", f"{live['samples']:,} rounds", live["policies"], live.get("constant", self.constant))
+            )
+        return trials
 
 
 class WorldKind(ModelKind):
@@ -99,6 +125,13 @@ class StrategistKind(WorldKind):
     examples = STRATEGIST_KIND
     evaluation = StrategistEvaluation
     has_live_trial = True
+
+    def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
+        if config.data:
+            StrategistSpec.read(found.base.folder).require_comparable(
+                TransitionSet.read(_transitions(config, workspace))
+            )
+        return super().prepare(config, found, workspace)
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
         from training.linux_scheduler.episodes import require_measurable
@@ -123,7 +156,21 @@ def world_table(metrics: Json) -> Table:
 
 
 def world_note(metrics: Json) -> str:
-    return f"{metrics['parse_rate']:.1%} of {metrics['predicted_rows']:,.0f} held-out answers parse."
+    note = f"{metrics['parse_rate']:.1%} of {metrics['predicted_rows']:,.0f} held-out answers parse."
+    if "wt_us_trees_error" in metrics:
+        note += f" Boosted trees miss wt_us by {_figure(metrics['wt_us_trees_error'])}."
+    return f"{note} On wt_us it {'beats' if beats('neighbours', metrics) else 'does not beat'} nearest neighbours."
+
+
+def verdict_lines(verdict: Json, result: Json) -> list[str]:
+    """What the pipeline has made of its world model."""
+    if not verdict["stopped_early"]:
+        return [f"GRPO {'simulates' if verdict['simulates'] else 'does not simulate'} with it."]
+    return [
+        *trained_world_lines(result["metrics"]),
+        f"So run {result['run']} was stopped at step {result['step']:,} of {result['steps']:,}, and GRPO does not "
+        "simulate with it. --simulator world-model trains it to the end all the same, and --fresh starts again.",
+    ]
 
 
 def trained_world_lines(metrics: Json) -> list[str]:
@@ -131,8 +178,9 @@ def trained_world_lines(metrics: Json) -> list[str]:
 
 
 def trained_strategist_lines(metrics: Json) -> list[str]:
+    trees = f" and the boosted trees {metrics['trees_val_reward']:.3f}" if "trees_val_reward" in metrics else ""
     return [
-        f"Held-out reward: {metrics['val_reward']:.3f}, where the rule has {metrics['rule_val_reward']:.3f}. "
+        f"Held-out reward: {metrics['val_reward']:.3f}, where the rule has {metrics['rule_val_reward']:.3f}{trees}. "
         f"{metrics['val_valid']:.1%} of the answers are valid. `evaluate` compares it in full."
     ]
 

@@ -1,15 +1,19 @@
-"""strategist.json: the rule and the reward that a strategist was trained against. It lies in its data and its model."""
+"""strategist.json: a strategist's prompt, and what it was trained against. It lies in its data and its model."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
+from training.console import warn
+from training.errors import InputError
 from training.flags import Flags
-from training.linux_scheduler.reward import Reward
+from training.linux_scheduler.prompts import NUMBERS, DecilePrompt, Prompt
+from training.linux_scheduler.reward import REWARDS, Reward
 from training.linux_scheduler.transitions import SWITCHES, WAIT, Numbers, TransitionSet
-from training.storage import read_json, write_json
+from training.storage import Json, read_json, write_json
 
 _ACTIONS, _OTHERWISE = (-0.6, -0.3, 0.1), 0.05
 
@@ -55,9 +59,25 @@ class RuleFlags(Flags):
         return Rule(**usual | {name: value for name in usual if (value := getattr(self, name)) is not None})
 
 
+class MethodFlags(Flags):
+    """Prompt, teacher, simulator and objective (part of the recipe)."""
+
+    prompt: Literal["deciles", "numbers"] = "deciles"
+    """A digit for each of the most telling features, and an answer of one token. Or all ten numbers, and a number."""
+    teacher: Literal["auto", "trees", "neighbours", "rule"] = "auto"
+    """What labels the warm start's rows. auto takes the best on the validation split, or a rule that flags shape."""
+    simulator: Literal["auto", "trees", "neighbours"] = "auto"
+    """What GRPO trains against. auto takes the one that predicts the validation split's rewards best."""
+    objective: Literal["auto", "ratios", "changes"] = "auto"
+    """The reward's formula. auto takes ratios, unless the data lacks them or a scale is given."""
+
+
+FIRST_METHOD: Json = {"prompt": "numbers", "teacher": "rule", "simulator": "neighbours", "objective": "changes"}
+"""That of runs which began before there was a choice."""
+
 WORLD_KIND, STRATEGIST_KIND = "outcomes", "actions"
 """Their kinds of examples."""
-SPEC_FILE, SPEC_VERSION = "strategist.json", 1
+SPEC_FILE, SPEC_VERSION = "strategist.json", 2
 WARM_START_FILE = "warm_start.safetensors"
 WORLD_FOLDER = "world_model"
 
@@ -68,13 +88,43 @@ class StrategistSpec:
     reward: Reward
     feature_names: list[str]
     max_new_tokens: int
+    # Version 2. The repr names prepared data that users have stored, so these stay out of it.
+    deciles: dict[str, list[float]] | None = field(default=None, repr=False)
+    window_ms: float | None = field(default=None, repr=False)
+    """As in `TransitionSet`."""
+    teacher: str = field(default="rule", repr=False)
+    simulator: str = field(default="neighbours", repr=False)
+    teacher_rewards: dict[str, float] = field(default_factory=dict, repr=False)
+    simulator_errors: dict[str, float] = field(default_factory=dict, repr=False)
+
+    @property
+    def prompt(self) -> Prompt:
+        return DecilePrompt(self.deciles) if self.deciles else NUMBERS
+
+    @property
+    def judge(self) -> str:
+        """The kind of simulator that was the most accurate."""
+        return min(self.simulator_errors, key=self.simulator_errors.__getitem__, default=self.simulator)
+
+    def require_comparable(self, data: TransitionSet) -> None:
+        """For an evaluation on other data."""
+        if self.reward.objective == "ratios" and not data.has_ratios:
+            raise InputError("This strategist's reward needs log ratios, which the data lacks. Give a new recording.")
+        if self.window_ms != data.window_ms:
+            own, other = (
+                f"a window of {ms:g} ms" if ms else "a task's life" for ms in (self.window_ms, data.window_ms)
+            )
+            warn(
+                f"The strategist learnt from counters over {own}, and this data's run over {other}. That handicaps it."
+            )
 
     @classmethod
     def read(cls, folder: Path) -> "StrategistSpec":
         stored = read_json(folder / SPEC_FILE, SPEC_VERSION)
-        return cls(
-            Rule(**stored["rule"]), Reward(**stored["reward"]), stored["feature_names"], stored["max_new_tokens"]
-        )
+        rule, reward = Rule(**stored["rule"]), REWARDS[stored.get("objective", "changes")](**stored["reward"])
+        rest = {name: stored[name] for name in list(cls.__dataclass_fields__)[2:] if name in stored}
+        return cls(rule, reward, **rest)
 
     def write(self, folder: Path) -> None:
-        write_json(folder / SPEC_FILE, {"format_version": SPEC_VERSION} | dataclasses.asdict(self))
+        own = {"format_version": SPEC_VERSION, "objective": self.reward.objective}
+        write_json(folder / SPEC_FILE, own | dataclasses.asdict(self))

@@ -25,6 +25,8 @@ from training.linux_scheduler.transitions import (
     LARGEST_LOG,
     SPLITS,
     TRANSITIONS_VERSION,
+    Numbers,
+    RatioTransitions,
     Transitions,
     TransitionSet,
 )
@@ -32,10 +34,14 @@ from training.storage import Json, json_sha256, read_json, write_json
 
 OTHERS = "others_wt_us_change"
 """A row's optional key: how the mean wt_us of the other tasks on its CPU changed."""
+RATIOS = ("run_log_ratio", "others_wt_log_ratio")
+"""Two more, which the reward `ratios` needs. `RatioTransitions` says what they hold."""
+WINDOW = "counter_window_ms"
+"""The setting of data whose counters start at 0 with each state's window."""
 SETTINGS_FILE = "preprocessing_config.json"
 FOLDER_FILES = (SETTINGS_FILE, *(f"{split}.jsonl" for split in SPLITS))
 _LARGEST_NUMBER = 1e20
-_COLUMNS = Columns([["state", "action", "next_state"]], "prepare_transitions, if the file is raw", [OTHERS])
+_COLUMNS = Columns([["state", "action", "next_state"]], "prepare_transitions, if the file is raw", [OTHERS, *RATIOS])
 
 
 @dataclass(frozen=True)
@@ -72,14 +78,18 @@ class TransitionFolder:
 
     def read(self, encoding: str | None = None) -> TransitionSet:
         names = self.settings["feature_names"]
-        splits = {split: _read_split(DataFile(self.path / f"{split}.jsonl", encoding), names) for split in SPLITS}
-        known = np.concatenate([~np.isnan(split.others_N) for split in splits.values()])
-        if known.any() and not known.all():
-            warn(f"{self.path}: {(~known).sum():,} row(s) have no {OTHERS}, which counts as 0 there.")
-        for split in splits.values():
-            np.nan_to_num(split.others_N, copy=False)
-        facts = names, self.settings.get("recorded") is True, bool(known.any())
-        return TransitionSet(splits["train"], splits["val"], splits["test"], *facts)
+        tables = [_read_split(DataFile(self.path / f"{split}.jsonl", encoding), names) for split in SPLITS]
+        known_N3 = ~np.isnan(np.concatenate([table[:, -3:] for table in tables]))
+        if (has_others := bool(known_N3[:, 0].any())) and not known_N3[:, 0].all():
+            warn(f"{self.path}: {(~known_N3[:, 0]).sum():,} row(s) have no {OTHERS}, which counts as 0 there.")
+        if (has_ratios := bool(known_N3[:, 1:].any())) and (lacking := (~known_N3[:, 1:].all(1)).sum()):
+            raise InputError(
+                f"{self.path}: {lacking:,} of {len(known_N3):,} rows lack {' or '.join(RATIOS)}. Give all rows both, "
+                "or none."
+            )
+        train, val, test = (_transitions(np.nan_to_num(table), has_ratios) for table in tables)
+        recorded = self.settings.get("recorded") is True
+        return TransitionSet(train, val, test, names, recorded, has_others, self.settings.get(WINDOW))
 
 
 def read_settings_file(path: Path) -> Json:
@@ -94,6 +104,8 @@ def read_settings_file(path: Path) -> Json:
         raise InputError(f"{path}: feature_names must have each of the ten once, and not so for {', '.join(wrong)}.")
     if not isinstance(model := settings.get("model", {}), dict) or not isinstance(model.get("name", ""), str):
         raise InputError(f'{path}: write the base as "model": {{"name": "OWNER/NAME"}}, or leave it out.')
+    if WINDOW in settings and not 1 <= read_number(settings[WINDOW], str(path), WINDOW) <= 60_000:
+        raise InputError(f"{path}: {WINDOW} is {settings[WINDOW]:g}, and must be from 1 to 60,000.")
     if "format_version" in settings:  # ours have one, and KernelX's none
         read_json(path, TRANSITIONS_VERSION)
     return settings
@@ -150,18 +162,25 @@ def cells_of(row: Row) -> dict[str, Any]:
     return {fold(name): value for name, value in row.cells.items()}
 
 
-def _read_split(file: DataFile, names: Sequence[str]) -> Transitions:
+def _read_split(file: DataFile, names: Sequence[str]) -> Numbers:
+    """Each row's two states, its action and its three optional numbers, which are NaN if it has none."""
+
     def numbers(row: Row) -> list[float]:
         cells = cells_of(row)
         return [
             *read_state(cells.get("state"), names, row.where),
             *read_state(cells["next_state"], names, row.where, "next_state"),
             read_action(cells["action"], row.where),
-            math.nan if cells.get(OTHERS) is None else read_number(cells[OTHERS], row.where, f"`{OTHERS}`"),
+            *(math.nan if cells.get(key) is None else read_number(cells[key], row.where, f"`{key}`") for key in more),
         ]
 
-    width = len(FEATURES)
-    table: Any = np.fromiter(map(numbers, read_json_rows(file, _COLUMNS)), np.dtype((float, 2 * width + 2)))
+    more = OTHERS, *RATIOS
+    table: Any = np.fromiter(map(numbers, read_json_rows(file, _COLUMNS)), np.dtype((float, 2 * len(FEATURES) + 4)))
     if not len(table):
         raise InputError(f"{file.path} has no rows. Each of the three splits needs some.")
-    return Transitions(table[:, :width], table[:, -2], table[:, width:-2], table[:, -1])
+    return table
+
+
+def _transitions(table: Numbers, has_ratios: bool) -> Transitions:
+    parts = table[:, : len(FEATURES)], table[:, -4], table[:, len(FEATURES) : -4], table[:, -3]
+    return RatioTransitions(*parts, table[:, -2:]) if has_ratios else Transitions(*parts)

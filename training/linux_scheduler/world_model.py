@@ -13,7 +13,8 @@ from training.data.vocabulary import Vocabulary
 from training.linux_scheduler.neighbours import Neighbours
 from training.linux_scheduler.prompts import asking_outcome, parse_outcome
 from training.linux_scheduler.reward import Outcomes
-from training.linux_scheduler.transitions import FEATURES, Numbers, Transitions, TransitionSet
+from training.linux_scheduler.transitions import FEATURES, WAIT, Numbers, Transitions, TransitionSet
+from training.linux_scheduler.trees import Trees
 from training.models.causal.batched import greedy_answers
 from training.models.causal.scorer import Scorer
 from training.models.causal.task import CausalTask
@@ -38,14 +39,17 @@ class WorldModel:
         return Outcomes(next_NF[back_N.ravel(), None], others_N[back_N.ravel(), None])
 
     def metrics(self, known: Transitions, held_out: Transitions, check: Callable[[], None]) -> dict[str, float]:
-        """Mean absolute errors in stored units. All three are on the rows that parse, or if none does, on all."""
+        """Mean absolute errors in stored units. All are on the rows that parse, or if none does, on all."""
         question = held_out.states_NF, held_out.actions_N
         guesses = {"": self.predict(*question, check).next_NKF[:, 0], "unchanged_": held_out.states_NF}
         guesses["neighbours_"] = np.median(Neighbours(known)(*question).next_NKF, axis=1)
         if not (parsed_N := ~np.isnan(guesses[""][:, 0])).any():
             del guesses[""]
         rows_N = parsed_N | ~parsed_N.any()
-        return {"parse_rate": float(parsed_N.mean()), "predicted_rows": len(held_out)} | {
+        trees = Trees.fitted(known.states_NF, known.actions_N, known.next_NF[:, [WAIT]], median=True)
+        figures = {"parse_rate": float(parsed_N.mean()), "predicted_rows": len(held_out)}
+        figures["wt_us_trees_error"] = float(np.abs(trees(*question)[:, 0] - held_out.next_NF[:, WAIT])[rows_N].mean())
+        return figures | {
             f"{name}_{method}error": float(error)
             for method, guess_NF in guesses.items()
             for name, error in zip(FEATURES, np.abs(guess_NF - held_out.next_NF)[rows_N].mean(0), strict=True)

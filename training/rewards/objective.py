@@ -58,9 +58,15 @@ def token_weights(lengths_B: NDArray[np.int64], loss_type: LossType, most_tokens
     return np.ones(len(lengths_B)) / per_answer / len(lengths_B)
 
 
+def sharing_rows(examples: Sequence[tuple[Sequence[int], Sequence[int]]]) -> TokenRows:
+    """With a column to spare: packing takes rows that are all full for plain text, and looks for nothing to share."""
+    rows = TokenRows.of(examples)
+    return TokenRows(np.pad(rows.tokens_BT, [(0, 0), (0, 1)]), rows.first_B, np.pad(rows.scored_BT, [(0, 0), (0, 1)]))
+
+
 def policy_batches(scorer: Scorer, rollouts: Sequence[Rollout], most_tokens: float) -> Iterator[PolicyBatch]:
     for part in _parts(rollouts, most_tokens, scorer.packed):
-        (batch,) = scorer.batches(TokenRows.of([each[:2] for each in part]), Share(len(part)))
+        (batch,) = scorer.batches(sharing_rows([each[:2] for each in part]), Share(len(part)))
         advantages_S, weights_S = torch.tensor([each[2:] for each in part], dtype=torch.float32)[batch.rows_S].T
         yield PolicyBatch(**vars(batch), advantages_S=advantages_S.contiguous(), weights_S=weights_S.contiguous())
 

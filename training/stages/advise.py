@@ -1,25 +1,35 @@
 """Ask a strategist for a task's action, from its run or from its GGUF file. It changes no process."""
 
+import time
+from collections import deque
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from training.console import counted, emit
 from training.engine.flags import RunName, WritingDevice
 from training.errors import InputError
 from training.export.gguf_file import TYPES
 from training.flags import Count, Flags, Text
 from training.jobs.inference import ModelFlags
+from training.linux_scheduler.prompts import NUMBERS, Prompt
 from training.linux_scheduler.spec import SPEC_FILE, StrategistSpec
 from training.linux_scheduler.transitions import FEATURES, Numbers
+from training.models.saved import SavedModel
 from training.results import Record, Result
 from training.stage import Stage, register
+from training.storage import Json
 from training.workspace import Workspace
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from training.linux_scheduler.advice import Texts
+
 _MAX_NEW_TOKENS = 16  # for a GGUF file that has left its export
+_MOST_KEPT = 1000
 
 
 class Config(Flags):
@@ -29,6 +39,8 @@ class Config(Flags):
     """A finished train_strategist run."""
     model: Text | None = None
     """Instead, a strategist's folder."""
+    policy: Literal["model", "trees"] = "model"
+    """Answer with the language model, or with the boosted trees that were fitted beside it."""
     gguf: Text | None = None
     """Answer through llama-server: a GGUF file, or the type of one in the export of --run or --model."""
     server: Annotated[str, Field(pattern="^https?://")] | None = None
@@ -39,6 +51,10 @@ class Config(Flags):
     """Instead, a JSON Lines file whose rows have a `state`."""
     pid: Annotated[Count, Field(lt=2**31)] | None = None
     """Instead, watch this process for one window."""
+    watch: bool = False
+    """Go on advising --pid, a line for each answer, until that process ends or Ctrl-C."""
+    interval: Annotated[float, Field(ge=0, le=86_400)] = 1.0
+    """The seconds from one answer of --watch to the next."""
     device: WritingDevice = "auto"
     """auto, cpu, mps, cuda or cuda:N, when no server answers."""
 
@@ -49,6 +65,12 @@ class Config(Flags):
         named, file = bool(self.run) + bool(self.model), bool(self.gguf) and str(self.gguf).upper() not in TYPES
         if named > 1 or (self.gguf and self.server) or not (named or file or self.server):
             raise ValueError("Name one strategist, with --run, --model, --gguf FILE or --server.")
+        if self.policy == "trees" and (self.gguf or self.server):
+            raise ValueError("--policy trees needs no server. Give only --run or --model.")
+        if self.watch and not self.pid:
+            raise ValueError("--watch follows a process. Name it with --pid.")
+        if "interval" in self.given() and not self.watch:
+            raise ValueError("--interval is for --watch. Give that too, or drop it.")
         return self
 
 
@@ -59,31 +81,41 @@ class Advice(Record):
     answer: str
     latency_ms: float
 
+    def line(self) -> str:
+        return f"{self.action:+.2f}  (nice {self.nice})" + f"  in place of {self.answer!r}" * (not self.valid)
+
 
 class AdviceResult(Result):
     """For a single state, the fields of its advice are repeated at the top."""
 
     stage: str = "advise"
     results: list[Advice]
-    latency_ms: float
-    latency_p95_ms: float
-    valid_share: float
+    latency_ms: float | None = None
+    latency_p95_ms: float | None = None
+    valid_share: float | None = None
+    """These three are None if a watch ended before its first answer."""
+    watched: int | None = None
+    """How many answers --watch gave. The other fields are about the last thousand."""
 
     def lines(self) -> list[str]:
-        lines = [
-            f"{a.action:+.2f}  (nice {a.nice})" + f"  in place of {a.answer!r}" * (not a.valid) for a in self.results
-        ]
-        if len(lines) == 1:
+        lines = [each.line() for each in self.results]
+        if self.watched is not None:
+            lines = [f"{self.message} It had {counted(self.watched, 'answer')}."]
+        elif len(lines) == 1:
             return [*lines, f"It took {self.latency_ms:,.0f} ms."]
+        if not self.results:
+            return lines
         latency = f"{self.latency_ms:,.0f} ms, and {self.latency_p95_ms:,.0f} ms at the 95th percentile"
         return [*lines, f"{self.valid_share:.1%} of the answers are valid. The median took {latency}."]
 
 
 def ask(config: Config, workspace: Workspace) -> AdviceResult:
-    from training.export.gguf_file import llama_cpp
-    from training.linux_scheduler.advice import LlamaServer, advise, serving
-    from training.linux_scheduler.policy import Policy, spec_of
+    from training.linux_scheduler.advice import advise
+    from training.linux_scheduler.policy import spec_of
+    from training.linux_scheduler.procfs import require_process, watch
 
+    if config.pid:
+        require_process(config.pid)
     found = (
         ModelFlags(**config.given(ModelFlags)).pinned(workspace).finished(workspace)
         if config.run or config.model
@@ -92,19 +124,70 @@ def ask(config: Config, workspace: Workspace) -> AdviceResult:
     spec, gguf = found and spec_of(found), _gguf_file(config, workspace)
     if gguf and not spec and gguf.with_name(SPEC_FILE).exists():
         spec = StrategistSpec.read(gguf.parent)
-    states_NF = _states(config, spec.feature_names if spec else FEATURES)
-    most = spec.max_new_tokens if spec else _MAX_NEW_TOKENS
-    if gguf:
-        with serving(llama_cpp("llama-server", "--gguf"), gguf, most) as server:
-            advice = advise(server.texts, states_NF)
-    elif config.server:
-        advice = advise(LlamaServer(config.server, most).texts, states_NF)
-    else:
-        from training.engine.hardware import choose_hardware
-
-        assert found
-        advice = advise(Policy.of(found, choose_hardware(config.device, "fp32").device, workspace).texts, states_NF)
+    given_NF = None if config.pid else _states(config, spec.feature_names if spec else FEATURES)
+    with ExitStack() as stack:
+        if gguf or config.server:
+            answer, prompt, window_ms = _through_server(config, spec, gguf, stack)
+        else:
+            assert found and spec
+            (answer, prompt), window_ms = _of_model(config, found, spec, workspace), spec.window_ms
+        if config.watch:
+            return _keep_watching(config, answer, prompt, window_ms)
+        advice = advise(answer, watch(config.pid or 0, window_ms)[None] if given_NF is None else given_NF, prompt)
     return AdviceResult.model_validate(({} if config.states else advice["results"][0]) | advice)
+
+
+def _through_server(
+    config: Config, spec: StrategistSpec | None, gguf: Path | None, stack: ExitStack
+) -> "tuple[Texts, Prompt, float | None]":
+    from training.export.gguf_file import llama_cpp
+    from training.linux_scheduler.advice import LlamaServer, serving
+
+    url = config.server
+    if gguf:
+        url = stack.enter_context(serving(llama_cpp("llama-server", "--gguf"), gguf, _MAX_NEW_TOKENS)).url
+    if spec:
+        return LlamaServer(str(url), spec.max_new_tokens, spec.prompt).texts, spec.prompt, spec.window_ms
+    server, window_ms = LlamaServer(str(url), _MAX_NEW_TOKENS).as_loaded()
+    return server.texts, server.prompt, window_ms
+
+
+def _of_model(config: Config, found: SavedModel, spec: StrategistSpec, workspace: Workspace) -> "tuple[Texts, Prompt]":
+    if config.policy == "trees":
+        from training.linux_scheduler.simulators import greedy
+        from training.linux_scheduler.trees import Trees
+
+        if not (trees := Trees.read(found.base.folder)):
+            raise InputError(f"{config.run or config.model} has no trees. A new train_strategist run keeps them.")
+        return lambda states_NF: list(map(NUMBERS.answer, greedy(spec.reward, trees)(states_NF))), NUMBERS
+
+    from training.engine.hardware import choose_hardware
+    from training.linux_scheduler.one_pass import OnePass
+    from training.linux_scheduler.policy import Policy
+    from training.models.causal.model import CausalModel
+
+    device = choose_hardware(config.device, "fp32").device
+    if spec.deciles:
+        return OnePass(CausalModel.of(found, device, workspace), spec.prompt).texts, spec.prompt
+    return Policy.of(found, device, workspace).texts, spec.prompt
+
+
+def _keep_watching(config: Config, answer: "Texts", prompt: Prompt, window_ms: float | None) -> AdviceResult:
+    from training.linux_scheduler.advice import each_advice, summed_up
+    from training.linux_scheduler.procfs import watching
+
+    assert config.pid
+    latest, count = deque[Json](maxlen=_MOST_KEPT), 0
+    outcome: Json = {"message": f"Process {config.pid} has ended."}
+    try:
+        for advice in each_advice(answer, watching(config.pid, window_ms, config.interval), prompt):
+            latest.append(advice := advice | {"time": round(now := time.time(), 3)})
+            count += 1
+            emit(advice, f"{time.strftime('%H:%M:%S', time.localtime(now))}  {Advice(**advice).line()}")
+    except KeyboardInterrupt as interrupt:
+        outcome = {"status": "interrupted", "reason": str(interrupt) or "SIGINT"}
+        outcome["message"] = f"Stopped watching process {config.pid}."
+    return AdviceResult(watched=count, **outcome, **(summed_up(latest) if latest else {"results": []}))
 
 
 def _gguf_file(config: Config, workspace: Workspace) -> Path | None:
@@ -122,10 +205,7 @@ def _gguf_file(config: Config, workspace: Workspace) -> Path | None:
 def _states(config: Config, names: "Sequence[str]") -> Numbers:
     from training.data.readers.folders import existing_path
     from training.linux_scheduler.advice import given_state, states_in
-    from training.linux_scheduler.procfs import watch
 
-    if config.pid:
-        return watch(config.pid)[None]
     return states_in(existing_path(config.states), names) if config.states else given_state(str(config.state), names)
 
 

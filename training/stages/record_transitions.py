@@ -34,7 +34,7 @@ def record_transitions(config: Config, workspace: Workspace) -> TransitionsResul
     from training.engine.stopping import deferred_signals
     from training.linux_scheduler.episodes import recorded_rows, require_measurable
     from training.linux_scheduler.splits import write_splits
-    from training.linux_scheduler.transition_folder import require_free
+    from training.linux_scheduler.transition_folder import WINDOW, require_free
 
     require_measurable()
     require_free(out := Path(config.out).expanduser())
@@ -49,7 +49,8 @@ def record_transitions(config: Config, workspace: Workspace) -> TransitionsResul
             rows += recorded_rows(episodes, config.seed, window)
             episodes += 1
             show(time.monotonic() - started, f"{len(rows):,} transitions")
-        result = result.but(**write_splits(rows, out, {"recorded": True, "window_ms": config.window_ms}))
+        settings = {"recorded": True, "window_ms": config.window_ms, WINDOW: config.window_ms}
+        result = result.but(**write_splits(rows, out, settings))
     return result.but(status="interrupted", reason=signals[0].name) if signals else result
 
 

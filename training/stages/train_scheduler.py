@@ -13,6 +13,7 @@ from training.console import say
 from training.costs.host import cpu_host
 from training.costs.ledger import LEDGER_FILE, Ledger
 from training.costs.prices import Prices
+from training.engine.cadence import pause_step
 from training.engine.flags import TARGETS, Device, Precision, Repo, RunFlags, RunName
 from training.errors import InputError, RunError, StaticfireError
 from training.export.gguf_file import require_convertible
@@ -23,15 +24,18 @@ from training.jobs.identity import with_start
 from training.jobs.launch import capped, launch_flags
 from training.jobs.limits import PUBLISHING_SECONDS
 from training.jobs.paid_calls import CONDUCTOR, EXPORT, PREPARE, spawn_conductor
-from training.linux_scheduler.pipeline import Pipeline
+from training.linux_scheduler.pipeline import TRIAL, TRIAL_SHARE, WORLD_STAGE, Pipeline, failed_trial
+from training.linux_scheduler.results import verdict_lines
 from training.linux_scheduler.transition_folder import TransitionFolder
 from training.results import Result
+from training.runs.folder import RunFolder
 from training.stage import Stage, find_stage, register
 from training.storage import MANIFEST, Json, is_sealed, json_sha256
 from training.workspace import Workspace
 
 _SHARED = ("data", "base", "seed", "limit", "steps", "epochs", "batch", "gpu", "prices", "device", "precision", "fresh")
-_PIPELINES_OWN = ("run", "data", "max_usd", "budget", "hours", "dry_run", "world_model", "nodes", "publish")
+_PIPELINES_OWN: tuple[str, ...] = ("run", "data", "max_usd", "budget", "hours", "dry_run", "nodes", "publish")
+_PIPELINES_OWN += ("world_model", "simulator")
 
 
 def _settings(value: object) -> object:
@@ -62,8 +66,8 @@ class Config(Flags):
     """Do not merge the strategist, and write no GGUF file."""
     skip_gguf: bool = False
     """Merge it, and write no GGUF file."""
-    simulator: Literal["auto", "neighbours", "world-model"] = "auto"
-    """What GRPO trains against. auto takes the world model if it parses and beats the neighbours on wt_us."""
+    simulator: Literal["auto", "trees", "neighbours", "world-model"] = "auto"
+    """What GRPO trains against. auto takes the best on the validation split. Only world-model trains one that loses."""
     gguf: Text = "Q4_K_M"
     """The types of the GGUF files, separated by commas."""
     publish: Repo | None = None
@@ -111,7 +115,13 @@ class Config(Flags):
             raise ValueError(f"{taken[0]} is for the pipeline to set, and not for one stage's flags.")
         return self
 
-    def chain(self, ledger_of: Callable[[str], Ledger], finished: Callable[[str], bool], rehearsed: bool) -> Pipeline:
+    def chain(
+        self,
+        ledger_of: Callable[[str], Ledger],
+        finished: Callable[[str], bool],
+        rehearsed: bool,
+        result_of: Callable[[str], Json | None] = lambda run: None,
+    ) -> Pipeline:
         """Every stage's flags are checked here, before any stage runs."""
         name, waiting, used = self.run or self._derived_name(), [], {}
         for stage, run, own, skipped in [
@@ -120,6 +130,8 @@ class Config(Flags):
         ]:
             shared = [key for key in _SHARED if key not in TARGETS or not own.keys() & set(TARGETS)]
             flags = {key: value for key, value in self.given().items() if key in shared} | own | {"run": run}
+            if stage == "train_strategist" and self.simulator in ("trees", "neighbours"):
+                flags["simulator"] = self.simulator
             config = build_config(find_stage(stage).config, flags)
             if self.hours and not any(getattr(config, target) for target in TARGETS):
                 flags["epochs"] = 3 if stage == "train_world_model" else 1  # or the first would take all the time
@@ -134,7 +146,7 @@ class Config(Flags):
         if self.simulator == "world-model" and self.skip_world_model and not finished(f"{name}-world"):
             raise InputError(f"--simulator world-model needs the run {name}-world. Drop --skip-world-model.")
         limits = {"max_usd": self.budget or self.max_usd, "hours": self.hours}
-        return Pipeline(
+        pipeline = Pipeline(
             run=name,
             waiting=waiting,
             limits={key: value for key, value in limits.items() if value},
@@ -143,6 +155,9 @@ class Config(Flags):
             world_run=f"{name}-world",
             budgeted=bool(self.budget),
         )
+        if self.skip_world_model or self.dry_run or self.simulator == "world-model" or "pause_at" in waiting[0][1]:
+            return pipeline
+        return _with_world_trial(pipeline, None if waiting[0][1].get("fresh") else result_of(f"{name}-world"))
 
     def _derived_name(self) -> str:
         recipe = {key: getattr(self, key) for key in ("base", "seed", "limit", "steps", "epochs", "batch")}
@@ -153,19 +168,33 @@ class Config(Flags):
         return f"scheduler-{json_sha256([TransitionFolder.find(self.data).fingerprint(), recipe, own])[:10]}"
 
 
+def _with_world_trial(pipeline: Pipeline, earlier: Json | None) -> Pipeline:
+    """`earlier` is the world model's last result. One that has failed its trial starts no further GPU."""
+    (stage, flags), *rest = pipeline.waiting
+    if earlier and failed_trial(earlier):
+        return pipeline.model_copy(update={"waiting": rest, "results": {stage: earlier}, "world_trial": True})
+    if earlier and earlier.get("steps") and earlier["step"] >= pause_step(TRIAL_SHARE, earlier["steps"]):
+        return pipeline
+    return pipeline.model_copy(update={"waiting": [(stage, TRIAL | flags), *rest], "world_trial": True})
+
+
 class PipelineResult(Result):
     """`metrics` are those of the last training stage, and the status is that of the last stage."""
 
     stage: str = "train_scheduler"
     usd: float
     stages: dict[str, Json]
+    world_model: Json | None = None
+    """Whether it `beats_neighbours` and `beats_trees` on the held-out wait, was `stopped_early`, and `simulates`."""
 
     def lines(self) -> list[str]:
         parts, plans = [], []
         for name, each in self.stages.items():
             stage = find_stage(name)
             result = stage.read(Result.model_validate(each | {"message": ""}))
-            parts.append(f"== {name}\n{stage.summary(result)}")
+            verdict = self.world_model if name == WORLD_STAGE else None
+            lines = [] if verdict and verdict["stopped_early"] else [stage.summary(result)]
+            parts.append("\n".join([f"== {name}", *lines, *(verdict_lines(verdict, each) if verdict else ())]))
             plans += [plan for plan in result.plans if plan.gpu == result.gpu] if isinstance(result, DryRun) else []
         if plans:
             low, high = (sum(plan.usd[end] for plan in plans if plan.usd) for end in (0, 1))
@@ -182,6 +211,7 @@ def run_pipeline(config: Config, workspace: Workspace) -> PipelineResult:
         lambda name: Ledger.read(workspace.runs / name),
         lambda name: is_sealed(workspace.runs / name / "model"),
         rehearsed=bool(config.gpu or config.budget),
+        result_of=lambda name: RunFolder(workspace.runs / name).result(),
     )
     _require_exportable(pipeline, workspace)
     if config.dry_run:
@@ -208,6 +238,7 @@ def launch_chain(
             lambda name: Ledger.read(download(runs, name, [LEDGER_FILE], Path(scratch, name))),
             lambda name: MANIFEST in runs.names(f"{name}/model"),
             rehearsed=False,
+            result_of=lambda name: RunFolder(download(runs, name, ["result.json"], Path(scratch, name))).result(),
         )
     _require_exportable(pipeline, None)
     for at, (stage, flags) in enumerate(pipeline.waiting):
@@ -231,6 +262,11 @@ class _PipelineStage(Stage[Config, PipelineResult]):
         names = ("train_world_model", "train_strategist")
         gpus = {name: backend.default_gpu(str(find_stage(name).requires.function)) for name in names}
         pipeline = launch_chain(config, gpus, backend.data, backend.runs, backend.home)
+        if not pipeline.waiting:
+            raise InputError(
+                f"{pipeline.world_run} has lost to nearest neighbours, and the other stages are skipped. To train it "
+                "further all the same, give --simulator world-model."
+            )
         return spawn_conductor(backend, self._next_job(pipeline, job))
 
     def conduct(self, job: Job, backend: Backend) -> Answer | Job:

@@ -1,24 +1,28 @@
-"""Train a model to advise the scheduler: a warm start on a rule's labels, and then GRPO against a simulator."""
+"""Train a model to advise the scheduler: a warm start on a teacher's labels, and then GRPO against a simulator."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
-from training.data.prepare import Needs
+from training.console import hushed
+from training.data.flags import FirstRules
+from training.data.prepare import Needs, is_tokenized, prepare_corpus
 from training.engine.workload import Workload
 from training.jobs.config import WarmStart
 from training.jobs.workflows import training_stage
 from training.linux_scheduler.config import GrpoFlags, SchedulerConfig
 from training.linux_scheduler.results import SAMPLE_TITLES, StrategistKind, trained_strategist_lines
 from training.linux_scheduler.reward import RewardFlags
-from training.linux_scheduler.spec import RuleFlags
+from training.linux_scheduler.spec import FIRST_METHOD, MethodFlags, RuleFlags
 from training.results import Metric
 from training.rewards.config import require_one_device
-from training.runs.folder import RunFolder
+from training.runs.folder import RunFolder, RunRecord
 from training.storage import Json
+from training.workspace import Workspace
 
 if TYPE_CHECKING:
     from training.data.corpus.folder import Corpus
@@ -26,10 +30,10 @@ if TYPE_CHECKING:
 
 
 _GRPO_SHARE_OF_LR = 0.2
-_ANSWER_TOKENS, _WORLD_ANSWER_TOKENS = 6, 80
+_ANSWER_TOKENS, _WORLD_PROMPT_TOKENS, _WORLD_ANSWER_TOKENS = 6, 95, 80
 
 
-class Config(GrpoFlags, RuleFlags, RewardFlags, SchedulerConfig):
+class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
     stage: ClassVar[str] = "train_strategist"
     has_usual_loss: ClassVar[bool] = False
     traceable: ClassVar[bool] = False
@@ -38,6 +42,22 @@ class Config(GrpoFlags, RuleFlags, RewardFlags, SchedulerConfig):
     def _one_device(self) -> Self:
         require_one_device(self)
         return self
+
+    @model_validator(mode="after")
+    def _scales_apply(self) -> Self:
+        if self.objective == "ratios" and (self.exec_scale or self.wait_scale):
+            raise ValueError("--objective ratios has no scales. Drop --exec-scale and --wait-scale.")
+        return self
+
+    def with_recipe(self, recipe: Json) -> Self:
+        return super().with_recipe(FIRST_METHOD | recipe)
+
+    def earlier_data(self, records: Sequence[RunRecord], workspace: Workspace) -> "Corpus | None":
+        if self.given(MethodFlags) or is_tokenized(self.data):
+            return None
+        flags, needs = FirstRules.of(self) or self.only_data(), self.model_copy(update=FIRST_METHOD).needs()
+        with hushed(warnings=True):
+            return prepare_corpus(flags, workspace, self.defaults()["vocab_size"], 2, needs)
 
     def default_epochs(self) -> float | None:
         return 1
@@ -49,22 +69,28 @@ class Config(GrpoFlags, RuleFlags, RewardFlags, SchedulerConfig):
         from training.linux_scheduler.corpus import StrategistCorpus
 
         rule, reward = RuleFlags(**self.given(RuleFlags)), RewardFlags(**self.given(RewardFlags))
-        corpus = StrategistCorpus(rule, reward, self.max_new_tokens, self.world_model)
+        method = self.model_dump(include=set(MethodFlags.model_fields))
+        if self.teacher == "auto" and rule.given():
+            method["teacher"] = "rule"
+        if self.objective == "auto" and (self.exec_scale or self.wait_scale):
+            method["objective"] = "changes"
+        corpus = StrategistCorpus(rule, reward, self.max_new_tokens, self.world_model, MethodFlags(**method))
         return Needs(super().needs(tokenizing).vocabulary, builder=corpus)
 
     def workload(self) -> Workload:
         """A row is a state with its group of answers. A world model is taken to be of the base's size."""
         work, group, world = super().workload(), self.generations, bool(self.world_model)
         row = work.row_tokens or work.seq_len
+        answer, most = (1, 1) if self.prompt == "deciles" else (_ANSWER_TOKENS, self.max_new_tokens)
         # Drawing and simulating are forward passes, which cost half of what training a frozen base does.
-        tokens = 1.5 * (row + group * _ANSWER_TOKENS) + 0.5 * world * group * (row + _WORLD_ANSWER_TOKENS)
-        written = group * self.max_new_tokens / work.seq_len
+        tokens = 1.5 * (row + group * answer) + 0.5 * world * group * (_WORLD_PROMPT_TOKENS + _WORLD_ANSWER_TOKENS)
+        written = group * most / work.seq_len
         saved = {k: v * (1 + written) + 16 * work.vocab_size * written for k, v in work.saved_bytes_per_token.items()}
         return dataclasses.replace(
             work,
             flops_per_token=work.flops_per_token * tokens / row,
             saved_bytes_per_token=saved,
-            serial_passes=2 + _ANSWER_TOKENS + world * _WORLD_ANSWER_TOKENS,
+            serial_passes=2 + answer + world * _WORLD_ANSWER_TOKENS,
             other_weight_bytes=world * 4 * work.parameters,
         )
 
