@@ -8,7 +8,7 @@ from tests.bases import stage, write_rows
 from tests.jobs.test_modal import cloud, failure_of, launch, result_of
 from tests.preferences.test_train_dpo import preferences
 from tests.rewards.test_train_grpo import reward_flags
-from tests.routing.test_router import routes, write_sheet
+from tests.routing.encoders import routes, write_sheet
 from tests.running import ROOT, arguments, training, wait_for
 from tests.standins.hub_server import Repo
 from tests.systems import write_system

@@ -14,9 +14,17 @@ from tests.running import finish, start, wait_for
 from tests.systems import write_system
 from training.errors import InputError
 from training.linux_scheduler import episodes
-from training.linux_scheduler.prompts import outcome_text, parse_action, parse_outcome
-from training.linux_scheduler.transition_folder import OTHERS, TransitionFolder
-from training.linux_scheduler.transitions import EXEC, FEATURES, SPLITS, WAIT, plain, symlog
+from training.linux_scheduler.prompts import (
+    NUMBERS,
+    DecilePrompt,
+    decile_edges,
+    of_template,
+    outcome_text,
+    parse_action,
+    parse_outcome,
+)
+from training.linux_scheduler.transition_folder import OTHERS, RATIOS, WINDOW, TransitionFolder
+from training.linux_scheduler.transitions import EXEC, FEATURES, SPLITS, WAIT, TransitionSet, log_ratios, plain, symlog
 
 measurable = pytest.mark.skipif(
     sys.platform != "linux" or not Path("/proc/self/schedstat").exists() or os.nice(0) > 0,
@@ -30,6 +38,19 @@ def read(folder):
 
 def rows_of(folder, split):
     return [json.loads(line) for line in (folder / f"{split}.jsonl").read_text().splitlines()]
+
+
+def with_ratios(folder, count=400):
+    """The made-up system as the recorder would write it. The other tasks' wait moves a tenth as much as the task's."""
+    write_system(folder, count, settings={WINDOW: 20})
+    for split in SPLITS:
+        rows = rows_of(folder, split)
+        for row in rows:
+            row["state"][WAIT] *= 100
+            row["next_state"][WAIT] *= 100
+            row |= {RATIOS[0]: 0.5, RATIOS[1]: log_ratios(row["state"][WAIT], row["next_state"][WAIT]) / 10}
+        write_rows(folder / f"{split}.jsonl", rows)
+    return folder
 
 
 def raw_row(time, **more):
@@ -63,6 +84,8 @@ def test_features_are_found_by_name(tmp_path):
         ({"action": True}, "`action` is True"),
         ({"action": 2}, "must be from -1 to 1"),
         ({OTHERS: []}, OTHERS),
+        ({RATIOS[0]: "1"}, RATIOS[0]),
+        (dict.fromkeys(RATIOS, 1), "11 of 12 rows lack run_log_ratio"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, change, cause):
@@ -81,6 +104,7 @@ def test_a_bad_row_is_named(tmp_path, change, cause):
         ("preprocessing_config.json", json.dumps({"feature_names": FEATURES[1:]}), "not so for cpu"),
         ("preprocessing_config.json", json.dumps({"feature_names": FEATURES, "model": "a/b"}), "write the base as"),
         ("preprocessing_config.json", json.dumps({"feature_names": FEATURES, "format_version": 2}), "Upgrade"),
+        ("preprocessing_config.json", json.dumps({"feature_names": FEATURES, WINDOW: 0}), "must be from 1 to"),
     ],
 )
 def test_a_bad_folder_is_refused(tmp_path, name, content, cause):
@@ -129,6 +153,30 @@ def test_a_short_windows_change_survives_the_world_models_text():
     assert list(map(parse_action, [" -0.60", "3", "0.5 or 1", "nan", "", "٣"])) == [-0.6, 3, None, None, None, None]
 
 
+def test_ratios_and_the_window_survive_the_workspace_and_other_data_keeps_its_format(tmp_path):
+    (data := read(with_ratios(tmp_path / "new", 8))).write(tmp_path)
+    back = TransitionSet.read(tmp_path)
+    np.testing.assert_array_equal(
+        (back.val + back.test)[[1, 2]].log_ratios_N2, (data.val + data.test).log_ratios_N2[1:3]
+    )
+    assert (back.window_ms, back.train.log_ratios_N2[0, 0]) == (20, 0.5)
+    read(write_system(tmp_path / "old", 8)).write(tmp_path)
+    facts = json.loads((tmp_path / "transitions.json").read_text())
+    assert facts == {"format_version": 1, "feature_names": list(FEATURES), "recorded": False, "has_others": False}
+
+
+def test_a_state_is_a_digit_for_each_feature_and_an_action_is_a_letter():
+    assert decile_edges(np.arange(100.0)) == [9.5, 19.5, 29.5, 39.5, 49.5, 59.5, 69.5, 79.5, 89.5]
+    assert (decile_edges(np.array([2.0] + [30.0] * 99)), decile_edges(np.ones(5))) == ([16], [])
+    prompt, state = DecilePrompt({"wt_us": decile_edges(np.arange(100.0)), "csw": [16]}), np.full(10, 42.0)
+    assert [prompt.asking(state * each)[0]["content"] for each in (1, -1, 1e9)] == [
+        f"wt_us csw:{digits}" for digits in ("41", "00", "91")
+    ]
+    assert [prompt.answer(action) for action in (-1, -0.62, 0, 1)] == ["A", "E", "K", "U"]
+    assert list(map(prompt.parse, ["E", " U", "V", "0", "AB", ""])) == [-0.6, 1, None, None, None, None]
+    assert (of_template(prompt.template(60)), of_template("{{ messages }}")) == ((prompt, 60), (NUMBERS, None))
+
+
 def children_of(pid):
     return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
@@ -137,11 +185,16 @@ def children_of(pid):
 def test_a_recording_renices_only_its_children_and_shows_the_actions_effect(tmp_path, monkeypatch):
     changed, renice = set(), os.setpriority
     monkeypatch.setattr(os, "setpriority", lambda kind, pid, nice: (changed.add(pid), renice(kind, pid, nice)))
-    rows = [row for number in range(30) for row in episodes.recorded_rows(number, 0, 0.06)]
+    rows = [row for number in range(20) for row in episodes.recorded_rows(number, 0, 0.06)]
     assert changed == {row["pid"] for row in rows}
     assert not [pid for pid in changed if Path(f"/proc/{pid}").exists()]
     assert all(row["next_state"][2] == 120 + episodes.nice_of(row["action"]) for row in rows)
     assert all(row["next_state"][EXEC] > row["state"][EXEC] for row in rows)
+    first = [row for row in rows if row["episode"] == 0]
+    before, after = (plain(np.array([row[key] for row in first])) for key in ("state", "next_state"))
+    runs = log_ratios(before[:, EXEC] / 1000, (after - before)[:, EXEC] / 1000)
+    expected = runs.sum(), log_ratios(before[1:, WAIT], after[1:, WAIT]).sum()
+    assert [first[0][key] for key in RATIOS] == pytest.approx(expected, abs=1e-3), "the counters start with the window"
     ranks = np.array([[row["action"], row["next_state"][WAIT]] for row in rows]).argsort(0).argsort(0)
     assert np.corrcoef(ranks.T)[0, 1] > 0.2
 

@@ -121,7 +121,7 @@ def ask(config: Config, workspace: Workspace) -> AdviceResult:
         if config.run or config.model
         else None
     )
-    spec, gguf = found and spec_of(found), _gguf_file(config, workspace)
+    spec, gguf = spec_of(found) if found else None, _gguf_file(config, workspace)
     if gguf and not spec and gguf.with_name(SPEC_FILE).exists():
         spec = StrategistSpec.read(gguf.parent)
     given_NF = None if config.pid else _states(config, spec.feature_names if spec else FEATURES)
