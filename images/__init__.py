@@ -24,7 +24,8 @@ INSTALLED: set[str] = set()
 _EVERYWHERE = ("filelock", "huggingface_hub", "numpy", "psutil", "pydantic", "rich", "safetensors", "tokenizers")
 _MODELS = (
     *("bitsandbytes", "filetype", "jinja2", "math-verify", "peft", "pyarrow"),
-    *("scikit-learn", "scipy", "torch", "transformers", "xopen"),
+    *("markdown-it-py", "onnx", "onnxruntime", "scikit-learn", "scipy", "sentence-transformers"),
+    *("torch", "transformers", "xopen"),
 )
 _CONSTRAINTS = "/opt/staticfire/constraints.txt"
 

@@ -83,7 +83,7 @@ def load(name: str | os.PathLike[str], device: str = "auto") -> Any:
         about = read_about(folder)
     elif "task" in (about := SavedModel.find(name, workspace).about):
         raise InputError(f"{name} brings code of its own. Download it and read it, and then load its folder.")
-    return model_kind(about).load(name, flags.hardware().device, workspace)
+    return model_kind(about).open(name, flags, workspace)
 
 
 def _as_flag(name: str, value: object, workspace: Workspace) -> object:

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -90,8 +90,22 @@ def parse_json(content: bytes, path: Path | str, version: int) -> Json:
 
 def seal(folder: Path, hashed: Mapping[str, str] | None = None) -> None:
     """`hashed` has the hashes of files that whoever wrote them has flushed and hashed already."""
+    _write_manifest(folder, folder.rglob("*"), hashed)
+
+
+def reseal(folder: Path, added: Path, without: Path | None = None) -> None:
+    """Has a sealed folder take in one subfolder, and give up another, in one step."""
+    kept = {
+        name: sha256
+        for name, sha256 in verify(folder, hashes=False).items()
+        if not (without and (folder / name).is_relative_to(without))
+    }
+    _write_manifest(folder, [*(folder / name for name in kept), *added.rglob("*")], kept)
+
+
+def _write_manifest(folder: Path, paths: Iterable[Path], hashed: Mapping[str, str] | None) -> None:
     files = {}
-    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+    for path in sorted(filter(Path.is_file, paths)):
         if not (sha256 := (hashed or {}).get(name := path.relative_to(folder).as_posix())):
             _flush(path)
         files[name] = {"bytes": path.stat().st_size, "sha256": sha256 or file_sha256(path)}
@@ -129,8 +143,11 @@ def is_sealed(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def verify(folder: Path, *, hashes: bool = True) -> dict[str, str]:
-    """Its files' hashes by name. Raises DamagedError unless it is sealed and holds what its manifest says."""
+def verify(folder: Path, *, hashes: bool | Callable[[str], bool] = True) -> dict[str, str]:
+    """Its files' hashes by name. Raises DamagedError unless it is sealed and holds what its manifest says.
+
+    `hashes` says which files' content is checked, beside their size.
+    """
     if not is_sealed(folder):
         raise DamagedError(f"{folder} was never finished: it has no {MANIFEST}")
     files = read_json(folder / MANIFEST, MANIFEST_VERSION).get("files")
@@ -145,7 +162,8 @@ def verify(folder: Path, *, hashes: bool = True) -> dict[str, str]:
             raise DamagedError(f"{path} is missing")
         if path.stat().st_size != size:
             raise DamagedError(f"{path} is damaged: it has {path.stat().st_size} bytes, not {size}")
-        if hashes and (found := file_sha256(path)) != sha256:
+        wanted = hashes(path.relative_to(folder).as_posix()) if callable(hashes) else hashes
+        if wanted and (found := file_sha256(path)) != sha256:
             raise DamagedError(f"{path} is damaged: its hash differs from the manifest's, and begins {found[:8]}")
     return {path.relative_to(folder).as_posix(): sha256 for path, _, sha256 in expected}
 

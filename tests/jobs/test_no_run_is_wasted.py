@@ -10,7 +10,7 @@ import pytest
 
 import staticfire
 from tests.bases import stage
-from tests.routing.test_router import routes, write_sheet
+from tests.routing.encoders import routes, write_sheet
 from tests.running import QUICK, ROOT, arguments, call, flip_a_bit, prose, train, training, weights
 from tests.tasks import write_task
 from training.engine.trainer import Trainer

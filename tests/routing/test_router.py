@@ -1,38 +1,18 @@
-"""train_router, route, and a router's evaluation."""
-
-import csv
-import random
+"""A router whose language model writes the slug: training it, route, and its evaluation."""
 
 import numpy as np
 import pytest
 import torch
 
 from tests.bases import refusal, stage, write_rows
+from tests.routing.encoders import WORDS, routes, write_sheet
 from tests.running import call, summary
 from tests.runs.test_listing import Page
 from training.errors import InputError
 from training.models.causal.model import CausalModel
 from training.routing import trie
-from training.routing.evaluation import routing_figures
-from training.routing.lexical import Lexical
 from training.routing.router import Router
 from training.routing.rows import as_answer
-
-# Two begin others, and one is markup.
-WORDS = {"pump": "fuel", "pump_stops": "slowly", "pump_stops_then": "brightly", "valve": "under", "<b>é": "café"}
-
-
-def routes(count, seed=0):
-    generator, filler = random.Random(seed), ["the", "a", "rocket", "engine", "over", "and", "then", "burns"]
-    return [
-        (" ".join([*generator.sample(filler, 3), word]), slug) for _ in range(count) for slug, word in WORDS.items()
-    ]
-
-
-def write_sheet(path, rows, header=("text", "category"), encoding="utf-8", **options):
-    with path.open("w", newline="", encoding=encoding) as file:
-        csv.writer(file, **options).writerows([header, *rows])
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +50,11 @@ def test_the_scores_are_those_of_decoding_token_by_token_under_the_trie(bases, m
 
 
 def test_a_router_learns_and_evaluate_compares_it_with_the_baselines(trained, router_home, tmp_path):
-    assert stage("evaluate", run="r").result["metrics"].items() <= trained["metrics"].items()
+    held_out = stage("evaluate", run="r").result["metrics"]
+    assert {name for name, _ in held_out.items() - trained["metrics"].items()} == {
+        "calibration_error",
+        "off_topic_auroc",
+    }
     data = write_sheet(tmp_path / "test.csv", [*routes(8, seed=1), ("a rocket under", "new")], ("query", "slug"))
     ran = stage("evaluate", run="r", data=data)
     assert ran.result["metrics"]["hit_at_1"] == ran.result["metrics"]["hit_at_5"] == 40 / 41
@@ -79,7 +63,7 @@ def test_a_router_learns_and_evaluate_compares_it_with_the_baselines(trained, ro
     assert list(ran.result["methods"]) == ["combined", "model", "probe", "tfidf", "bm25"]
     assert ran.result["confusions"] == [{"slug": "new", "routed_to": "valve", "count": 1}]
     assert "count as misses" in ran.stderr
-    assert "The cheap baseline does as well" in summary(ran.result)
+    assert "too few to say which router is better" in summary(ran.result)
     call("report", "r", "--out", tmp_path / "out.html")
     page = Page(tmp_path / "out.html")
     assert ("Model alone" in page.text, "b" in dict(page.tags)) == (True, False)
@@ -138,20 +122,3 @@ def test_spreadsheets_as_people_save_them_are_one_run_and_every_slug_is_trained(
 )
 def test_rows_that_cannot_train_a_router_are_refused(bases, tmp_path, header, rows, cause):
     assert cause in refusal("train_router", data=write_sheet(tmp_path / "a.csv", rows, header), base=bases())
-
-
-@pytest.mark.parametrize("slugs", [2, 5])
-def test_the_stored_classifiers_rank_as_they_should(tmp_path, slugs):
-    rows = [row for row in routes(5) if row[1] in list(WORDS)[:slugs]]
-    Lexical.fit(*zip(*rows, strict=True)).write(tmp_path)
-    lexical = Lexical.read(tmp_path)
-    queries = [f"a {WORDS[slug]}" for slug in lexical.slugs]
-    assert lexical.tfidf(queries).argmax(1).tolist() == lexical.bm25(queries).argmax(1).tolist() == list(range(slugs))
-    np.testing.assert_allclose(np.exp(lexical.tfidf(queries)).sum(1), 1)
-
-
-def test_the_figures_by_hand():
-    scores = np.array([[6, 5, 4, 3, 2, 1.0]] * 4)
-    figures = routing_figures({"combined": scores}, "abcdef", ["a", "b", "f", "z"])
-    assert figures["metrics"] == pytest.approx({"hit_at_1": 1 / 4, "hit_at_5": 2 / 4, "mrr": (1 + 1 / 2 + 1 / 6) / 4})
-    assert figures["methods"]["combined"]["hit_at_5_interval"] == pytest.approx([0.150, 0.850], abs=1e-3)

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from tests.bases import refusal, stage
-from tests.routing.test_router import routes, write_sheet
+from tests.routing.encoders import routes, write_sheet
 from tests.running import finish, start, train, wait_for
 from training.serving.errors import ApiError
 from training.serving.flags import KEY_VARIABLE
@@ -270,7 +270,8 @@ def test_a_router_answers_at_route(serve, bases, tmp_path, monkeypatch):
         assert (found["query"], found["slug"], len(found["routes"])) == (wanted["query"], wanted["slug"], 2)
         assert found["routes"][0]["score"] == pytest.approx(wanted["routes"][0]["score"], abs=1e-4)
     assert unsure["abstained"]
-    assert [error_of(ask(**body))[0] for body in ({}, {"query": " "}, {"query": "a", "method": "x"})] == [400] * 3
+    lacking = [{"query": "a"} | own for own in ({"method": "x"}, {"method": "encoder"}, {"wanted_precision": 0.9})]
+    assert [error_of(ask(**body))[0] for body in ({}, {"query": " "}, *lacking)] == [400] * 5
     with pytest.raises(openai.NotFoundError, match="/route"):
         server.complete()
     assert "does not chat" in refusal("chat", run="r")

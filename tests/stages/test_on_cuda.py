@@ -7,7 +7,7 @@ import torch
 
 from tests.bases import save_base, stage
 from tests.rewards.test_train_grpo import reward_flags
-from tests.routing.test_router import routes, write_sheet
+from tests.routing.encoders import routes, save_encoder, write_sheet
 from tests.running import SMALL_MODEL, arguments, call
 from tests.standins.simulated_cuda import plugged_in
 from tests.tasks import write_task
@@ -203,6 +203,21 @@ def test_a_router_routes_and_is_evaluated_as_on_the_cpu(commands, on_cpu, each_c
         else:
             expected, found = ({"hits": r["metrics"]["hit_at_1"]} for r in (expected, found))
         assert found == pytest.approx(expected, abs=tolerance)
+
+
+@needs("sentence_transformers")
+@needs("onnxruntime")
+def test_a_routers_encoder_learns_and_routes_as_on_the_cpu(tmp_path, steps_never_wait):
+    flags = {"data": write_sheet(tmp_path / "a.csv", routes(30)), "encoder": save_encoder(tmp_path / "encoder")}
+    losses, scores = [], []
+    for device, own in [("cpu", {}), ("cuda", {"micro_batch": 5, "grad_ckpt": True})]:
+        losses += [stage("train_router", run=device, device=device, steps=4, **flags, **own).result["metrics"]]
+        scores += [stage("route", run="cuda" if scores else "cpu", query="a rocket slowly", device=device).result]
+    assert losses[1]["encoder_val_loss"] == pytest.approx(losses[0]["encoder_val_loss"], rel=0.02)
+    assert scores[1]["routes"][0] == {
+        "slug": "pump_stops",
+        "score": pytest.approx(scores[0]["routes"][0]["score"], 0.03),
+    }
 
 
 @needs("sklearn")

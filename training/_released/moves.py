@@ -89,7 +89,7 @@ MODULES = {
     "training.reporting.tables": "training.console",
     "training.reporting.usage_text": _ADAPTERS,
     "training.routing.figures": "training.routing.evaluation",
-    "training.routing.probe": "training.routing.router",
+    "training.routing.probe": "training.routing.linear",
     "training.scheduling.advice": "training.linux_scheduler.advice",
     "training.scheduling.brief": "training.linux_scheduler.spec",
     "training.scheduling.busy_child": "training.linux_scheduler.busy_child",

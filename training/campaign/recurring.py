@@ -11,6 +11,7 @@ from training.data.readers.folders import existing_path
 from training.data.readers.sources import content_sha256, each_source, open_sources
 from training.errors import InputError, RunError, StaticfireError
 from training.flags import build_config
+from training.routing.notes import note_files
 from training.runs.folder import RunFolder
 from training.stages import find_stage
 from training.storage import Json, json_sha256, read_json, write_json
@@ -78,13 +79,17 @@ def _tick(spec: Spec, job: Recurring, workspace: Workspace, run: Runner) -> str:
 
 
 def _run_id(job: Recurring, workspace: Workspace) -> str | None:
-    trains = find_stage(job.stage).trains and "run" in job.flags
+    """None for a router of notes, which takes in their changes itself."""
+    trains = find_stage(job.stage).trains and "run" in job.flags and "documents" not in job.flags
     return record.id if trains and (record := RunFolder(workspace.runs / job.flags["run"]).record()) else None
 
 
 def _fingerprint(flags: Json) -> str:
     """Of the content: a Hub data set's commit, or the files' hashes."""
     parts = [content_sha256(existing_path(flags[name])) for name in ("prompts", "queries") if name in flags]
+    if "documents" in flags:
+        folder = existing_path(flags["documents"])
+        parts += [f"{path.relative_to(folder)} {content_sha256(path)}" for path in note_files(folder)]
     given: Json = {key: flags[key] for key in ("data", "mix", "val_data", "subset", "split") if key in flags}
     for reading in each_source(build_config(DataFlags, given)) if given.keys() & {"data", "mix"} else ():
         if is_path(reading.data) and not (reading.split or str(reading.val_data).startswith("hf:")):

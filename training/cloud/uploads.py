@@ -21,7 +21,7 @@ from training.storage import Json, is_sealed, json_sha256
 from training.user_code import PythonFile
 from training.workspace import Workspace
 
-MODEL_FLAGS = ("base", "architecture", "model", "world_model")
+MODEL_FLAGS = ("base", "architecture", "model", "world_model", "encoder", "query_writer")
 PATH_FLAGS = (
     "data",
     "val_data",
@@ -30,6 +30,8 @@ PATH_FLAGS = (
     "prices",
     "prompts",
     "queries",
+    "documents",
+    "off_topic",
     "task",
     "script",
     *MODEL_FLAGS,

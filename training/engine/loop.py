@@ -14,7 +14,7 @@ from training.engine.recorder import Recorder
 from training.engine.schedule import Schedule
 from training.engine.snapshot import Snapshot
 from training.engine.stopping import Stop, Supervisor
-from training.engine.task import KeepsSamples
+from training.engine.task import Finishes, KeepsSamples
 from training.engine.trainer import Trainer
 from training.errors import RewardError
 
@@ -58,6 +58,8 @@ class Loop:
             trainer.feed.rest()
         trainer.loss_scale.require_progress(trainer.step, last=True)
         self._save()
+        if isinstance(task := trainer.task, Finishes):
+            trainer.insisting(lambda: trainer.infer(lambda: task.finish(self._check)))
         samples = self._evaluate_and_sample()
         self.recorder.model(trainer.step, trainer.task.describe_model)
         return samples

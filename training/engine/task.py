@@ -130,6 +130,14 @@ class Tuned(Protocol):
 
 
 @runtime_checkable
+class Finishes(Protocol):
+    """A task that fits something to the finished weights."""
+
+    def finish(self, check: Callable[[], None]) -> None:
+        """After the last step, and before the last evaluation."""
+
+
+@runtime_checkable
 class KeepsSamples(Protocol):
     """A task whose evaluation writes text, of which some is logged."""
 

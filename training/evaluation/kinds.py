@@ -172,6 +172,10 @@ class ModelKind:
     def load(self, name: str, device: "Where", workspace: Workspace) -> object:
         return SavedModel.find(name, workspace).load(device, workspace)
 
+    def open(self, name: str, flags: InferenceFlags, workspace: Workspace) -> object:
+        """Loads it where the flags say."""
+        return self.load(name, flags.hardware().device, workspace)
+
     def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
         """Returns flags under which `measure` finds the data prepared, and reaches no network for it."""
         corpus = self.held_out(config, found, workspace)

@@ -10,6 +10,7 @@ from training.costs.ledger import Ledger
 from training.data.flags import parse_mix, write_mix
 from training.results import of_trained_modes
 from training.rewards.flags import with_files
+from training.routing.folder import is_encoder_alone
 from training.runs.folder import RunFolder
 from training.runs.results import NOT_METRICS, read_evaluations
 from training.storage import Json
@@ -17,8 +18,9 @@ from training.storage import Json
 
 def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int | None = None) -> str:
     """Of the files in `folder`, which may be from a `checkpoint` on the run's way. It names no path of this machine."""
-    record, standard = run and run.record(), (folder / "config.json").exists()
-    header: Json = {"pipeline_tag": "text-generation", "tags": ["staticfire"]}
+    record, standard = run and run.record(), (folder / "config.json").exists() and not is_encoder_alone(folder)
+    task = "text-classification" if is_encoder_alone(folder) else "text-generation"
+    header: Json = {"pipeline_tag": task, "tags": ["staticfire"]}
     header |= {"library_name": "transformers"} if standard else {}
     if record and record.base and record.base["pretrained"] and record.base["source"].startswith("hf:"):
         header["base_model"] = record.base["source"].removeprefix("hf:").partition("@")[0]
@@ -30,6 +32,8 @@ def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int |
             "`drafter.safetensors` and `custom_generate/`: speculative decoding, which gives the same text sooner. "
             "Call `model.generate(**inputs, custom_generate=THIS_REPO, trust_remote_code=True)`."
         )
+    if (folder / "encoder").exists():
+        contents.append("`encoder/` and `onnx/`: the fine-tuned sentence encoder, for `SentenceTransformer` and ONNX.")
     if (folder / "router.json").exists():
         contents.append("`router.json`, with the classifiers' files: what Staticfire's `route` needs besides.")
     contents += [f"`{path.name}`: for llama.cpp." for path in sorted(folder.glob("*.gguf"))]

@@ -15,6 +15,8 @@ from training.hub import hub_call
 from training.models.base import find_base, read_about
 from training.models.of_runs import checkpoint_step
 from training.models.saved import SavedModel
+from training.routing.folder import ROUTER_FILES, copy_router_files, is_encoder_alone
+from training.routing.router import Router
 from training.runs.folder import RunFolder
 from training.storage import (
     MANIFEST,
@@ -31,9 +33,12 @@ from training.workspace import Workspace
 
 EXPORT_FOLDER = "export"
 CARD = "README.md"
+_WEIGHTS = r"(model[^/]*|drafter)\.(safetensors|gguf|json)|custom_generate/.*"
 
 
 def require_exportable(found: SavedModel, types: list[str], out: Path) -> None:
+    if types and is_encoder_alone(found.base.folder):
+        raise InputError("This router has no language model for GGUF, and its export has ONNX. Drop --gguf.")
     if types and not has_causal_mode(found):
         raise InputError("The model was trained with --ar-fraction 0, so it has no causal mode for GGUF. Drop --gguf.")
     if types:
@@ -47,7 +52,7 @@ def require_exportable(found: SavedModel, types: list[str], out: Path) -> None:
 
 
 def has_causal_mode(found: SavedModel) -> bool:
-    return found.base.config.get("ar_fraction") != 0
+    return found.base.config.get("ar_fraction") != 0 and not is_encoder_alone(found.base.folder)
 
 
 def export_model(found: SavedModel, run: RunFolder | None, types: list[str], out: Path, workspace: Workspace) -> Json:
@@ -91,7 +96,7 @@ def publish(folder: Path, repo: str, public: bool = False) -> str:
     stale = [
         name
         for name in sorted(there - files.keys())
-        if MANIFEST in there and re.fullmatch(r"(model[^/]*|drafter)\.(safetensors|gguf|json)|custom_generate/.*", name)
+        if MANIFEST in there and (re.fullmatch(_WEIGHTS, name) or name.partition("/")[0] in ROUTER_FILES)
     ]
     if len(files) + len(stale) > MOST_FILES_PER_COMMIT:  # between its commits, nobody may load a mix of two models
         stale = [*(name for name in ENTRY_POINTS if name in files), *stale]
@@ -122,7 +127,7 @@ def _build(
         say("Writing the standard model, and loading it again.")
         write_standard(found, built, workspace)
         difference = verify_standard(found, built, workspace)
-    else:
+    elif not found.routes:
         say("The model has no causal mode, so only the hybrid model is written.")
     if types:
         standard = find_base(str(built), workspace)
@@ -130,6 +135,10 @@ def _build(
             say(f"Writing {kind}, and reading it again.")
             write_gguf(standard, kind, built / f"model-{kind}.gguf", name)
     found.family.write_native(found, built)
+    if found.routes:
+        copy_router_files(found.base.folder, built)
+        say("Loading the router again.")
+        Router.load(built, "cpu", workspace).route("Static fire")
     (built / CARD).write_text(model_card(name, run, built, checkpoint_step(found.base.folder)), encoding="utf-8")
     seal(built)
     return difference

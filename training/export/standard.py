@@ -20,7 +20,7 @@ _PLAIN_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message['content'] }}"
     "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
 )
-_COMPANION_FILES = ("router.json", "lexical.safetensors", "probe.safetensors", "strategist.json", "trees.safetensors")
+_COMPANION_FILES = ("strategist.json", "trees.safetensors")
 _PROBE = "Static fire no. 42: the café's 1,024 naïve engines ran."
 
 

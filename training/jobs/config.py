@@ -183,6 +183,9 @@ class RunConfig(RecipeFlags, RunFlags):
         """Builds the task from the weights that its warm start ended with."""
         return self.build_task(corpus)
 
+    def can_trace(self) -> bool:
+        return self.traceable
+
     def require_xla(self) -> None:
         if not self.runs_on_xla:
             raise InputError(f"XLA trains train_diffusion and train_lm, and not {self.stage}. Choose another device.")

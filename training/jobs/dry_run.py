@@ -146,7 +146,7 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
         with hushed():
             estimate_job(asked, config, config.workload(), data, progress, workspace).chosen()
 
-        workload = _traced(config, corpus) if config.traceable else config.workload()
+        workload = _traced(config, corpus) if config.can_trace() else config.workload()
         estimate = estimate_job(asked, config, workload, data, progress, workspace)
         plan = estimate.chosen()
         tried = config.trial(corpus, workspace)
@@ -251,7 +251,7 @@ def _rehearse(config: RunConfig, corpus: Corpus, home: Workspace, workspace: Wor
 def _unproven(config: RunConfig, data: Preview, shrunk: list[str]) -> list[str]:
     unproven = ["the GPU's kernels, precision, speed and memory", "that the loss stays stable over the whole run"]
     if shrunk:
-        unproven.append(f"the full-size model's arithmetic{', which ran on shapes alone' * config.traceable}")
+        unproven.append(f"the full-size model's arithmetic{', which ran on shapes alone' * config.can_trace()}")
     if not data.all_checked:
         unproven.append("the data beyond what was read")
     unproven += [f"uploads to {repo}" for repo in (config.hf_repo, config.publish) if repo]

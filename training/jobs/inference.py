@@ -51,9 +51,13 @@ class ModelFlags(Flags):
         announce(run.name, folder := model_of_run(run, workspace, self.checkpoint))
         return self.model_copy(update={"checkpoint": checkpoint_step(folder)})
 
-    def finished(self, workspace: Workspace) -> SavedModel:
+    def model_name(self, workspace: Workspace) -> str:
+        """--model, or the folder of the run's model."""
         run = self.run_folder(workspace)
-        return SavedModel.find(str(model_of_run(run, workspace, self.checkpoint) if run else self.model), workspace)
+        return str(model_of_run(run, workspace, self.checkpoint) if run else self.model)
+
+    def finished(self, workspace: Workspace) -> SavedModel:
+        return SavedModel.find(self.model_name(workspace), workspace)
 
 
 class InferenceFlags(ModelFlags):

@@ -94,7 +94,9 @@ def launch_flags(
 
 def default_data(config: Flags) -> Json:
     """The built-in text is uploaded like any other, so it has to be named."""
-    return {} if "mix" in config.given() else config.model_dump(include={"data"}, exclude_none=True)
+    return (
+        {} if config.given().keys() & {"mix", "documents"} else config.model_dump(include={"data"}, exclude_none=True)
+    )
 
 
 def capped(max_usd: float | None, what: str = "this run") -> float:
@@ -112,8 +114,8 @@ def _training_flags(
     config = config.model_copy(update={"gpu": config.gpu or default_gpu, "max_usd": capped(config.max_usd)})
     if not (progress or config.start_asked_for()) and (named := config.start_named_by_data()):
         flags["base"] = named  # it may need an upload, or the Hub's token
-    if "world_model" in flags:
-        is_remote_run(flags["world_model"], runs)
+    for name in flags.keys() & {"world_model", "query_writer"}:
+        is_remote_run(flags[name], runs)
     if config.start_asked_for() or not progress:
         config = _with_start(config, runs, scratch)
     started, preview = resumed(config, progress.record) if progress else config, None

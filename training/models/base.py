@@ -27,6 +27,8 @@ from training.storage import MANIFEST, DamagedError, Json, is_sealed, json_sha25
 from training.workspace import Workspace
 
 HYBRID = "staticfire-hybrid"
+ROUTER_MODEL = "staticfire-router"
+"""The model_type of a router that has a sentence encoder, and no language model."""
 MODEL_VERSION = 2
 ABOUT_FILE = "staticfire.json"
 """In a model that transformers or peft loads: what Staticfire knows besides."""
@@ -201,6 +203,10 @@ def read_about(folder: Path) -> Json:
     return read_json(folder / ABOUT_FILE, MODEL_VERSION) if (folder / ABOUT_FILE).is_file() else {}
 
 
+def is_router(folder: Path) -> bool:
+    return read_about(folder).get("examples") == "routes"
+
+
 def base_of_adapter(folder: Path, workspace: Workspace) -> Base:
     if about := read_about(folder):
         return reopen_base(about["base"], workspace)
@@ -242,7 +248,10 @@ def with_weights(base: Base) -> Base:
     if not (base.pretrained and base.source.startswith("hf:")) or is_sealed(base.folder):
         return base
     repo, commit = parse_reference(base.source)
-    folder = _download(repo, commit, [*_LIGHT_FILES, *_WEIGHT_FILES, DRAFTER_WEIGHTS])
+    if is_router(base.folder):  # whose parts lie in files and folders of their own
+        folder = download_snapshot(f"download the router {repo}", repo, commit, ignore_patterns="*.gguf")
+    else:
+        folder = _download(repo, commit, [*_LIGHT_FILES, *_WEIGHT_FILES, DRAFTER_WEIGHTS])
     if not _matching(folder, _WEIGHT_FILES):
         raise _no_weights(repo)
     return dataclasses.replace(base, folder=folder)

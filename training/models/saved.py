@@ -12,17 +12,20 @@ from training.data.cache import cached_folder
 from training.models.base import (
     ADAPTER_CONFIG,
     DRAFTER_WEIGHTS,
+    ROUTER_MODEL,
     Base,
     base_of_adapter,
     find_base,
+    is_router,
     model_files,
     read_about,
     with_weights,
 )
 from training.models.causal.family import CausalFamily
+from training.models.encoder_family import EncoderFamily
 from training.models.family import ModelFamily, ModelFiles
 from training.models.hybrid.family import HybridFamily
-from training.storage import is_sealed, json_sha256, seal
+from training.storage import MANIFEST, is_sealed, json_sha256, seal
 from training.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
 
 
 def family_of(base: Base) -> ModelFamily:
+    if base.config.get("model_type") == ROUTER_MODEL:
+        return EncoderFamily()
     return HybridFamily() if base.hybrid else CausalFamily()
 
 
@@ -90,6 +95,8 @@ def copy_base(base: Base, workspace: Workspace, destination: Path) -> None:
         from training.models.causal.loading import write_merged
 
         write_merged(folder, workspace, destination)
+    elif base.source.startswith("hf:") and is_router(folder):
+        shutil.copytree(folder, destination, ignore=shutil.ignore_patterns(MANIFEST, "*.gguf"), dirs_exist_ok=True)
     else:
         for file in model_files(folder, base.pretrained):
             shutil.copyfile(file, destination / ("config.json" if file == folder else file.name))

@@ -1,31 +1,59 @@
-"""How well each router ranks held-out queries."""
+"""How well each router ranks held-out queries, how well its scores are calibrated, and what it refuses."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from training.console import progress, warn
+from training.console import progress, say, warn
 from training.data.corpus.folder import Corpus
-from training.engine.placement import Where
+from training.data.corpus.rows import evenly_spaced
 from training.models.saved import SavedModel
+from training.routing.combination import Combination
+from training.routing.folder import FROZEN_FILE, classifiers_of
+from training.routing.linear import Scores, fit_softmax, log_probabilities, log_softmax, read_arrays
+from training.routing.note_index import stored_notes
+from training.routing.off_topic import OFF_TOPIC
 from training.routing.router import Router
-from training.routing.rows import held_out_routes
+from training.routing.rows import held_out_routes, plain_query
 from training.storage import Json
 from training.workspace import Workspace
 
+if TYPE_CHECKING:
+    from training.engine.placement import Where
+
 _Z = 1.96  # 95% intervals
-_CONFUSIONS = 10
+_CONFUSIONS, _SAMPLES, _BINS = 10, 5, 10
+_QUERIES_AT_ONCE = 200
+_PRECISIONS, _THRESHOLDS = (0.9, 0.95, 0.98), (0.5, 0.7, 0.9)
+"""The second are shown for a router that cannot choose a threshold for the first."""
+
+
+def held_out_sample(data: Path, most: int) -> tuple[list[str], list[str]]:
+    """Queries of the prepared data, and their slugs."""
+    queries, slugs = held_out_routes(data)
+    chosen = evenly_spaced(len(queries), most)
+    return [queries[row] for row in chosen], [slugs[row] for row in chosen]
+
+
+def sample_routes(router: Router, data: Path, check: Callable[[], None]) -> dict[str, str]:
+    routes = router.route(held_out_sample(data, _SAMPLES)[0], check=check)
+    return {"routes": "\n".join(f"{route.query} -> {route.slug}" for route in routes)}
 
 
 def ranks(scores_QC: NDArray[np.float64], slugs: Sequence[str], truth: Sequence[str]) -> NDArray[np.float64]:
     """From 1. Ties fall as they do in `route`, and a slug that the router lacks ranks nowhere."""
-    index, places_QC = {slug: at for at, slug in enumerate(slugs)}, np.argsort(-scores_QC, kind="stable").argsort()
-    return np.array(
-        [1 + places[index[slug]] if slug in index else math.inf for places, slug in zip(places_QC, truth, strict=True)]
-    )
+    index = {slug: at for at, slug in enumerate(slugs)}
+
+    def rank(scores_C: NDArray[np.float64], at: int) -> int:
+        return 1 + int((scores_C[:at] >= scores_C[at]).sum() + (scores_C[at:] > scores_C[at]).sum())
+
+    pairs = zip(scores_QC, truth, strict=True)
+    return np.array([rank(scores_C, index[slug]) if slug in index else math.inf for scores_C, slug in pairs], float)
 
 
 def routing_metrics(
@@ -73,18 +101,78 @@ def _normal(values: NDArray[np.float64], lowest: float = 0) -> list[float]:
     return [max(float(values.mean()) - half, lowest), min(float(values.mean()) + half, 1)]
 
 
-_QUERIES_AT_ONCE = 100
+def refusal_figures(
+    chances_Q: NDArray[np.float64],
+    right_Q: NDArray[np.bool_],
+    off_topic_Q: NDArray[np.float64],
+    combination: Combination,
+) -> Json:
+    """From the best slug's probability for each query, and for each off-topic one."""
+    bins_Q = np.minimum(chances_Q * _BINS, _BINS - 1).astype(int)
+    above = np.searchsorted(ordered := np.sort(off_topic_Q), chances_Q) + np.searchsorted(ordered, chances_Q, "right")
+    metrics = {
+        "calibration_error": float(np.abs(np.bincount(bins_Q, chances_Q - right_Q)).sum() / len(chances_Q)),
+        "off_topic_auroc": float(above.mean() / 2 / len(off_topic_Q)),
+    }
+    calibrated = "combined" in combination.outcomes
+    chosen: list[tuple[float | None, float]] = [
+        (wanted, found) for wanted in _PRECISIONS if calibrated and (found := combination.threshold_for(wanted))
+    ]
+    thresholds = []
+    for wanted, threshold in chosen or [(None, each) for each in _THRESHOLDS]:
+        answered_Q = chances_Q >= threshold
+        thresholds.append(
+            {
+                "wanted_precision": wanted,
+                "threshold": threshold,
+                "answered": float(answered_Q.mean()),
+                "precision": float(right_Q[answered_Q].mean()) if answered_Q.any() else None,
+                "off_topic_refused": float((off_topic_Q < threshold).mean()),
+            }
+        )
+    return {"metrics": metrics, "thresholds": thresholds, "calibrated": calibrated, "off_topic_rows": len(off_topic_Q)}
 
 
-def router_figures(found: SavedModel, data: Corpus, device: Where, workspace: Workspace, weight: float) -> Json:
-    router, parts = Router.load(found.base.folder, device, workspace), []
+def router_figures(
+    found: SavedModel,
+    data: Corpus,
+    device: "Where",
+    workspace: Workspace,
+    weight: float | None,
+    off_topic: Sequence[str] = OFF_TOPIC,
+) -> Json:
+    router = Router.load(found.base.folder, device, workspace)
     queries, truth = held_out_routes(data.folder)
+    frozen = _frozen_baseline(found.base.folder, device) if router.encoder else None
+    parts = []
     with progress("Routing", len(queries)) as show:
         for start in range(0, len(queries), _QUERIES_AT_ONCE):
-            parts.append(router.scores(queries[start : start + _QUERIES_AT_ONCE], weight))
-            show(done := min(start + _QUERIES_AT_ONCE, len(queries)), f"{done:,} of {len(queries):,} queries")
-    scores = {method: np.concatenate([part[method] for part in parts]) for method in parts[0]}
+            some = queries[start : start + _QUERIES_AT_ONCE]
+            parts.append(router.scores(some, weight) | ({"frozen": frozen(some)} if frozen else {}))
+            show(done := start + len(some), f"{done:,} of {len(queries):,} queries")
+    scores = {method: np.concatenate([part.pop(method) for part in parts]) for method in list(parts[0])}
     figures = routing_figures(scores, router.slugs, truth)
     if unknown := figures["unknown_slugs"]:
         warn(f"{len(unknown):,} slug(s), such as {unknown[0]!r}, were not in training. Their queries count as misses.")
-    return figures
+
+    chances_Q, right_Q = np.exp(log_softmax(scores["combined"]).max(1)), ranks(scores["combined"], router.slugs, truth)
+    off_topic_Q = np.array([each.routes[0]["score"] for each in router.route(off_topic, 1, tfidf_weight=weight)])
+    combination = router.combination.with_tfidf_weight(weight)
+    refusals = refusal_figures(chances_Q, right_Q == 1, off_topic_Q, combination)
+    metrics = figures["metrics"] | refusals["metrics"]
+    return figures | refusals | {"metrics": metrics, "weights": combination.weights["combined"]}
+
+
+def _frozen_baseline(folder: Path, device: "Where") -> Callable[[Sequence[str]], Scores]:
+    """Logistic regression on the encoder as it was before fine-tuning. For notes, it is fitted to them as they are."""
+    from training.engine.placement import Placement
+    from training.routing.encoder import SentenceEncoder
+
+    encoder = SentenceEncoder.frozen_of(folder).to(Placement.of(device).device)
+    if notes := stored_notes(classifiers_of(folder)):
+        say("Fitting the baseline: the frozen encoder, with logistic regression.")
+        targets_R = np.repeat(np.arange(len(notes)), [len(note.passages) for note in notes.values()])
+        fitted = fit_softmax(encoder.encode([each for note in notes.values() for each in note.passages]), targets_R)
+    else:
+        fitted = read_arrays(folder / FROZEN_FILE)
+    return lambda queries: log_probabilities(encoder.encode(list(map(plain_query, queries))), fitted)

@@ -3,12 +3,22 @@
 from typing import TYPE_CHECKING, ClassVar
 
 from training.console import Table
+from training.data.corpus.folder import Corpus
+from training.data.flags import DataFlags
 from training.data.prepare import Needs
+from training.data.readers.sources import read_prompts
+from training.errors import InputError
 from training.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
+from training.jobs.inference import InferenceFlags
 from training.models.saved import SavedModel
 from training.results import Metric
-from training.routing.flags import CombiningFlags
-from training.routing.rows import Routes
+from training.routing.encoder_files import ENCODER_FOLDER, EncoderFiles
+from training.routing.evaluation import router_figures
+from training.routing.flags import RouterEvaluationFlags
+from training.routing.folder import find_router, is_encoder_alone
+from training.routing.off_topic import OFF_TOPIC
+from training.routing.router import Router, uses_language_model
+from training.routing.rows import QUERY_COLUMNS, Routes
 from training.storage import Json
 from training.workspace import Workspace
 
@@ -16,13 +26,24 @@ if TYPE_CHECKING:
     from training.engine.placement import Where
 
 HIT_AT_1 = Metric("hit_at_1", "share of queries", higher_is_better=True, title="Held-out Hit@1")
-_METHODS = {"combined": "The default", "model": "Model alone", "probe": "Its probe", "tfidf": "TF-IDF", "bm25": "BM25"}
+FEWEST_ROWS_FOR_A_VERDICT = 100
+_METHODS = {
+    **{"combined": "The default", "encoder": "Fine-tuned encoder", "model": "Model alone", "probe": "Its probe"},
+    **{"frozen": "Frozen encoder", "tfidf": "TF-IDF", "bm25": "BM25"},
+}
+_BASELINES = {"frozen": "the frozen encoder", "tfidf": "TF-IDF", "bm25": "BM25"}
+_PARTS = {"encoder": "the encoder", "model": "the language model", "probe": "its probe", "tfidf": "TF-IDF"}
 
 
 class RouterEvaluation(Evaluation):
     rows: int
     methods: dict[str, Json]
     confusions: list[Json]
+    # The first release stored none of these.
+    thresholds: list[Json] = []
+    calibrated: bool = False
+    off_topic_rows: int = 0
+    weights: dict[str, float] = {}
 
     def tables(self) -> list[Table]:
         def cell(figures: Json, name: str, form: str) -> str:
@@ -30,13 +51,33 @@ class RouterEvaluation(Evaluation):
             return f"{figures[name]:{form}} ({low:{form}} to {high:{form}})"
 
         forms = {"hit_at_1": ".1%", "hit_at_5": ".1%", "mrr": ".3f"}
-        rows = [[_METHODS[name], *(cell(each, *form) for form in forms.items())] for name, each in self.methods.items()]
+        found = ((title, self.methods[name]) for name, title in _METHODS.items() if name in self.methods)
+        rows = [[title, *(cell(each, *form) for form in forms.items())] for title, each in found]
+        columns = {"wanted_precision": ".0%", "threshold": ".3f", "answered": ".1%", "precision": ".1%"}
+        columns |= {"off_topic_refused": ".1%"}
+        thresholds = [
+            ["-" if each[name] is None else format(each[name], form) for name, form in columns.items()]
+            for each in self.thresholds
+        ]
         confusions = [[each["slug"], each["routed_to"], str(each["count"])] for each in self.confusions]
-        tables = [(["Router", "Hit@1", "Hit@5", "MRR"], rows), (["Slug", "Routed to", "Times"], confusions)]
+        tables = [
+            (["Router", "Hit@1", "Hit@5", "MRR"], rows),
+            (["Wanted precision", "Threshold", "Answered", "Precision", "Off-topic refused"], thresholds),
+            (["Slug", "Routed to", "Times"], confusions),
+        ]
         return [(header, rows) for header, rows in tables if rows]
 
     def notes(self) -> list[str]:
-        return [f"{self.rows:,} queries, with 95% intervals.", verdict(self.metrics, self.methods)]
+        notes = [f"{self.rows:,} queries, with 95% intervals."]
+        if self.thresholds:
+            used = ", ".join(title for name, title in _PARTS.items() if name in self.weights) or _PARTS["encoder"]
+            notes += [
+                f"The default uses {used}. Its scores are {'' if self.calibrated else 'not '}calibrated: on average "
+                f"they are off by {100 * (self.metrics['calibration_error'] or 0):.1f} points.",
+                f"They tell these queries from {self.off_topic_rows:,} off-topic ones with an AUROC of "
+                f"{self.metrics['off_topic_auroc']:.3f}.",
+            ]
+        return [*notes, verdict(self.metrics, self.methods, self.rows)]
 
 
 class RouterKind(ModelKind):
@@ -44,34 +85,67 @@ class RouterKind(ModelKind):
     evaluation = RouterEvaluation
 
     def load(self, name: str, device: "Where", workspace: Workspace) -> object:
-        from training.routing.router import Router
-
         return Router.load(SavedModel.find(name, workspace).base.folder, device, workspace)
 
-    def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
-        from training.routing.evaluation import router_figures
+    def open(self, name: str, flags: InferenceFlags, workspace: Workspace) -> object:
+        folder = find_router(name, workspace)
+        assert folder
+        without_torch = flags.device in ("auto", "cpu") and not uses_language_model(folder)
+        return Router.load(folder, flags.device if without_torch else flags.hardware().device, workspace)
 
-        corpus, combining = self.held_out(config, found, workspace), CombiningFlags(**config.given(CombiningFlags))
+    def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
+        _off_topic(config)
+        return super().prepare(config, found, workspace)
+
+    def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
+        off_topic, weight = _off_topic(config), config.given().get("tfidf_weight")
+        corpus = self.held_out(config, found, workspace)
         with config.computing() as placement:
-            figures = router_figures(found, corpus, placement, workspace, combining.tfidf_weight)
+            figures = router_figures(found, corpus, placement, workspace, weight, off_topic)
         return RouterEvaluation(data=config.data_label(corpus.name), **figures)
 
+    def held_out(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Corpus:
+        record = (run := config.run_folder(workspace)) and run.record()
+        if not config.data and record and "documents" in record.source and "val_data" not in record.source:
+            raise InputError("A finished router of notes knows all their passages. Give real queries as --data.")
+        return super().held_out(config, found, workspace)
+
     def needs(self, config: EvaluationFlags, found: SavedModel) -> Needs:
-        return Needs(found.vocabulary, Routes(config.query_field or config.text_field, config.slug_field))
+        encoder = EncoderFiles(str(found.base.folder / ENCODER_FOLDER))
+        vocabulary = encoder.vocabulary() if is_encoder_alone(found.base.folder) else found.vocabulary
+        return Needs(vocabulary, Routes(config.query_field or config.text_field, config.slug_field))
+
+
+def _off_topic(config: EvaluationFlags) -> list[str]:
+    if not (file := RouterEvaluationFlags(**config.given(RouterEvaluationFlags)).off_topic):
+        return OFF_TOPIC
+    flags = DataFlags(data=file, encoding=config.encoding)
+    return [text for _, text in read_prompts(flags, QUERY_COLUMNS, "a column named query")]
 
 
 def trained_router_lines(metrics: Json) -> list[str]:
-    others = {"model": "the model alone", "tfidf": "TF-IDF", "bm25": "BM25"}
-    figures = ", ".join(f"{title} {metrics[f'{name}_hit_at_1']:.1%}" for name, title in others.items())
-    return [f"Held-out Hit@1: {metrics['hit_at_1']:.1%} ({figures}).", verdict(metrics)]
+    others = {"encoder": "the encoder alone", "model": "the model alone"} | _BASELINES
+    shown = {title: metrics[key] for name, title in others.items() if (key := f"{name}_hit_at_1") in metrics}
+    figures = ", ".join(f"{title} {share:.1%}" for title, share in shown.items())
+    return [
+        f"Held-out Hit@1: {metrics['hit_at_1']:.1%} ({figures}).",
+        "`evaluate` says whether such differences are more than chance.",
+    ]
 
 
-def verdict(metrics: Json, methods: Json | None = None) -> str:
-    """Says whether the model earns its keep."""
-    cheap = max(("tfidf", "bm25"), key=lambda name: metrics[f"{name}_hit_at_1"])
-    lead, name = 100 * (metrics["hit_at_1"] - metrics[f"{cheap}_hit_at_1"]), _METHODS[cheap]
-    if lead <= 0:
-        how = f"wins by {-lead:.1f} points of Hit@1" if lead else "does as well"
-        return f"The cheap baseline {how}: {name} needs no language model. Use route --method {cheap}."
-    unsure = methods and methods[cheap]["combined_lead_interval"][0] <= 0
-    return f"The default leads {name} by {lead:.1f} points of Hit@1{', which is within chance' * bool(unsure)}."
+def verdict(metrics: Json, methods: Json | None = None, rows: int | None = None) -> str:
+    """Says whether the default earns its keep against the best baseline."""
+    if rows is not None and rows < FEWEST_ROWS_FOR_A_VERDICT:
+        return f"That is too few to say which router is better. Evaluate on {FEWEST_ROWS_FOR_A_VERDICT} or more."
+    scored = {name: metrics[key] for name in _BASELINES if (key := f"{name}_hit_at_1") in metrics}
+    cheap = max(scored, key=scored.__getitem__)
+    lead, name = 100 * (metrics["hit_at_1"] - scored[cheap]), _BASELINES[cheap]
+    low, high = methods[cheap]["combined_lead_interval"] if methods else (lead, lead)
+    if lead and low <= 0 <= high:
+        how = f"{'leads' if lead > 0 else 'trails'} {name} by {abs(lead):.1f} points"
+        return f"The default {how} of Hit@1, which is within chance."
+    if lead > 0:
+        return f"The default leads {name} by {lead:.1f} points of Hit@1."
+    how = f"wins by {-lead:.1f} points of Hit@1" if lead else "does as well"
+    cure = "Try a lower --lr, or more rows." if cheap == "frozen" else f"Use route --method {cheap}."
+    return f"The cheap baseline {how}: {name} needs no fine-tuning. {cure}"

@@ -1,69 +1,45 @@
-"""A finished router: the model under its trie, a probe on its hidden state, and the lexical classifiers.
+"""A finished router: its parts, and their scores combined. Only a language model among them imports torch.
 
-With few examples, that state tells slugs apart better than the frozen output head can read it, one token at a time.
-
-Shapes: Q queries, C slugs, D width.
+Shapes: Q queries, C slugs.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, Protocol, get_args
 
 import numpy as np
-from numpy.typing import NDArray
-from safetensors.numpy import load, save
-from scipy import special
 
-from training.console import warn
 from training.data.vocabulary import Vocabulary
-from training.engine.placement import Where
 from training.errors import InputError
-from training.models.causal.model import CausalModel
-from training.models.causal.scorer import Scorer
-from training.routing.flags import TFIDF_WEIGHT, WEIGHTS_WITH_PROBE, Method
-from training.routing.lexical import FILES, Lexical, fit_softmax
+from training.routing.combination import Combination
+from training.routing.encoder_files import ENCODER_FOLDER
+from training.routing.flags import Method
+from training.routing.folder import classifiers_of, is_encoder_alone
+from training.routing.lexical import FILES, Lexical
+from training.routing.linear import Probe, Scores, Vectors, log_softmax
+from training.routing.onnx_encoder import SETTINGS_FILE, OnnxEncoder
+from training.routing.ridge import Ridge
 from training.routing.rows import plain_query
-from training.routing.trie import Trie
 from training.storage import Json
 from training.workspace import Workspace
 
-PROBE_FILE = "probe.safetensors"
+if TYPE_CHECKING:
+    from training.engine.placement import Where
+    from training.models.causal.scorer import Scorer
+    from training.routing.trie import SlugWriter
+
+_QUERIES_AT_ONCE = 256
+_LACKS = {
+    "encoder": "has no sentence encoder. Choose another --method, or train it with --encoder",
+    "model": "has no language model. Choose another --method, or train it with --base",
+    "probe": "was stored without a probe. Choose another --method, or train it again with --base",
+}
 
 
-@dataclass(frozen=True)
-class Probe:
-    arrays: dict[str, NDArray[np.float32]]
-
-    @classmethod
-    def fit(cls, states_QD: NDArray[np.float32], targets_Q: Sequence[int]) -> "Probe":
-        scaling = {"mean": states_QD.mean(0), "deviation": states_QD.std(0) + 1e-6}
-        arrays = scaling | fit_softmax(cls(scaling)._features(states_QD), np.array(targets_Q))
-        return cls({name: np.ascontiguousarray(values, np.float32) for name, values in arrays.items()})
-
-    @classmethod
-    def read(cls, folder: Path) -> "Probe | None":
-        """None for a router that was stored without one."""
-        return cls(load(path.read_bytes())) if (path := folder / PROBE_FILE).is_file() else None
-
-    def write(self, folder: Path) -> None:
-        (folder / PROBE_FILE).write_bytes(save(self.arrays))
-
-    def log_probabilities(self, states_QD: NDArray[np.float32]) -> NDArray[np.float64]:
-        logits_QC = self._features(states_QD) @ self.arrays["weights"] + self.arrays["biases"]
-        return special.log_softmax(logits_QC.astype(float), axis=1)
-
-    def _features(self, states_QD: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Of length 1, as TF-IDF's are, so that one penalty suits both and any width."""
-        standard_QD = (states_QD - self.arrays["mean"]) / self.arrays["deviation"]
-        return standard_QD / np.linalg.norm(standard_QD, axis=1, keepdims=True).clip(1e-6)
-
-
-_LONGEST_ROW = 1024
-
-Scores = NDArray[np.float64]
-"""For each query and slug. Higher is better."""
+class Encoder(Protocol):
+    def encode(self, texts: Sequence[str], check: Callable[[], None]) -> Vectors: ...
 
 
 @dataclass(frozen=True)
@@ -80,22 +56,79 @@ class Route:
 
 class Router:
     def __init__(
-        self, scorer: Scorer, vocabulary: Vocabulary, lexical: Lexical, context: int, probe: Probe | None = None
+        self,
+        scorer: "Scorer | None",
+        vocabulary: Vocabulary | None,
+        lexical: Lexical,
+        context: int,
+        probe: Probe | None = None,
+        *,
+        encoder: tuple[Encoder, Ridge] | None = None,
+        combination: Combination | None = None,
     ) -> None:
-        self.slugs, self.probe, self._trie = lexical.slugs, probe, Trie(lexical.slugs, vocabulary)
-        self._scorer, self._vocabulary, self._lexical = scorer, vocabulary, lexical
-        self._context = min(context, _LONGEST_ROW)
+        """`scorer`, `vocabulary`, `context` and `probe` are those of the language model, if it has one."""
+        self.slugs, self.probe, self.encoder, self.fitted = lexical.slugs, probe, encoder, combination
+        self._lexical = lexical
+        self.writer: SlugWriter | None = None
+        if scorer and vocabulary:
+            from training.routing import trie
+
+            self.writer = trie.SlugWriter(lexical.slugs, scorer, vocabulary, context)
 
     @classmethod
-    def load(cls, folder: Path | str, device: Where = "cpu", workspace: Workspace | None = None) -> "Router":
-        if not (Path(folder) / FILES[0]).is_file():
+    def load(
+        cls, folder: Path | str, device: "Where" = "cpu", workspace: Workspace | None = None, only: Method | None = None
+    ) -> "Router":
+        """With `only`, it loads no part that this method does not use.
+
+        The encoder runs under torch on CUDA and MPS, and otherwise under onnxruntime: "auto" takes its best provider.
+        A language model needs a device by its name.
+        """
+        if not ((folder := Path(folder)) / FILES[0]).is_file():
             raise InputError(f"{folder} is not a router. A finished train_router run has one, named model.")
+        classifiers, combination = classifiers_of(folder), Combination.read(folder)
+        encoder = None
+        if (folder / SETTINGS_FILE).is_file() and _uses(folder, only, {"encoder", "centroid"}):
+            encoder = _encoder_on(folder, device), Ridge.read(classifiers)
+        if not uses_language_model(folder, only):
+            return cls(None, None, Lexical.read(classifiers), 0, encoder=encoder, combination=combination)
+
+        from training.models.causal.model import CausalModel
+
         model = CausalModel.load(folder, device, workspace)
-        return cls(model.scorer, model.vocabulary, Lexical.read(Path(folder)), model.context, Probe.read(Path(folder)))
+        own = model.scorer, model.vocabulary, Lexical.read(classifiers), model.context, Probe.read(folder)
+        return cls(*own, encoder=encoder, combination=combination)
+
+    @property
+    def methods(self) -> list[str]:
+        has = {"encoder": self.encoder, "model": self.writer, "probe": self.probe}
+        return [method for method in get_args(Method) if has.get(method, True)]
+
+    @property
+    def combination(self) -> Combination:
+        return self.fitted or Combination.fixed(self.methods)
 
     def fit_probe(self, prompts: list[list[int]], targets: Sequence[int], check: Callable[[], None]) -> None:
         """To the model as it is now. A target is a place in `slugs`."""
-        self.probe = Probe.fit(self._trie.states(self._scorer, self._fitting(prompts), check), targets)
+        assert self.writer
+        self.probe = Probe.fit(self.writer.states(prompts, check), targets)
+
+    def require_method(self, method: str) -> None:
+        if method not in self.methods:
+            raise InputError(f"This router {_LACKS[method]}.")
+
+    def threshold_for(self, precision: float, method: Method = "combined", tfidf_weight: float | None = None) -> float:
+        """The threshold above which this share of the answers should be right, for queries like the training rows."""
+        self.require_method(method)
+        if method not in (combination := self.combination.with_tfidf_weight(tfidf_weight)).outcomes:
+            cause = "--tfidf-weight undoes its calibration" if self.combination.outcomes else "it is not calibrated"
+            raise InputError(f"No threshold can be chosen for this router: {cause}. Give --threshold.")
+        if (threshold := combination.threshold_for(precision, method)) is None:
+            raise InputError(
+                f"No threshold gives a precision of {precision:g} on the {len(combination.outcomes[method]):,} rows "
+                "that calibrated this router. Ask for less, or train it on more rows."
+            )
+        return threshold
 
     def route(
         self,
@@ -103,7 +136,7 @@ class Router:
         top_k: int = 5,
         threshold: float = 0.0,
         method: Method = "combined",
-        tfidf_weight: float = TFIDF_WEIGHT,
+        tfidf_weight: float | None = None,
         check: Callable[[], None] = lambda: None,
     ) -> list[Route]:
         """A score is a probability over the slugs. Below `threshold`, the router abstains."""
@@ -113,37 +146,54 @@ class Router:
                 f"Routing needs queries that are not blank, a top k of 1 or more, and one of the methods "
                 f"{', '.join(get_args(Method))}."
             )
-        if method == "probe" and not self.probe:
-            raise InputError("This router was stored without a probe. Choose another --method, or train it again.")
+        self.require_method(method)
         found = []
-        scores = self.scores(queries, tfidf_weight, check, with_model=method not in ("tfidf", "bm25"))[method]
-        for query, odds in zip(queries, special.softmax(scores, axis=1), strict=True):
-            best = [
-                {"slug": self.slugs[at], "score": float(odds[at])} for at in np.argsort(-odds, kind="stable")[:top_k]
-            ]
-            found.append(Route(query, str(best[0]["slug"]) if odds.max() >= threshold else None, best))
+        for start in range(0, len(queries), _QUERIES_AT_ONCE):
+            some = queries[start : start + _QUERIES_AT_ONCE]
+            logits_QC = self.scores(some, tfidf_weight, check, methods=[method])[method]
+            for query, odds_C in zip(some, np.exp(log_softmax(logits_QC)), strict=True):
+                places = np.argsort(-odds_C, kind="stable")[:top_k]
+                best = [{"slug": self.slugs[at], "score": float(odds_C[at])} for at in places]
+                found.append(Route(query, self.slugs[places[0]] if odds_C.max() >= threshold else None, best))
         return found
 
     def scores(
         self,
         queries: Sequence[str],
-        tfidf_weight: float = TFIDF_WEIGHT,
+        tfidf_weight: float | None = None,
         check: Callable[[], None] = lambda: None,
         with_model: bool = True,
+        methods: Collection[str] | None = None,
     ) -> dict[str, Scores]:
-        queries = [plain_query(query) for query in queries]
-        scores = {"tfidf": self._lexical.tfidf(queries), "bm25": self._lexical.bm25(queries)}
-        if not with_model:
-            return scores
-        prompts = self._fitting([self._vocabulary.prompt([{"role": "user", "content": query}]) for query in queries])
-        model, states = self._trie.read(self._scorer, prompts, check)
-        scores = {"model": model} | ({"probe": self.probe.log_probabilities(states)} if self.probe else {}) | scores
-        weights = (WEIGHTS_WITH_PROBE if self.probe else {"model": 1.0}) | {"tfidf": tfidf_weight}
-        # A mean ranks as the sum does, and does not count twice what several routers are sure of.
-        return {"combined": np.average([scores[name] for name in weights], 0, list(weights.values()))} | scores
+        """The logits of these methods, or else of all. Without `with_model`, of the two cheap ones."""
+        methods = methods or (self.methods if with_model else ["tfidf", "bm25"])
+        combination, queries = self.combination.with_tfidf_weight(tfidf_weight), list(map(plain_query, queries))
+        needed = {kind for method in methods for kind in combination.weights[method]}
+        cheap = {"tfidf": self._lexical.tfidf, "bm25": self._lexical.bm25}
+        scores = {kind: score(queries) for kind, score in cheap.items() if kind in needed}
+        if self.encoder and needed & {"encoder", "centroid"}:
+            scores |= self.encoder[1].scores(self.encoder[0].encode(queries, check))
+        if self.writer and needed & {"model", "probe"}:
+            scores["model"], states_QD = self.writer.read(self.writer.prompts(queries), check)
+            scores |= {"probe": self.probe.log_probabilities(states_QD)} if self.probe else {}
+        return {method: combination.logits(method, scores) for method in methods}
 
-    def _fitting(self, prompts: list[list[int]]) -> list[list[int]]:
-        room = self._context - self._trie.depth
-        if long := sum(len(prompt) > room for prompt in prompts):
-            warn(f"{long:,} queries have over {room:,} tokens. The model reads only so many of each.")
-        return [prompt[:-1][: room - 1] + prompt[-1:] for prompt in prompts]
+
+def uses_language_model(folder: Path, method: Method | None = None) -> bool:
+    """Whether the router in this folder has one that the method, or else any, needs."""
+    return not is_encoder_alone(folder) and _uses(folder, method, {"model", "probe"})
+
+
+def _uses(folder: Path, method: Method | None, kinds: set[str]) -> bool:
+    if method != "combined" or not (combination := Combination.read(folder)):
+        return method in (None, "combined", *kinds)
+    return not kinds.isdisjoint(combination.weights[method])
+
+
+def _encoder_on(folder: Path, device: "Where") -> Encoder:
+    if not (name := str(getattr(device, "device", device))).startswith(("cuda", "mps")):
+        return OnnxEncoder(folder, on_cpu=name != "auto")
+
+    from training.routing.encoder import SentenceEncoder
+
+    return SentenceEncoder(folder / ENCODER_FOLDER).to(name)

@@ -13,11 +13,12 @@ from training.data.readers.columns import Columns, Row
 from training.data.readers.documents import clean_cell, cleaned_cells
 from training.errors import InputError
 from training.routing.flags import ROUTER_VERSION
-from training.storage import read_json, write_json
+from training.routing.lexical import Lexical
+from training.storage import Json, read_json, write_json
 
 HELD_OUT_FILE = "held_out.json"
 QUERY_COLUMNS, SLUG_COLUMNS = ("query", "text"), ("slug", "category", "label")
-_LONGEST_SLUG = 200
+LONGEST_SLUG = 200
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ class Routes:
         query, slug = (text.strip() for text in cleaned_cells(Row(row.where, spelt), flags))
         if bool(query) != bool(slug):
             raise InputError(f"{row.where}: the {'slug' if query else 'query'} is empty. Fill it, or remove the row.")
-        if len(slug) > _LONGEST_SLUG or "\n" in slug:
+        if len(slug) > LONGEST_SLUG or "\n" in slug:
             raise InputError(
-                f"{row.where}: a slug is one line of {_LONGEST_SLUG} characters at most. "
+                f"{row.where}: a slug is one line of {LONGEST_SLUG} characters at most. "
                 "Check that --query-field and --slug-field name the right columns."
             )
         answer = {"role": "assistant", "content": as_answer(slug := plain_query(slug)), "slug": slug}
@@ -51,16 +52,14 @@ class Routes:
         """One of each slug."""
         return list({example[1]["slug"]: example for example in examples()}.values())
 
-    def add_files(self, folder: Path, training: Examples | None, held_out: Examples) -> None:
-        queries, slugs = _pairs(held_out)
-        write_json(folder / HELD_OUT_FILE, {"format_version": ROUTER_VERSION, "queries": queries, "slugs": slugs})
+    def add_files(self, folder: Path, training: Examples | None, held_out: Examples) -> Json | None:
+        write_held_out(folder, *pairs_of(held_out))
         if training:
-            from training.routing.lexical import Lexical
-
-            queries, slugs = _pairs(training)
-            _require_distinct(sorted(set(slugs)))
+            queries, slugs = pairs_of(training)
+            require_distinct(sorted(set(slugs)))
             say(f"Fitting TF-IDF and BM25 to {len(set(slugs)):,} slugs.")
             Lexical.fit(queries, slugs).write(folder)
+        return None
 
 
 def plain_query(text: str) -> str:
@@ -73,12 +72,22 @@ def as_answer(slug: str) -> str:
     return "Topic: " + re.sub(r"(?<=[^\W_])[_-](?=[^\W_])", " ", slug)
 
 
+def slug_words(slug: str) -> str:
+    """Such as "billing late fees" for billing/lateFees. Empty for a slug without letters, which says nothing."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[_/.:-]+", " ", slug)
+    return plain_query(spaced) if any(map(str.isalpha, slug)) else ""
+
+
+def write_held_out(folder: Path, queries: list[str], slugs: list[str]) -> None:
+    write_json(folder / HELD_OUT_FILE, {"format_version": ROUTER_VERSION, "queries": queries, "slugs": slugs})
+
+
 def held_out_routes(folder: Path) -> tuple[list[str], list[str]]:
     stored = read_json(folder / HELD_OUT_FILE, ROUTER_VERSION)
     return stored["queries"], stored["slugs"]
 
 
-def _pairs(examples: Examples) -> tuple[list[str], list[str]]:
+def pairs_of(examples: Examples) -> tuple[list[str], list[str]]:
     return [example[0]["content"] for example in examples()], [example[1]["slug"] for example in examples()]
 
 
@@ -89,13 +98,14 @@ def _spelt(value: object) -> object:
     return None if isinstance(value, float) else value
 
 
-def _require_distinct(slugs: list[str]) -> None:
+def require_distinct(slugs: list[str], as_words: bool = True) -> None:
+    """A language model writes them `as_words`."""
     if len(slugs) < 2:
         raise InputError(f"Every row has the slug {slugs[0]!r}, so there is nothing to route. Check --slug-field.")
     seen: dict[bytes, str] = {}
     answers: dict[str, str] = {}
     for slug in slugs:
-        if (other := answers.setdefault(as_answer(slug), slug)) != slug:
+        if as_words and (other := answers.setdefault(as_answer(slug), slug)) != slug:
             raise InputError(f"The slugs {other!r} and {slug!r} are the same words. Make them one, or rename one.")
         if (other := seen.setdefault(essence(slug), slug)) != slug:
             warn(f"The slugs {other!r} and {slug!r} differ only in letter case or spacing. They count as two.")

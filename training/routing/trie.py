@@ -15,19 +15,44 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
+from training.console import warn
 from training.data.corpus.rows import TokenRows
 from training.data.vocabulary import Vocabulary
 from training.engine.task import Share
 from training.errors import InputError
 from training.models.causal.scorer import Scorer
 from training.models.causal.task import blocks_of
+from training.routing.linear import Scores, Vectors
 from training.routing.rows import as_answer
 
 _ROWS_IN_A_PASS = 256
+_LONGEST_ROW = 1024
 _INNER_DEPTH = 0.8  # a state is the output of the block at this depth, beside the last hidden state
 
 _Path = tuple[tuple[int, ...], list[int]]
 """Tokens down the trie, and the depths along them that are scored."""
+
+
+class SlugWriter:
+    """A language model that writes the slug after the query."""
+
+    def __init__(self, slugs: Sequence[str], scorer: Scorer, vocabulary: Vocabulary, context: int) -> None:
+        self._trie, self._scorer, self._vocabulary = Trie(slugs, vocabulary), scorer, vocabulary
+        self._room = min(context, _LONGEST_ROW) - self._trie.depth
+
+    def prompts(self, queries: Sequence[str]) -> list[list[int]]:
+        return [self._vocabulary.prompt([{"role": "user", "content": query}]) for query in queries]
+
+    def read(self, prompts: list[list[int]], check: Callable[[], None]) -> tuple[Scores, Vectors]:
+        return self._trie.read(self._scorer, self._fitting(prompts), check)
+
+    def states(self, prompts: list[list[int]], check: Callable[[], None]) -> Vectors:
+        return self._trie.states(self._scorer, self._fitting(prompts), check)
+
+    def _fitting(self, prompts: list[list[int]]) -> list[list[int]]:
+        if long := sum(len(prompt) > self._room for prompt in prompts):
+            warn(f"{long:,} queries have over {self._room:,} tokens. The model reads only so many of each.")
+        return [prompt[:-1][: self._room - 1] + prompt[-1:] for prompt in prompts]
 
 
 class Trie:

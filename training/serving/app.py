@@ -12,6 +12,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from training.errors import InputError
 from training.serving.engine import Engine, RoutingEngine, WritingEngine
 from training.serving.errors import ApiError
 from training.serving.requests import ChatRequest, CompletionRequest, RouteRequest
@@ -64,8 +65,16 @@ def make_app(engine: Engine[Any], key: str | None, on_shutdown: Callable[[], Non
         @app.post("/route")
         async def route(request: Request) -> Response:
             body = await read(request, RouteRequest)
-            if body.method == "probe" and not engine.router.probe:
-                raise ApiError(400, "This router was stored without a probe. Choose another method.", "method")
+            try:
+                engine.router.require_method(body.method)
+                engine.router.combination.with_tfidf_weight(body.tfidf_weight)
+                if body.wanted_precision:
+                    threshold = engine.router.threshold_for(body.wanted_precision, body.method, body.tfidf_weight)
+                    body = body.model_copy(update={"threshold": threshold})
+            except InputError as error:
+                raise ApiError(
+                    400, str(error), "method" if body.method not in engine.router.methods else None
+                ) from None
             return RouteResponse(engine, body)
 
         return app

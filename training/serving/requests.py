@@ -10,7 +10,7 @@ from training.data.chat.turns import Turn
 from training.errors import InputError, TooLongError
 from training.flags import Share, Text, build_config
 from training.models.decoding.flags import DecodingFlags, Mode
-from training.routing.flags import TFIDF_WEIGHT, Method
+from training.routing.flags import Method, TfidfWeight, WantedPrecision
 from training.routing.rows import plain_query
 from training.serving.engine import Routing, Writing
 from training.serving.errors import ApiError
@@ -218,7 +218,8 @@ class RouteRequest(Body):
     top_k: AtLeastOne = 5
     threshold: Share = 0.0
     method: Method = "combined"
-    tfidf_weight: Annotated[float, Field(ge=0, le=100)] = TFIDF_WEIGHT
+    tfidf_weight: TfidfWeight | None = None
+    wanted_precision: WantedPrecision | None = None
 
     @model_validator(mode="after")
     def _has_queries(self) -> Self:
@@ -226,8 +227,10 @@ class RouteRequest(Body):
             raise ValueError("give either query or queries")
         if not all(map(plain_query, self.queries or [str(self.query)])):
             raise ValueError("a query is blank")
+        if self.threshold and self.wanted_precision:
+            raise ValueError("give either threshold or wanted_precision")
         return self
 
     def work(self) -> Routing:
-        options = self.model_dump(exclude={"model", "query", "queries"})
+        options = self.model_dump(exclude={"model", "query", "queries", "wanted_precision"})
         return Routing(queries=self.queries or [str(self.query)], options=options)

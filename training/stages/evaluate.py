@@ -7,14 +7,14 @@ from training.evaluation.accuracy import AccuracyKind
 from training.evaluation.kinds import Evaluation, EvaluationFlags
 from training.jobs.workflows import InferenceStage
 from training.results import Result
-from training.routing.flags import CombiningFlags
+from training.routing.flags import RouterEvaluationFlags
 from training.runs.results import store_evaluation
 from training.stage import model_kind, read_evaluation, register
 from training.storage import Json
 from training.workspace import Workspace
 
 
-class Config(CombiningFlags, EvaluationFlags):
+class Config(RouterEvaluationFlags, EvaluationFlags):
     pass
 
 

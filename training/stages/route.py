@@ -1,21 +1,32 @@
 """Find the slugs for a query, or for a file of queries, with a router."""
 
+import io
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Self
 
 from pydantic import model_validator
 
+from training.console import emit, say
 from training.data.flags import DataFlags, Encoding
+from training.data.readers.decoding import MAX_ROW_CHARS, row_too_long
+from training.data.readers.documents import clean_cell
+from training.data.readers.sources import read_prompts
 from training.errors import InputError
 from training.flags import Count, Share, Text
 from training.jobs.inference import InferenceFlags
 from training.jobs.workflows import InferenceStage
-from training.models.saved import SavedModel
 from training.results import Record, Result
-from training.routing.flags import CombiningFlags, Method
+from training.routing.flags import CombiningFlags, Method, WantedPrecision
+from training.routing.folder import find_router
+from training.routing.router import Route, Router, uses_language_model
 from training.routing.rows import QUERY_COLUMNS, plain_query
 from training.stage import register
 from training.storage import Json
 from training.workspace import Workspace
+
+_STANDARD_INPUT = "-"
 
 
 class Config(CombiningFlags, InferenceFlags):
@@ -24,7 +35,7 @@ class Config(CombiningFlags, InferenceFlags):
     query: str | None = None
     """The query."""
     queries: Text | None = None
-    """Instead, a file with a query on each line, or in each row."""
+    """Instead, a file with a query on each line or in each row, or - to answer standard input line by line."""
     query_field: Text | None = None
     """The column of that file that holds the query. Without it: query or text."""
     encoding: Encoding | None = None
@@ -33,8 +44,10 @@ class Config(CombiningFlags, InferenceFlags):
     """How many slugs to return."""
     threshold: Share = 0.0
     """Abstain if the best slug's score, a probability, is below this."""
+    wanted_precision: WantedPrecision | None = None
+    """Instead, choose the threshold so that this share of the answers should be right, such as 0.95."""
     method: Method = "combined"
-    """The model, its probe and TF-IDF together, or one router alone."""
+    """The parts as training combined them, or one router alone."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -42,17 +55,19 @@ class Config(CombiningFlags, InferenceFlags):
             raise ValueError("Give either --query or --queries.")
         if self.query is not None and not plain_query(self.query):
             raise ValueError("--query is blank. Give the text to route.")
+        if self.threshold and self.wanted_precision:
+            raise ValueError("--wanted-precision chooses the --threshold. Give only one.")
         return self
 
     def texts(self) -> list[str]:
-        from training.data.readers.sources import read_prompts
-
         if not self.queries:
             return [str(self.query)]
         flags = DataFlags(data=self.queries, text_field=self.query_field, encoding=self.encoding)
         return [text for _, text in read_prompts(flags, QUERY_COLUMNS, "--query-field")]
 
     def check_inputs(self) -> None:
+        if self.queries == _STANDARD_INPUT:
+            raise InputError("Standard input does not reach Modal. Give a file, or use `serve`.")
         self.texts()
 
 
@@ -67,44 +82,73 @@ class Routed(Record):
     abstained: bool
     routes: list[Score]
 
+    def line(self) -> str:
+        cause = "the best score is below the threshold" if self.routes else "the query is blank"
+        return f"{self.query} -> {f'no route: {cause}' if self.abstained else self.slug}"
+
 
 class RouteResult(Result):
     """With --query, the fields of its one result are repeated at the top."""
 
     stage: str = "route"
     checkpoint: int | None = None
+    threshold: float = 0.0
     results: list[Routed]
+    """Those of standard input were printed as they came, and are not kept."""
 
     def lines(self) -> list[str]:
-        lines = []
-        for each in self.results:
-            chosen = "no route: the best score is below the threshold" if each.abstained else each.slug
-            lines += [f"{each.query} -> {chosen}", *(f"  {route.score:.3f}  {route.slug}" for route in each.routes)]
-        return lines
+        return [
+            line
+            for each in self.results
+            for line in (each.line(), *(f"  {route.score:.3f}  {route.slug}" for route in each.routes))
+        ]
 
 
 def check_router(config: Config, workspace: Workspace) -> Json:
-    return config.flags_for(_router(config, workspace))
+    if not (found := config.finished(workspace)).routes:
+        raise _no_router(config)
+    return config.flags_for(found)
 
 
 def route(config: Config, workspace: Workspace) -> RouteResult:
-    queries, config = config.texts(), config.pinned(workspace)
-    found = _router(config, workspace)
+    queries, config = [] if config.queries == _STANDARD_INPUT else config.texts(), config.pinned(workspace)
+    if not (folder := find_router(config.model_name(workspace), workspace)):
+        raise _no_router(config)
+    without_torch = config.device in ("auto", "cpu") and not uses_language_model(folder, config.method)
+    with nullcontext(config.device) if without_torch else config.computing() as device:
+        router = Router.load(folder, device, workspace, only=config.method)
+        router.require_method(config.method)
+        threshold = config.threshold
+        if config.wanted_precision:
+            threshold = router.threshold_for(config.wanted_precision, config.method, config.tfidf_weight)
+            say(f"For a precision of {config.wanted_precision:g}, the threshold is {threshold:.3f}.")
 
-    from training.routing.router import Router
+        def answer(queries: list[str]) -> list[Route]:
+            return router.route(queries, config.top_k, threshold, config.method, config.tfidf_weight)
 
-    with config.computing() as placement:
-        router = Router.load(found.base.folder, placement, workspace)
-        routes = router.route(queries, config.top_k, config.threshold, config.method, config.tfidf_weight)
-    results = [each.facts() for each in routes]
-    used = config.model_dump(include={"checkpoint"}, exclude_none=True)
+        results = [each.facts() for each in answer(queries)] if queries else _answer_lines(answer, config.encoding)
+    used = config.model_dump(include={"checkpoint"}, exclude_none=True) | {"threshold": threshold}
     return RouteResult.model_validate({"results": results} | used | ({} if config.queries else results[0]))
 
 
-def _router(config: Config, workspace: Workspace) -> SavedModel:
-    if not (found := config.finished(workspace)).routes:
-        raise InputError(f"{config.run or config.model} is no router. Give a train_router run.")
-    return found
+def _answer_lines(answer: Callable[[list[str]], list[Route]], encoding: str | None) -> list[Json]:
+    """Every line gets one line, a blank one too, so that a program at the other end never waits in vain."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding=encoding or "utf-8-sig", errors="strict", newline=None)
+    try:
+        while line := sys.stdin.readline(MAX_ROW_CHARS):
+            if len(line) == MAX_ROW_CHARS:
+                raise row_too_long("Standard input")
+            query = clean_cell(line).strip()
+            facts = (answer([query])[0] if plain_query(query) else Route("", None, [])).facts()
+            emit(facts, Routed.model_validate(facts).line())
+    except UnicodeDecodeError as error:
+        raise InputError(f"Standard input is not valid {error.encoding}. Name its encoding with --encoding.") from None
+    return []
+
+
+def _no_router(config: Config) -> InputError:
+    return InputError(f"{config.run or config.model} is no router. Give a train_router run.")
 
 
 STAGE = register(

@@ -1,79 +1,63 @@
-"""Train a model, and a TF-IDF classifier beside it, to route a query to its slug."""
+"""Train a router, which sends a query to its slug, on rows of both or on a folder of notes."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self, cast
+import dataclasses
+import functools
+from collections.abc import Callable
 
-from pydantic import Field, model_validator
-
-from training.data.prepare import Needs
-from training.engine.workload import Workload
-from training.flags import Text
-from training.jobs.causal_config import AdapterConfig
-from training.jobs.workflows import training_stage
+from training.console import counted
+from training.jobs.calls import Answer
+from training.jobs.dry_run import DryRun
+from training.jobs.workflows import TrainingStage, training_stage
 from training.results import CAUSAL_METRICS
+from training.routing.config import RouterConfig
+from training.routing.note_index import update_index
+from training.routing.notes import Notes, read_notes
+from training.routing.query_writing import DEFAULT_WRITTEN_QUERIES, with_written_queries
 from training.routing.results import HIT_AT_1, RouterKind, trained_router_lines
-from training.routing.rows import Routes
 from training.runs.folder import RunFolder
-from training.storage import Json
-
-if TYPE_CHECKING:
-    from training.data.corpus.folder import Corpus
-    from training.models.causal.task import CausalTask
-    from training.routing.task import RouterTask
+from training.runs.results import RunResult
+from training.workspace import Workspace
 
 
-class Config(AdapterConfig):
-    """Routes (part of the recipe)."""
+class Config(RouterConfig):
+    pass
 
-    stage: ClassVar[str] = "train_router"
 
-    query_field: Text | None = None
-    """The column that holds the query. Without it: query or text."""
-    slug_field: Text | None = None
-    """The column that holds the slug. Without it: slug, category or label."""
-    query_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of a query's tokens that are left out, so that no slug hangs on one word. Default: 0.15."""
+def _with_current_notes(config: RouterConfig, result: RunResult, workspace: Workspace) -> RunResult:
+    """Brings a finished router up to date with the folder that the command names."""
+    if not (config.documents and result.status == "finished"):
+        return result
+    run = RunFolder(workspace.runs / str(result.run))
+    notes = read_notes(config.documents, config.encoding or _source(run).get("encoding"))
+    with workspace.claim(f"runs/{run.name}"):
+        changes = update_index(run.model, notes, _query_writer(run, workspace))
+        workspace.commit()
+    counts = [f"{how} {counted(len(slugs), 'note')}" for how, slugs in vars(changes).items() if slugs]
+    message = f"Without training, it has {' and '.join(counts)}. The figures are from before." if counts else ""
+    return result.but(message=message, notes=dataclasses.asdict(changes))
 
-    @model_validator(mode="after")
-    def _own_columns(self) -> Self:
-        if self.text_field:
-            raise ValueError("A router's columns are named by --query-field and --slug-field. Drop --text-field.")
-        return self
 
-    def defaults(self) -> Json:
-        return super().defaults() | {"query_dropout": 0.15} | ({} if self.all_weights else {"lora_rank": 32})
+def _source(run: RunFolder) -> dict[str, str]:
+    return record.source if (record := run.record()) else {}
 
-    def default_epochs(self) -> float | None:
-        return 10
 
-    def default_lr(self, workload: Workload) -> float:
-        return float(f"{0.7 * super().default_lr(workload):.2g}")
+def _query_writer(run: RunFolder, workspace: Workspace) -> Callable[[Notes], Notes]:
+    if not (writer := _source(run).get("query_writer")):
+        return dict
+    count = int(_source(run).get("written_queries", DEFAULT_WRITTEN_QUERIES))
+    return functools.partial(with_written_queries, writer=writer, count=count, workspace=workspace)
 
-    def needs(self, tokenizing: bool = True) -> Needs:
-        # A chat template's system prompt would be longer than most queries.
-        vocabulary = super().needs(tokenizing).vocabulary
-        return Needs(vocabulary and vocabulary.without_template(), Routes(self.query_field, self.slug_field))
 
-    def task_type(self) -> "type[RouterTask]":
-        from training.routing.task import RouterTask
+class _RouterStage(TrainingStage[Config]):
+    def __call__(self, config: Config, workspace: Workspace) -> RunResult | DryRun:
+        result = super().__call__(config, workspace)
+        return _with_current_notes(config, result, workspace) if isinstance(result, RunResult) else result
 
-        return RouterTask
-
-    def build_task(self, corpus: "Corpus") -> "CausalTask":
-        task = cast("RouterTask", super().build_task(corpus))
-        task.query_dropout = self.query_dropout
-        return task
-
-    def describe_checkpoint(self, corpus: "Corpus", run: RunFolder, folder: Path) -> None:
-        """The probe is fitted to the model's states, so this needs the weights."""
-        task = self.task_type()(*self.task_arguments(corpus))
-        task.fit_probe_to(folder / "model.safetensors")
-        task.describe_model(folder)
-
-    def load_model(self, folder: Path) -> object:
-        from training.routing.router import Router
-
-        return Router.load(folder)
+    def on_cpu(self, config: Config, workspace: Workspace) -> Answer:
+        answer = super().on_cpu(config, workspace)
+        if not (answer.result and isinstance(result := self.read(answer.result), RunResult)):
+            return answer
+        return Answer(result=_with_current_notes(config, result, workspace))
 
 
 STAGE = training_stage(
@@ -83,4 +67,5 @@ STAGE = training_stage(
     sample_titles={"routes": "Held-out queries"},
     describe=trained_router_lines,
     model_kind=RouterKind(),
+    kind=_RouterStage,
 )

@@ -13,6 +13,7 @@ from training.data.readers.bad_rows import BadRows
 from training.data.readers.columns import Columns, Row
 from training.data.readers.sources import RowSource
 from training.errors import InputError
+from training.storage import Json
 
 Example = list[Turn]
 """It ends with an answer."""
@@ -58,8 +59,8 @@ class ExampleFormat(Protocol):
     def indispensable(self, examples: Examples) -> list[Example]:
         """Those that must not be held out."""
 
-    def add_files(self, folder: Path, training: Examples | None, held_out: Examples) -> None:
-        """What else the prepared data should hold."""
+    def add_files(self, folder: Path, training: Examples | None, held_out: Examples) -> Json | None:
+        """Writes what else the prepared data should hold, and returns any facts for its corpus.json."""
 
 
 @dataclass

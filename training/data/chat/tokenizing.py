@@ -134,7 +134,7 @@ def tokenize_examples(
         if not encoder.bad_rows.found:
             raise InputError(f"All pairs of a split {_SAME_TOKENS}. Give another with --chat-template.")
         raise InputError(f"Every row of a split is bad. The first: {encoder.bad_rows.found[0]}")
-    kind.add_files(destination, None if rows is None else split.training, split.held_out)
+    facts |= kind.add_files(destination, None if rows is None else split.training, split.held_out) or {}
     if finishing:
         facts |= finishing(b"".join(sorted(split.held)), writer.train.tokens + writer.val.tokens, split.count)
     writer.finish(0, {"examples": kind.kind} | facts)

@@ -164,6 +164,10 @@ def _matches(root: Path, pattern: str, value: str) -> list[Path]:
     return sorted(found)
 
 
+def visible_files(folder: Path) -> list[Path]:
+    return list(_walk(folder, set(), False))
+
+
 def _walk(folder: Path, ancestors: set[Path], first_rules: bool) -> Iterator[Path]:
     """Files in name order, through links, without hidden files, installed packages, and what archivers leave."""
     if folder.resolve() in ancestors:

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.routing.encoders import save_encoder
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return save_encoder(tmp_path_factory.mktemp("encoder"))
