@@ -25,6 +25,8 @@ class Metric:
     """Tells it from the others of its title."""
     held_out: bool = True
     """False for one that is logged on the training batches."""
+    is_proxy: bool = False
+    """Whether it measures something that the finished model replaces, and so cannot say that a checkpoint is better."""
 
     def loss(self, value: float) -> float:
         """The value, turned so that lower is better."""

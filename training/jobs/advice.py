@@ -55,7 +55,7 @@ def _price_of_finishing(outcome: Result, run: RunFolder, record: RunRecord, ledg
 
 
 def _better_checkpoint(outcome: Result, run: RunFolder, record: RunRecord) -> Result:
-    if not (metric := record.main_metric) or not (best := run.best_checkpoint(metric)):
+    if not (metric := record.main_metric) or metric.is_proxy or not (best := run.best_checkpoint(metric)):
         return outcome
     # The last evaluation scores more rows than those on the way, so the one before it must agree.
     latest = [row for row in run.metrics() if metric.name in row][-2:]

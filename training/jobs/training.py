@@ -83,7 +83,8 @@ def warm_weights(
         say(f"Resuming it from step {trainer.step}.")
     with closing(Recorder(run, quiet, config.keep_checkpoints, True)) as recorder:
         recorder.write_log = orders.run.write_log
-        Loop(trainer, Schedule.plan(config, warm.steps), warm.lr, config, quiet, recorder).train()
+        unpaused = config.model_copy(update={"pause_at": None})  # which is a share of the run's own steps
+        Loop(trainer, Schedule.plan(config, warm.steps), warm.lr, unpaused, quiet, recorder).train()
     shutil.rmtree(run.checkpoints.root)
     supervisor.commit()
     return run.model / "model.safetensors"

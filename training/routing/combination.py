@@ -65,7 +65,7 @@ class Combination:
             if (fewer := [name for name in kept if name not in part]) != kept:
                 weights, without_Q = _fitted(scores, fewer, targets_Q)
                 gains_Q = without_Q - losses_Q
-                if gains_Q.mean() < max(_LEAST_GAIN, gains_Q.std(ddof=1) / math.sqrt(len(gains_Q))):
+                if gains_Q.mean() < max(_LEAST_GAIN, 2 * gains_Q.std(ddof=1) / math.sqrt(len(gains_Q))):
                     kept, best, losses_Q = fewer, weights, without_Q
         own = {method: [name for name in names if name in scores] for method, names in _SCORES_OF.items()}
         alone = {method: _fitted(scores, names, targets_Q)[0] for method, names in own.items() if names}

@@ -38,10 +38,11 @@ if TYPE_CHECKING:
     from training.routing.encoder_task import EncoderTask
     from training.routing.task import RouterTask
 
-ENCODER_LOSS = Metric("encoder_val_loss", "nats a query", title="The encoder's held-out loss")
+ENCODER_LOSS = Metric("encoder_val_loss", "nats a query", title="The encoder's held-out loss", is_proxy=True)
 _SHARED_DEFAULTS = {"query_dropout": 0.15, "calibration_share": 0.15}
 _ENCODER_DEFAULTS = {"optimizer": "adamw", "batch": 16, "seq_len": 128, "lora_rank": 32, "warmup": 0.1}
 _ENCODER_EPOCHS, _ENCODER_LR = 3, 1.5e-3
+_ONE_DEVICE = "With both an encoder and a language model, a router trains on one device. Drop --processes."
 _FOR_A_LANGUAGE_MODEL = (
     *("all_weights", "load_in_4bit", "lora_targets"),
     *("lora_expert_rank", "lora_tokens", "balance_loss"),
@@ -96,7 +97,12 @@ class RouterConfig(AdapterConfig):
         if (self.encoder or self.documents) and not self.base and (own := self._language_model_flags()):
             raise ValueError(f"{flag(own[0])} is for a language model, and the encoder takes a LoRA. Drop it.")
         if self.encoder and self.base and self.processes * self.nodes > 1:
-            raise ValueError("With both --encoder and --base, a router trains on one device. Drop one of them.")
+            raise ValueError(_ONE_DEVICE)
+        return self
+
+    def checked(self) -> Self:
+        if (self.tokenizer or self.vocab_size) and not (self.base or self.start or is_tokenized(self.data)):
+            raise InputError("The encoder brings its own tokenizer. Drop --tokenizer and --vocab-size.")
         return self
 
     def start_by_default(self) -> tuple[str, bool] | None:
@@ -124,8 +130,6 @@ class RouterConfig(AdapterConfig):
         vocabulary, share = vocabulary and vocabulary.without_template(), self._filled("calibration_share")
         if is_tokenized(self.data) or (self.start and not (self.encoder or share)):
             return Needs(vocabulary, plain)
-        if not self.start and self.tokenizer:
-            raise InputError("The encoder brings its own tokenizer. Drop --tokenizer.")
         files = EncoderFiles(self.encoder or DEFAULT_ENCODER) if self.encoder or not self.start else None
         rows = RouterRows(
             **dataclasses.asdict(plain),
@@ -241,6 +245,8 @@ class RouterConfig(AdapterConfig):
         """Before a language model, the encoder takes its own defaults."""
         if not (self.start and (corpus.folder / ENCODER_FOLDER).is_dir()):
             return None
+        if self.processes * self.nodes > 1:  # a resume need not name either model
+            raise InputError(_ONE_DEVICE)
         rank, seq_len = (cast(int, _ENCODER_DEFAULTS[name]) for name in ("lora_rank", "seq_len"))
         steps = math.ceil(_ENCODER_EPOCHS * len(TrainingRows.read(corpus.folder).tuning) / self.workload().batch)
         return WarmStart(lambda: self._encoder_task(corpus, Lora(rank, 2 * rank), seq_len), steps, _ENCODER_LR)
@@ -274,9 +280,11 @@ class RouterConfig(AdapterConfig):
         from training.routing.encoder_task import EncoderTask
 
         work = self.workload()
-        return EncoderTask(
+        task = EncoderTask(
             corpus.folder, lora, work.batch, work.tokens_per_step, seq_len, self.query_dropout, self.seed
         )
+        task.is_warm_start = bool(self.start)
+        return task
 
     def _filled(self, name: str) -> Any:
         """A flag's value: as given, or else a new run's default. A stored recipe that lacks it has the field's."""

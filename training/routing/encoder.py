@@ -3,12 +3,14 @@
 Shapes: B rows, T positions, D width.
 """
 
+import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import onnx
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -122,17 +124,19 @@ class SentenceEncoder(nn.Module):
         (router / ONNX_FILE).parent.mkdir()
         expected_BD, axes = self.encode(_CHECKS), {name: {0: "rows", 1: "tokens"} for name in INPUTS}
         self.model[0].auto_model.set_attn_implementation("eager")  # whose mask does not depend on the traced values
-        with warnings.catch_warnings():
+        with tempfile.TemporaryDirectory(prefix="staticfire-") as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(
                 self,
                 self.padded(self.read(["a b c d e f", "a"])),
-                router / ONNX_FILE,
+                traced := Path(scratch, "traced.onnx"),
                 input_names=list(INPUTS),
                 output_names=["embedding"],
                 dynamic_axes=axes | {"embedding": {0: "rows"}},
                 opset_version=17,
                 dynamo=False,
             )
+            # onnxruntime maps weights that are in a file of their own, which takes a third of the time to load.
+            onnx.save(onnx.load(traced), router / ONNX_FILE, save_as_external_data=True, location="encoder.data")
         if not (difference := np.abs(OnnxEncoder(router).encode(_CHECKS) - expected_BD).max()) < 1e-3:
             raise RunError(f"Under ONNX, this encoder's embeddings are off by {difference:.3g}. Choose another.")

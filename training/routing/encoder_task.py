@@ -72,6 +72,8 @@ class _Network(nn.Module):
 
 class EncoderTask:
     loss_names = ("encoder_loss",)
+    is_warm_start = False
+    """Whether a language model follows, to be weighed against this encoder's cross-validated scores."""
 
     def __init__(
         self, data: Path, lora: Lora, batch: int, tokens_per_step: int, seq_len: int, query_dropout: float, seed: int
@@ -176,8 +178,9 @@ class EncoderTask:
             write_index(folder, folder, notes, dict(zip(self._rows.queries, self._embeddings_RD, strict=True)))
         else:
             self._router.encoder[1].write(folder)
-            write_arrays(folder / CROSS_VALIDATED_FILE, in_fp32(self._left_out))
             copy_router_files(self._data, folder, (*FILES, FROZEN_FILE))
+        if self.is_warm_start:
+            write_arrays(folder / CROSS_VALIDATED_FILE, in_fp32(self._left_out))
         parameters = sum(weight.numel() for weight in encoder.parameters())
         write_json(folder / "config.json", {"model_type": ROUTER_MODEL, "parameters": parameters})
         write_json(folder / ABOUT_FILE, {"format_version": MODEL_VERSION, "examples": Routes.kind})

@@ -1,5 +1,6 @@
 """The files of a router's model folder."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -21,8 +22,9 @@ ROUTER_FILES = (*_CLASSIFIERS, "probe.safetensors", "combination.json", *ENCODER
 
 def is_encoder_alone(folder: Path) -> bool:
     """Whether it is a router without a language model."""
-    config = folder / "config.json"
-    return (folder / "encoder.json").is_file() and config.is_file() and ROUTER_MODEL in config.read_text("utf-8")
+    if not all((folder / name).is_file() for name in ("encoder.json", "config.json")):
+        return False
+    return json.loads((folder / "config.json").read_bytes()).get("model_type") == ROUTER_MODEL
 
 
 def classifiers_of(folder: Path) -> Path:

@@ -1,6 +1,7 @@
 """A router's prepared data: its rows as text, the cheap routers, and the frozen encoder with what it makes of them."""
 
 import dataclasses
+import gc
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from training.console import progress, say
+from training.console import hushed, progress, say
 from training.data.chat.examples import Example, Examples, read_examples
 from training.data.chat.sizes import ExampleSizes
 from training.data.chat.tokenizing import tokenize_examples
@@ -32,7 +33,7 @@ from training.workspace import Workspace
 
 CENTROIDS_FILE = "centroids.safetensors"
 CROSS_VALIDATED_FILE = "cross_validated.safetensors"
-"""Scores of the calibration rows: in prepared data the cheap routers', and in a model its encoder's."""
+"""Scores of the calibration rows: in prepared data the cheap routers', and in a warm start its encoder's."""
 _MOST_FROZEN_ROWS, _FEWEST_OF_A_SLUG = 50_000, 5
 _SAMPLE_SLUGS, _SAMPLE_ROWS_OF_A_SLUG = 8, 5
 
@@ -71,6 +72,7 @@ class RouterRows(Routes):
         self._fit_cheap_routers(rows, len(given), folder)
         if self.encoder:
             _fit_frozen_encoder(self.encoder, rows, len(given), folder)
+            gc.collect()  # a model that is still alive keeps its files open, and a volume could not commit
         return facts
 
     def made_rows(self, folder: Path, given: Sequence[Pair]) -> list[Pair]:
@@ -135,7 +137,8 @@ class NoteSource:
         return ExampleSizes(lengths, lengths - 1)
 
     def build(self, flags: DataFlags, vocabulary: Vocabulary, workspace: Workspace, destination: Path) -> None:
-        notes = read_notes(self.folder, flags.encoding)
+        with hushed(warnings=not self.rows.is_sample):  # `key` has warned
+            notes = read_notes(self.folder, flags.encoding)
         examples = [_example(passage, slug) for slug, note in notes.items() for passage in note.passages]
         say(f"Read {len(notes):,} notes, with {len(examples):,} titles, headings and passages.")
         own = {each.name: getattr(self.rows, each.name) for each in dataclasses.fields(self.rows)}

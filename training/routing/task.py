@@ -1,6 +1,7 @@
 """A causal task whose answers are slugs."""
 
 import functools
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,8 +21,9 @@ from training.routing.evaluation import held_out_sample, routing_metrics, sample
 from training.routing.folder import ENCODER_FILES, FROZEN_FILE, copy_router_files
 from training.routing.lexical import FILES, Lexical
 from training.routing.linear import Probe
+from training.routing.onnx_encoder import OnnxEncoder
 from training.routing.preparing import cross_validated
-from training.routing.ridge import RIDGE_FILE
+from training.routing.ridge import RIDGE_FILE, Ridge
 from training.routing.router import Router
 from training.routing.rows import as_answer
 from training.routing.training_rows import ROWS_FILE, TrainingRows
@@ -59,7 +61,10 @@ class RouterTask(CausalTask):
         states_RD, targets = writer.states(self._probe_rows[0], check), self._probe_rows[1]
         scores, targets_Q = cross_validated(self.corpus.folder), text.targets_R[text.calibration_Q]
         if self.encoder_router:
-            router.encoder = Router.load(self.encoder_router).encoder
+            # From a copy: its weights stay mapped, and the run's volume could not commit.
+            self._copy = tempfile.TemporaryDirectory(prefix="staticfire-")
+            copy_router_files(self.encoder_router, copy := Path(self._copy.name))
+            router.encoder = OnnxEncoder(copy), Ridge.read(copy)
             scores |= cross_validated(self.encoder_router)
         if len(targets_Q):
             scores["model"], states_QD = writer.read(writer.prompts(text.pairs(text.calibration_Q)[0]), check)

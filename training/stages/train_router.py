@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import cast
 
+from training.cloud.hub_store import require_writable
 from training.console import counted
+from training.export.exporting import publish_run
 from training.jobs.calls import Answer
 from training.jobs.dry_run import DryRun
 from training.jobs.workflows import TrainingStage, training_stage
@@ -50,8 +53,14 @@ def _query_writer(run: RunFolder, workspace: Workspace) -> Callable[[Notes], Not
 
 class _RouterStage(TrainingStage[Config]):
     def __call__(self, config: Config, workspace: Workspace) -> RunResult | DryRun:
-        result = super().__call__(config, workspace)
-        return _with_current_notes(config, result, workspace) if isinstance(result, RunResult) else result
+        if config.dry_run or not config.documents:
+            return super().__call__(config, workspace)
+        if repo := config.publish:
+            require_writable(repo, "--publish")
+        result = cast(RunResult, super().__call__(config.model_copy(update={"publish": None}), workspace))
+        result = _with_current_notes(config, result, workspace)  # which comes before publishing
+        is_due = repo and result.status == "finished"
+        return result.but(**publish_run(str(result.run), str(repo), workspace)) if is_due else result
 
     def on_cpu(self, config: Config, workspace: Workspace) -> Answer:
         answer = super().on_cpu(config, workspace)
