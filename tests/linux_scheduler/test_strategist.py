@@ -90,7 +90,7 @@ def test_the_validation_split_chooses_the_teacher_the_simulator_and_the_features
     spec = (teaching := chosen(data := read(with_ratios(tmp_path)))).spec
     assert (list(spec.deciles), spec.max_new_tokens, spec.window_ms) == (["csw"], 1, 20)
     assert spec.teacher_rewards[spec.teacher] == max(spec.teacher_rewards.values()) > spec.teacher_rewards["constant"]
-    assert spec.simulator_errors[spec.simulator] == min(spec.simulator_errors.values())
+    assert (spec.simulator, spec.simulator_errors[spec.judge]) == (spec.teacher, min(spec.simulator_errors.values()))
     best = np.where(data.test.states_NF[:, SWITCHES] > 10, 0.6, -0.6)
     assert np.abs(teaching.teacher(data.test.states_NF) - best).mean() < 0.15
     spec = chosen(data, teacher="rule", simulator="neighbours", prompt="numbers").spec
@@ -142,9 +142,9 @@ def test_grpo_begins_with_the_warm_starts_logits_and_logs_each_term(system, sche
 
 @pytest.mark.slow
 def test_a_run_of_the_first_release_resumes_with_its_own_method(system, scheduler_base, workspace):
-    flags = {"data": system, "base": scheduler_base, "steps": 4, "limit": 40, "max_new_tokens": 6} | QUICK
-    stage("train_strategist", run="whole", **flags, **FIRST_METHOD)
-    stage("train_strategist", run="r", pause_at=0.5, **flags, **FIRST_METHOD)
+    flags = {"data": system, "base": scheduler_base, "limit": 40, "max_new_tokens": 6} | QUICK
+    for run, steps in (("whole", 2), ("whole", 4), ("r", 2)):
+        stage("train_strategist", run=run, steps=steps, **flags, **FIRST_METHOD)
     record = json.loads((path := workspace.runs / "r" / "config.json").read_text())
     record["config"] = {name: value for name, value in record["config"].items() if name not in FIRST_METHOD}
     path.write_text(json.dumps(record))
@@ -154,7 +154,7 @@ def test_a_run_of_the_first_release_resumes_with_its_own_method(system, schedule
     (path.parent / "manifest.json").unlink()
     seal(path.parent)
     shutil.rmtree(workspace.data / record["data_name"])
-    assert "Resuming from step 2" in stage("train_strategist", run="r", **flags).stderr
+    assert "Resuming from step 2" in stage("train_strategist", run="r", steps=4, **flags).stderr
     torch.testing.assert_close(adapter(workspace, "r"), adapter(workspace, "whole"), atol=0, rtol=0)
     assert "--prompt is numbers there" in refusal("train_strategist", run="r", prompt="deciles")
     assert "has no trees" in refusal("advise", run="r", policy="trees", states=system / "test.jsonl")

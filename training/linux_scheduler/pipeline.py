@@ -70,19 +70,11 @@ class Pipeline(BaseModel):
             if "seconds" in result
             else {}
         )
-        if (
-            self.world_trial
-            and stage == WORLD_STAGE
-            and result.get("reason") == "pause_at"
-            and not failed_trial(result)
-        ):
-            going_on = (
-                stage,
-                {name: value for name, value in flags.items() if name != "fresh" and TRIAL.get(name) != value},
-            )
-            return self.model_copy(
-                update={"waiting": [going_on, *waiting], "used": self.used | used, "world_trial": False}
-            )
+        on_trial = self.world_trial and stage == WORLD_STAGE and result.get("reason") == "pause_at"
+        if on_trial and not failed_trial(result):
+            flags = {name: value for name, value in flags.items() if name != "fresh" and TRIAL.get(name) != value}
+            going_on = {"waiting": [(stage, flags), *waiting], "world_trial": False}
+            return self.model_copy(update=going_on | {"used": self.used | used})
         changes = {"waiting": waiting, "used": self.used | used, "results": self.results | {stage: result}}
         return self.model_copy(update=changes)
 
@@ -96,11 +88,8 @@ class Pipeline(BaseModel):
         }
         if self._is_done(last):
             whole = {key: value for key, value in whole.items() if key != "reason"} | {"status": "finished"}
-        if (
-            (world := self.results.get(WORLD_STAGE))
-            and self._is_done(world)
-            and "parse_rate" in world.get("metrics", {})
-        ):
+        world = self.results.get(WORLD_STAGE, {})
+        if "parse_rate" in world.get("metrics", {}) and self._is_done(world):
             whole["world_model"] = self._verdict(world)
         if "error" in last:
             whole["error"] = f"{stage}: {last['error']}"

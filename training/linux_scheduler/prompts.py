@@ -106,9 +106,8 @@ class DecilePrompt(Prompt):
         return np.column_stack([np.searchsorted(e, states_NF[:, FEATURES.index(n)]) for n, e in self.edges.items()])
 
     def asking(self, state_F: Numbers) -> list[Turn]:
-        return [
-            {"role": "user", "content": f"{' '.join(self.edges)}:{''.join(map(str, self.digits(state_F[None])[0]))}"}
-        ]
+        digits = "".join(map(str, self.digits(state_F[None])[0]))
+        return [{"role": "user", "content": f"{' '.join(self.edges)}:{digits}"}]
 
     def answer(self, action: float) -> str:
         return min(_LETTERS, key=lambda letter: abs(_LETTERS[letter] - action))

@@ -90,18 +90,15 @@ class StrategistEvaluation(Evaluation):
                 + "".join(f" It {verdict(policies[name])} the {_POLICIES[name].lower()}." for name in others)
             )
         if (trees := (self.live or {}).get("policies", self.policies).get("trees")) and verdict(trees) != "beats":
-            how = (
-                "`advise --policy trees` answers with them, and sooner." if self.has_trees else "A new run keeps them."
-            )
+            how = "`advise --policy trees` answers with them." if self.has_trees else "A new run can advise with them."
             notes.append(f"The language model has not beaten the boosted trees. {how}")
         return [*notes, "Intervals are 95%. The simulated ones leave out the simulator's own error."]
 
     def _trials(self) -> list[tuple[str, str, dict[str, Json], float]]:
         trials = [("Simulated", f"{self.samples:,} held-out states", self.policies, self.constant)]
         if live := self.live:
-            trials.append(
-                ("Live", f"{live['samples']:,} rounds", live["policies"], live.get("constant", self.constant))
-            )
+            constant = live.get("constant", self.constant)
+            trials.append(("Live", f"{live['samples']:,} rounds", live["policies"], constant))
         return trials
 
 
@@ -128,9 +125,8 @@ class StrategistKind(WorldKind):
 
     def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
         if config.data:
-            StrategistSpec.read(found.base.folder).require_comparable(
-                TransitionSet.read(_transitions(config, workspace))
-            )
+            data = TransitionSet.read(_transitions(config, workspace))
+            StrategistSpec.read(found.base.folder).require_comparable(data)
         return super().prepare(config, found, workspace)
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:

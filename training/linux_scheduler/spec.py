@@ -67,7 +67,7 @@ class MethodFlags(Flags):
     teacher: Literal["auto", "trees", "neighbours", "rule"] = "auto"
     """What labels the warm start's rows. auto takes the best on the validation split, or a rule that flags shape."""
     simulator: Literal["auto", "trees", "neighbours"] = "auto"
-    """What GRPO trains against. auto takes the one that predicts the validation split's rewards best."""
+    """What GRPO trains against. auto takes the one whose best actions earn most on the validation split."""
     objective: Literal["auto", "ratios", "changes"] = "auto"
     """The reward's formula. auto takes ratios, unless the data lacks them or a scale is given."""
 

@@ -43,16 +43,17 @@ def choose(spec: StrategistSpec, method: MethodFlags, data: TransitionSet) -> Te
     simulators: dict[str, Simulator] = {"trees": trees, "neighbours": fitted("neighbours", reward, data.train)}
     errors = {name: error_of(each, reward, data.val) for name, each in simulators.items()}
     best = min(errors, key=errors.__getitem__)
-    simulator = best if method.simulator == "auto" else method.simulator
-    say(f"Error of each simulator's reward on the validation split: {_listed(errors)}. Taking {simulator}.")
+    say(f"Error of each simulator's reward on the validation split: {_listed(errors)}. Judging by {best}.")
 
     # The judge has seen no training row, so a teacher gains nothing from its own simulator's mistakes.
     judge = fitted(best, reward, data.val)
     teachers = {name: greedy(reward, each) for name, each in simulators.items()} | {"rule": spec.rule.actions}
     rewards = {name: float(earned(reward, judge, states_VF, each(states_VF)).mean()) for name, each in teachers.items()}
     teacher = max(rewards, key=rewards.__getitem__) if method.teacher == "auto" else method.teacher
+    # GRPO ends near its simulator's best actions. The error says little of those, being mostly the state's share.
+    simulator = max(simulators, key=rewards.__getitem__) if method.simulator == "auto" else method.simulator
     ceiling, rewards["constant"] = max(rewards.values()), float(action_rewards(reward, judge, states_VF).mean(0).max())
-    say(f"Reward of each teacher there, and of the best constant: {_listed(rewards)}. Taking {teacher}.")
+    say(f"Reward of each policy there: {_listed(rewards)}. The teacher is {teacher}, and the simulator {simulator}.")
     if ceiling <= rewards["constant"]:
         warn(
             "No teacher beats the best constant on the validation split, so a strategist is unlikely to. The data may "
