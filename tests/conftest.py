@@ -95,9 +95,9 @@ def simulate():
     become(os.environ["SIMULATED_GPU"])
 
 
-@pytest.fixture(params=["T4", "L4", "H100"] if simulated_cuda.plugged_in() else ["real"])
+@pytest.fixture(params=["T4", "H100"] if simulated_cuda.plugged_in() else ["real"])
 def each_card(request):
-    """Runs a test on each kind of simulated card, or else once on the real one."""
+    """Runs a test on the oldest and the newest simulated card, or else once on the real one. Others run on an L4."""
     if request.param != "real":
         request.getfixturevalue("simulate")(request.param)
 

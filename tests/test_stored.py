@@ -66,6 +66,11 @@ def test_a_stored_strategist_still_advises():
     )
 
 
+def test_a_router_of_notes_with_an_encoder_and_an_update_still_routes():
+    routes = stage("route", model=ROOT / "tests" / "stored_models" / "notes_v1", query="a turbine", top_k=1).result
+    assert routes["routes"] == [{"slug": "turbines", "score": pytest.approx(0.942, abs=1e-3)}]
+
+
 def test_a_drafter_of_format_version_1_still_drafts():
     flags = {"model": ROOT / "tests" / "stored_models" / "drafter_v1", "prompt": "the rocket", "temperature": 0}
     answer = stage("generate", mode="speculative", draft_tokens=4, **flags).result

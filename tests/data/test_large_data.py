@@ -111,9 +111,8 @@ def test_a_campaign_prepares_in_the_background_and_reads_more_for_a_higher_targe
     publish(hub, "jsonl", 10, 7)
 
     def command(action, steps):
-        file = write_campaign(
-            tmp_path, "hf:me/web", tokens=steps * 2**17, flags={"batch": 2**17 // 16, "vocab_size": 330}
-        )
+        flags = {"batch": 2**17 // 16, "vocab_size": 330, "ar_fraction": 1, "n_layers": 1}
+        file = write_campaign(tmp_path, "hf:me/web", tokens=steps * 2**17, flags=flags)
         return finish(start("campaign", action, "--file", file, "--poll-seconds", 0.5)).result
 
     assert command("tick", 2)["status"] == "preparing"

@@ -97,6 +97,7 @@ def test_a_step_survives_running_out_of_memory_at_each_allocation(
 @pytest.mark.usefixtures("quick_collections")
 def test_a_save_survives_running_out_of_memory_at_each_allocation(simulate, text_file, workspace, monkeypatch):
     card, save, flags = simulate("L4"), Loop._save, {"steps": 2, "n_layers": 1, "device": "cuda"}
+    flags |= {"full_sequence": True}  # blocks would only lengthen the pass that checks the weights
     train(text_file, run="plain", **flags)
     taken, take = [], Snapshot.take
     monkeypatch.setattr(Snapshot, "take", lambda *arguments: taken.append(take(*arguments)) or taken[-1])

@@ -190,6 +190,7 @@ def test_a_finished_run_is_published_in_private_and_a_failure_loses_nothing(hub,
     repo = hub.repos["me/model"]
     assert (repo.private, len(repo.commits)) == (True, 2)
     assert {"README.md", "model.safetensors", "tokenizer.json", "hybrid/model.safetensors"} <= repo.files.keys()
+    assert finish(start("generate", *arguments(model="me/model", prompt="the", max_new_tokens=2))).status == 0
 
     repo.files["model-F16.gguf"] = repo.files["LICENSE"] = b"earlier"
     repo.private = False

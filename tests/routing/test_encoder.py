@@ -16,6 +16,7 @@ from tests.runs.test_listing import Page
 from training.routing.encoder import SentenceEncoder
 from training.routing.encoder_files import of_like_length
 from training.routing.onnx_encoder import OnnxEncoder
+from training.routing.ridge import Ridge
 from training.routing.router import Router
 from training.routing.training_rows import TrainingRows
 
@@ -50,9 +51,19 @@ def test_fine_tuning_lowers_the_loss_and_evaluate_shows_the_frozen_encoder(train
     assert list(result["methods"]) == ["combined", "encoder", "tfidf", "bm25", "frozen"]
     assert (result["metrics"]["encoder_hit_at_1"], result["calibrated"], result["off_topic_rows"]) == (1, True, 2)
     assert result["metrics"]["off_topic_auroc"] > 0.95
-    assert [(each["precision"], each["off_topic_refused"]) for each in result["thresholds"]] == [(1, 1)] * 3
+    assert [result["thresholds"][-1][name] for name in ("answered", "precision", "off_topic_refused")] == [1, 1, 1]
     call("report", "r", "--out", tmp_path / "out.html")
     assert "Frozen encoder" in Page(tmp_path / "out.html").text
+
+
+def test_the_finished_router_learns_the_rows_that_were_split_off_and_no_given_ones(trained, model, tmp_path):
+    def rows(folder):
+        return len(Ridge.read(folder).arrays["landmarks"]) - len(WORDS)  # each slug's own words are one more
+
+    held_out = stage("evaluate", run="r").result["rows"]
+    assert (rows(model), rows(model / "without_held_out")) == (200, 200 - held_out)
+    given = write_sheet(tmp_path / "val.csv", [("a rocket under the engine", "valve")])
+    assert rows(Path(stage("train_router", val_data=given, steps=1, **trained["flags"]).result["model"])) == 200
 
 
 def test_onnx_and_sentence_transformers_agree_and_the_frozen_encoder_comes_back(model, encoder):
@@ -108,7 +119,8 @@ def test_route_takes_the_provider_that_onnxruntime_lists_first(model, monkeypatc
 @pytest.mark.slow
 def test_a_published_router_is_asked_by_its_name_on_the_hub(model, hub):
     assert finish(start("export", "--run", "r", "--publish", "me/router")).status == 0
-    assert finish(start("route", "--model", "me/router", "--query", "the engine under")).result["slug"] == "valve"
+    ran = finish(start("route", "--model", "me/router", "--query", "the engine under"))
+    assert ran.result.get("slug") == "valve", ran.stderr
 
 
 def test_an_export_and_a_checkpoint_route_too(model, tmp_path):

@@ -245,9 +245,11 @@ def require_weights(base: Base) -> None:
 
 
 def with_weights(base: Base) -> Base:
-    if not (base.pretrained and base.source.startswith("hf:")) or is_sealed(base.folder):
+    if not (base.pretrained and base.source.startswith("hf:")):
         return base
     repo, commit = parse_reference(base.source)
+    if base.folder.name != commit:  # a staged copy. A manifest does not tell: a published export brings its own
+        return base
     if is_router(base.folder):  # whose parts lie in files and folders of their own
         folder = download_snapshot(f"download the router {repo}", repo, commit, ignore_patterns="*.gguf")
     else:

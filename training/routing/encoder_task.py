@@ -26,7 +26,7 @@ from training.routing.combination import Combination
 from training.routing.encoder import SentenceEncoder
 from training.routing.encoder_files import ENCODER_FOLDER, of_like_length
 from training.routing.evaluation import held_out_sample, routing_metrics, sample_routes
-from training.routing.folder import FROZEN_FILE, copy_router_files
+from training.routing.folder import FROZEN_FILE, WITHOUT_HELD_OUT, copy_router_files
 from training.routing.lexical import FILES, Lexical
 from training.routing.linear import (
     CENTROID_SCALE,
@@ -39,10 +39,11 @@ from training.routing.linear import (
     write_arrays,
 )
 from training.routing.note_index import stored_notes, write_index
-from training.routing.preparing import CENTROIDS_FILE, CROSS_VALIDATED_FILE, cross_validated
+from training.routing.onnx_encoder import OnnxEncoder
+from training.routing.preparing import ALL_ROWS_FOLDER, CENTROIDS_FILE, CROSS_VALIDATED_FILE, cross_validated
 from training.routing.ridge import Ridge
 from training.routing.router import Router
-from training.routing.rows import Routes
+from training.routing.rows import Routes, held_out_routes
 from training.routing.training_rows import TrainingRows
 from training.storage import write_json
 
@@ -177,13 +178,26 @@ class EncoderTask:
         if notes := stored_notes(self._data):
             write_index(folder, folder, notes, dict(zip(self._rows.queries, self._embeddings_RD, strict=True)))
         else:
-            self._router.encoder[1].write(folder)
-            copy_router_files(self._data, folder, (*FILES, FROZEN_FILE))
+            self._write_classifiers(self._router.encoder[1], folder)
         if self.is_warm_start:
             write_arrays(folder / CROSS_VALIDATED_FILE, in_fp32(self._left_out))
         parameters = sum(weight.numel() for weight in encoder.parameters())
         write_json(folder / "config.json", {"model_type": ROUTER_MODEL, "parameters": parameters})
         write_json(folder / ABOUT_FILE, {"format_version": MODEL_VERSION, "examples": Routes.kind})
+
+    def _write_classifiers(self, ridge: Ridge, folder: Path) -> None:
+        """With few rows a slug, the held-out ones are worth half a point, and cost the classifiers nothing to learn."""
+        data = self._data
+        if (all_rows := data / ALL_ROWS_FOLDER).is_dir():
+            (folder / WITHOUT_HELD_OUT).mkdir()
+            ridge.write(folder / WITHOUT_HELD_OUT)
+            copy_router_files(data, folder / WITHOUT_HELD_OUT, (*FILES, FROZEN_FILE))
+            (queries, slugs), data = held_out_routes(all_rows), all_rows
+            with hushed(warnings=True):
+                embeddings_RD = np.concatenate([self._embeddings_RD, OnnxEncoder(folder).encode(queries)])
+            ridge, _ = Ridge.fit(embeddings_RD, np.concatenate([self._rows.targets_R, self._rows.places(slugs)]))
+        ridge.write(folder)
+        copy_router_files(data, folder, (*FILES, FROZEN_FILE))
 
     @functools.cached_property
     def _tokens(self) -> list[list[int]]:

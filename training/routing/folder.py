@@ -13,6 +13,8 @@ from training.workspace import Workspace
 FROZEN_FILE = "frozen.safetensors"
 """The baseline: logistic regression on the frozen encoder."""
 NOTES_FILE, EMBEDDINGS_FILE = "notes.json", "embeddings.safetensors"
+WITHOUT_HELD_OUT = "without_held_out"
+"""The classifiers before they learnt the run's held-out rows. They alone can be measured on those."""
 UPDATE_FOLDER = re.compile(r"update-(\d+)")
 _CLASSIFIERS = ("router.json", "lexical.safetensors", "ridge.safetensors", FROZEN_FILE, NOTES_FILE, EMBEDDINGS_FILE)
 """Those that depend on which slugs there are. An update of notes replaces them."""

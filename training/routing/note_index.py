@@ -50,9 +50,9 @@ def write_index(folder: Path, model: Path, notes: Notes, known: Mapping[str, Vec
     if new := [query for query in dict.fromkeys(queries) if query not in known]:
         known.update(zip(new, OnnxEncoder(model).encode(new), strict=True))
     # They are rounded before the fit, so that it is the same whether they were stored or not.
-    embeddings_RD, places = np.stack([known[query] for query in queries]).astype(np.float16), np.array([], np.intp)
+    embeddings_RD = np.stack([known[query] for query in queries]).astype(np.float16)
     targets_R = np.unique(np.array(slugs, object), return_inverse=True)[1]
-    Ridge.fit(embeddings_RD.astype(np.float32), targets_R, places, balanced=True)[0].write(folder)
+    Ridge.fit(embeddings_RD.astype(np.float32), targets_R, balanced=True)[0].write(folder)
     Lexical.fit(queries, slugs, by_centroids=True).write(folder)
     write_arrays(folder / EMBEDDINGS_FILE, {"embeddings": embeddings_RD})
     write_notes(folder, notes)

@@ -11,7 +11,7 @@ from typing import ClassVar
 import numpy as np
 
 from training.console import hushed, progress, say
-from training.data.chat.examples import Example, Examples, read_examples
+from training.data.chat.examples import Example, Examples, SplitOff, read_examples
 from training.data.chat.sizes import ExampleSizes
 from training.data.chat.tokenizing import tokenize_examples
 from training.data.corpus.rows import evenly_spaced
@@ -31,6 +31,8 @@ from training.routing.training_rows import TrainingRows
 from training.storage import Json, json_sha256
 from training.workspace import Workspace
 
+ALL_ROWS_FOLDER = "all_rows"
+"""The baselines, as they are when they have the held-out rows too."""
 CENTROIDS_FILE = "centroids.safetensors"
 CROSS_VALIDATED_FILE = "cross_validated.safetensors"
 """Scores of the calibration rows: in prepared data the cheap routers', and in a warm start its encoder's."""
@@ -66,18 +68,28 @@ class RouterRows(Routes):
         if self.is_sample:
             given, held = _few(given, slugs[:_SAMPLE_SLUGS]), held[:_SAMPLE_SLUGS]
             held += [given[0]]  # so that one has a slug of the sample
-        write_held_out(folder, [query for query, _ in held], [slug for _, slug in held])
+        write_held_out(folder, *_apart(held))
         rows = TrainingRows.of(given, self.made_rows(folder, given), self.calibration_share)
         rows.write(folder)
+        known = set(rows.slugs)
         self._fit_cheap_routers(rows, len(given), folder)
+        late = [row for row in held if row[1] in known] if self.learns_held_out(held_out) else []
+        if late:
+            (folder / ALL_ROWS_FOLDER).mkdir()
+            write_held_out(folder / ALL_ROWS_FOLDER, *_apart(late))
+            self.lexical(*_apart([*given, *late])).write(folder / ALL_ROWS_FOLDER)
         if self.encoder:
-            _fit_frozen_encoder(self.encoder, rows, len(given), folder)
+            _fit_frozen_encoder(self.encoder, rows, len(given), late, folder)
             gc.collect()  # a model that is still alive keeps its files open, and a volume could not commit
         return facts
 
     def made_rows(self, folder: Path, given: Sequence[Pair]) -> list[Pair]:
         slugs = dict.fromkeys(slug for _, slug in given) if self.encoder else {}
         return [(words, slug) for slug in slugs if (words := slug_words(slug))]
+
+    def learns_held_out(self, held_out: Examples) -> bool:
+        """Whether the finished router's classifiers get these rows too, once they have measured it."""
+        return isinstance(held_out, SplitOff) and not self.with_model
 
     def lexical(self, queries: list[str], slugs: list[str]) -> Lexical:
         return Lexical.fit(queries, slugs)
@@ -108,6 +120,9 @@ class _NoteRows(RouterRows):
             say(f"The notes have {sum(len(note.model_written) for note in notes.values()):,} model-written queries.")
         write_notes(folder, notes)
         return [(query, slug) for slug, note in notes.items() for query in note.model_written]
+
+    def learns_held_out(self, held_out: Examples) -> bool:
+        return False  # they are among its notes
 
     def lexical(self, queries: list[str], slugs: list[str]) -> Lexical:
         return Lexical.fit(queries, slugs, by_centroids=True)
@@ -162,11 +177,15 @@ def _example(query: str, slug: str) -> Example:
     return [{"role": "user", "content": query}, {"role": "assistant", "content": "", "slug": slug}]
 
 
+def _apart(rows: Sequence[Pair]) -> tuple[list[str], list[str]]:
+    return [query for query, _ in rows], [slug for _, slug in rows]
+
+
 def _few(rows: list[Pair], slugs: list[str]) -> list[Pair]:
     return [row for slug in slugs for row in [row for row in rows if row[1] == slug][:_SAMPLE_ROWS_OF_A_SLUG]]
 
 
-def _fit_frozen_encoder(files: EncoderFiles, rows: TrainingRows, given: int, folder: Path) -> None:
+def _fit_frozen_encoder(files: EncoderFiles, rows: TrainingRows, given: int, late: list[Pair], folder: Path) -> None:
     """The baseline, and the slugs' centroids, from which fine-tuning starts."""
     from training.routing.encoder import SentenceEncoder
 
@@ -186,4 +205,9 @@ def _fit_frozen_encoder(files: EncoderFiles, rows: TrainingRows, given: int, fol
     embeddings_RD, targets_R = np.concatenate(parts), rows.targets_R[chosen_R]
     own, tuning = chosen_R < given, np.isin(chosen_R, rows.tuning)
     write_arrays(folder / FROZEN_FILE, in_fp32(fit_softmax(embeddings_RD[own], targets_R[own])))
+    if late:
+        queries, slugs = _apart(late)
+        all_RD = np.concatenate([embeddings_RD[own], encoder.encode(queries)])
+        fitted = fit_softmax(all_RD, np.concatenate([targets_R[own], rows.places(slugs)]))
+        write_arrays(folder / ALL_ROWS_FOLDER / FROZEN_FILE, in_fp32(fitted))
     write_arrays(folder / CENTROIDS_FILE, in_fp32({"centroids": centroids(embeddings_RD[tuning], targets_R[tuning])}))

@@ -21,6 +21,7 @@ _SHARPNESS, _PENALTY = 3.0, 0.1
 _FLOOR = 0.03
 """The regression estimates probabilities, and may give less than zero. Those below about this fade smoothly."""
 _ROWS_AT_ONCE = 4096
+_NO_ROWS = np.array([], np.intp)
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,11 @@ class Ridge:
 
     @classmethod
     def fit(
-        cls, embeddings_RD: Vectors, targets_R: NDArray[np.intp], left_out_Q: NDArray[np.intp], balanced: bool = False
+        cls,
+        embeddings_RD: Vectors,
+        targets_R: NDArray[np.intp],
+        left_out_Q: NDArray[np.intp] = _NO_ROWS,
+        balanced: bool = False,
     ) -> tuple["Ridge", dict[str, Scores]]:
         """Also returns, for each row of `left_out_Q`, the `scores` of a fit to all rows but that one.
 

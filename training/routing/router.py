@@ -77,16 +77,21 @@ class Router:
 
     @classmethod
     def load(
-        cls, folder: Path | str, device: "Where" = "cpu", workspace: Workspace | None = None, only: Method | None = None
+        cls,
+        folder: Path | str,
+        device: "Where" = "cpu",
+        workspace: Workspace | None = None,
+        only: Method | None = None,
+        classifiers: Path | None = None,
     ) -> "Router":
-        """With `only`, it loads no part that this method does not use.
+        """With `only`, it loads no part that this method does not use. `classifiers` replaces the router's own.
 
         The encoder runs under torch on CUDA and MPS, and otherwise under onnxruntime: "auto" takes its best provider.
         A language model needs a device by its name.
         """
         if not ((folder := Path(folder)) / FILES[0]).is_file():
             raise InputError(f"{folder} is not a router. A finished train_router run has one, named model.")
-        classifiers, combination = classifiers_of(folder), Combination.read(folder)
+        classifiers, combination = classifiers or classifiers_of(folder), Combination.read(folder)
         encoder = None
         if (folder / SETTINGS_FILE).is_file() and _uses(folder, only, {"encoder", "centroid"}):
             encoder = _encoder_on(folder, device), Ridge.read(classifiers)

@@ -52,6 +52,9 @@ class TrainingRows:
         """The rows that fine-tuning sees. Every slug has one."""
         return np.setdiff1d(np.arange(len(self.queries)), self.calibration_Q)
 
+    def places(self, slugs: Sequence[str]) -> NDArray[np.intp]:
+        return np.searchsorted(np.array(self.slugs, object), np.array(slugs, object))
+
     def pairs(self, rows: NDArray[np.intp] | slice = slice(None)) -> tuple[list[str], list[str]]:
         """The queries of these rows, and their slugs."""
         chosen = np.arange(len(self.queries))[rows]

@@ -31,6 +31,16 @@ class Located(list[Turn]):
         self.where = where
 
 
+@dataclass(frozen=True)
+class SplitOff:
+    """Held-out examples that were taken from the training data, and not given apart from it."""
+
+    examples: Examples
+
+    def __call__(self) -> Iterator[Example]:
+        return self.examples()
+
+
 class Parsed(list[Example]):
     """A row's examples, with what the user should hear about it."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from training.console import progress, say, warn
-from training.data.chat.examples import Example, ExampleFormat, Examples, Located
+from training.data.chat.examples import Example, ExampleFormat, Examples, Located, SplitOff
 from training.data.chat.template import in_common
 from training.data.chat.turns import sides
 from training.data.corpus.folder import EXAMPLE_PARTS, CorpusWriter, Finishing
@@ -87,7 +87,7 @@ class _Split:
         counts = Counter(map(prompt_key, data()))
         if given is None:
             held = _choose_held_out(counts, kind.indispensable(data))
-            held_out: Examples = lambda: (example for example in data() if prompt_key(example) in held)  # noqa: E731
+            held_out: Examples = SplitOff(lambda: (example for example in data() if prompt_key(example) in held))
         else:
             held_out = _spooled(given, scratch / "val.jsonl")
             held = set(map(prompt_key, held_out()))
