@@ -142,9 +142,9 @@ def test_grpo_begins_with_the_warm_starts_logits_and_logs_each_term(system, sche
 
 @pytest.mark.slow
 def test_a_run_of_the_first_release_resumes_with_its_own_method(system, scheduler_base, workspace):
-    flags = {"data": system, "base": scheduler_base, "limit": 40, "max_new_tokens": 6} | QUICK
-    for run, steps in (("whole", 2), ("whole", 4), ("r", 2)):
-        stage("train_strategist", run=run, steps=steps, **flags, **FIRST_METHOD)
+    flags = {"data": system, "base": scheduler_base, "steps": 4, "limit": 40, "max_new_tokens": 6} | QUICK
+    stage("train_strategist", run="whole", **flags, **FIRST_METHOD)
+    stage("train_strategist", run="r", pause_at=0.5, **flags, **FIRST_METHOD)  # of GRPO, and not of its warm start
     record = json.loads((path := workspace.runs / "r" / "config.json").read_text())
     record["config"] = {name: value for name, value in record["config"].items() if name not in FIRST_METHOD}
     path.write_text(json.dumps(record))
@@ -154,7 +154,7 @@ def test_a_run_of_the_first_release_resumes_with_its_own_method(system, schedule
     (path.parent / "manifest.json").unlink()
     seal(path.parent)
     shutil.rmtree(workspace.data / record["data_name"])
-    assert "Resuming from step 2" in stage("train_strategist", run="r", steps=4, **flags).stderr
+    assert "Resuming from step 2" in stage("train_strategist", run="r", **flags).stderr
     torch.testing.assert_close(adapter(workspace, "r"), adapter(workspace, "whole"), atol=0, rtol=0)
     assert "--prompt is numbers there" in refusal("train_strategist", run="r", prompt="deciles")
     assert "has no trees" in refusal("advise", run="r", policy="trees", states=system / "test.jsonl")

@@ -102,10 +102,10 @@ class AdviceResult(Result):
         if self.watched is not None:
             lines = [f"{self.message} It had {counted(self.watched, 'answer')}."]
         elif len(lines) == 1:
-            return [*lines, f"It took {self.latency_ms:,.0f} ms."]
+            return [*lines, f"It took {self.latency_ms:,.1f} ms."]
         if not self.results:
             return lines
-        latency = f"{self.latency_ms:,.0f} ms, and {self.latency_p95_ms:,.0f} ms at the 95th percentile"
+        latency = f"{self.latency_ms:,.1f} ms, and {self.latency_p95_ms:,.1f} ms at the 95th percentile"
         return [*lines, f"{self.valid_share:.1%} of the answers are valid. The median took {latency}."]
 
 
