@@ -8,7 +8,6 @@ from tests.bases import stage, write_rows
 from tests.jobs.test_modal import cloud, failure_of, launch, result_of
 from tests.preferences.test_train_dpo import preferences
 from tests.rewards.test_train_grpo import reward_flags
-from tests.routing.encoders import routes, write_sheet
 from tests.running import ROOT, arguments, training, wait_for
 from tests.standins.hub_server import Repo
 from tests.systems import write_system
@@ -70,15 +69,6 @@ def test_dpo_in_4_bits_gives_the_local_figures(cloud, bases, tmp_path):
     flags = {"data": write_rows(tmp_path / "pairs.jsonl", preferences(40)), "base": bases(), "steps": 3, "batch": 4}
     expected = stage("train_dpo", load_in_4bit=True, **flags).result["metrics"]
     assert remote(cloud, "train_dpo", load_in_4bit=True, **flags)["metrics"] == expected
-
-
-def test_a_router_trains_routes_and_is_evaluated(cloud, bases, tmp_path):
-    data, test = write_sheet(tmp_path / "a.csv", routes(10)), write_sheet(tmp_path / "b.csv", routes(2, seed=1))
-    remote(cloud, "train_router", data=data, base=bases(), run="r")
-    assert remote(cloud, "route", run="r", query="the engine under")["slug"] == "valve"
-    assert remote(cloud, "evaluate", run="r", data=test)["metrics"]["hit_at_1"] == 1
-    assert (cloud.volume("runs") / "r" / "evaluations.json").exists()
-    assert gpu_of(cloud, "train_router_on_gpu") == gpu_of(cloud, "use_on_gpu") == "L4"
 
 
 def test_no_gpu_starts_for_what_cannot_work_and_an_export_is_fetched(cloud, text_file, tmp_path):

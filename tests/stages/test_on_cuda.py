@@ -207,7 +207,8 @@ def test_a_router_routes_and_is_evaluated_as_on_the_cpu(commands, on_cpu, each_c
 
 @needs("sentence_transformers")
 @needs("onnxruntime")
-def test_a_routers_encoder_learns_and_routes_as_on_the_cpu(tmp_path, steps_never_wait):
+def test_a_routers_encoder_learns_and_routes_as_on_the_cpu(tmp_path):
+    """Its steps may wait: transformers reads a bidirectional mask on the host."""
     flags = {"data": write_sheet(tmp_path / "a.csv", routes(30)), "encoder": save_encoder(tmp_path / "encoder")}
     losses, scores = [], []
     for device, own in [("cpu", {}), ("cuda", {"micro_batch": 5, "grad_ckpt": True})]:

@@ -267,9 +267,15 @@ class RouterConfig(AdapterConfig):
     def trial(self, corpus: Corpus, workspace: Workspace) -> Trial | None:
         if not (corpus.folder / ROWS_FILE).is_file():
             return None
-        parts = ["the sentence encoder"] * ("besides_sha256" in corpus.meta) + ["the language model"] * bool(self.start)
-        unproven = ["fitting the classifiers to all rows", *["the encoder's share of the price"] * (len(parts) > 1)]
-        return Trial(f"It trains {' and then '.join(parts)} on {corpus.meta['slugs']:,} slugs.", unproven=unproven)
+        size = sum(path.stat().st_size for path in files_in_encoder(corpus.folder / ENCODER_FOLDER))
+        parts = ["the sentence encoder"] * bool(size) + ["the language model"] * bool(self.start)
+        note = f"It trains {' and then '.join(parts)} on {corpus.meta['slugs']:,} slugs."
+        if size:
+            note += (
+                f" Beyond the figures below, preparing stores the encoder's {size / 1e6:,.0f} MB and embeds the rows "
+                f"once{', and the encoder trains first' * bool(self.start)}."
+            )
+        return Trial(note, unproven=["fitting the classifiers to all rows"])
 
     def load_model(self, folder: Path) -> object:
         from training.routing.router import Router

@@ -18,6 +18,7 @@ from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from training.console import hushed
 from training.data.tokenizer import as_plain_text
 from training.errors import InputError, RunError
 from training.models.lora import Lora, add_lora
@@ -41,7 +42,8 @@ class SentenceEncoder(nn.Module):
         """On the CPU, in fp32."""
         super().__init__()
         transformers.logging.disable_progress_bar()
-        options = {"dtype": torch.float32, "use_safetensors": True}
+        # Queries are too short to gain from a fused attention, and the plain one is what ONNX gets.
+        options = {"dtype": torch.float32, "use_safetensors": True, "attn_implementation": "eager"}
         try:
             self.model: Any = SentenceTransformer(
                 str(folder), device="cpu", local_files_only=True, model_kwargs=options
@@ -111,7 +113,8 @@ class SentenceEncoder(nn.Module):
         self.model.save(str(router / ENCODER_FOLDER), create_model_card=False)
         settings = {"format_version": ROUTER_VERSION, "text": self.read.settings(), "pad_id": self.pad_id}
         write_json(router / SETTINGS_FILE, settings)
-        self._write_onnx(router)
+        with hushed(warnings=True):  # its checks may be longer than this encoder reads
+            self._write_onnx(router)
 
     @torch.no_grad()
     def _add(self, changes: dict[str, Tensor], sign: int) -> None:
@@ -123,7 +126,6 @@ class SentenceEncoder(nn.Module):
         """By tracing, which takes a third of the time of torch.export. So it is checked on other shapes."""
         (router / ONNX_FILE).parent.mkdir()
         expected_BD, axes = self.encode(_CHECKS), {name: {0: "rows", 1: "tokens"} for name in INPUTS}
-        self.model[0].auto_model.set_attn_implementation("eager")  # whose mask does not depend on the traced values
         with tempfile.TemporaryDirectory(prefix="staticfire-") as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(
