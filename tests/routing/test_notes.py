@@ -50,10 +50,11 @@ def test_repeating_the_command_takes_in_added_changed_and_removed_notes(encoder,
     found = Router.load(model).route(["the turbine spins", "the engine brightly", "the rocket under"])
     assert [each.slug for each in found] == ["more/turbines", "pump", "valve"]
 
+    stage("export", run=first["run"], out=tmp_path / "out")
     shutil.rmtree(notes / "more")
     stage("train_router", documents=notes, run=first["run"])
     assert [path.name for path in model.glob("update-*")] == [classifiers_of(model).name]
-    stage("export", run=first["run"], out=tmp_path / "out")
+    stage("export", run=first["run"], out=tmp_path / "out", keep_current=True)
     assert Router.load(tmp_path / "out").slugs == ["pump", "pump_stops", "valve"]
 
     assert "Give real queries" in refusal("evaluate", run=first["run"])

@@ -150,7 +150,9 @@ def find_base(value: str, workspace: Workspace, pretrained: bool = True) -> Base
             announce(run[0].name, path)
         hashes = verify(path) if is_sealed(path) else {}
         folder, source = path, str(path.absolute())
-        identity = json_sha256({f.name: hashes.get(f.name) or content_sha256(f) for f in model_files(path, pretrained)})
+        own = {file.name: hashes.get(file.name) or content_sha256(file) for file in model_files(path, pretrained)}
+        updates = {name: sha256 for name, sha256 in hashes.items() if name.startswith("update-")}  # of a router's notes
+        identity = json_sha256(own | updates)
     return Base(source, identity, model_config(folder, workspace, value), folder, pretrained)
 
 

@@ -65,6 +65,10 @@ _EVERY_STAGE: tuple[str, ...] = (
 )
 _EVERY_STAGE += ("filetype", "xopen")
 _WITH_A_BASE = ("peft", "scikit-learn", "scipy", "transformers")
+_OF_A_STAGE = {
+    "train_strategist": ("datasets", "trl"),
+    "train_router": (*_WITH_A_BASE, "onnx", "onnxruntime", "sentence-transformers"),
+}
 _QUEUED, _RUNNING = ("queued", "new_script"), ("running", "cancel_requested")
 
 
@@ -197,7 +201,7 @@ class KagglePlatform:
         names = [
             *_EVERY_STAGE,
             *_WITH_A_BASE * order.has_base,
-            *("datasets", "trl") * (order.stage == "train_strategist"),
+            *_OF_A_STAGE.get(order.stage, ()),
         ]
         torch = (
             {"torch": "torch==2.9.0", "torch_xla": "torch_xla[tpu]==2.9.0"} if self._tpu else {"torch": "torch>=2.9"}
