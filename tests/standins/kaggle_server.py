@@ -176,6 +176,7 @@ class KaggleStandIn:
             (folder / name).mkdir()
         if self.has_accelerator:
             script = script.replace('"device": "cuda", "processes": 2', '"device": "cpu"')
+            script = script.replace('"device": "cuda", "processes": 1', '"device": "cpu"')
             script = script.replace('"device": "xla"', '"device": "cpu"')
         (folder / "script.py").write_text(_SKIPPING_CLOCK + script)
         environment = {

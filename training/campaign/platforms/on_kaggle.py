@@ -18,6 +18,7 @@ from training.campaign.platforms.session import OUTCOME_FILE
 from training.campaign.spec import KERNEL_EXIT_SECONDS, PlatformSpec
 from training.campaign.state import Job, Quota
 from training.errors import StaticfireError, UnreachableError
+from training.routing.encoder_files import ENCODER_FOLDER
 from training.storage import Json, json_sha256
 
 _LAST_LINES, _LONGEST_LINE = 3, 300
@@ -124,10 +125,10 @@ class KagglePlatform:
                 "Uploading to Kaggle took the job's whole session. The next job finds the data there."
             )
         timeout = min(math.ceil(order.job.deadline - time.time()) + KERNEL_EXIT_SECONDS, self._longest_timeout)
+        has_encoder = f"{order.inputs[0]}/{ENCODER_FOLDER}/config.json" in self._files.values()
+        one_device = order.stage == "train_strategist" or (order.has_base and has_encoder)
         # Asking for the device by name makes a machine that came without one an error, and not a slow job.
-        hardware = (
-            {"device": "xla"} if self._tpu else {"device": "cuda", "processes": 1 + (order.stage != "train_strategist")}
-        )
+        hardware = {"device": "xla"} if self._tpu else {"device": "cuda", "processes": 1 if one_device else 2}
         script = Path(__file__).with_name("kernel.py").read_text(encoding="utf-8")
         told: Json = {"stage": order.stage, "flags": order.flags | hardware, "files": self._files}
         told |= {"pause_at": order.pause_at, "deadline": order.job.deadline, "packages": self._packages(order)}
