@@ -125,6 +125,13 @@ def test_generate_and_evaluate_use_the_drafter(trained, prompts_file, monkeypatc
         assert result["metrics"]["same_answers"] == result["rows"] and result["metrics"]["tokens_per_pass"] > 1
 
 
+def test_evaluate_names_the_prompts_that_are_too_long(trained, tmp_path):
+    flags, long = {"model": trained[1]["model"], "max_new_tokens": 2}, {"prompt": "§ " * 500}
+    ran = stage("evaluate", data=write_rows(tmp_path / "a.jsonl", [long, {"prompt": "the rocket"}]), **flags)
+    assert (ran.result["rows"], "Leaving out 1 prompt" in ran.stderr) == (1, True)
+    assert "Every held-out prompt has" in refusal("evaluate", data=write_rows(tmp_path / "b.jsonl", [long]), **flags)
+
+
 def test_transformers_decodes_an_export_with_its_drafter(trained, model, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     stage("export", model=trained[1]["model"], out=(out := tmp_path / "export"))

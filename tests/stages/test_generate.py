@@ -179,7 +179,11 @@ def test_top_k_and_top_p_keep_the_likeliest():
     ("kind", "flags", "cause"),
     [
         ("full", {"mode": "speculative"}, "needs a block run"),
-        ("block", {"mode": "diffusion", "suffix": "x", "max_new_tokens": 48}, "room for 47 new"),
+        (
+            "block",
+            {"mode": "diffusion", "suffix": "x", "max_new_tokens": 48},
+            "47 new ones. Lower",
+        ),
         ("full", {"suffix": "x"}, "--suffix is for --mode diffusion"),
         ("block", {"prompt": "§" * 40}, "reads 48 at most"),
         ("full", {"mode": "diffusion", "max_new_tokens": 49}, "room for 48 new"),

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from training.console import Table, counted, progress
+from training.console import Table, counted, progress, warn
 from training.data.corpus.rows import evenly_spaced
 from training.data.prepare import Needs
 from training.drafting.files import DRAFTS
@@ -52,6 +52,8 @@ class DrafterKind(ModelKind):
         with config.computing() as placement, progress("prompt", 1) as show:
             model = found.load(placement, workspace)
             rows = StoredRows(corpus, "val", model.longest_context(DecodingFlags())[0])
+            if rows.too_long:
+                warn(f"Leaving out {counted(rows.too_long, 'prompt')} that the model's context cannot hold.")
             chosen = evenly_spaced(len(rows), config.given().get("eval_rows", _ROWS))
             for done, at in enumerate(chosen):
                 prompt, most = prompt_ids(model, rows[int(at)]), config.max_new_tokens or _NEW_TOKENS

@@ -245,9 +245,10 @@ class LanguageModel(ABC):
                 f"and the model reads {limit:,} at most. Shorten it."
             )
         if at_once and (flags.max_new_tokens or 0) > room:
+            what = "A gap and the text around it are" if suffix else "A full-sequence run writes"
             raise InputError(
-                f"A full-sequence run writes one row of {limit:,} tokens, which leaves room for {room:,} new ones. "
-                "Lower --max-new-tokens, or use --mode ar."
+                f"{what} one row of {limit:,} tokens, which leaves room for {room:,} new ones. "
+                f"Lower --max-new-tokens, or {'shorten the text' if suffix else 'use --mode ar'}."
             )
         return context, suffix
 

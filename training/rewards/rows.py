@@ -164,6 +164,12 @@ class StoredRows(Sequence[PromptRow]):
         self._lengths, self._prompts = sizes.lengths + 1, sizes.prompts + 1
         self._starts = np.cumsum(self._lengths) - self._lengths
         self._kept = np.flatnonzero(self._prompts <= longest_prompt)
+        self.too_long = len(self._prompts) - len(self._kept)
+        if self.too_long and not len(self._kept):
+            raise InputError(
+                f"Every {'training' if split == 'train' else 'held-out'} prompt has over {longest_prompt:,} tokens, "
+                "which is the most that can be read. Give shorter prompts."
+            )
         path = corpus.folder / f"{split}_rows.jsonl"
         self._lines = path.read_bytes().splitlines() if corpus.examples == PROMPTS_KIND else None
 
