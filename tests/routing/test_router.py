@@ -69,6 +69,24 @@ def test_a_router_learns_and_evaluate_compares_it_with_the_baselines(trained, ro
     assert ("Model alone" in page.text, "b" in dict(page.tags)) == (True, False)
 
 
+@pytest.mark.parametrize("keeps_text", [True, False])
+def test_a_router_without_an_encoder_is_compared_with_a_frozen_one(bases, encoder, tmp_path, keeps_text):
+    data, test = write_sheet(tmp_path / "a.csv", routes(8)), write_sheet(tmp_path / "b.csv", routes(20, seed=1))
+    flags = {} if keeps_text else {"calibration_share": 0}  # as in the first release
+    model = stage("train_router", data=data, base=bases(), run="r", steps=1, **flags).result["model"]
+    assert any(tmp_path.rglob("rows.json")) == keeps_text
+    stage("train_router", data=data, encoder=encoder, run="own", steps=1)
+    fitted = stage("evaluate", run="r", data=test, encoder=encoder).result["metrics"]["frozen_mrr"]
+    assert fitted == pytest.approx(stage("evaluate", run="own", data=test).result["metrics"]["frozen_mrr"], abs=0.02)
+    assert fitted > 0.9
+
+    assert "lack the frozen encoder. Could not download" in stage("evaluate", run="r").stderr
+    assert "frozen" not in stage("evaluate", run="r", encoder="none").stderr
+    assert "a --run that has its data" in refusal("evaluate", model=model, data=test, encoder=encoder)
+    assert "its own encoder" in refusal("evaluate", run="own", encoder=encoder)
+    assert "no router. Drop --off-topic" in refusal("evaluate", model=bases(), data=test, off_topic=test)
+
+
 def test_route_returns_real_slugs_in_order_and_can_abstain(router_home, tmp_path):
     result = stage("route", run="r", query="a rocket  slowly", top_k=99).result
     scores = [route["score"] for route in result["routes"]]

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from training.console import progress, say, warn
+from training.console import progress, warn
 from training.data.corpus.folder import Corpus
 from training.data.corpus.rows import evenly_spaced
 from training.models.saved import SavedModel
+from training.routing.baseline import Baseline, own_baseline
 from training.routing.combination import Combination
-from training.routing.folder import FROZEN_FILE, WITHOUT_HELD_OUT, classifiers_of
-from training.routing.linear import Scores, fit_softmax, log_probabilities, log_softmax, read_arrays
-from training.routing.note_index import stored_notes
+from training.routing.folder import WITHOUT_HELD_OUT, classifiers_of
+from training.routing.linear import log_softmax
 from training.routing.off_topic import OFF_TOPIC
 from training.routing.preparing import ALL_ROWS_FOLDER
 from training.routing.router import Router
-from training.routing.rows import held_out_routes, plain_query
+from training.routing.rows import held_out_routes
 from training.storage import Json
 from training.workspace import Workspace
 
@@ -141,13 +141,15 @@ def router_figures(
     workspace: Workspace,
     weight: float | None,
     off_topic: Sequence[str] = OFF_TOPIC,
+    frozen: Baseline | None = None,
 ) -> Json:
+    """`frozen` is the baseline for a router that has no encoder."""
     folder = found.base.folder
     is_own_split = (data.folder / ALL_ROWS_FOLDER).is_dir() and (folder / WITHOUT_HELD_OUT).is_dir()
     classifiers = folder / WITHOUT_HELD_OUT if is_own_split else classifiers_of(folder)
     router = Router.load(folder, device, workspace, classifiers=classifiers)
     queries, truth = held_out_routes(data.folder)
-    frozen = _frozen_baseline(folder, classifiers, device) if router.encoder else None
+    frozen = own_baseline(folder, classifiers, device) if router.encoder else frozen
     parts = []
     with progress("Routing", len(queries)) as show:
         for start in range(0, len(queries), _QUERIES_AT_ONCE):
@@ -165,18 +167,3 @@ def router_figures(
     refusals = refusal_figures(chances_Q, right_Q == 1, off_topic_Q, combination)
     metrics = figures["metrics"] | refusals["metrics"]
     return figures | refusals | {"metrics": metrics, "weights": combination.weights["combined"]}
-
-
-def _frozen_baseline(folder: Path, classifiers: Path, device: "Where") -> Callable[[Sequence[str]], Scores]:
-    """Logistic regression on the encoder as it was before fine-tuning. For notes, it is fitted to them as they are."""
-    from training.engine.placement import Placement
-    from training.routing.encoder import SentenceEncoder
-
-    encoder = SentenceEncoder.frozen_of(folder).to(Placement.of(device).device)
-    if notes := stored_notes(classifiers):
-        say("Fitting the baseline: the frozen encoder, with logistic regression.")
-        targets_R = np.repeat(np.arange(len(notes)), [len(note.passages) for note in notes.values()])
-        fitted = fit_softmax(encoder.encode([each for note in notes.values() for each in note.passages]), targets_R)
-    else:
-        fitted = read_arrays(classifiers / FROZEN_FILE)
-    return lambda queries: log_probabilities(encoder.encode(list(map(plain_query, queries))), fitted)

@@ -27,6 +27,8 @@ class RouterEvaluationFlags(CombiningFlags):
 
     off_topic: Text | None = None
     """A file of queries that the router should refuse. Without it: 50 model-written ones on general subjects."""
+    encoder: Text | None = None
+    """For a router without an encoder, the frozen one to compare it with, or none. Without it: all-mpnet-base-v2."""
 
 
 ROUTER_VERSION = 1

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from training.console import hushed, progress, say
 from training.data.chat.examples import Example, Examples, SplitOff, read_examples
@@ -22,7 +23,7 @@ from training.data.vocabulary import Vocabulary
 from training.routing.encoder_files import ENCODER_FOLDER, EncoderFiles
 from training.routing.folder import FROZEN_FILE
 from training.routing.lexical import Lexical
-from training.routing.linear import Scores, centroids, fit_softmax, in_fp32, read_arrays, write_arrays
+from training.routing.linear import Scores, Vectors, centroids, fit_softmax, in_fp32, read_arrays, write_arrays
 from training.routing.note_index import write_notes
 from training.routing.notes import Note, Notes, read_notes
 from training.routing.query_writing import with_written_queries
@@ -30,6 +31,9 @@ from training.routing.rows import Routes, pairs_of, require_distinct, slug_words
 from training.routing.training_rows import TrainingRows
 from training.storage import Json, json_sha256
 from training.workspace import Workspace
+
+if TYPE_CHECKING:
+    from training.routing.encoder import SentenceEncoder
 
 ALL_ROWS_FOLDER = "all_rows"
 """The baselines, as they are when they have the held-out rows too."""
@@ -185,12 +189,9 @@ def _few(rows: list[Pair], slugs: list[str]) -> list[Pair]:
     return [row for slug in slugs for row in [row for row in rows if row[1] == slug][:_SAMPLE_ROWS_OF_A_SLUG]]
 
 
-def _fit_frozen_encoder(files: EncoderFiles, rows: TrainingRows, given: int, late: list[Pair], folder: Path) -> None:
-    """The baseline, and the slugs' centroids, from which fine-tuning starts."""
-    from training.routing.encoder import SentenceEncoder
-
-    files.copy_to(folder / ENCODER_FOLDER)
-    encoder, by_slug, calibrates = SentenceEncoder(folder / ENCODER_FOLDER), defaultdict(list), {*rows.calibration_Q}
+def frozen_embeddings(encoder: "SentenceEncoder", rows: TrainingRows) -> tuple[NDArray[np.intp], Vectors]:
+    """The places of the rows that the baseline learns, which of very many are a sample, and their embeddings."""
+    by_slug, calibrates = defaultdict(list), {*rows.calibration_Q}
     for at, target in enumerate(rows.targets_R):
         by_slug[target].append(at)
     most = len(rows.queries)
@@ -202,8 +203,16 @@ def _fit_frozen_encoder(files: EncoderFiles, rows: TrainingRows, given: int, lat
         for start in range(0, len(queries), 512):
             parts.append(encoder.encode(queries[start : start + 512]))
             show(done := sum(map(len, parts)), f"{done:,} of {len(queries):,} queries")
-    embeddings_RD, targets_R = np.concatenate(parts), rows.targets_R[chosen_R]
-    own, tuning = chosen_R < given, np.isin(chosen_R, rows.tuning)
+    return chosen_R, np.concatenate(parts)
+
+
+def _fit_frozen_encoder(files: EncoderFiles, rows: TrainingRows, given: int, late: list[Pair], folder: Path) -> None:
+    """The baseline, and the slugs' centroids, from which fine-tuning starts."""
+    from training.routing.encoder import SentenceEncoder
+
+    files.copy_to(folder / ENCODER_FOLDER)
+    chosen_R, embeddings_RD = frozen_embeddings(encoder := SentenceEncoder(folder / ENCODER_FOLDER), rows)
+    targets_R, own, tuning = rows.targets_R[chosen_R], chosen_R < given, np.isin(chosen_R, rows.tuning)
     write_arrays(folder / FROZEN_FILE, in_fp32(fit_softmax(embeddings_RD[own], targets_R[own])))
     if late:
         queries, slugs = _apart(late)

@@ -1,21 +1,26 @@
 """A router as a kind of model: its metrics, its evaluation, and how both read. Importing this needs no torch."""
 
+from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from training.console import Table
+from training.console import Table, warn
 from training.data.corpus.folder import Corpus
 from training.data.flags import DataFlags
 from training.data.prepare import Needs
 from training.data.readers.sources import read_prompts
-from training.errors import InputError
+from training.errors import InputError, StaticfireError
 from training.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
+from training.hub import without_waiting
 from training.jobs.inference import InferenceFlags
 from training.models.saved import SavedModel
 from training.results import Metric
-from training.routing.encoder_files import ENCODER_FOLDER, EncoderFiles
+from training.routing.baseline import fitted_baseline
+from training.routing.encoder_files import DEFAULT_ENCODER, ENCODER_FOLDER, EncoderFiles
 from training.routing.evaluation import router_figures
 from training.routing.flags import RouterEvaluationFlags
 from training.routing.folder import find_router, is_encoder_alone
+from training.routing.lexical import Lexical
 from training.routing.off_topic import OFF_TOPIC
 from training.routing.router import Router, uses_language_model
 from training.routing.rows import QUERY_COLUMNS, Routes
@@ -27,6 +32,7 @@ if TYPE_CHECKING:
 
 HIT_AT_1 = Metric("hit_at_1", "share of queries", higher_is_better=True, title="Held-out Hit@1")
 FEWEST_ROWS_FOR_A_VERDICT = 100
+_NO_ENCODER = "none"
 _METHODS = {
     **{"combined": "The default", "encoder": "Fine-tuned encoder", "model": "Model alone", "probe": "Its probe"},
     **{"frozen": "Frozen encoder", "tfidf": "TF-IDF", "bm25": "BM25"},
@@ -95,13 +101,20 @@ class RouterKind(ModelKind):
 
     def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
         _off_topic(config)
-        return super().prepare(config, found, workspace)
+        flags = super().prepare(config, found, workspace)
+        if (found.base.folder / ENCODER_FOLDER).is_dir() and "encoder" not in flags:
+            return flags
+        return flags | {"encoder": str(_baseline_encoder(config, found, workspace) or _NO_ENCODER)}
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
         off_topic, weight = _off_topic(config), config.given().get("tfidf_weight")
-        corpus = self.held_out(config, found, workspace)
+        corpus, encoder = self.held_out(config, found, workspace), _baseline_encoder(config, found, workspace)
         with config.computing() as placement:
-            figures = router_figures(found, corpus, placement, workspace, weight, off_topic)
+            frozen = None
+            if encoder:
+                slugs = Lexical.read(found.base.folder).slugs
+                frozen = fitted_baseline(encoder, config.own_data(workspace), slugs, placement)
+            figures = router_figures(found, corpus, placement, workspace, weight, off_topic, frozen)
         return RouterEvaluation(data=config.data_label(corpus.name), **figures)
 
     def held_out(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Corpus:
@@ -121,6 +134,27 @@ def _off_topic(config: EvaluationFlags) -> list[str]:
         return OFF_TOPIC
     flags = DataFlags(data=file, encoding=config.encoding)
     return [text for _, text in read_prompts(flags, QUERY_COLUMNS, "a column named query")]
+
+
+def _baseline_encoder(config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Path | None:
+    """The folder of the frozen encoder that a router without one is compared with."""
+    name = config.given().get("encoder")
+    if (found.base.folder / ENCODER_FOLDER).is_dir():
+        if name:
+            raise InputError("This router is compared with its own encoder, frozen. Drop --encoder.")
+        return None
+    if name == _NO_ENCODER:
+        return None
+    try:
+        if not config.training_data(workspace):
+            raise InputError("The frozen encoder learns the router's training rows: give a --run that has its data.")
+        with nullcontext() if name else without_waiting():
+            return EncoderFiles(name or DEFAULT_ENCODER).files["config.json"].parent
+    except StaticfireError as error:
+        if name:
+            raise
+        warn(f"The baselines lack the frozen encoder. {error}")
+        return None
 
 
 def trained_router_lines(metrics: Json) -> list[str]:
@@ -147,5 +181,7 @@ def verdict(metrics: Json, methods: Json | None = None, rows: int | None = None)
     if lead > 0:
         return f"The default leads {name} by {lead:.1f} points of Hit@1."
     how = f"wins by {-lead:.1f} points of Hit@1" if lead else "does as well"
-    cure = "Try a lower --lr, or more rows." if cheap == "frozen" else f"Use route --method {cheap}."
+    cure = f"Use route --method {cheap}."
+    if cheap == "frozen":
+        cure = "Try a lower --lr, or more rows." if "encoder_hit_at_1" in metrics else "Train again without --base."
     return f"The cheap baseline {how}: {name} needs no fine-tuning. {cure}"

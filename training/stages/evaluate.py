@@ -1,12 +1,16 @@
 """Measure a model on its held-out split, or on other data."""
 
 import gc
+from pathlib import Path
 
 from training.errors import InputError
 from training.evaluation.accuracy import AccuracyKind
-from training.evaluation.kinds import Evaluation, EvaluationFlags
+from training.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
+from training.flags import flag
 from training.jobs.workflows import InferenceStage
+from training.models.saved import SavedModel
 from training.results import Result
+from training.routing.encoder_files import files_in_encoder
 from training.routing.flags import RouterEvaluationFlags
 from training.runs.results import store_evaluation
 from training.stage import model_kind, read_evaluation, register
@@ -15,21 +19,28 @@ from training.workspace import Workspace
 
 
 class Config(RouterEvaluationFlags, EvaluationFlags):
-    pass
+    def files_of(self, name: str, path: Path) -> list[Path] | None:
+        return files_in_encoder(path) if name == "encoder" else None
+
+
+def _kind_of(found: SavedModel, config: Config) -> ModelKind:
+    """Refuses the flags of another kind."""
+    kind, name = model_kind(found.about), config.run or config.model
+    if config.live_seconds and not kind.has_live_trial:
+        raise InputError(f"{name} is no strategist, so it has no live trial. Drop --live-seconds.")
+    if not found.routes and (given := [each for each in ("off_topic", "encoder") if getattr(config, each)]):
+        raise InputError(f"{name} is no router. Drop {flag(given[0])}.")
+    return kind
 
 
 def prepare_data(config: Config, workspace: Workspace) -> Json:
-    found = config.finished(workspace)
-    return (AccuracyKind() if config.metric else model_kind(found.about)).prepare(config, found, workspace)
+    kind = _kind_of(found := config.finished(workspace), config)
+    return (AccuracyKind() if config.metric else kind).prepare(config, found, workspace)
 
 
 def evaluate(config: Config, workspace: Workspace) -> Evaluation:
     config = config.pinned(workspace)
-    kind = model_kind((found := config.finished(workspace)).about)
-    if config.live_seconds and not kind.has_live_trial:
-        raise InputError(
-            f"{config.run or config.model} is no strategist, so it has no live trial. Drop --live-seconds."
-        )
+    kind = _kind_of(found := config.finished(workspace), config)
     result = (AccuracyKind() if config.metric else kind).measure(config, found, workspace)
     result = result.but(
         run=config.run, examples=kind.examples, **config.model_dump(include={"checkpoint"}, exclude_none=True)
