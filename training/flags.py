@@ -49,10 +49,7 @@ class Flags(BaseModel):
     `model_fields_set` tells the flags that the user gave from the defaults.
     """
 
-    # Every command imports all configs, and builds the validator of only its own.
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
     def given(self, group: type["Flags"] | None = None) -> dict[str, Any]:
         """The flags that the user gave, or those of them that belong to `group`."""
