@@ -5,7 +5,8 @@ from training.api import StageFunction, load, stage_function
 from training.custom.task import Task
 from training.errors import DivergedError, InputError, RunError, StaticfireError, UnreachableError
 from training.flags import Flags
-from training.jobs.config import RunConfig, TrainingConfig
+from training.jobs.config import RunConfig
+from training.jobs.text_config import TrainingConfig
 from training.jobs.workflows import training_stage
 from training.results import Metric, Result
 from training.stage import Stage, register

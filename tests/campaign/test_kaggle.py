@@ -17,7 +17,7 @@ from training.campaign.spec import PlatformSpec
 from training.campaign.status import status_lines
 from training.data.corpus import folder as corpus
 from training.data.preview import Preview
-from training.jobs.config import TrainingConfig
+from training.jobs.text_config import TrainingConfig
 
 __all__ = ["kaggle"]
 GPU, TPU = {"kind": "kaggle"}, {"kind": "kaggle", "accelerator": "tpu"}

@@ -145,7 +145,10 @@ NAMES = {
         "AttemptSupervisor": "training.jobs.supervisor:AttemptSupervisor",
         **_adapted("attempt_run"),
     },
-    "training.jobs.config": {"Orders": "training.jobs.config:AttemptSpec"},
+    "training.jobs.config": {
+        "Orders": "training.jobs.config:AttemptSpec",
+        **{name: f"training.jobs.text_config:{name}" for name in ("BASE_FLAGS", "BaseFlags", "TrainingConfig")},
+    },
     "training.jobs.estimate": {"cheapest_gpu": "training.jobs.estimate:best_gpu"},
     "training.jobs.inference": {"UseFlags": "training.jobs.inference:InferenceFlags"},
     "training.jobs.launch": {
@@ -173,7 +176,7 @@ NAMES = {
     "training.routing.rows": {"ROUTER_VERSION": "training.routing.flags:ROUTER_VERSION"},
     "training.jobs.dry_run": _adapted("dry_run"),
     "training.jobs.preparation": {
-        "data_of_resume": "training.jobs.config:data_of_resume",
+        "data_of_resume": "training.jobs.text_config:data_of_resume",
         **_adapted("Opened", "open_run"),
     },
     "training.linux_scheduler.results": {

@@ -25,11 +25,12 @@ from training.data.corpus.shards import dtype_for
 from training.data.preview import READ_SECONDS
 from training.errors import InputError, StaticfireError
 from training.hub import FREE_ACCOUNT_BYTES
-from training.jobs.config import RunConfig, TrainingConfig
+from training.jobs.config import RunConfig
 from training.jobs.estimate import MANY_PASSES
 from training.jobs.identity import resumed, with_start
 from training.jobs.limits import limits_of
 from training.jobs.targets import target_steps
+from training.jobs.text_config import TrainingConfig
 from training.runs.folder import RunRecord
 from training.storage import Json
 from training.workspace import Workspace

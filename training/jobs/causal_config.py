@@ -11,7 +11,7 @@ from training.engine.recipe_rules import fine_tuning_lr
 from training.engine.workload import Workload
 from training.errors import InputError
 from training.flags import Count, Text
-from training.jobs.config import TrainingConfig
+from training.jobs.text_config import TrainingConfig
 from training.models.base import Base, quantisation
 from training.models.causal.workload import Dimensions, causal_workload
 from training.models.lora import Lora, LoraFlags

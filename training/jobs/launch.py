@@ -21,11 +21,12 @@ from training.engine.flags import RUN_NAME
 from training.errors import InputError
 from training.flags import Flags, did_you_mean
 from training.hub import hub_environment
-from training.jobs.config import RunConfig, TrainingConfig
+from training.jobs.config import RunConfig
 from training.jobs.estimate import DEFAULT_MAX_USD, Progress, estimate_job, job_config
 from training.jobs.identity import C, resumed, start_wanted, with_start
 from training.jobs.inference import InferenceFlags, ModelFlags
 from training.jobs.limits import LEAST_CPU_USD
+from training.jobs.text_config import TrainingConfig
 from training.jobs.trackers import require_trackers, wandb_environment
 from training.models.base import (
     ABOUT_FILE,

@@ -12,7 +12,7 @@ from training.data.chat.sizes import ExampleSizes
 from training.data.corpus.folder import Corpus
 from training.data.preview import Preview
 from training.engine.flags import RunFlags
-from training.jobs.config import TrainingConfig
+from training.jobs.text_config import TrainingConfig
 from training.results import ACCURACY, Metric
 from training.rewards.corpus import require_loading
 from training.rewards.flags import MetricFlags, TrackingFlags, parse_functions

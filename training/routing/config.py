@@ -19,7 +19,8 @@ from training.engine.workload import Workload
 from training.errors import InputError
 from training.flags import Count, Text, flag
 from training.jobs.causal_config import AdapterConfig
-from training.jobs.config import TrainingConfig, Trial, WarmStart, data_of_resume
+from training.jobs.config import Trial, WarmStart
+from training.jobs.text_config import TrainingConfig, data_of_resume
 from training.models.base import ROUTER_MODEL
 from training.models.lora import Lora
 from training.results import Metric

@@ -15,7 +15,7 @@ from training.engine.recipe_rules import batch_for, fine_tuning_lr, tuned_batch_
 from training.engine.workload import Workload
 from training.errors import InputError
 from training.flags import Count, Positive, Share, flag
-from training.jobs.config import TrainingConfig
+from training.jobs.text_config import TrainingConfig
 from training.jobs.workflows import training_stage
 from training.models.base import HYBRID
 from training.models.hybrid.llama_family import in_our_names, shape_of
