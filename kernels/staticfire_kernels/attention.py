@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from staticfire_kernels.first_use import require_same_attention, works
+from staticfire_kernels.fused_attention import fused_attention
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From queries, keys and values to the attended values, each (B, H, L, K)."""
@@ -19,22 +19,31 @@ Builder = Callable[[Tensor, Tensor], Attention]
 
 
 def block_attention(
-    horizons_BL: Tensor, blocks_BL: Tensor, backend: Literal["auto", "dense", "flex"] = "auto"
+    horizons_BL: Tensor,
+    blocks_BL: Tensor,
+    backend: Literal["auto", "dense", "flex"] = "auto",
+    *,
+    fixed_shapes: bool = False,
 ) -> Attention:
     """Build the mask once, for every layer.
 
     A token sees those up to the index that is its horizon, and all of its own block. A block of -1 is none.
+    With `fixed_shapes`, FlexAttention is compiled for exactly these sizes, which is faster if they seldom change.
     """
 
     @functools.cache
     def built(head_width: int, dtype: torch.dtype) -> Attention:
-        build: Builder = _flex if backend == "flex" else _dense
-        # On a T4 FlexAttention leaves the tensor cores idle, and the masked kernel does not.
-        if backend == "auto" and horizons_BL.is_cuda and torch.cuda.get_device_capability(horizons_BL.device) >= (8, 0):
-            build = checked_on_first_use(_flex, horizons_BL.device, dtype, head_width)
-        return build(horizons_BL, blocks_BL)
+        flex = backend == "flex"
+        if backend == "auto" and suits_flex_attention(horizons_BL.device):
+            flex = checked_on_first_use(_flex, horizons_BL.device, dtype, head_width) is _flex
+        return _flex(horizons_BL, blocks_BL, fixed_shapes) if flex else _dense(horizons_BL, blocks_BL)
 
     return lambda q, k, v: built(q.shape[-1], q.dtype)(q, k, v)
+
+
+def suits_flex_attention(device: torch.device) -> bool:
+    """On a T4 FlexAttention leaves the tensor cores idle, and the masked kernel does not."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @functools.cache
@@ -72,23 +81,24 @@ def _dense(horizons_BL: Tensor, blocks_BL: Tensor) -> Attention:
         aligned = hidden.new_zeros(*leading, length + -length % 16 * hidden.is_cuda, dtype=dtype)
         return (aligned[..., :length] if hidden.is_cuda else aligned).masked_fill_(hidden, -torch.inf)
 
-    return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, bias(q.dtype))
+    return lambda q, k, v: fused_attention(q, k, v, bias(q.dtype))
 
 
-def _flex(horizons_BL: Tensor, blocks_BL: Tensor) -> Attention:
+def _flex(horizons_BL: Tensor, blocks_BL: Tensor, fixed_shapes: bool = True) -> Attention:
     def sees(row: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
         block = blocks_BL[row, query]
         return (key <= horizons_BL[row, query]) | ((block == blocks_BL[row, key]) & (block >= 0))
 
-    create_block_mask, flex_attention = _compiled_flex()
+    create_block_mask, flex_attention = _compiled_flex(fixed_shapes)
     rows, length = horizons_BL.shape
     mask = create_block_mask(sees, rows, None, length, length, device=horizons_BL.device)
     return lambda q, k, v: flex_attention(q, k, v, block_mask=mask)
 
 
 @functools.cache
-def _compiled_flex() -> tuple[Any, Any]:
+def _compiled_flex(fixed_shapes: bool) -> tuple[Any, Any]:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     torch._dynamo.config.recompile_limit = 64  # beyond it FlexAttention would run unfused
-    return torch.compile(create_block_mask), torch.compile(flex_attention)
+    dynamic = False if fixed_shapes else None
+    return torch.compile(create_block_mask, dynamic=dynamic), torch.compile(flex_attention, dynamic=dynamic)
