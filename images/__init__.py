@@ -23,7 +23,7 @@ INSTALLED: set[str] = set()
 
 _EVERYWHERE = ("filelock", "huggingface_hub", "numpy", "psutil", "pydantic", "rich", "safetensors", "tokenizers")
 _MODELS = (
-    *("bitsandbytes", "filetype", "jinja2", "math-verify", "peft", "pyarrow"),
+    *("bitsandbytes", "filetype", "jinja2", "loky", "math-verify", "peft", "pyarrow"),
     *("markdown-it-py", "onnx", "onnxruntime", "scikit-learn", "scipy", "sentence-transformers"),
     *("torch", "transformers", "xopen"),
 )
@@ -55,7 +55,7 @@ def _with_sources(image: modal.Image, *more: str) -> modal.Image:
 
 # debian_slim has the C compiler that Triton needs.
 _WITHOUT_TORCH = _install(_pinned(modal.Image.debian_slim(python_version=PYTHON)), *_EVERYWHERE)
-_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets", "loky", "pygments", "python-calamine", "trl")
+_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets", "pygments", "python-calamine", "trl")
 _WITH_CUDA = _install(_WITHOUT_TORCH, *_MODELS, "triton", "tensorboard", "wandb", cuda=True).env(
     {"TORCHINDUCTOR_COMPILE_THREADS": str(COMPILE_WORKERS)}
 )

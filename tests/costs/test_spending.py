@@ -181,7 +181,7 @@ def test_the_watchdog_ends_a_hang_that_holds_the_interpreter_and_spares_a_renewa
 
 @pytest.mark.slow
 def test_a_killed_attempt_is_still_counted(text_file, workspace):
-    process = start(*training(text_file, run="r", steps="1M", gpu="L4", max_usd=1))
+    process = start(*training(text_file, run="r", steps="1M", no_compile=True, gpu="L4", max_usd=1))
     wait_for(lambda: logged_steps(workspace.runs / "r"))
     process.kill()
     process.communicate()

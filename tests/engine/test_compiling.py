@@ -7,7 +7,7 @@ import torch
 
 from tests.bases import save_base, stage
 from tests.running import train
-from training.engine import compiling
+from training.engine import autotune, compiling
 from training.engine.compiling import CompileHeartbeat, repays_compiling
 from training.jobs import compilation
 
@@ -27,9 +27,10 @@ def test_a_gpu_run_compiles_unasked_once_that_pays_and_sooner_with_a_cache():
 def test_a_run_that_proves_slow_begins_to_compile_and_a_resume_goes_on_so(text_file, monkeypatch):
     monkeypatch.setattr(compilation, "seconds_at_least", lambda *_: 0)
     monkeypatch.setattr(compiling, "COMPILE_SECONDS", 1e-9)
+    monkeypatch.setattr(autotune, "fastest", lambda candidates, timings: candidates[-1])
     whole = {"device": "cuda", "full_sequence": True}  # block attention would add graphs of its own
     ran = train(text_file, run="r", steps=6, log_every=2, **whole)
-    assert ("Compiling from step 5" in ran.stderr, ", compiled" in ran.stderr) == (True, False)
+    assert ("From step 5 on: compiled" in ran.stderr, ", compiled" in ran.stderr) == (True, False)
     assert (torch._dynamo.utils.counters["stats"]["unique_graphs"], "Compiling failed" in ran.stderr) == (2, False)
     assert ", compiled" in train(text_file, run="r", steps=8, **whole).stderr
 

@@ -132,8 +132,10 @@ def test_a_save_on_a_card_that_stays_full_is_written_unchecked(simulate, text_fi
         registers.capacity = capacity
 
     monkeypatch.setattr(Loop, "_save", save_when_full)
-    ran = train(text_file, run="r", steps=2, device="cuda")
+    ran = train(text_file, run="r", steps=2, device="cuda", no_cuda_graphs=True)
     assert (ran.status, "Saving it unchecked" in ran.stderr) == (0, True)
+    ran = train(text_file, run="graphs", steps=2, device="cuda")  # whose memory makes room for the check
+    assert (ran.status, "Saving it unchecked" in ran.stderr) == (0, False)
 
 
 def test_a_card_that_is_too_small_gives_advice_and_no_traceback(simulate, text_file):
@@ -164,11 +166,11 @@ def test_a_base_is_never_whole_in_fp32_on_its_way_to_the_card(tmp_path, monkeypa
     assert peak < 1.1 * 2 * model.num_parameters()
 
 
-def test_generate_in_16_bits_takes_half_the_memory(text_file, tmp_path):
+def test_generate_is_in_16_bits_by_default_and_takes_half_the_memory(text_file, tmp_path):
     hybrid = train(text_file, steps=1, d_model=256, d_ff=768, device="cpu").result["model"]
     for model in (hybrid, save_base(tmp_path / "base", **WIDE)):
         flags = {"model": model, "prompt": "a", "max_new_tokens": 2, "device": "cuda"}
-        wide, low = (peak_during(lambda: stage("generate", precision=p, **flags))[1] for p in ("fp32", "auto"))  # noqa: B023
+        wide, low = (peak_during(lambda: stage("generate", precision=p, **flags))[1] for p in ("fp32", None))  # noqa: B023
         assert low < 0.6 * wide
 
 

@@ -121,13 +121,16 @@ def test_an_overflow_in_fp16_skips_the_whole_step_and_lowers_the_scale(trainer, 
 
 
 def overflowing(monkeypatch, steps):
-    clipped = Trainer._clipped_gradients
+    """Through a tensor, which is all that a CUDA graph reads anew at each step."""
+    advance, clip, overflows = Trainer.advance, Trainer._clip, {}
 
-    def with_overflow(trainer, check):
-        totals, norm, _ = clipped(trainer, check)
-        return totals, norm, torch.tensor(trainer.step in steps, device=norm.device)
+    def marked(trainer, *arguments):
+        device = trainer.hardware.device
+        overflows.setdefault(device, torch.tensor(False, device=device)).fill_(trainer.step in steps)
+        advance(trainer, *arguments)
 
-    monkeypatch.setattr(Trainer, "_clipped_gradients", with_overflow)
+    monkeypatch.setattr(Trainer, "advance", marked)
+    monkeypatch.setattr(Trainer, "_clip", lambda trainer: (*clip(trainer)[:2], overflows[trainer.hardware.device]))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -183,7 +183,7 @@ def test_a_run_longer_than_a_container_may_live_carries_on(cloud, text_file, wor
 
 @slow
 def test_a_second_launch_cannot_write_a_running_run_and_a_cancellation_saves(cloud, text_file):
-    words = training(text_file, run="r", steps="1M")
+    words = training(text_file, run="r", steps="1M", no_compile=True)
     launch(cloud, *words)
     container = training_container(cloud)
     assert "runs/r is in use" in failure_of(launch(cloud, *words))
@@ -312,7 +312,10 @@ def test_gpu_check_runs_once_under_a_cap(cloud, tmp_path):
         cloud, launch(cloud, "gpu_check", "--gpu", "T4", "--max-usd", 0.5, "--device", "cpu", "--out", out)
     )
     assert result == json.loads(out.read_text())
-    assert (result["tests"]["passed"], result["benchmarks"]["step"]["losses_agree"]) == (True, True)
+    assert (result["benchmarks"]["resume"]["weights_agree"], result["benchmarks"]["step"]["losses_agree"]) == (
+        True,
+        True,
+    )
     (container,) = cloud.containers
     assert (container.function.timeout_secs + 2 * STARTUP_SECONDS) * billed([container]) <= 0.5
     (_, _, known_timeout), _ = pickle.loads(cloud.sent("FunctionMap")[0].pipelined_inputs[0].input.args)
@@ -326,7 +329,7 @@ def test_gpu_check_runs_once_under_a_cap(cloud, tmp_path):
 
 @slow
 def test_ctrl_c_without_detach_saves_and_stops(cloud, text_file):
-    client = launch(cloud, *training(text_file, run="r", steps="1M"))
+    client = launch(cloud, *training(text_file, run="r", steps="1M", no_compile=True))
     training_container(cloud)
     client.send_signal(signal.SIGINT)
     client.communicate(timeout=120)

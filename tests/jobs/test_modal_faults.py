@@ -43,7 +43,7 @@ def test_a_preempted_container_does_not_wait_for_the_hub(cloud, text_file, hub):
             released.wait()
 
     hub.fault, uploading, released = stall, threading.Event(), threading.Event()
-    launch(cloud, *training(text_file, run="r", steps="1M", ckpt_every=20, hf_repo="me/runs"))
+    launch(cloud, *training(text_file, run="r", steps="1M", no_compile=True, ckpt_every=20, hf_repo="me/runs"))
     container = training_container(cloud)
     try:
         wait_for(uploading.is_set)

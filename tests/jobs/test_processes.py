@@ -94,7 +94,9 @@ def test_signals_save_and_a_checkpoint_resumes_on_any_number_of_processes(text_f
 
 @slow
 def test_a_kill_leaves_no_worker_and_a_cap_pauses_a_team(text_file, workspace):
-    words = training(text_file, run="r", steps="1M", processes=2, device="cpu", gpu="L4:2", low_memory=True)
+    words = training(
+        text_file, run="r", steps="1M", no_compile=True, processes=2, device="cpu", gpu="L4:2", low_memory=True
+    )
     began, process = time.monotonic(), start(*words, "--max-usd", 1)
     wait_for(lambda: logged_steps(workspace.runs / "r"))
     to_start = time.monotonic() - began

@@ -36,7 +36,8 @@ def test_block_diffusion_takes_flexattention_only_where_it_has_tensor_cores(
 ):
     card, built, build = simulate(model), [], attention._flex
     monkeypatch.setattr(attention, "_flex", lambda *layout: built.append(layout) or build(*layout))
-    assert train(text_file, steps=2, block_size=4, device="cuda").status == 0
+    monkeypatch.setattr("training.jobs.compilation.LEAST_TIMED_STEPS", 1)
+    assert train(text_file, steps=2, block_size=4, device="cuda", compile=True).status == 0
     assert (bool(built), "math" in backends(card)) == (flex, False)
 
 
@@ -52,7 +53,7 @@ def test_packed_rows_are_attended_in_one_variable_length_call_for_each_layer(
         steps.append([name for name, _ in card.attention_calls])
 
     monkeypatch.setattr(Trainer, "advance", watched)
-    stage("train_sft", data=pairs_file, base=bases(), steps=2, device="cuda")
+    stage("train_sft", data=pairs_file, base=bases(), steps=2, device="cuda", no_cuda_graphs=True)
     assert steps[-1] == [f"{backend}, variable length"] * 2
 
 

@@ -1,6 +1,7 @@
 """Continuous batching on the static cache, against each sequence decoded by itself."""
 
 import dataclasses
+import gc
 import itertools
 import random
 
@@ -246,3 +247,23 @@ def test_on_cuda_a_model_that_waits_inside_a_pass_runs_without_graphs(base, caps
     model.scorer.model.model.norm.register_forward_hook(lambda _, inputs, output: output * bool(output.any()))
     assert together(model, asked) == alone(causal(base), asked)
     assert "without CUDA graphs" in capsys.readouterr().err
+
+
+def most_at_once(model, asked, slots=None):
+    batcher, running = model.batcher(slots), []
+    streams = [batcher.add(*each) for each in asked]
+    batcher.finish_all(lambda changed: running.append(len(changed)))
+    return max(running), [stream.ids for stream in streams]
+
+
+@pytest.mark.gpu
+def test_a_card_takes_as_many_rows_as_its_memory_has_room_for(base, simulate, capsys):
+    card, model = simulate("L4"), causal(base, device="cuda", eos_token_id=None)
+    asked = [([1, 5 + row], DecodingFlags(temperature=0, max_new_tokens=4)) for row in range(100)]
+    on_cpu, expected = most_at_once(causal(base, eos_token_id=None), asked)
+    assert (on_cpu, most_at_once(model, asked), most_at_once(model, asked, 8)[0]) == (16, (100, expected), 8)
+
+    gc.collect()
+    card.registers.capacity = card.registers.in_use + 10 * 2**20
+    rows, texts = most_at_once(model, asked)
+    assert (16 < rows < 100, texts, "Out of memory" in capsys.readouterr().err) == (True, expected, False)

@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import torch
 
+import staticfire
 from tests.bases import save_base, stage
 from tests.rewards.test_train_grpo import reward_flags
 from tests.routing.encoders import routes, save_encoder, write_sheet
@@ -17,6 +18,7 @@ from training.engine.stopping import Stop
 from training.engine.task import OnPolicy
 from training.engine.trainer import Trainer
 from training.jobs import training
+from training.models.decoding.kv_cache import StaticCache
 
 pytestmark = pytest.mark.gpu
 
@@ -176,9 +178,10 @@ def test_a_timed_run_frees_the_model_that_it_measured_before_it_loads_its_own(co
 )
 def test_generate_writes_the_cpus_text_in_fp32_and_works_in_16_bits(on_cpu, each_card, command, mode):
     flags = {"model": on_cpu(command)["model"], "prompt": "the valve", "mode": mode, "max_new_tokens": 8}
-    expected, exact = (stage("generate", device=device, temperature=0, **flags).result for device in ("cpu", "cuda"))
+    greedy = flags | {"temperature": 0, "precision": "fp32"}
+    expected, exact = (stage("generate", device=device, **greedy).result for device in ("cpu", "cuda"))
     assert exact["text"] == expected["text"]
-    assert stage("generate", device="cuda", precision="auto", **flags).result["new_tokens"] > 0
+    assert stage("generate", device="cuda", **flags).result["new_tokens"] > 0
 
 
 @pytest.mark.parametrize("command", ["blocks", "hybrid LoRA", "lm", "sft", "sft, experts"])
@@ -228,3 +231,17 @@ def test_the_schedulers_models_are_evaluated_as_on_the_cpu(system, on_cpu, each_
     expected = stage("evaluate", device="cpu", **flags).result["metrics"]
     assert stage("evaluate", device="cuda", **flags).result["metrics"] == pytest.approx(expected, abs=1e-3)
     assert stage("evaluate", device="cuda", precision="auto", **flags).result["metrics"][figure] == expected[figure]
+
+
+@pytest.mark.parametrize("command", ["blocks", "sft"])
+def test_a_loaded_model_writes_with_16_bit_weights_and_cache(on_cpu, each_card, monkeypatch, command):
+    types, write = set(), StaticCache.write
+
+    def watched(cache, *arguments):
+        types.add((stored := write(cache, *arguments)).dtype)
+        return stored
+
+    monkeypatch.setattr(StaticCache, "write", watched)
+    model, dtype = staticfire.load(on_cpu(command)["model"], device="cuda"), choose_hardware("cuda", "auto").dtype
+    assert model.generate("the valve", max_new_tokens=4).new_tokens > 0
+    assert (types, model.prepared_network.head_VD.dtype) == ({dtype}, dtype)

@@ -25,6 +25,13 @@ def remember_speed(result: Json, workspace: Workspace) -> None:
         write_json(folder / f"{result['run']}.json", {"format_version": RUN_VERSION, "speed": result["speed"]})
 
 
+def remember_check(report: Json, workspace: Workspace) -> None:
+    """Keep the speeds that `make gpu-check` has measured, so that a dry run prices that card by them."""
+    for name, result in report.get("benchmarks", {}).items():
+        if (speed := result.get("speed")) and (gpu := gpu_of_device(speed["device"])):
+            remember_speed({"run": f"gpu-check.{gpu}.{name}", "speed": speed}, workspace)
+
+
 def known_speeds(workspace: Workspace) -> list[Json]:
     speeds = []
     for path in [*workspace.runs.glob("*/result.json"), *workspace.cache.glob("speeds/*.json")]:

@@ -1,10 +1,12 @@
 """Whether torch.compile pays, staying alive while it works, and keeping what it built for the next attempt."""
 
+import math
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from training.console import warn
+from training.engine.workload import Workload
 from training.storage import write_atomically
 
 # Assumptions: a cold compilation of a block, one from the stored cache, and the share of a step that it saves.
@@ -12,11 +14,27 @@ COMPILE_SECONDS = 60.0
 CACHED_COMPILE_SECONDS = 20.0
 SHARE_SAVED = 0.3
 LONGEST_COMPILE_SECONDS = 1800
+# Measured on two server CPUs: a cold compilation, and the activations whose passes one core is spared in a second.
+CPU_COMPILE_SECONDS = 30.0
+_CPU_BYTES_PER_SECOND_SAVED = 3e9
+_CPU_SHARE_SAVED = 0.15
 
 
 def repays_compiling(device_type: str, seconds: float, cached: bool = False) -> bool:
-    """`seconds` is how long the run will train within its limits. A CPU compiles only when asked."""
+    """For a card. `seconds` is how long the run will train within its limits."""
     return device_type == "cuda" and seconds * SHARE_SAVED > (CACHED_COMPILE_SECONDS if cached else COMPILE_SECONDS)
+
+
+def repays_on_cpu(workload: Workload, steps: float, threads: int, seconds_allowed: float) -> bool:
+    """Compiling fuses the passes over the activations, so what it saves follows their size and not the products'.
+
+    Examples never repay it: compiled shapes pad them, or must allow for any length.
+    """
+    if workload.row_tokens:
+        return False
+    activations = steps * workload.tokens_per_step * workload.saved_bytes_per_token[4]
+    saved = activations / _CPU_BYTES_PER_SECOND_SAVED / math.sqrt(threads)
+    return min(saved, seconds_allowed * _CPU_SHARE_SAVED) > CPU_COMPILE_SECONDS
 
 
 class CompileHeartbeat:

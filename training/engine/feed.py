@@ -1,7 +1,7 @@
 """Building the next step's batch while the device works on this one."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -23,12 +23,11 @@ class Feed:
         self._thread = ThreadPoolExecutor(1, "feed")
         self._ahead: dict[tuple[int, Share], Future[list[Any]]] = {}
 
-    def micro_batches(self, step: int, share: Share) -> Iterator[tuple[Any, bool]]:
-        """Each on the device, and whether it is the step's last."""
-        batches = (self._ahead.get((step, share)) or self._thread.submit(self._build, step, share)).result()
-        self._ahead = {(step + 1, share): self._thread.submit(self._build, step + 1, share)}
-        for batch in batches:
-            yield map_tensors(batch, self.moved), batch is batches[-1]
+    def micro_batches(self, step: int, share: Share) -> list[Any]:
+        """The step's, on the host. For CUDA they are in pinned memory."""
+        wanted = (step, share), (step + 1, share)
+        self._ahead = {key: self._ahead.get(key) or self._thread.submit(self._build, *key) for key in wanted}
+        return self._ahead[step, share].result()
 
     def rest(self) -> None:
         """Ends the thread, which Modal would report as keeping its container alive. The next batch starts another."""

@@ -120,13 +120,17 @@ class RunFlags(Flags):
     device: Device = "auto"
     """auto, cpu, mps, cuda, cuda:N or xla. auto takes the first of CUDA, MPS and the CPU."""
     precision: Precision = "auto"
-    """The type of the matrix products, and of frozen matrices. auto takes what the device does natively."""
+    """The type of the matrix products, and of frozen matrices. auto takes what is fastest on the device."""
     micro_batch: Count | None = None
     """Rows in one forward pass; gradients accumulate up to --batch. Without it: as many tokens as fit."""
     grad_ckpt: bool | None = None
     """Recompute activations in the backward pass, to save memory. Without it: only if nothing else fits."""
     compile: bool | None = None
-    """Fuse the model's layers with torch.compile. Without it: on CUDA, as soon as the rest of the run repays it."""
+    """Fuse the model's layers with torch.compile. Without it: if the rest of the run repays it."""
+    cuda_graphs: bool = True
+    """On one card, launch each step as a CUDA graph. --no-cuda-graphs launches it kernel by kernel."""
+    deterministic: bool = False
+    """Repeat bit for bit on this kind of device: deterministic kernels, and no choice by timing or load. Slower."""
     processes: Annotated[Count, Field(le=64)] = 1
     """Processes on each machine, under torchrun. On Modal it follows --gpu."""
     fsdp: bool | None = None

@@ -122,8 +122,7 @@ def choose_hardware(device_flag: str, precision: Precision, processes: int = 1, 
         if precision == "bf16" and native != "bf16":
             raise InputError(f"A {name} has no bf16 arithmetic. Drop --precision, or give {native}.")
     else:
-        # Without bf16 instructions, a CPU's bf16 products are several times slower than fp32. With
-        # them --precision bf16 can pay, but fp32 keeps a CPU run the reference for every other device.
+        # Whether bf16 pays on a CPU depends on the job too, so a run decides that for itself.
         name = "Apple GPU" if device.type == "mps" else f"{torch.get_num_threads()} threads"
         native = "fp32"
     return Hardware(device, native if precision == "auto" else precision, name)
@@ -137,6 +136,26 @@ def _set_up_cuda() -> None:
     if not any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
         configure = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
         configure("expandable_segments:True")
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Inside, PyTorch uses no kernel whose sums depend on the order in which threads arrive."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    except RuntimeError as error:
+        kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if not found:
+            raise
+        raise InputError(
+            f"This job needs {kernel}, which PyTorch cannot run deterministically here. Give --no-deterministic, or "
+            "train on a CPU."
+        ) from error
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -173,7 +192,10 @@ def fits(work: Callable[[], object]) -> bool:
     return False
 
 
-def insisting(work: Callable[[], T]) -> T:
+def insisting(work: Callable[[], T], make_room: Callable[[], object] = lambda: None) -> T:
     """For work that has no leaner form and can be repeated: one more try, with all unused memory given back."""
     results: list[T] = []
-    return results[0] if fits(lambda: results.append(work())) else work()
+    if fits(lambda: results.append(work())):
+        return results[0]
+    make_room()
+    return work()

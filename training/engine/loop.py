@@ -59,7 +59,7 @@ class Loop:
         trainer.loss_scale.require_progress(trainer.step, last=True)
         self._save()
         if isinstance(task := trainer.task, Finishes):
-            trainer.insisting(lambda: trainer.infer(lambda: task.finish(self._check)))
+            trainer.insisting(lambda: trainer.infer(lambda: task.finish(self.check)))
         samples = self._evaluate_and_sample()
         self.recorder.model(trainer.step, trainer.task.describe_model)
         return samples
@@ -93,7 +93,7 @@ class Loop:
             self._pace(self.pacer)
         lr, started = self.peak_lr * self.schedule.factor(self.trainer.step), time.monotonic()
         self.trainer.target = self.schedule.steps
-        self.trainer.advance(lr, self._check)
+        self.trainer.advance(lr, self.check)
         self._step_seconds += (seconds := time.monotonic() - started)
         if self.pacer:
             self.pacer.timed_step(seconds)
@@ -110,7 +110,9 @@ class Loop:
                 self._announced_steps = steps
                 say(f"At the speed so far, the money buys {counted(steps, 'step')}. That is the target now.")
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raises Stop when a signal or a limit ends the attempt."""
+
         def check() -> None:
             self.recorder.poll()
             self.supervisor.check(self.trainer.step)
@@ -144,7 +146,7 @@ class Loop:
 
     def _evaluate(self, most_tokens: int) -> dict[str, float]:
         started, step = time.monotonic(), self.trainer.step
-        metrics = self.trainer.evaluate(most_tokens, self._check)
+        metrics = self.trainer.evaluate(most_tokens, self.check)
         samples = {"samples": task.latest_samples} if isinstance(task := self.trainer.task, KeepsSamples) else {}
         self.recorder.amend({"step": step, **metrics, **samples})
         if step < self.schedule.steps:
@@ -164,7 +166,7 @@ class Loop:
         try:
             if cadence.last_tokens > first:
                 self._evaluate(cadence.last_tokens)
-            return self.trainer.last_samples(self._check)
+            return self.trainer.last_samples(self.check)
         except Stop as stop:
             if not (self.pacer and stop.reason in ("max_usd", "hours")):
                 raise

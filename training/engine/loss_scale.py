@@ -19,11 +19,12 @@ class LossScale:
         self.skipped_steps = torch.zeros((), device=device)
 
     def update(self, overflowed: Tensor) -> None:
-        """If this runs out of memory, it has changed nothing."""
+        """If this runs out of memory, it has changed nothing. It writes in place, as a CUDA graph needs."""
         good_steps = (self.good_steps + 1) * ~overflowed
         grows = good_steps >= _GROWTH_INTERVAL
         value = (self.value * (1 + grows - 0.5 * overflowed)).clamp(_LOWEST, _HIGHEST)
-        self.value, self.good_steps, self.skipped_steps = value, good_steps * ~grows, self.skipped_steps + overflowed
+        updated = [value, good_steps * ~grows, self.skipped_steps + overflowed]
+        torch._foreach_copy_([self.value, self.good_steps, self.skipped_steps], updated)
 
     def require_progress(self, step: int, last: bool = False) -> None:
         """Fail a run that overflows at any scale, and one that comes to its `last` step having done little else."""

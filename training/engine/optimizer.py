@@ -97,6 +97,9 @@ class MuonAdamW:
         self._sharded = any(map(is_sharded, self.parameters.values()))
         self._device = next(iter(self.parameters.values())).device
         self._generator = torch.Generator("cpu" if self._device.type == "xla" else self._device)
+        self.generators = [self._generator] if low_memory else []
+        """Those that an update draws from."""
+        self._lr: Tensor | float = torch.zeros((), device=self._device) if self._device.type == "cuda" else 0.0
         self.state: dict[str, Tensor] = {}
         alike: dict[tuple[bool, torch.Size, float], list[str]] = {}
         for name, p in self.parameters.items():
@@ -126,30 +129,42 @@ class MuonAdamW:
         for p in self.parameters.values():
             p.grad = None
 
-    @torch.no_grad()
     def step(self, lr: float, rounding_seed: int, skip: Tensor | None = None) -> None:
-        """`skip` is a boolean on the device. If it is true, nothing changes. The gradients are used up."""
+        self.prepare(lr, rounding_seed)
+        self.update(skip)
+
+    def prepare(self, lr: float, rounding_seed: int) -> None:
+        """Sets what differs from step to step. A CUDA graph of `update` reads it from where this puts it."""
         self._generator.manual_seed(rounding_seed)
+        if isinstance(self._lr, Tensor):
+            self._lr.fill_(lr)
+        else:
+            self._lr = lr
+
+    @torch.no_grad()
+    def update(self, skip: Tensor | None = None) -> None:
+        """`skip` is a boolean on the device. If it is true, nothing changes. The gradients are used up."""
         if self._device.type == "xla":
-            self._step_plainly(torch.tensor(lr).to(self._device))
+            self._step_plainly(torch.tensor(self._lr).to(self._device))
             return
         for muon, names in self._stacks:
             for update in (self._muon_momentum, self._muon_weights) if muon else (self._adamw,):
-                self._apply(update, names, lr, skip)
+                self._apply(update, names, skip)
 
     def _rate(self, name: str) -> float:
         return self._tuning.rates.get(name, 1.0)
 
-    def _apply(self, update: Callable[..., None], names: list[str], lr: float, skip: Tensor | None) -> None:
+    def _apply(self, update: Callable[..., None], names: list[str], skip: Tensor | None) -> None:
         """Each update takes all its memory before it changes anything. So one that runs out can be repeated."""
-        if self._sharded:  # the other processes would not repeat it
-            update(names, lr, skip)
-        elif not fits(functools.partial(update, names, lr, skip)):
+        capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if self._sharded or capturing:  # the other processes would not repeat it, and a capture is given up whole
+            update(names, skip)
+        elif not fits(functools.partial(update, names, skip)):
             if not self._has_warned:
                 warn("Out of memory in the optimiser's step. Updating one tensor at a time; the recipe is unchanged.")
             self._has_warned = True
             for name in names:
-                insisting(functools.partial(update, [name], lr, skip))
+                insisting(functools.partial(update, [name], skip))
 
     def _step_plainly(self, lr: Tensor) -> None:
         """The same step for XLA, which fuses by itself. A rate that is a number would be compiled into it."""
@@ -175,7 +190,7 @@ class MuonAdamW:
         step.add_(1)
         return momentum / first / ((variance / second).sqrt() + _EPSILON)
 
-    def _muon_momentum(self, names: list[str], lr: float, skip: Tensor | None) -> None:
+    def _muon_momentum(self, names: list[str], skip: Tensor | None) -> None:
         """Leaves Nesterov's look-ahead in place of each gradient."""
         gradients, momenta = [own_part(self.parameters[name].grad) for name in names], self._averages(names, "momentum")
         if skip is not None:
@@ -202,21 +217,24 @@ class MuonAdamW:
         stored_NR = variances_NR if skip is None else torch.where(skip, before_NR, variances_NR)
         return updates_NRC.mul_((factors_NR * kept_N1)[..., None]), dict(zip(keys, stored_NR, strict=True))
 
-    def _muon_weights(self, names: list[str], lr: float, skip: Tensor | None) -> None:
+    def _muon_weights(self, names: list[str], skip: Tensor | None) -> None:
         parameters = [self.parameters[name] for name in names]
         gradients, weights = [own_part(p.grad) for p in parameters], [own_part(p) for p in parameters]
         ahead = [whole(p.grad.to(self._muon_dtype)) if self._sharded else p.grad for p in parameters]
         updates, variances = self._directions(names, ahead, skip)
-        scale, taken = _muon_scale(parameters[0]) * self._rate(names[0]), None if skip is None else 1 - skip.float()
+        scale = _muon_scale(parameters[0]) * self._rate(names[0])
+        size = -scale * self._lr if skip is None else -scale * self._lr * ~skip
         torch._foreach_copy_(gradients, [own_part_of(u, p) for u, p in zip(updates, parameters, strict=True)])
         torch._foreach_add_(gradients, weights, alpha=self._weight_decay / scale)
-        if taken is not None:
-            torch._foreach_mul_(gradients, taken)
-        torch._foreach_add_(weights, gradients, alpha=-lr * scale)
+        if isinstance(size, Tensor):
+            torch._foreach_mul_(gradients, size)
+            torch._foreach_add_(weights, gradients)
+        else:
+            torch._foreach_add_(weights, gradients, alpha=size)
         if variances:
             torch._foreach_copy_([self.state[name] for name in variances], list(variances.values()))
 
-    def _adamw(self, names: list[str], lr: float, skip: Tensor | None) -> None:
+    def _adamw(self, names: list[str], skip: Tensor | None) -> None:
         parameters, rate = [self.parameters[name] for name in names], self._rate(names[0])
         variances, momenta = self._averages(names, "variance"), self._averages(names, "momentum")
         adamw(
@@ -231,7 +249,7 @@ class MuonAdamW:
             amsgrad=False,
             beta1=self._tuning.beta1,
             beta2=BETAS[1],
-            lr=lr * rate,
+            lr=self._lr * rate,
             weight_decay=self._weight_decay / rate if parameters[0].ndim > 1 else 0.0,
             eps=_EPSILON,
             maximize=False,

@@ -1,12 +1,13 @@
 """What a stage plugs into the loop."""
 
 import bisect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -24,6 +25,8 @@ class Share(NamedTuple):
     """For XLA: nothing but the values of tensors may differ between two micro-batches."""
     tokens: int | None = None
     """Where rows differ in length, a micro-batch takes as many as hold this many tokens, and not `rows`."""
+    few_shapes: bool = False
+    """For CUDA graphs: pad to one of a few sizes, and put each number that changes from step to step in a tensor."""
 
     @classmethod
     def on_cores(cls, rows: int, cores: int) -> "Share":
@@ -44,6 +47,20 @@ class Share(NamedTuple):
         tokens = bisect.bisect_left(range(self.tokens), True, key=lambda most: len(_cuts(sizes, most, packed)) < count)
         parts = np.split(order, _cuts(sizes, tokens, packed))
         return [*parts, *[np.array([-1])] * (count - len(parts))][self.rank :: self.processes]
+
+
+def padded_size(size: int, sizes_per_doubling: int = 4) -> int:
+    """The least of a few sizes that holds this one. By default those are 16, 32, ... 128, 160, 192, 224, 256, 320..."""
+    return round_up(size, max(2 ** max(size - 1, 1).bit_length() // (2 * sizes_per_doubling), 16))
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def repeated(values: Tensor, size: int) -> Tensor:
+    """The values over and over, up to this size. As padding, they are sure to be valid ids and indices."""
+    return torch.from_numpy(np.resize(values.numpy(), size))
 
 
 def _cuts(lengths: list[int], most_tokens: int, packed: bool) -> list[int]:
@@ -100,6 +117,24 @@ class OnPolicy(Protocol):
 
     def roll_out(self, step: int, steps: int, share: Share, check: Callable[[], None]) -> list[Any]:
         """The micro-batches of this step of so many. The model is in evaluation mode, with no gradients."""
+
+
+@runtime_checkable
+class Capturable(Protocol):
+    """A task that heeds `Share.few_shapes`, so that its step can be a CUDA graph."""
+
+    def can_capture(self) -> bool:
+        """Whether the loss of this model never reads the device."""
+
+
+@runtime_checkable
+class HasFastPaths(Protocol):
+    """A task whose compiled step has other ways to compute the same thing, which are faster on some devices."""
+
+    def fast_paths(self) -> Sequence[str]:
+        """The names of those that this model and its device allow."""
+
+    def use_fast_paths(self, names: Collection[str]) -> None: ...
 
 
 CacheAccess = Callable[[bool], AbstractContextManager[Path]]

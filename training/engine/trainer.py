@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import gc
 import math
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,11 +16,13 @@ from training.engine import xla
 from training.engine.distributed import ProcessGroup, own_part
 from training.engine.feed import Feed, map_tensors
 from training.engine.flags import RecipeFlags
+from training.engine.graphs import CaptureError
 from training.engine.hardware import Hardware, fits, insisting, is_out_of_memory
 from training.engine.loss_scale import LossScale
 from training.engine.optimizer import MuonAdamW
 from training.engine.placement import Placement, shard
-from training.engine.task import HasBuffers, OnPolicy, Share, Task, Tuned
+from training.engine.step_graphs import StepGraphs
+from training.engine.task import Capturable, HasBuffers, HasFastPaths, OnPolicy, Share, Task, Tuned
 from training.engine.workload import Layout
 from training.errors import DivergedError
 
@@ -52,7 +55,6 @@ class Trainer:
             layout,
             team or ProcessGroup(),
         )
-        task.configure(compiled=layout.compiled, grad_ckpt=layout.grad_ckpt)
         self._root = self._parallel = self._place(_Root(task.model))
         if self.team.size > 1 and not layout.sharded:
             self._parallel = nn.parallel.DistributedDataParallel(self._root, gradient_as_bucket_view=True)
@@ -73,9 +75,15 @@ class Trainer:
         """False once the compiler has failed on this machine."""
         # These stay on the device between logs, because reading them makes the host wait for it.
         self.loss_totals = torch.zeros(len(task.loss_names), 2, device=hardware.device)
-        self._grad_norm = torch.zeros(())
+        self._step_totals = torch.zeros_like(self.loss_totals)
+        self._grad_norm = torch.zeros((), device=hardware.device)
         self.feed = Feed(task, hardware.device)
         self.buffers: Callable[[], dict[str, Tensor]] = task.buffers if isinstance(task, HasBuffers) else dict
+        this = weakref.proxy(self)  # so that the device's memory is free as soon as the trainer is dropped
+        self.graphs = StepGraphs(
+            hardware.device, self.optimizer, lambda batch: this._backward(batch), lambda: this._update(*this._clip())
+        )
+        self.use_layout(layout)
 
     @classmethod
     def build(
@@ -93,20 +101,50 @@ class Trainer:
 
     def advance(self, lr: float, check: Callable[[], None] = lambda: None) -> None:
         """Take one step. If `check` raises between two micro-batches, the step leaves no trace."""
-        totals, grad_norm, overflowed = self._fitting(lambda: self._undone_on_error(check))
-        self.optimizer.step(lr, hash((self.flags.seed, self.step, self.team.rank * self.layout.sharded)), overflowed)
-        self.optimizer.zero_grad()
-        if overflowed is not None:
-            insisting(lambda: self.loss_scale.update(overflowed))
-        self.loss_totals += totals
-        self._grad_norm = grad_norm
+        self.optimizer.prepare(lr, hash((self.flags.seed, self.step, self.team.rank * self.layout.sharded)))
+        if not (self.layout.graphed and self._replayed(check)):
+            with self.graphs.warming_up() if self.layout.graphed else contextlib.nullcontext():
+                self._update(*self._fitting(lambda: self._clipped_gradients(check)))
+            if self.layout.graphed:
+                self.graphs.mark_warm(self._on_host())
         self.hardware.run_pending()
         self.step += 1
 
+    def rehearse(self) -> tuple[Tensor, Tensor | None]:
+        """The next step's first forward and backward pass, which leaves no trace and has no fallback.
+
+        Returns its loss totals and, unless it was a graph's replay, the norm of its gradients.
+        """
+        batch, norm = self._on_host()[0], None
+        self._step_totals.zero_()
+        self._seed(0)
+        with self._keeping_buffers(always=True):
+            if self.layout.graphed and self.graphs.can_replay([batch]):
+                self.graphs.rehearse(batch)
+            else:
+                with self.graphs.warming_up() if self.layout.graphed else contextlib.nullcontext():
+                    self.optimizer.zero_grad()
+                    self._backward(map_tensors(batch, self.feed.moved))
+                    norm = torch.nn.utils.get_total_norm(self.optimizer.gradients())
+                    self.optimizer.zero_grad()
+                self.graphs.mark_warm([batch])
+        return self._step_totals.clone(), norm
+
     def use_layout(self, layout: Layout) -> None:
-        """Between two steps, with the same processes."""
-        self.layout = layout
-        self.task.configure(compiled=layout.compiled, grad_ckpt=layout.grad_ckpt)
+        """Between two steps, with the same processes. What this task and device cannot do is left out."""
+        task = self.task
+        graphable = self.hardware.device.type == "cuda" and self.team.size == 1 and not isinstance(task, OnPolicy)
+        with self.hardware.autocast():
+            graphed = layout.graphed and graphable and isinstance(task, Capturable) and task.can_capture()
+        paths = tuple(name for name in self.fast_paths() if layout.compiled and name in layout.fast_paths)
+        self.layout = dataclasses.replace(layout, graphed=graphed, fast_paths=paths)
+        self.graphs.forget()
+        task.configure(compiled=layout.compiled, grad_ckpt=layout.grad_ckpt)
+        if isinstance(task, HasFastPaths):
+            task.use_fast_paths(paths)
+
+    def fast_paths(self) -> tuple[str, ...]:
+        return tuple(self.task.fast_paths()) if isinstance(self.task, HasFastPaths) else ()
 
     def take_losses(self) -> dict[str, float]:
         """The mean losses since the last call. An objective that had no row is left out."""
@@ -155,7 +193,7 @@ class Trainer:
 
     def insisting(self, work: Callable[[], T]) -> T:
         """A second try if `work` runs out of memory, unless other processes are waiting inside it."""
-        return insisting(work) if self.team.size == 1 else work()
+        return insisting(work, self.graphs.release) if self.team.size == 1 else work()
 
     @property
     def _scale(self) -> Tensor | float:
@@ -170,51 +208,103 @@ class Trainer:
             Placement.on(self.hardware).move(root)
         return root.train()
 
-    def _undone_on_error(self, check: Callable[[], None]) -> tuple[Tensor, Tensor, Tensor | None]:
-        before = {name: buffer.clone() for name, buffer in self.buffers().items()}
+    @property
+    def _share(self) -> Share:
+        team, layout = self.team, self.layout
+        if self.hardware.static:
+            return Share.on_cores(layout.micro_batch, self.hardware.cores)
+        padded = layout.compiled or team.size > 1
+        return Share(layout.micro_batch, team.rank, team.size, padded, tokens=layout.tokens, few_shapes=layout.graphed)
+
+    def _on_host(self) -> list[Any]:
+        return self.feed.micro_batches(self.step, self._share)
+
+    def _replayed(self, check: Callable[[], None]) -> bool:
+        """Takes the step as a CUDA graph. Returns False, having changed nothing, if it must run eagerly."""
+        batches = self._on_host()
+        if not self.graphs.can_replay(batches):
+            return False
+
+        def before_each(index: int) -> None:
+            check()
+            self._seed(index)
+
+        def replay() -> None:
+            self._step_totals.zero_()
+            with self._keeping_buffers():
+                self.graphs.take_step(batches, before_each)
+
         try:
-            return self._clipped_gradients(check)
-        except BaseException:
-            for name, buffer in self.buffers().items():
+            if fits(replay):
+                return True
+            cause = "it ran out of memory"
+        except CaptureError as error:
+            cause = f"{error!s:.2000}"
+        warn(f"The step cannot be a CUDA graph. Going on without, which is as exact but slower. The cause: {cause}")
+        self.use_layout(dataclasses.replace(self.layout, graphed=False))
+        return False
+
+    @contextlib.contextmanager
+    def _keeping_buffers(self, always: bool = False) -> Iterator[None]:
+        """Undoes what forward passes have done to the model's buffers, if the work inside raises or `always`."""
+        before = {name: buffer.clone() for name, buffer in self.buffers().items()}
+        undo = True
+        try:
+            yield
+            undo = always
+        finally:
+            for name, buffer in self.buffers().items() if undo else ():
                 buffer.copy_(before[name])
-            raise
 
     def _clipped_gradients(self, check: Callable[[], None]) -> tuple[Tensor, Tensor, Tensor | None]:
+        self.optimizer.zero_grad()
+        self._step_totals.zero_()
+        self.hardware.run_pending()  # what a resume or a log has left, which would make this step's graph a new one
+        with self._keeping_buffers():
+            batches = self._micro_batches(check)
+            for index, batch in enumerate(batches):
+                check()
+                self._seed(index)
+                syncs = index == len(batches) - 1 or self._parallel is self._root
+                with contextlib.nullcontext() if syncs else self._parallel.no_sync():
+                    self._backward(map_tensors(batch, self.feed.moved))
+                self.hardware.run_pending()
+            return self._clip()
+
+    def _micro_batches(self, check: Callable[[], None]) -> Sequence[Any]:
+        if isinstance(task := self.task, OnPolicy):
+            return self.infer(lambda: task.roll_out(self.step, self.target, self._share, check))
+        return self._on_host()
+
+    def _seed(self, micro_batch: int) -> None:
+        """For dropout."""
+        torch.manual_seed(hash((self.flags.seed, self.step, self.team.rank, micro_batch)))
+
+    def _backward(self, micro_batch: Any) -> None:
+        with self.hardware.autocast():
+            loss, totals = self._parallel(lambda: self.task.loss(micro_batch))
+        # The loss is a part of the whole batch's mean already, and the processes average theirs.
+        (loss * (self._scale * self.team.size)).backward()
+        self._step_totals += totals.detach()
+
+    @torch.no_grad()
+    def _clip(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns the step's loss totals, the gradients' norm, and under fp16 whether they overflowed."""
-        totals = self.team.sum(self._accumulate(check))
-        with torch.no_grad():
-            gradients = self.optimizer.gradients()
-            norm = torch.nn.utils.get_total_norm(gradients)
-            norm = (self.team.sum(norm.square()).sqrt() if self.layout.sharded else norm) / self._scale
-            clipping = ((self.flags.clip or torch.inf) / (norm + 1e-6)).clamp(max=1)
-            torch._foreach_mul_(gradients, clipping / self._scale)
+        totals = self.team.sum(self._step_totals)
+        gradients = self.optimizer.gradients()
+        norm = torch.nn.utils.get_total_norm(gradients)
+        norm = (self.team.sum(norm.square()).sqrt() if self.layout.sharded else norm) / self._scale
+        clipping = ((self.flags.clip or torch.inf) / (norm + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(gradients, clipping / self._scale)
         return totals, norm, ~norm.isfinite() if self.hardware.precision == "fp16" else None
 
-    def _accumulate(self, check: Callable[[], None]) -> Tensor:
-        team, layout = self.team, self.layout
+    def _update(self, totals: Tensor, grad_norm: Tensor, overflowed: Tensor | None) -> None:
+        self.optimizer.update(overflowed)
         self.optimizer.zero_grad()
-        totals = torch.zeros_like(self.loss_totals)
-        share = Share(layout.micro_batch, team.rank, team.size, layout.compiled or team.size > 1, tokens=layout.tokens)
-        if self.hardware.static:
-            share = Share.on_cores(layout.micro_batch, self.hardware.cores)
-        self.hardware.run_pending()  # what a resume or a log has left, which would make this step's graph a new one
-        for index, (micro_batch, last) in enumerate(self._micro_batches(share, check)):
-            check()
-            torch.manual_seed(hash((self.flags.seed, self.step, team.rank, index)))  # for dropout
-            with contextlib.nullcontext() if last or self._parallel is self._root else self._parallel.no_sync():
-                with self.hardware.autocast():
-                    loss, part = self._parallel(lambda: self.task.loss(micro_batch))  # noqa: B023
-                # The loss is a part of the whole batch's mean already, and the processes average theirs.
-                (loss * (self._scale * team.size)).backward()
-            totals += part.detach()
-            self.hardware.run_pending()
-        return totals
-
-    def _micro_batches(self, share: Share, check: Callable[[], None]) -> Iterable[tuple[Any, bool]]:
-        if not isinstance(task := self.task, OnPolicy):
-            return self.feed.micro_batches(self.step, share)
-        drawn = self.infer(lambda: task.roll_out(self.step, self.target, share, check))
-        return ((map_tensors(batch, self.feed.moved), batch is drawn[-1]) for batch in drawn)
+        if overflowed is not None:
+            insisting(lambda: self.loss_scale.update(overflowed))
+        self.loss_totals += totals
+        self._grad_norm.copy_(grad_norm)
 
     def _fitting(self, work: Callable[[], T]) -> T:
         """Repeat `work` in a leaner layout for as long as it runs out of memory."""
@@ -224,6 +314,8 @@ class Trainer:
             if self.team.size > 1:
                 raise GroupOutOfMemory
             self.optimizer.zero_grad()
+            if self.graphs.release():  # eager work cannot use the memory that graphs hold
+                continue
             if self.layout.micro_batch == 1 and self.layout.grad_ckpt and spare_tries:
                 spare_tries -= 1
             else:

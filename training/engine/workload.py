@@ -27,6 +27,10 @@ class Layout:
     compiled: bool = False
     tokens: int | None = None
     """If set, a micro-batch is filled up to this many tokens, so it takes more rows when they are short."""
+    graphed: bool = False
+    """Whether a step is replayed as a CUDA graph."""
+    fast_paths: tuple[str, ...] = ()
+    """Those of the task that a compiled step takes."""
 
     def leaner(self) -> "Layout":
         """What to try after running out of memory."""
@@ -49,12 +53,23 @@ class Layout:
 
     def __str__(self) -> str:
         parts = [
-            f"micro-batches of up to {self.tokens:,} tokens" if self.tokens else f"a micro-batch of {self.micro_batch}",
-            f"{self.processes} processes under {'FSDP2' if self.sharded else 'DDP'}" * (self.processes > 1),
-            "activation checkpointing" * self.grad_ckpt,
-            "compiled" * self.compiled,
+            f"micro-batches of up to {self.tokens:,} tokens" if self.tokens else f"a micro-batch of {self.micro_batch}"
         ]
-        return ", ".join(filter(None, parts))
+        if self.processes > 1:
+            parts.append(f"{self.processes} processes under {'FSDP2' if self.sharded else 'DDP'}")
+        if self.grad_ckpt:
+            parts.append("activation checkpointing")
+        if self.compiled or self.graphed:
+            parts.append(self.path)
+        return ", ".join(parts)
+
+    @property
+    def path(self) -> str:
+        """How the arithmetic is launched, in words."""
+        parts = ["compiled", *self.fast_paths] if self.compiled else ["uncompiled"]
+        if self.graphed:
+            parts.append("CUDA graphs")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from training.data.corpus.folder import Corpus
 from training.data.flags import DataFlags, Encoding, RowCount
 from training.data.prepare import Needs, is_path, prepare_held_out
 from training.data.readers.folders import split_glob
+from training.engine.flags import Precision
 from training.errors import InputError
 from training.flags import Count, Positive, Text, build_config, flag
 from training.jobs.inference import InferenceFlags
@@ -31,6 +32,8 @@ _OBJECTIVES = {"ar": "Autoregressive", "diffusion": "Diffusion (upper bound)", "
 
 class EvaluationFlags(MetricFlags, InferenceFlags):
     """Data."""
+
+    usual_precision: ClassVar[Precision] = "fp32"
 
     data: Text | None = None
     """A file, a folder, a glob or hf:OWNER/NAME[@REV], of which all is scored. Without it: the run's held-out split."""
@@ -168,13 +171,18 @@ class ModelKind:
     """What the staticfire.json of such a model has under this key."""
     evaluation: ClassVar[type[Evaluation]] = LanguageEvaluation
     has_live_trial: ClassVar[bool] = False
+    writes_text: ClassVar[bool] = True
+    """Whether `load` gives a language model."""
 
     def load(self, name: str, device: "Where", workspace: Workspace) -> object:
         return SavedModel.find(name, workspace).load(device, workspace)
 
     def open(self, name: str, flags: InferenceFlags, workspace: Workspace) -> object:
         """Loads it where the flags say."""
-        return self.load(name, flags.hardware().device, workspace)
+        if not self.writes_text:
+            return self.load(name, flags.hardware().device, workspace)
+        with flags.computing() as placement:
+            return SavedModel.find(name, workspace).load(placement, workspace).under(flags.hardware().autocast)
 
     def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
         """Returns flags under which `measure` finds the data prepared, and reaches no network for it."""

@@ -8,6 +8,7 @@ from images import IN_A_CHECKOUT
 from training.console import say
 from training.costs.host import check_host
 from training.costs.meter import STARTUP_SECONDS
+from training.costs.plan import remember_check
 from training.costs.prices import Prices, gpu_name
 from training.errors import InputError
 from training.jobs.calls import Answer, Backend, Job
@@ -16,6 +17,7 @@ from training.jobs.modal_backend import ModalBackend
 from training.jobs.rented_gpu import rented_device, until_cuda_starts
 from training.results import Result
 from training.storage import Json
+from training.workspace import Workspace
 
 
 def launch_check(backend: ModalBackend, gpu: str, max_usd: float, device: str, out: Path) -> Result:
@@ -37,6 +39,7 @@ def launch_check(backend: ModalBackend, gpu: str, max_usd: float, device: str, o
     assert report
     if not report.error:
         out.write_text(json.dumps(report.as_json(), indent=2))
+        remember_check(report.as_json(), Workspace())
     return report
 
 

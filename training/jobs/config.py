@@ -60,6 +60,8 @@ class RunConfig(RecipeFlags, RunFlags):
     """Whether its step can run on shapes alone, which lets the dry run count instead of estimate."""
     runs_on_xla: ClassVar[bool] = False
     """Whether its shapes stay the same from step to step. XLA compiles each new one."""
+    bf16_on_cpu: ClassVar[bool] = False
+    """Whether its time goes to large products, so that a CPU with bf16 instructions uses them unasked."""
     merges_adapter: ClassVar[bool] = False
     """Whether a LoRA run ends by merging its adapter in host memory."""
     run_flags: ClassVar[type[RunFlags]] = RunFlags

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import field_validator, model_validator
 
@@ -63,10 +63,12 @@ class ModelFlags(Flags):
 class InferenceFlags(ModelFlags):
     """Hardware."""
 
+    usual_precision: ClassVar[Precision] = "auto"
+
     device: WritingDevice = "auto"
     """auto, cpu, mps, cuda or cuda:N. auto takes the first of CUDA, MPS and the CPU."""
-    precision: Precision = "fp32"
-    """The type of the matrices and their products. 16 bits halve the memory, and may break a near tie differently."""
+    precision: Precision | None = None
+    """The type of the matrices and the cache. Without it: 16 bits to write text on CUDA, and otherwise fp32."""
     gpu: Text | None = None
     """The Modal GPU. Without it: L4."""
     max_usd: Positive | None = None
@@ -84,7 +86,7 @@ class InferenceFlags(ModelFlags):
     def hardware(self) -> "Hardware":
         from training.engine.hardware import choose_hardware
 
-        return choose_hardware(self.device, self.precision)
+        return choose_hardware(self.device, self.precision or self.usual_precision)
 
     @contextmanager
     def computing(self) -> Iterator["Placement"]:
@@ -93,8 +95,8 @@ class InferenceFlags(ModelFlags):
 
         hardware = self.hardware()
         advice = "Use a larger GPU, or shorter text."
-        if hardware.precision == "fp32":
-            advice = f"{'--precision auto halves the weights. ' * (hardware.device.type == 'cuda')}{advice}"
+        if hardware.precision == "fp32" and hardware.device.type == "cuda":
+            advice = f"--precision auto halves the weights. {advice}"
         with hardware.needing_memory(advice), hardware.autocast():
             yield Placement.on(hardware)
 

@@ -8,16 +8,19 @@ import shutil
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from training import __version__
 from training.console import counted, say, warn
 from training.data.corpus.folder import Corpus
+from training.engine import cpu
 from training.engine.distributed import ProcessGroup
 from training.engine.divergence import DivergenceWatch
-from training.engine.hardware import Hardware, is_out_of_memory
+from training.engine.hardware import Hardware, deterministic_kernels, is_out_of_memory
 from training.engine.loop import Loop
 from training.engine.recorder import Recorder
 from training.engine.schedule import Schedule
@@ -29,6 +32,7 @@ from training.engine.workload import Layout, leanest
 from training.errors import InputError
 from training.jobs.compilation import Compilation
 from training.jobs.config import AttemptSpec, WarmStart
+from training.jobs.cpu_settings import set_for_cpu
 from training.jobs.targets import timed_steps
 from training.models.base import Base
 from training.models.four_bit import count_parameters
@@ -98,9 +102,19 @@ def train(
 ) -> dict[str, str]:
     """Train to the target, and return samples."""
     advice = "Its checkpoints are intact. Use a larger GPU, --low-memory, a smaller model or a shorter --seq-len."
-    with hardware.needing_memory(advice):
+    config, record = orders.config, orders.record
+    if record.base:
+        config = config.having(Base.of_record(record.base, corpus_folder.parent))
+    if record.execution.get("deterministic") and "deterministic" not in config.given():
+        config = config.model_copy(update={"deterministic": True})
+    steps = record.schedule.steps if record.schedule else None
+    with (
+        set_for_cpu(hardware, config, steps, record.execution) as hardware,
+        deterministic_kernels() if config.deterministic else nullcontext(),
+        hardware.needing_memory(advice),
+    ):
         try:
-            return _train(orders, corpus_folder, supervisor, hardware, team)
+            return _train(dataclasses.replace(orders, config=config), corpus_folder, supervisor, hardware, team)
         except (RuntimeError, MemoryError) as error:
             if team.size > 1 and is_out_of_memory(error):
                 raise GroupOutOfMemory from error
@@ -111,24 +125,32 @@ def _train(
     orders: AttemptSpec, corpus_folder: Path, supervisor: Supervisor, hardware: Hardware, team: ProcessGroup
 ) -> dict[str, str]:
     config, run, record = orders.config, orders.run, orders.record
-    if record.base:
-        config = config.having(Base.of_record(record.base, corpus_folder.parent))
     assert config.lr
     if orders.rented and hardware.device.type != "cuda" and team.leads:
         warn(f"This container is billed for a {config.gpu}, but trains on {hardware}.")
     verify(corpus_folder, hashes=False)  # preparing the run has checked those
     corpus = Corpus.open(corpus_folder)
     team.follow(lambda: _wait_for_memory(orders, hardware, team.size, supervisor))
-    compilation = Compilation(orders, hardware, team, [_machine(hardware), _versions()])
-    layout = team.follow(lambda: _choose_layout(orders, hardware, team.size, compilation.from_the_start()))
+    compilation = Compilation(config, hardware, team, orders.cache, machine_of(hardware), orders.seconds_allowed)
+    layout = team.follow(lambda: _choose_layout(orders, hardware, team.size, compilation))
+    if _ran_here(record, hardware, team.size):
+        compilation.timings = dict(record.execution.get("timings", {}))
+
+    def describe(layout: Layout) -> None:
+        choices = {"deterministic": config.deterministic, "timings": dict(compilation.timings)}
+        if hardware.device.type == "cpu":
+            choices |= {"cores": cpu.usable_cores(), "threads": torch.get_num_threads()}
+        record.execution = _machine(hardware) | dataclasses.asdict(layout) | choices
+        record.versions = _versions()
 
     def write_record(layout: Layout) -> None:
-        record.execution = _machine(hardware) | dataclasses.asdict(layout)
-        record.versions = _versions()
+        describe(layout)
         team.follow(lambda: run.write_record(record))
 
     def new_trainer() -> Trainer:
-        return Trainer.build(lambda: config.continue_task(corpus, weights), config, hardware, layout, team)
+        trainer = Trainer.build(lambda: config.continue_task(corpus, weights), config, hardware, layout, team)
+        compilation.begin(trainer)
+        return trainer
 
     def with_cache(trainer: Trainer, recorder: Recorder) -> Trainer:
         @contextmanager
@@ -151,14 +173,16 @@ def _train(
     weights = warm_weights(warm, orders, supervisor, hardware, layout) if warm else None
     if record.schedule is None:
         with new_recorder() as recorder:
-            _set_timed_target(record, orders, with_cache(new_trainer(), recorder), supervisor, recorder)
+            layout = _set_timed_target(orders, with_cache(new_trainer(), recorder), compilation, supervisor, recorder)
         write_record(layout)
     assert record.schedule
 
     trainer = new_trainer()
     tokens = record.schedule.steps * trainer.task.tokens_per_step
-    if (parameters := count_parameters(trainer.task.model)) != record.parameters:
+    parameters = count_parameters(trainer.task.model)
+    if (parameters, trainer.layout) != (record.parameters, layout):
         record.parameters = parameters  # the formula knows only the usual architectures
+        layout = trainer.layout  # without what the task cannot do
         write_record(layout)
     trained = sum(weight.numel() for weight in trainer.optimizer.parameters.values())
     say(
@@ -176,13 +200,17 @@ def _train(
         loop = Loop(trainer, record.schedule, config.lr, config, supervisor, recorder, pacer=orders.pacer)
         loop.unit, loop.shown = record.unit, [metric.name for metric in record.metrics]
         _watch(loop, orders, corpus.vocab_size)
-        compilation.watch(loop)
+
+        def store_layout() -> None:
+            describe(trainer.layout)
+            recorder.submit(functools.partial(run.write_record, record.model_copy()))
+
+        compilation.watch(loop, store_layout)
         try:
             return loop.train()
         finally:
-            if trainer.layout != layout:  # it ran out of memory, or began to compile
-                record.execution |= dataclasses.asdict(trainer.layout)
-                recorder.submit(lambda: run.write_record(record))
+            if trainer.layout != record.layout():  # it ran out of memory, or a path failed
+                store_layout()
 
 
 def _watch(loop: Loop, orders: AttemptSpec, vocab_size: int) -> None:
@@ -212,6 +240,15 @@ def _machine(hardware: Hardware) -> dict[str, str]:
     return {"device": hardware.device.type, "name": hardware.name, "precision": hardware.precision}
 
 
+def machine_of(hardware: Hardware) -> object:
+    """All but the model that decides which kernels are built, and how fast they are."""
+    return [_machine(hardware), _versions()]
+
+
+def _ran_here(record: RunRecord, hardware: Hardware, processes: int) -> bool:
+    return (_machine(hardware) | {"processes": processes}).items() <= record.execution.items()
+
+
 def _wait_for_memory(orders: AttemptSpec, hardware: Hardware, processes: int, supervisor: Supervisor) -> None:
     if hardware.device.type != "cuda":
         return
@@ -227,7 +264,7 @@ def _wait_for_memory(orders: AttemptSpec, hardware: Hardware, processes: int, su
     hardware.wait_for_memory(fits, meanwhile)
 
 
-def _choose_layout(orders: AttemptSpec, hardware: Hardware, processes: int, compiled: bool) -> Layout:
+def _choose_layout(orders: AttemptSpec, hardware: Hardware, processes: int, compilation: Compilation) -> Layout:
     config, earlier, workload = orders.config, orders.record.execution, orders.config.workload()
     device, item_bytes = hardware.device.type, hardware.dtype.itemsize
     fixed: Json = {"micro_batch": config.micro_batch, "grad_ckpt": config.grad_ckpt, "sharded": config.fsdp}
@@ -243,7 +280,7 @@ def _choose_layout(orders: AttemptSpec, hardware: Hardware, processes: int, comp
         return Layout(fixed.get("micro_batch") or (each.micro_batch if each else 1) * hardware.cores)
 
     layout: Layout | None
-    if (_machine(hardware) | {"processes": processes}).items() <= earlier.items():
+    if _ran_here(orders.record, hardware, processes):
         layout = orders.record.layout()  # the same sums in the same order give the same bits
     else:
         # Processes on a CPU share its memory.
@@ -257,18 +294,30 @@ def _choose_layout(orders: AttemptSpec, hardware: Hardware, processes: int, comp
                 "try regardless with --micro-batch 1."
             )
 
-    return dataclasses.replace(layout or leanest(config, processes), compiled=compiled, **fixed)
+    schedule = orders.record.schedule
+    steps = round(schedule.steps * (config.pause_at or 1)) - orders.step if schedule else None
+    compiled = compilation.from_the_start(steps, earlier.get("device") == device and earlier["compiled"])
+    timed = _ran_here(orders.record, hardware, processes) and earlier.get("timings")
+    graphed = device == "cuda" and config.cuda_graphs and (earlier["graphed"] if timed else True)
+    return dataclasses.replace(layout or leanest(config, processes), compiled=compiled, graphed=graphed, **fixed)
 
 
 def _set_timed_target(
-    record: RunRecord, orders: AttemptSpec, trainer: Trainer, supervisor: Supervisor, recorder: Recorder
-) -> None:
-    """Time a few steps of a trainer that is then thrown away. The first warms up, and compiles."""
-    team = trainer.team
-    seconds: list[float] = []
+    orders: AttemptSpec, trainer: Trainer, compilation: Compilation, supervisor: Supervisor, recorder: Recorder
+) -> Layout:
+    """Times a few steps of a trainer that is then thrown away, and returns the layout that it has settled on."""
+    record, team = orders.record, trainer.team
+
+    def check() -> None:
+        team.follow(lambda: supervisor.check(0))
+
+    if trainer.hardware.device.type == "cuda":
+        trainer.advance(0.0, check)
+        compilation.settle(trainer, None, check)
+    seconds: list[float] = []  # the first step warms up
     while team.follow(lambda: len(seconds) < 2 or (len(seconds) < _PROBE_STEPS and sum(seconds[1:]) < _PROBE_SECONDS)):
         started = time.monotonic()
-        trainer.advance(0.0, lambda: team.follow(lambda: supervisor.check(0)))
+        trainer.advance(0.0, check)
         trainer.take_losses()  # waits for the device
         team.follow(recorder.poll)
         seconds.append(time.monotonic() - started)
@@ -277,6 +326,7 @@ def _set_timed_target(
     record.timing, steps = team.follow(lambda: (timing, timed_steps(timing, supervisor.seconds_used())))
     record.schedule = Schedule.plan(orders.config, steps)
     say(f"A step takes {timing.seconds_per_step:.3g} s, so the target is {counted(steps, 'step')}.")
+    return trainer.layout
 
 
 def _versions() -> dict[str, str]:

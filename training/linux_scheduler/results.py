@@ -103,6 +103,7 @@ class StrategistEvaluation(Evaluation):
 
 
 class WorldKind(ModelKind):
+    writes_text = False
     examples: ClassVar[str] = WORLD_KIND
     evaluation: ClassVar[type[Evaluation]] = WorldEvaluation
 

@@ -8,6 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from training.data.corpus.rows import TokenRows
 from training.data.vocabulary import Turn, Vocabulary
 from training.errors import InputError, TooLongError
 from training.flags import build_config
-from training.models.decoding.batcher import DEFAULT_SLOTS, Batcher, restarted
+from training.models.decoding.batcher import Batcher, restarted
 from training.models.decoding.decoders import Canvas
 from training.models.decoding.flags import DEFAULT_NEW_TOKENS, DecodingFlags, Mode
 from training.models.decoding.network import Drafts, Network
@@ -98,7 +99,16 @@ class LanguageModel(ABC):
         vars(model)["drafter"] = drafter  # the dataclasses are frozen
         return model
 
-    def batcher(self, slots: int = DEFAULT_SLOTS, keep_states: bool = False) -> Batcher:
+    def under(self, autocast: Callable[[], AbstractContextManager[object]]) -> Self:
+        """For a model in 16 bits whose caller knows nothing of that: `generate` then enters this by itself."""
+        model = copy.copy(self)
+        vars(model)["autocast"] = autocast
+        return model
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def batcher(self, slots: int | None = None, keep_states: bool = False) -> Batcher:
         self._drop_stale_network()
         return Batcher(self, slots, keep_states)
 
@@ -183,14 +193,23 @@ class LanguageModel(ABC):
         self,
         prompts: Sequence[str | Sequence[Turn]],
         on_pass: Callable[[str], None] | None = None,
-        batch: int = DEFAULT_SLOTS,
+        batch: int | None = None,
         **settings: Any,
     ) -> list[Generation]:
         """The same for several prompts, `batch` at a time. Each takes the next seed.
 
         `on_pass` follows the first that is unfinished. A pass's time is divided among the prompts that were in it.
         """
-        flags = build_config(DecodingFlags, settings)
+        with self.autocast():
+            return self._generate(prompts, on_pass, batch, build_config(DecodingFlags, settings))
+
+    def _generate(
+        self,
+        prompts: Sequence[str | Sequence[Turn]],
+        on_pass: Callable[[str], None] | None,
+        batch: int | None,
+        flags: DecodingFlags,
+    ) -> list[Generation]:
         checked, batcher = [self.checked(prompt, flags) for prompt in prompts], self.batcher(batch)
         shown: dict[Stream, str] = {}
         for number, (prompt, (context, suffix)) in enumerate(zip(prompts, checked, strict=True)):

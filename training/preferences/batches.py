@@ -15,7 +15,7 @@ from training.data.chat.sizes import PairSizes
 from training.data.corpus.folder import Corpus, SplitName
 from training.data.corpus.rows import TokenRows, evenly_spaced
 from training.engine.task import Share
-from training.models.causal.packing import CausalBatch, causal_batches
+from training.models.causal.packing import CausalBatch, causal_batches, in_few_shapes
 
 
 class PairSplit:
@@ -50,18 +50,18 @@ class PairBatch(CausalBatch):
     places_P: Tensor
     """Each pair's place in the whole batch."""
     slots_S: Tensor
-    """Each scored token's place in a table with a line of `longest` for each row."""
+    """Each scored token's place in a table with a line of `longest` for each row. Padding lies behind it."""
     longest: int
     counts: bool
     """False for what a process reads only to take part in the step."""
 
     def summed(self, nats_S: Tensor) -> Tensor:
         """By pair and side. Adding by index would give other bits each time on a GPU."""
-        table = nats_S.new_zeros(2 * len(self.places_P) * self.longest).index_copy(0, self.slots_S, nats_S)
-        return table.view(-1, 2, self.longest).sum(2)
+        table = nats_S.new_zeros(2 * len(self.places_P) * self.longest + 1).index_copy(0, self.slots_S, nats_S)
+        return table[:-1].view(-1, 2, self.longest).sum(2)
 
 
-def pair_batches(rows: TokenRows, share: Share, packed: bool) -> Iterator[PairBatch]:
+def pair_batches(rows: TokenRows, share: Share, packed: bool, seq_len: int | None = None) -> Iterator[PairBatch]:
     """`share` counts pairs as rows. If `packed`, all that a pair's rows begin with alike is read once."""
     lengths_P2 = rows.lengths_B.reshape(-1, 2)
     lengths_P = lengths_P2.sum(1) if packed else 2 * lengths_P2.max(1)
@@ -71,9 +71,14 @@ def pair_batches(rows: TokenRows, share: Share, packed: bool) -> Iterator[PairBa
         places_P: NDArray[np.intp] = part[part >= 0] if counts else lengths_P.argmin(keepdims=True)
         own = rows[np.arange(len(rows)).reshape(-1, 2)[places_P].ravel()]
         (batch,) = causal_batches(own, Share(len(own)), packed)
-        positions_S = batch.positions_BT.expand_as(batch.ids_BT).flatten()[batch.scored_S]
         longest = int(lengths_P2[places_P].max())
+        if share.few_shapes:
+            longest = seq_len or longest
+            batch = in_few_shapes(batch, longest, share.tokens)
+        positions_S = batch.positions_BT.expand_as(batch.ids_BT).flatten()[batch.scored_S]
         slots_S = batch.rows_S * longest + positions_S
+        if batch.real_S is not None:
+            slots_S[batch.real_S == 0] = len(own) * longest
         yield PairBatch(
             **vars(batch), places_P=torch.from_numpy(places_P), slots_S=slots_S, longest=longest, counts=counts
         )

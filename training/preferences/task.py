@@ -69,7 +69,7 @@ class PreferenceTask(CausalTask):
         first, count = step * self._batch, len(self.pairs)
         pairs = [shuffled(first + row, count, self._seed) for row in range(self._batch)]
         pairs_B = torch.from_numpy(np.array(pairs))
-        for batch in pair_batches(self.pairs.rows(pairs), share, self.scorer.packed):
+        for batch in pair_batches(self.pairs.rows(pairs), share, self.scorer.packed, self._seq_len):
             yield TrainingPairs(**vars(batch), pairs_P=pairs_B[batch.places_P], new_F=pairs_B[: max(count - first, 0)])
 
     def loss(self, micro_batch: Any) -> tuple[Tensor, Tensor]:

@@ -171,7 +171,11 @@ class RunRecord(BaseModel):
     """The runs that it consists of: a sweep's trials."""
 
     def layout(self) -> Layout:
-        return Layout(**{field.name: self.execution.get(field.name) for field in fields(Layout)})  # type: ignore[arg-type]
+        stored: Json = {
+            field.name: self.execution[field.name] for field in fields(Layout) if field.name in self.execution
+        }
+        stored["fast_paths"] = tuple(stored.get("fast_paths", ()))
+        return Layout(**stored)
 
     def passes(self, steps: int) -> dict[str, float]:
         """By source: how often these steps go over what has been read of it."""

@@ -41,7 +41,7 @@ def make_app(engine: Engine[Any], key: str | None, on_shutdown: Callable[[], Non
 
     async def write(body: CompletionRequest | ChatRequest) -> Response:
         assert isinstance(engine, WritingEngine)
-        if (count := body.n * len(body.inputs())) > (room := config.slots + config.max_queue):
+        if (count := body.n * len(body.inputs())) > (room := engine.room):
             message = f"The request asks for {count:,} answers, and this server takes {room:,} at once. Split it."
             raise ApiError(400, message, "n" if body.n > 1 else body.input_name, "invalid_value")
         # On a thread, because tokenising a long prompt would hold up every stream.

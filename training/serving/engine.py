@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from training.console import printable, say, warn
 from training.errors import InputError, StaticfireError
-from training.models.decoding.flags import DecodingFlags
+from training.models.decoding.flags import CPU_SLOTS, DecodingFlags, most_slots
 from training.serving.errors import ApiError, shutting_down
 from training.serving.flags import ServerFlags
 from training.serving.text import TextStream
@@ -74,12 +74,21 @@ class Engine(ABC, Generic[W]):
         self._aborted = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
+    @property
+    def slots(self) -> int:
+        return self.config.slots or CPU_SLOTS
+
+    @property
+    def room(self) -> int:
+        """The answers that it takes at once, with its queue."""
+        return self.slots + self.config.max_queue
+
     def start(self) -> None:
         self._thread.start()
 
     def submit(self, works: Sequence[W]) -> None:
         """Takes all of them or none."""
-        room = self.config.slots + self.config.max_queue
+        room = self.room
         with self._changed:
             if self._refusal:
                 raise self._refusal.with_traceback(None)
@@ -94,7 +103,7 @@ class Engine(ABC, Generic[W]):
             work.cancelled = True
 
     def load(self) -> Json:
-        running = min(count := len(self._open), self.config.slots)
+        running = min(count := len(self._open), self.slots)
         return {"running": running, "waiting": count - running, "answered": self.answered}
 
     def refuse(self, refusal: ApiError) -> None:
@@ -172,6 +181,11 @@ class WritingEngine(Engine[Writing]):
         self.model, self.mode = model, config.mode or model.default_mode
         model.require_served(DecodingFlags(mode=self.mode))
         self._reset()
+        self._slots = config.slots or most_slots(config.hardware().device.type)
+
+    @property
+    def slots(self) -> int:
+        return self._slots
 
     def _reset(self) -> None:
         self._batcher = self.model.batcher(slots=self.config.slots)
@@ -235,6 +249,8 @@ class RoutingEngine(Engine[Routing]):
 def load_engine(config: ServerFlags, workspace: Workspace, device: Any = None) -> Engine[Any]:
     """With its model loaded, and not yet started. The device "meta" only checks the model."""
     found = config.finished(workspace)
+    if found.routes:  # as `route` does, whose scores these must be
+        config = config.model_copy(update={"precision": config.precision or "fp32"})
     with config.computing() as placement:
         if not found.routes:
             engine = WritingEngine(config, found.load(device or placement, workspace))

@@ -38,8 +38,8 @@ class ServerFlags(EndpointFlags, InferenceFlags):
     """What clients call the model. Without it: --run or --model."""
     mode: Mode | None = None
     """ar, diffusion or speculative, for a request that names none. Without it: what the model was trained for."""
-    slots: Annotated[int, Field(ge=1, le=1024)] = 16
-    """The most answers that are written at once, in one batch."""
+    slots: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """The most answers that are written at once, in one batch. Without it: 16, or on CUDA as many as fit, up to 256."""
     max_queue: Annotated[int, Field(ge=0, le=100_000)] = 128
     """The most answers that wait for a slot. A request beyond that gets the status 429."""
     max_request_bytes: Count = 1_000_000

@@ -31,8 +31,8 @@ class Config(DecodingFlags, InferenceFlags):
     """The column of that file that holds the prompt. Without it: prompt, text or instruction."""
     encoding: Encoding | None = None
     """The encoding of that file, if it is neither UTF-8 nor marked by a byte-order mark."""
-    batch: Annotated[Count, Field(le=4096)] = 16
-    """Answer this many prompts at once. It changes no text, beyond near ties."""
+    batch: Annotated[Count, Field(le=4096)] | None = None
+    """Prompts to answer at once. It changes no text, beyond near ties. Without it: 16, or on CUDA as many as fit."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

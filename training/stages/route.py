@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 
@@ -13,6 +13,7 @@ from training.data.flags import DataFlags, Encoding
 from training.data.readers.decoding import MAX_ROW_CHARS, row_too_long
 from training.data.readers.documents import clean_cell
 from training.data.readers.sources import read_prompts
+from training.engine.flags import Precision
 from training.errors import InputError
 from training.flags import Count, Share, Text
 from training.jobs.inference import InferenceFlags
@@ -31,6 +32,8 @@ _STANDARD_INPUT = "-"
 
 class Config(CombiningFlags, InferenceFlags):
     """Queries."""
+
+    usual_precision: ClassVar[Precision] = "fp32"
 
     query: str | None = None
     """The query."""

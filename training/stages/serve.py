@@ -13,6 +13,7 @@ from training.jobs.launch import credentials, inference_flags
 from training.jobs.limits import LEAST_CPU_USD
 from training.jobs.paid_calls import CONDUCTOR, PREPARE, PaidCall, enter, spawn_conductor
 from training.jobs.workflows import InferenceStage
+from training.models.decoding.flags import MOST_CUDA_SLOTS
 from training.results import Result
 from training.serving.container import JOB_VARIABLE
 from training.serving.endpoints import PREFIX, Endpoint
@@ -127,7 +128,7 @@ class ServeStage(InferenceStage[ServeResult]):
             gpu=endpoint.gpu,
             host=job.host,
             idle_seconds=config.idle_seconds,
-            inputs=min(config.slots + config.max_queue + _SPARE_INPUTS, _MOST_INPUTS),
+            inputs=min((config.slots or MOST_CUDA_SLOTS) + config.max_queue + _SPARE_INPUTS, _MOST_INPUTS),
             env=environment | ({} if config.key_secret else {KEY_VARIABLE: str(config.key())}),
             secret=config.key_secret,
             proxy_auth=config.proxy_auth,

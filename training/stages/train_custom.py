@@ -214,6 +214,7 @@ def _write(about: Json, files: dict[str, Path], folder: Path, link_data: bool) -
 
 
 class _CustomKind(ModelKind):
+    writes_text = False
     examples = CUSTOM_KIND
 
     def load(self, name: str, device: "Where", workspace: Workspace) -> object:

@@ -42,6 +42,7 @@ class Config(LoraFlags, TrainingConfig):
     """Model and objective (part of the recipe)."""
 
     stage: ClassVar[str] = "train_diffusion"
+    bf16_on_cpu: ClassVar[bool] = True
     runs_on_xla: ClassVar[bool] = True
     merges_adapter: ClassVar[bool] = True
 

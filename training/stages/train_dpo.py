@@ -26,6 +26,7 @@ class Config(AdapterConfig):
     """Preferences (part of the recipe)."""
 
     stage: ClassVar[str] = "train_dpo"
+    bf16_on_cpu: ClassVar[bool] = True
     has_usual_loss: ClassVar[bool] = False
 
     beta: Positive = 0.1

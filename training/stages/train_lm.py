@@ -22,6 +22,7 @@ class Config(CausalConfig):
     """Model and objective (part of the recipe)."""
 
     stage: ClassVar[str] = "train_lm"
+    bf16_on_cpu: ClassVar[bool] = True
     runs_on_xla: ClassVar[bool] = True
 
     architecture: Text | None = None

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 class Config(AdapterConfig, TrackingConfig):
     stage: ClassVar[str] = "train_sft"
+    bf16_on_cpu: ClassVar[bool] = True
 
     def needs(self, tokenizing: bool = True) -> Needs:
         return Needs(super().needs(tokenizing).vocabulary, Conversations())

@@ -54,6 +54,7 @@ class Card:
         """The back end and the shape of the queries, for each call."""
         self.replays = 0
         """Of CUDA graphs."""
+        self.capturing = False
 
     def become(self, model, gib=None):
         """Change into another model, with clean counters. Tensors stay where they are."""
@@ -159,7 +160,7 @@ def _complete_torch_cuda(card, library):
     cuda._initialized, cuda.default_generators, cuda.get_device_properties = True, (generator,), properties
     cuda._exchange_device, cuda._maybe_exchange_device = lambda device: 0, lambda device: 0  # Dynamo needs two
     cuda.Stream = cuda.current_stream = cuda.default_stream = OnlyStream
-    cuda.is_current_stream_capturing = lambda: False
+    cuda.is_current_stream_capturing = lambda: card.capturing
     cuda.mem_get_info = lambda device=None: (registers.capacity - registers.in_use, registers.capacity)
 
     def storage(cls, *arguments, device=None, **options):

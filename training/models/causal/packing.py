@@ -8,18 +8,18 @@ S scored tokens, H heads, K width of a head.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from staticfire_kernels import Sequences, varlen_kernel
+from staticfire_kernels.fused_attention import fused_attention
 from training.data.corpus.rows import TokenRows
-from training.engine.task import Share
+from training.engine.task import Share, padded_size, repeated, round_up
 
 _SHORTEST_IN_A_BUCKET = 0.75
 
@@ -35,7 +35,7 @@ class CausalBatch:
     targets_S: Tensor
     rows_S: Tensor
     """Each token's row in the whole batch."""
-    all_tokens: int
+    all_tokens: int | Tensor
     """Scored, in the whole batch."""
     buckets: tuple[tuple[int, int], ...] = ()
     """Rows of a like length are attended in one call: their number, and the longest."""
@@ -46,10 +46,16 @@ class CausalBatch:
     """For a variable-length kernel, which needs no buckets: where each row's own tokens end, and all its tokens."""
     keys_M: Tensor | None = None
     """The packed tokens of one row after another. None if rows share none."""
+    real_S: Tensor | None = None
+    """1, and 0 for a token that only fills the batch up. None if there are no such tokens."""
 
     @property
     def positions(self) -> int:
         return self.ids_BT.numel()
+
+    def sum_of(self, values_S: Tensor) -> Tensor:
+        """Over the scored tokens, without padding."""
+        return values_S.sum() if self.real_S is None else (values_S * self.real_S).sum()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,13 +83,56 @@ def causal_batches(rows: TokenRows, share: Share, packed: bool, rowwise: bool = 
             real_BT = (np.arange(lengths.max()) < lengths[:, None]) & counts
             layout["places_BT"], layout["all_rows"] = torch.from_numpy(places_BT[:, : lengths.max()].copy()), len(rows)
             layout["shares_BT"] = torch.from_numpy(real_BT / lengths[:, None]).float()
-        yield (RowwiseBatch if rowwise else CausalBatch)(
+        batch = (RowwiseBatch if rowwise else CausalBatch)(
             scored_S=torch.from_numpy(places_BT[row_S, position_S]),
             targets_S=torch.from_numpy(rows.tokens_BT[chosen[row_S], position_S]),
             rows_S=torch.from_numpy(chosen[row_S]),
             all_tokens=max(int(rows.scored_BT.sum()), 1),
             **layout,
         )
+        yield in_few_shapes(batch, inputs_BT.shape[1], share.tokens) if share.few_shapes else batch
+
+
+def in_few_shapes(batch: CausalBatch, longest: int, planned_tokens: int | None = None) -> CausalBatch:
+    """A packed batch, filled up to one of a few sizes for a variable-length kernel. No row is above `longest`.
+
+    That kernel leaves undefined whatever belongs to no row. So the padding forms rows of its own, which nothing scores.
+    """
+    assert batch.ends is not None
+    ends = batch.ends.numpy()
+    tokens, scored = batch.positions, len(batch.scored_S)
+    batch = replace(batch, all_tokens=torch.tensor(batch.all_tokens))
+    if batch.spread_P is None and batch.buckets == ((scored / longest, longest),):  # full rows of text have one shape
+        return batch
+    rows, keys = ends.shape[1] - 1, int(ends[1, -1])
+
+    all_rows = 1 << (rows + keys // longest).bit_length()
+    fillers = all_rows - rows
+    all_tokens = padded_size(tokens + fillers)
+    if planned_tokens and tokens <= planned_tokens:
+        all_tokens = min(all_tokens, planned_tokens + all_rows)
+    all_keys = round_up(keys + all_tokens - tokens, -(-all_tokens // 2))
+    all_scored = min(round_up(scored, -(-all_tokens // 4)), max(all_tokens, scored))
+
+    # Each filler has a query at the least, and no fewer keys than queries.
+    spare = np.array([[all_tokens - tokens], [all_keys - keys]])
+    sizes = spare // fillers + (np.arange(fillers) < spare % fillers)
+    filled_ends = np.concatenate([ends, ends[:, -1:] + sizes.cumsum(1)], axis=1).astype(np.int32)
+    keys_M = torch.arange(keys) if batch.keys_M is None else batch.keys_M
+    return replace(
+        batch,
+        ids_BT=repeated(batch.ids_BT[0], all_tokens)[None],
+        positions_BT=repeated(batch.positions_BT[0], all_tokens)[None],
+        scored_S=repeated(batch.scored_S, all_scored),
+        targets_S=repeated(batch.targets_S, all_scored),
+        rows_S=repeated(batch.rows_S, all_scored),
+        real_S=(torch.arange(all_scored) < scored).float(),
+        buckets=((all_rows, round_up(max(int(sizes.max()), 1), longest)),),
+        spread_P=None,
+        collect_N=None,
+        ends=torch.from_numpy(filled_ends),
+        keys_M=repeated(keys_M, all_keys),
+    )
 
 
 def _padded(inputs_BT: NDArray[np.int64], lengths_B: NDArray[np.int64]) -> tuple[dict[str, Any], NDArray[np.int64]]:
@@ -153,6 +202,8 @@ def packed_attention(
     q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
     kernel = None if dropout or q.shape[-1] != v.shape[-1] else varlen_kernel(q.device, q.dtype, q.shape[-1])
     if kernel is None or packing.ends is None:
+        if packing.real_S is not None:
+            raise NotImplementedError("only a variable-length kernel can attend a batch that has been filled up")
         return _in_buckets(q, k, v, packing, dropout, scaling)[None], None
     if packing.keys_M is not None:
         k, v = k.index_select(0, packing.keys_M), v.index_select(0, packing.keys_M)
@@ -174,7 +225,7 @@ def _in_buckets(
         return [part.unflatten(0, bucket).transpose(1, 2) for part, bucket in parts]
 
     attended = [
-        F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scaling).transpose(1, 2).flatten(0, 1)
+        fused_attention(q, k, v, causal=True, dropout=dropout, scale=scaling).transpose(1, 2).flatten(0, 1)
         for q, k, v in zip(in_buckets(query, 1), in_buckets(key, repeats), in_buckets(value, repeats), strict=True)
     ]
     attended_PHK = torch.cat(attended) if len(attended) > 1 else attended[0]

@@ -49,31 +49,45 @@ class Scorer:
         if not_packed:
             say(f"Padding the rows and not packing them, because this model {not_packed}.")
 
+    def can_capture(self) -> bool:
+        """Whether a pass has shapes that can be padded, and never reads the device. Experts count their tokens."""
+        if not self.packed or any("expert" in name for name, _ in self.model.named_modules()):
+            return False
+        rows = TokenRows(np.zeros((1, 4), np.int64), np.ones(1, np.int64), np.arange(4)[None] < 3)
+        (padded,) = self.batches(rows, Share(1, few_shapes=True))
+        try:
+            with torch.no_grad():
+                self._run(self.model.base_model, self.on_device(padded))
+        except NotImplementedError:
+            return False
+        return True
+
     def batches(self, rows: TokenRows, share: Share, rowwise: bool = False) -> Iterator[CausalBatch]:
         return causal_batches(rows, share, self.packed, rowwise)
 
     def loss(self, batch: CausalBatch) -> tuple[Tensor, Tensor]:
         """The sum over the scored tokens, and each one's."""
-        return self._loss_of(self.hidden(batch) if self.fused else self.logits(batch), batch.targets_S)
+        return self._loss_of(self.hidden(batch) if self.fused else self.logits(batch), batch)
 
     def loss_and_balance(self, batch: RowwiseBatch) -> tuple[Tensor, Tensor, Tensor]:
         """What `loss` returns, and each row's load-balancing loss, from one pass."""
         output = self._output(self.model.base_model if self.fused else self.model, batch, output_router_logits=True)
         states = output.last_hidden_state if self.fused else output.logits
         active = self.model.config.get_text_config().num_experts_per_tok
-        total, losses_S = self._loss_of(states.flatten(0, 1).index_select(0, batch.scored_S), batch.targets_S)
+        total, losses_S = self._loss_of(states.flatten(0, 1).index_select(0, batch.scored_S), batch)
         return total, losses_S, balance_losses(output.router_logits, active, batch)
 
-    def _loss_of(self, states: Tensor, targets_S: Tensor) -> tuple[Tensor, Tensor]:
+    def _loss_of(self, states: Tensor, batch: CausalBatch) -> tuple[Tensor, Tensor]:
         """`states` are the last layer's if the loss is fused, and otherwise logits."""
+        targets_S = batch.targets_S
         if not self.fused:
             losses_S = F.cross_entropy(states.float(), targets_S, reduction="none")
-            return losses_S.sum(), losses_S.detach()
+            return batch.sum_of(losses_S), losses_S.detach()
         losses_S, head = torch.empty_like(targets_S, dtype=torch.float32), self.model.get_output_embeddings()
         head_VD = head.weight.detach() if isinstance(head, AdaptedHead) else head.weight
-        total = linear_cross_entropy(states, head_VD, targets_S, all_scored=True, losses_out=losses_S)
+        total = linear_cross_entropy(states, head_VD, targets_S, batch.real_S, all_scored=True, losses_out=losses_S)
         if isinstance(head, AdaptedHead) and torch.is_grad_enabled():
-            total = total + head.gradient_term(states, head_VD, targets_S, losses_S).sum()
+            total = total + batch.sum_of(head.gradient_term(states, head_VD, targets_S, losses_S))
         return total, losses_S
 
     def hidden(self, batch: CausalBatch) -> Tensor:

@@ -92,6 +92,9 @@ class CausalTask:
                 raise InputError(f"{error} Give --no-grad-ckpt, with a larger GPU or a shorter --seq-len.") from error
         compile_blocks(self.blocks(), compiled, with_attention=self.scorer.packed)
 
+    def can_capture(self) -> bool:
+        return self.scorer.can_capture()
+
     def micro_batches(self, step: int, share: Share) -> Iterator[CausalBatch | DenseBatch]:
         return self.batches_of(self._as_read(self.rows.training(step, self._batch)), share)
 
@@ -108,7 +111,8 @@ class CausalTask:
             return micro_batch.loss(self.scorer.all_logits(micro_batch))
         if not isinstance(micro_batch, RowwiseBatch):
             total, losses_S = self.scorer.loss(micro_batch)
-            return total / micro_batch.all_tokens, _sum_and_count(total, len(losses_S))
+            count = micro_batch.sum_of(torch.ones_like(losses_S))
+            return total / micro_batch.all_tokens, torch.stack([total.detach(), count])[None]
         total, losses_S, balance_B = self.scorer.loss_and_balance(micro_batch)
         loss = total / micro_batch.all_tokens + self._balance_weight * balance_B.sum() / micro_batch.all_rows
         rows = len(balance_B) * bool(len(losses_S))

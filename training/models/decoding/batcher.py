@@ -19,18 +19,21 @@ from torch import Tensor
 
 from training.console import counted, warn
 from training.data.vocabulary import Vocabulary
+from training.engine.graphs import Graphs
 from training.engine.hardware import fits
 from training.errors import RunError
 from training.models.decoding.decoders import Canvas
-from training.models.decoding.flags import DEFAULT_NEW_TOKENS, DecodingFlags
-from training.models.decoding.graphs import Graphs
+from training.models.decoding.flags import CPU_SLOTS, DEFAULT_NEW_TOKENS, MOST_CUDA_SLOTS, DecodingFlags
 from training.models.decoding.kv_cache import Pass, Span, StaticCache
 from training.models.decoding.network import Drafts, Network
 from training.models.decoding.pace import Pace
 from training.models.decoding.sampler import NOT_FINITE, Sampler, Sampling, settings_of
 from training.models.decoding.streams import Row, Solo, Stream
 
-DEFAULT_SLOTS = 16
+_SHARE_OF_FREE_MEMORY = 0.6
+"""For the cache. It grows by half at a time, and a pass needs some too."""
+_BYTES_PER_LOGIT = 32
+"""Sampling sorts and sums the logits in float64."""
 _PROMPT_TOKENS = {"cpu": 512, "cuda": 2048}
 """In one pass. The rows that decode wait for it."""
 _GRAPH_POSITIONS = 256
@@ -77,8 +80,14 @@ class _Inputs:
 class Batcher:
     """Use it from one thread."""
 
-    def __init__(self, model: Batchable, slots: int = DEFAULT_SLOTS, keep_states: bool = False) -> None:
-        self._model, self._slots, self._keep_states = model, slots, keep_states
+    def __init__(self, model: Batchable, slots: int | None = None, keep_states: bool = False) -> None:
+        """Without a number of `slots`, a card takes as many rows as its memory has room for."""
+        self._model = model
+        self._keep_states = keep_states
+        self._slots = slots or CPU_SLOTS
+        self._slots_are_open = slots is None
+        self._memory: float | None = None
+        """The bytes that the rows may take, if that is what limits their number."""
         self._stops, self._banned = model.vocabulary.stop_ids, model.vocabulary.unspeakable()
         self._limit = model.longest_context(DecodingFlags())[0]
         self._queue: deque[Row | Solo] = deque()
@@ -149,6 +158,7 @@ class Batcher:
 
     def _start_again_with_fewer(self) -> None:
         """The rows keep their text, and read it again."""
+        self._slots_are_open = False
         self._slots = max(min(self._slots, len(self._rows) + 1) // 2, 1)
         warn(f"Out of memory. Going on with {counted(self._slots, 'sequence')} at a time.")
         for row in reversed(self._rows):
@@ -159,10 +169,13 @@ class Batcher:
     def _admit(self) -> None:
         """As many as can begin to read their prompts in this pass."""
         unread = sum(len(row.text) - row.read for row in self._rows if not row.decoding)
+        self._fit_slots_to_card()
         while self._queue and self.running < self._slots:
             if isinstance(new := self._queue[0], Solo):
+                if self._memory and len(self._solos) >= CPU_SLOTS:  # they share no pass, so more gain nothing
+                    return
                 self._solos.append(new)
-            elif unread >= self._prompt_tokens:
+            elif unread >= self._prompt_tokens or not self._has_memory_for(new):
                 return
             else:
                 self._reserve(len(self._rows) + 1, len(new.text))
@@ -174,6 +187,26 @@ class Batcher:
                 self._rows.append(new)
                 unread += len(new.text) - new.read
             self._queue.popleft()
+
+    def _fit_slots_to_card(self) -> None:
+        """Once, after the first pass has shown what a position takes in the cache."""
+        if not (self._slots_are_open and self._cache.tensors):
+            return
+        self._slots_are_open = False
+        if (device := self._network.device).type == "cuda":
+            unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            free = torch.cuda.mem_get_info(device)[0] + unused
+            self._memory = _SHARE_OF_FREE_MEMORY * (free + self._cache.bytes_for(1, 1))
+            self._slots = MOST_CUDA_SLOTS
+
+    def _has_memory_for(self, new: Row) -> bool:
+        """Whether the cache can hold this row too, until the longest of them all has ended."""
+        if self._memory is None or not self._rows:
+            return True
+        rows = [*self._rows, new]
+        longest = min(max(len(row.text) + row.count - len(row.stream.ids) for row in rows), self._limit)
+        sampling = len(rows) * len(self._network.head_VD) * _BYTES_PER_LOGIT
+        return self._cache.bytes_for(len(rows), longest) + sampling <= self._memory
 
     def _advance(self, solo: Solo) -> Stream:
         stream = solo.stream

@@ -8,6 +8,14 @@ from training.flags import Count, Flags, flag
 
 Mode = Literal["ar", "diffusion", "speculative"]
 DEFAULT_NEW_TOKENS = 128
+CPU_SLOTS = 16
+MOST_CUDA_SLOTS = 256
+"""Beyond this many rows the products are no faster for each, and every answer waits longer for its next token."""
+
+
+def most_slots(device_type: str) -> int:
+    """For a caller that names no number. A card takes fewer if its memory is short."""
+    return MOST_CUDA_SLOTS if device_type == "cuda" else CPU_SLOTS
 
 
 class DecodingFlags(Flags):

@@ -27,12 +27,21 @@ class StaticCache:
         """Returns whether the tensors have moved."""
         if slots <= self.slots and room <= self.room:
             return False
-        slots = max(self.slots, 1 << (slots - 1).bit_length())
-        room = self.room if room <= self.room else -(-max(room, self.room * 3 // 2) // _ROOM_STEP) * _ROOM_STEP
+        slots, room = self._grown(slots, room)
         for name, old in self.tensors.items():
             self.tensors[name] = F.pad(old, (0, 0, 0, room - old.shape[2], 0, 0, 0, slots - len(old)))
         self.slots, self.room = slots, room
         return True
+
+    def bytes_for(self, slots: int, room: int) -> int:
+        """What it would take after reserving that. Nothing is known of it before the first pass."""
+        slots, room = self._grown(slots, room)
+        return slots * room * sum(stored[0, :, 0].nbytes for stored in self.tensors.values())
+
+    def _grown(self, slots: int, room: int) -> tuple[int, int]:
+        if room > self.room:
+            room = -(-max(room, self.room * 3 // 2) // _ROOM_STEP) * _ROOM_STEP
+        return max(self.slots, 1 << (slots - 1).bit_length()), max(self.room, room)
 
     def write(self, name: Hashable, slots_N: Tensor, positions_N: Tensor, values_NGK: Tensor) -> Tensor:
         if (stored := self.tensors.get(name)) is None:

@@ -23,7 +23,7 @@ from torch import Tensor
 from staticfire_kernels import block_attention
 from training.data.corpus.rows import TokenRows
 from training.data.tokenizer import SpecialIds
-from training.engine.task import Share
+from training.engine.task import Share, padded_size, round_up
 from training.models.hybrid.objective import Scoring, masked_counts, random_ranks, stratified
 from training.models.hybrid.transformer import HybridTransformer, by_head
 
@@ -38,7 +38,10 @@ class BlockBatch(Scoring):
     ar_fraction: float
 
     def hidden(self, model: HybridTransformer) -> Tensor:
-        attention = functools.partial(_attend, block_attention(self.horizons_BL, self.blocks_BL))
+        # Only training has steady shapes. FlexAttention would be compiled again for each shape of an evaluation.
+        flex = model.flex_attention and torch.is_grad_enabled()
+        masked = block_attention(self.horizons_BL, self.blocks_BL, "auto" if flex else "dense", fixed_shapes=True)
+        attention = functools.partial(_attend, masked)
         return model.under([attention] * len(model.blocks), self.inputs_BL, self.positions_BL, self.ratios_BL)
 
     def mode_weights(self) -> tuple[float, float]:
@@ -140,7 +143,11 @@ class BlockRows:
 
         for chosen in share.parts(np.argsort(totals_B, kind="stable")):
             longest = int(totals_B[chosen[chosen >= 0]].max(initial=1))
-            shape = len(chosen), -(-longest // fixed) * fixed if share.padded else longest
+            if share.padded:
+                longest = round_up(longest, fixed)
+            elif share.few_shapes:
+                longest = min(padded_size(longest), round_up(longest, fixed))
+            shape = len(chosen), longest
             inputs_BL, blocks_BL, ratios_BL = np.full(shape, special.pad), np.full(shape, -1), np.zeros(shape)
             positions_BL, horizons_BL, targets_BL = (np.zeros(shape, np.int64) for _ in range(3))
             weights_BL = np.zeros(shape)
@@ -158,7 +165,7 @@ class BlockRows:
                 ratios_BL[right] = np.repeat(1 - shown_NK[own].mean(1), size)
             causal_S, noisy_S = (np.flatnonzero(weights_BL * side) for side in (blocks_BL < 0, blocks_BL >= 0))
             scored_S = np.concatenate([causal_S, noisy_S])
-            yield BlockBatch(
+            batch = BlockBatch(
                 inputs_BL=torch.from_numpy(inputs_BL),
                 positions_BL=torch.from_numpy(positions_BL),
                 horizons_BL=torch.from_numpy(horizons_BL),
@@ -173,3 +180,4 @@ class BlockRows:
                 all_tokens=max(int(clean.scored_BT.sum()), 1),
                 ar_fraction=self.ar_fraction,
             )
+            yield batch.in_few_shapes(inputs_BL.size) if share.few_shapes else batch

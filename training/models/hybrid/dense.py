@@ -49,7 +49,7 @@ class DenseHybridBatch(DenseBatch):
             batch.rows_S,
             batch.tokens_by_mode,
         )
-        weights_BLM.view(-1, 2)[at_S, (torch.arange(len(at_S)) >= batch.causal_tokens).long()] = batch.weights_S
+        weights_BLM.view(-1, 2)[at_S, batch.noisy_S.long()] = batch.weights_S
         parts_BM = (torch.tensor(batch.mode_weights() or (1.0, 1.0)) / batch.all_tokens).repeat(rows, 1)
         return cls(inputs_BL, targets_BL, weights_BLM, parts_BM, tokens_BM, rows_B, *layout)
 

@@ -44,8 +44,7 @@ def hybrid_nats(
             check()
             on_device = map_tensors(batch, lambda tensor: tensor.to(model.head_VD.device))
             hybrid_loss(model, on_device, special.mask, nats_S := torch.empty_like(on_device.weights_S))
-            noisy_S = np.arange(len(nats_S)) >= batch.causal_tokens
-            np.add.at(nats, (noisy_S.astype(int), batch.rows_S.numpy() % len(rows)), nats_S.cpu().numpy())
+            np.add.at(nats, (batch.noisy_S.long().numpy(), batch.rows_S.numpy() % len(rows)), nats_S.cpu().numpy())
     return nats[0] / (max(draws, 1) if model.shape.block_size else 1), nats[1] / max(draws, 1)
 
 

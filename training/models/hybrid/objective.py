@@ -7,18 +7,20 @@ Shapes: B rows, T positions, S scored tokens.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from staticfire_kernels import linear_cross_entropy
 from training.data.corpus.rows import TokenRows, lengths_of
 from training.data.tokenizer import SpecialIds
-from training.engine.task import Share
+from training.engine.task import Share, padded_size, repeated, round_up
 from training.models.hybrid.transformer import HybridTransformer
 
 LOWEST_RATIO = 0.001
@@ -35,8 +37,8 @@ class Scoring:
     rows_S: Tensor
     """Each token's row in the whole batch."""
     tokens_by_mode: Tensor
-    causal_tokens: int
-    all_tokens: int
+    causal_tokens: int | Tensor
+    all_tokens: int | Tensor
     """Of the whole batch, without prompts and padding."""
 
     def hidden(self, model: HybridTransformer) -> Tensor:
@@ -45,6 +47,23 @@ class Scoring:
     def mode_weights(self) -> tuple[float, float] | None:
         """Of the two objectives, where each scores every token."""
         return None
+
+    @property
+    def noisy_S(self) -> Tensor:
+        return torch.arange(len(self.scored_S), device=self.scored_S.device) >= self.causal_tokens
+
+    def in_few_shapes(self, positions: int) -> Self:
+        """Filled up, to a whole sixteenth of its `positions`, with repeated tokens of weight zero."""
+        size = round_up(len(self.scored_S), -(-positions // 16))
+        return replace(
+            self,
+            scored_S=repeated(self.scored_S, size),
+            targets_S=repeated(self.targets_S, size),
+            weights_S=F.pad(self.weights_S, (0, size - len(self.weights_S))),
+            rows_S=repeated(self.rows_S, size),
+            causal_tokens=torch.tensor(self.causal_tokens),
+            all_tokens=torch.tensor(self.all_tokens),
+        )
 
 
 @dataclass(frozen=True)
@@ -88,9 +107,11 @@ class Rows:
             inputs_BT = np.roll(np.where(hidden_BT, special.mask, tokens_BT), 1, axis=1)
             inputs_BT[:, 0] = clean.first_B[chosen]
             length = lengths_of(counted_BT).max() if causal_B1.all() and not share.padded else None
+            if length and share.few_shapes:
+                length = padded_size(int(length))
             row_S, position_S = np.nonzero(masked_BT | (counted_BT & causal_B1))
             inputs_BT, causal_tokens = inputs_BT[:, :length].copy(), int((counted_BT & causal_B1).sum())
-            yield MicroBatch(
+            batch = MicroBatch(
                 inputs_BT=torch.from_numpy(inputs_BT),
                 ratios_B=torch.from_numpy(ratios_B1[:, 0]).float(),
                 scored_S=torch.from_numpy(row_S * inputs_BT.shape[1] + position_S),
@@ -102,6 +123,7 @@ class Rows:
                 causal_tokens=causal_tokens,
                 all_tokens=max(int(clean.scored_BT.sum()), 1),
             )
+            yield batch.in_few_shapes(inputs_BT.size) if share.few_shapes else batch
 
 
 def plain_rows(tokens_BT: NDArray[np.int64], special: SpecialIds) -> TokenRows:
@@ -180,9 +202,9 @@ def hybrid_loss(
     model: HybridTransformer, batch: Scoring, mask_id: int, nats_out_S: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """This micro-batch's part of the mean loss, and [nats, tokens] for the causal and the masked tokens."""
-    weights_S, causal = batch.weights_S, batch.causal_tokens
+    weights_S, noisy_S = batch.weights_S, batch.noisy_S
     if modes := batch.mode_weights():
-        weights_S = torch.cat([weights_S[:causal] * modes[0], weights_S[causal:] * modes[1]])
+        weights_S = torch.where(noisy_S, weights_S * modes[1], weights_S * modes[0])
     nats_S = torch.empty_like(weights_S) if nats_out_S is None else nats_out_S
     total = linear_cross_entropy(
         batch.hidden(model).flatten(0, 1).index_select(0, batch.scored_S),
@@ -193,5 +215,5 @@ def hybrid_loss(
         all_scored=True,
         losses_out=nats_S,
     )
-    nats = [part.sum() for part in nats_S.mul_(batch.weights_S).tensor_split([causal])]
-    return total / batch.all_tokens, torch.stack([torch.stack(nats), batch.tokens_by_mode], dim=1)
+    nats = torch.where(torch.stack([~noisy_S, noisy_S]), nats_S.mul_(batch.weights_S), 0).sum(1)
+    return total / batch.all_tokens, torch.stack([nats, batch.tokens_by_mode], dim=1)

@@ -1,6 +1,6 @@
 """The hybrid model on a corpus, as a task for the loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from safetensors.torch import load, save_file
 from torch import Tensor
 
+from staticfire_kernels.attention import suits_flex_attention
 from training.data.corpus.folder import Corpus
 from training.data.corpus.rows import rows_of
 from training.engine.task import Share, Tuning
@@ -25,6 +26,7 @@ from training.models.metrics import Nats, held_out_metrics
 from training.results import trained_modes
 
 _NORM_LR_SCALE, _TUNED_BETA1 = 0.3, 0.8
+FLEX_ATTENTION = "FlexAttention"
 
 
 class HybridTask:
@@ -69,6 +71,16 @@ class HybridTask:
     def configure(self, *, compiled: bool, grad_ckpt: bool) -> None:
         for block in self.blocks():
             block.compiled, block.grad_ckpt = compiled, grad_ckpt
+
+    def can_capture(self) -> bool:
+        return True
+
+    def fast_paths(self) -> list[str]:
+        flex = self.model.shape.block_size and suits_flex_attention(self.model.head_VD.device)
+        return [FLEX_ATTENTION] if flex else []
+
+    def use_fast_paths(self, names: Collection[str]) -> None:
+        self.model.flex_attention = FLEX_ATTENTION in names
 
     def micro_batches(self, step: int, share: Share) -> Iterator[Scoring | DenseHybridBatch]:
         batches = self._scorings(step, share)

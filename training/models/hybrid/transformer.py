@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from staticfire_kernels.fused_attention import fused_attention
 from training.engine.placement import Placement
 from training.models.hybrid.shape import RATIO_FEATURES, ModelShape
 from training.models.layers import RMSNorm, lowered, widened
@@ -35,6 +36,8 @@ class HybridTransformer(nn.Module):
         self.norm = RMSNorm(shape.d_model, shape.norm_eps)
         self.head = None if shape.tied else nn.Linear(shape.d_model, shape.vocab_size, bias=False)
         self.mask_embedding = nn.Parameter(torch.zeros(shape.d_model)) if shape.mask_beyond_vocabulary else None
+        self.flex_attention = False
+        """Whether training may use FlexAttention for blocks, and not a dense mask."""
 
     @property
     def head_VD(self) -> Tensor:
@@ -166,7 +169,7 @@ def attend(q_BTHK: Tensor, k_BTHK: Tensor, v_BTHK: Tensor, causal_rows: int) -> 
     """One call for each mode: a mask tensor would rule out the flash kernels."""
 
     def call(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        return F.scaled_dot_product_attention(*by_head(q, k, v), is_causal=causal).transpose(1, 2)
+        return fused_attention(*by_head(q, k, v), causal=causal).transpose(1, 2)
 
     rows = len(q_BTHK)
     if causal_rows in (0, rows):
