@@ -20,12 +20,13 @@ from typing import Any
 
 import transformers
 
+from benchmarks.defaults import default_hardware, default_trainer
 from benchmarks.measuring import clock, machine
 from benchmarks.sft import BATCH, RANK, their_lora, their_model
 from training.console import hushed, table
+from training.data.corpus.folder import Corpus
 from training.data.preview import Preview
 from training.engine.hardware import Hardware, choose_hardware
-from training.engine.trainer import Trainer
 from training.jobs.causal_config import DEFAULT_BASE
 from training.models.base import Base, find_base, with_weights
 from training.stages import train_dpo
@@ -80,16 +81,18 @@ def quality(base: str, training: list[Json], held_out: list[Json], **flags: Any)
     return metrics | {"shorter_is_chosen": statistics.mean((lead > 0) + (lead == 0) / 2 for lead in leads)}
 
 
-def ours(base: Base, rows: list[Json], hardware: Hardware, folder: Path) -> float:
-    """Seconds for the steps, in which the reference scores every pair."""
+def _prepared(base: Base, rows: list[Json], folder: Path) -> tuple[train_dpo.Config, Corpus]:
     files = _files(folder, rows, [{"prompt": "-", "chosen": "a", "rejected": "b"}])
     asked = train_dpo.Config(batch=BATCH, lora_rank=RANK, lr=LR, **files).having(base)
     with hushed():
         corpus = asked.prepare_data(asked, None, Workspace(folder))
-    config = asked.for_data(Preview.of(corpus))
-    layout = config.workload().layout(hardware.memory_bytes(), hardware.device.type, hardware.dtype.itemsize, config)
-    assert layout
-    trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
+    return asked.for_data(Preview.of(corpus)), corpus
+
+
+def ours(base: Base, rows: list[Json], hardware: Hardware, folder: Path) -> float:
+    """Seconds for the steps, in which the reference scores every pair."""
+    config, corpus = _prepared(base, rows, folder)
+    trainer = default_trainer(config, corpus, hardware, len(rows) // BATCH)
     started = clock(hardware)
     for _ in range(len(rows) // BATCH):
         trainer.advance(LR)
@@ -138,7 +141,9 @@ def trl(base: Base, rows: list[Json], hardware: Hardware, folder: Path, settings
 
 
 def speed(base: Base, rows: list[Json], hardware: Hardware, rounds: int) -> list[str]:
-    """After the first round, only TRL's fastest setting goes on."""
+    """After the first round, only TRL's fastest setting goes on. All get the precision that ours chooses."""
+    with tempfile.TemporaryDirectory() as folder:
+        hardware = default_hardware(_prepared(base, rows, Path(folder))[0], hardware, len(rows) // BATCH)
     contenders: dict[str, Callable[..., float]] = {"Ours": ours}
     contenders |= {name: functools.partial(trl, settings=settings) for name, settings in TRL_SETTINGS.items()}
     rates: dict[str, list[float]] = {name: [] for name in contenders}

@@ -12,29 +12,30 @@ import json
 import runpy
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from benchmarks.measuring import clock, machine
+from benchmarks.defaults import default_trainer
+from benchmarks.measuring import clock, machine, not_installed
 from benchmarks.sft import RANK, their_lora, their_model
 from training.console import hushed, table
 from training.engine.hardware import Hardware, choose_hardware
-from training.engine.trainer import Trainer
 from training.jobs.causal_config import DEFAULT_BASE
 from training.models.base import Base, find_base, with_weights
 from training.rewards.flags import Function, write_functions
 from training.stages import train_grpo
+from training.storage import Json
 from training.workspace import Workspace
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "largest.py"
 PROMPTS, GENERATIONS, NEW_TOKENS, LR = 8, 8, 24, 1e-6
 REWARDS = {"correct": 1.0, "brief": 0.5}
-TRL_SETTINGS: dict[str, dict[str, Any]] = {
+TRL_SETTINGS: dict[str, Json] = {
+    "TRL, no checkpointing": {"gradient_checkpointing": False},
     "TRL, defaults": {},
-    "TRL, no checkpointing": {"activation_checkpointing": False},
 }
 
 
@@ -45,9 +46,7 @@ def ours(base: Base, data: Path, hardware: Hardware, steps: int) -> float:
     with hushed():
         corpus = asked.prepare_data(asked, None, Workspace(data / "home"))
     config = asked.for_data(asked.preview_of(corpus))
-    layout = config.workload().layout(hardware.memory_bytes(), hardware.device.type, hardware.dtype.itemsize, config)
-    assert layout
-    trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
+    trainer = default_trainer(config, corpus, hardware, steps)
     started = clock(hardware)
     for _ in range(steps):
         trainer.advance(LR)
@@ -64,10 +63,11 @@ def trl(base: Base, data: Path, hardware: Hardware, steps: int, settings: dict[s
     for row in rows:  # TRL applies the template only to messages, and these rewards take text
         turns = [{"role": "user", "content": row["prompt"]}]
         row["prompt"] = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    passes = 1 if hardware.device.type == "cuda" else PROMPTS  # whichever is faster
     arguments = GRPOConfig(
         str(data / "trl"),
-        per_device_train_batch_size=GENERATIONS,
-        gradient_accumulation_steps=PROMPTS,
+        per_device_train_batch_size=GENERATIONS * PROMPTS // passes,
+        gradient_accumulation_steps=passes,
         num_generations=GENERATIONS,
         max_completion_length=NEW_TOKENS,
         reward_weights=list(REWARDS.values()),
@@ -89,31 +89,48 @@ def trl(base: Base, data: Path, hardware: Hardware, steps: int, settings: dict[s
     return (clock(hardware) - started) / steps
 
 
+def measure(
+    base: Base, hardware: Hardware, steps: int, rounds: int, warm_up: bool = False, settings: int = len(TRL_SETTINGS)
+) -> Iterator[Json]:
+    """Yields all results so far after each one. It compares the first so many `settings` of TRL."""
+    result: Json = {"seconds": {}, "skipped": {}}
+    contenders: dict[str, Callable[..., float]] = {"Ours": ours}
+    for name, options in list(TRL_SETTINGS.items())[:settings]:
+        if absent := not_installed("trl", "datasets"):
+            result["skipped"][name] = absent
+        else:
+            contenders[name] = functools.partial(trl, settings=options)
+    with tempfile.TemporaryDirectory() as folder:
+        runpy.run_path(str(EXAMPLE))["write_rows"](Path(folder))
+        for name, contender in [*contenders.items()] * rounds:
+            if warm_up:
+                contender(base, Path(folder), hardware, 1)
+            gc.collect()
+            result["seconds"].setdefault(name, []).append(contender(base, Path(folder), hardware, steps))
+            yield result
+
+
+def lines(result: Json) -> list[str]:
+    seconds = result["seconds"]
+    median = {name: statistics.median(values) for name, values in seconds.items()}
+    cells = [
+        [name, f"{each:.2f}", " ".join(f"{one:.2f}" for one in seconds[name]), f"{median['Ours'] / each:.2f}"]
+        for name, each in median.items()
+    ]
+    skipped = [f"Skipped {name}: {cause}." for name, cause in result["skipped"].items()]
+    return [*table(["Trainer", "Seconds a step", "In each round", "Ours against it"], cells), *skipped]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", default=DEFAULT_BASE)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--steps", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=3, help="After the first, only TRL's fastest setting goes on.")
+    parser.add_argument("--rounds", type=int, default=3)
     asked = parser.parse_args()
     hardware, base = choose_hardware(asked.device, "auto"), with_weights(find_base(asked.base, Workspace()))
-    print(machine(hardware))
-    contenders: dict[str, Callable[..., float]] = {"Ours": ours}
-    contenders |= {name: functools.partial(trl, settings=settings) for name, settings in TRL_SETTINGS.items()}
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    with tempfile.TemporaryDirectory() as folder:
-        runpy.run_path(str(EXAMPLE))["write_rows"](Path(folder))
-        for _ in range(asked.rounds):
-            for name, contender in contenders.items():
-                gc.collect()
-                seconds[name].append(contender(base, Path(folder), hardware, asked.steps))
-            contenders = {name: contenders[name] for name in ("Ours", min(TRL_SETTINGS, key=lambda n: min(seconds[n])))}
-    median = {name: statistics.median(values) for name, values in seconds.items()}
-    cells = [
-        [name, f"{each:.1f}", " ".join(f"{one:.1f}" for one in seconds[name]), f"{median['Ours'] / each:.2f}"]
-        for name, each in median.items()
-    ]
-    print(*table(["Trainer", "Seconds a step", "In each round", "Ours against it"], cells), sep="\n")
+    *_, result = measure(base, hardware, asked.steps, asked.rounds)
+    print(machine(hardware), *lines(result), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Timing contenders in turn, and their peak memory."""
 
+import importlib.util
 import itertools
 import platform
 import statistics
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from training.costs.plan import gpu_of_device
+from training.costs.prices import Prices
 from training.engine.hardware import Hardware
 from training.storage import Json
 
@@ -18,10 +21,10 @@ def time_in_turn(contenders: Mapping[str, Callable[[], object]], device: torch.d
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            _synchronize(device)
+            synchronize(device)
             started = time.perf_counter()
             call()
-            _synchronize(device)
+            synchronize(device)
             seconds[name].append(time.perf_counter() - started)
     return {name: {"median": statistics.median(s), "least": min(s), "most": max(s)} for name, s in seconds.items()}
 
@@ -45,9 +48,17 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def product_flops(hardware: Hardware) -> float:
+def peak_flops(hardware: Hardware) -> float | None:
+    """A card's, by its data sheet, and None for an unknown card. A CPU's is measured."""
+    if hardware.device.type != "cuda":
+        return _product_flops(hardware)
+    gpu = gpu_of_device(hardware.name)
+    return Prices().gpus[gpu].tflops * 1e12 if gpu and hardware.precision != "fp32" else None
+
+
+def _product_flops(hardware: Hardware) -> float:
     """The best rate that one large square product reaches here, in any library that PyTorch has."""
-    size = 8192 if hardware.device.type == "cuda" else 2048
+    size = 2048
     matrix = torch.randn(size, size, device=hardware.device, dtype=hardware.dtype)
     products = {"default": lambda: matrix @ matrix}
     if hardware.device.type == "cpu" and torch.backends.mkldnn.is_available() and hardware.precision == "fp32":
@@ -62,6 +73,12 @@ def machine(hardware: Hardware) -> str:
     return f"{hardware} on {cpu}, torch {torch.__version__}"
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def not_installed(*modules: str) -> str | None:
+    """Why a peer that needs these is skipped, if it is."""
+    absent = [name for name in modules if not importlib.util.find_spec(name)]
+    return f"{' and '.join(absent)} not installed" if absent else None

@@ -1,7 +1,8 @@
 """The operations that a step dispatches to a CUDA card, and how often it makes the host wait.
 
 Each operation costs a launch, which is what keeps a fast card idle. Without a card they are counted on the simulated
-one, where a fused kernel is one operation too. Steps are eager, because a dispatcher cannot see into compiled kernels.
+one, where a fused kernel is one operation too. Nothing is compiled, because a dispatcher cannot see into
+compiled kernels. The replay of a CUDA graph is one more launch, and is not counted.
 """
 
 import argparse
@@ -19,12 +20,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import sft, step, synthetic
+from benchmarks import sft, synthetic
+from benchmarks.plain_loop import PlainLoop
 from training.console import hushed, table
+from training.data.corpus.folder import Corpus
 from training.data.flags import DataFlags
 from training.data.prepare import prepare_corpus
 from training.engine.hardware import Hardware, choose_hardware
 from training.engine.trainer import Trainer
+from training.engine.workload import Layout
+from training.jobs.config import RunConfig
 from training.models.base import find_base, with_weights
 from training.stages import train_diffusion
 from training.storage import Json
@@ -48,10 +53,10 @@ class _Counter(TorchDispatchMode):
         return result
 
 
-def count(take_step: Callable[[], object], device: torch.device) -> Json:
-    """Of the third step. Views and allocations launch nothing, and are left out."""
-    take_step()
-    take_step()
+def count(take_step: Callable[[], object], device: torch.device, warm_up_steps: int = 2) -> Json:
+    """Views and allocations launch nothing, and are left out."""
+    for _ in range(warm_up_steps):
+        take_step()
     with warnings.catch_warnings(record=True) as caught, _Counter(device) as counter:
         warnings.simplefilter("always")
         if on_card := device.type == "cuda":
@@ -67,15 +72,23 @@ def pretraining(hardware: Hardware, folder: Path, toy: bool) -> Json:
     """A narrow model with the layers and heads of `--size base`, in one micro-batch."""
     base = train_diffusion.Config(size="base").shape()
     shape: Json = {"n_layers": 1 if toy else base.n_layers, "n_heads": base.n_heads, "d_model": 8 * base.n_heads}
-    shape["recipe_version"] = 1  # which the plain loop has
-    config = train_diffusion.Config(**shape, d_ff=160, vocab_size=512, seq_len=32, batch=4, optimizer="adamw")
+    config = train_diffusion.Config(**shape, d_ff=160, vocab_size=512, seq_len=32, batch=4)
     corpus = prepare_corpus(DataFlags(), Workspace(folder), 512, 32)
-    loops: dict[str, step.PlainLoop | step.Ours] = {
-        "plain": step.PlainLoop(config, corpus, hardware, 3, compiled=False),
-        "ours": step.Ours(config, corpus, hardware, compiled=False),
-        "ours, Muon": step.Ours(config.model_copy(update={"optimizer": "muon"}), corpus, hardware, compiled=False),
-    }
-    return {name: count(loop.step, hardware.device) for name, loop in loops.items()}
+    plain = PlainLoop(config, corpus, hardware, 3, compiled=False)
+    return {"plain": count(lambda: plain.advance(1e-4), hardware.device)} | _ours(config, corpus, hardware, Layout(4))
+
+
+def _ours(config: RunConfig, corpus: Corpus, hardware: Hardware, layout: Layout) -> Json:
+    """The same batch again and again, so that the step which is counted has met its sizes before."""
+    trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
+
+    def take_step() -> None:
+        trainer.step = 0
+        trainer.advance(1e-4)
+
+    counts = {"ours, --no-cuda-graphs": count(take_step, hardware.device)}
+    trainer.use_layout(dataclasses.replace(layout, graphed=True))
+    return counts | {"ours": count(take_step, hardware.device)}
 
 
 def lora(hardware: Hardware, folder: Path, toy: bool) -> Json:
@@ -86,9 +99,8 @@ def lora(hardware: Hardware, folder: Path, toy: bool) -> Json:
     full_size = dataclasses.replace(base, config=base.config | synthetic.QWEN2_1_5B)
     layout = config.having(full_size).workload().layout(L4_BYTES, "cuda", 2, config)
     assert layout
-    trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
     plain = sft.PlainLoop(base, examples, hardware, ROWS)
-    return {"plain": count(plain.step, hardware.device), "ours": count(lambda: trainer.advance(1e-4), hardware.device)}
+    return {"plain": count(plain.step, hardware.device)} | _ours(config, corpus, hardware, layout)
 
 
 def measure(hardware: Hardware, toy: bool = False) -> Json:

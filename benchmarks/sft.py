@@ -1,17 +1,15 @@
-"""train_sft against TRL's SFTTrainer and a plain loop: one pass over the same rows, with the same LoRA and batch.
+"""train_sft against TRL's SFTTrainer: one pass over the same rows, with the same LoRA and batch.
 
 python -m benchmarks.sft --data SELF_INSTRUCT
 """
 
 import argparse
-import dataclasses
 import functools
 import gc
-import importlib.util
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,8 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import synthetic
-from benchmarks.measuring import machine
+from benchmarks.defaults import default_hardware, default_trainer, speed_of
+from benchmarks.measuring import machine, not_installed, synchronize
 from training.console import hushed, table
 from training.data.chat.conversations import Conversations
 from training.data.chat.examples import Example, read_examples
@@ -32,22 +31,36 @@ from training.data.preview import Preview
 from training.data.readers.sources import open_sources
 from training.engine.hardware import Hardware, choose_hardware
 from training.engine.trainer import Trainer
+from training.engine.workload import Layout
 from training.jobs.causal_config import DEFAULT_BASE
 from training.models.base import Base, find_base, with_weights
 from training.stages import train_sft
 from training.storage import Json
 from training.workspace import Workspace
 
-BATCH, RANK, LR = 8, 16, 2e-4
+BATCH, RANK, LR = 16, 16, 2e-4
+"""train_sft's defaults."""
+OURS = "Ours"
+_STEPS_OF_A_JOB = 3000
+"""Three passes over 16,000 rows. A card takes the path that it would for such a job."""
 _UNCHECKPOINTED = {"gradient_checkpointing": False}
-TRL_SETTINGS: dict[str, dict[str, Any]] = {
+_PADDING_FREE = _UNCHECKPOINTED | {"padding_free": True, "max_length": None}
+_PACKING = _UNCHECKPOINTED | {"packing": True, "per_device_train_batch_size": 3}  # as many tokens as a batch of rows
+_LIGER = {"use_liger_kernel": True}
+TRL_ON_A_CPU: dict[str, Json] = {
     "TRL, defaults": {},
-    "TRL, no checkpointing": _UNCHECKPOINTED,
-    "TRL, no checkpointing, padding_free": _UNCHECKPOINTED | {"padding_free": True, "max_length": None},
-    "TRL, no checkpointing, packing": _UNCHECKPOINTED | {"packing": True, "per_device_train_batch_size": 1},
+    "TRL, no checkpointing, padding_free": _PADDING_FREE,
+    "TRL, no checkpointing, packing": _PACKING | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3},
     "TRL, no checkpointing, a row at a time": _UNCHECKPOINTED
     | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
 }
+TRL_ON_A_CARD: dict[str, Json] = {
+    "TRL, defaults": {},
+    "TRL, no checkpointing, padding_free": _PADDING_FREE,
+    "TRL, Liger, no checkpointing, padding_free": _PADDING_FREE | _LIGER,
+    "TRL, Liger, no checkpointing, packing": _PACKING | _LIGER,
+}
+"""Liger comes last, because it changes transformers for the rest of the process."""
 
 
 def prepared(base: Base, examples: list[Example], folder: Path, batch: int = BATCH) -> tuple[train_sft.Config, Corpus]:
@@ -62,17 +75,22 @@ def prepared(base: Base, examples: list[Example], folder: Path, batch: int = BAT
     return asked.for_data(Preview.of(corpus)), corpus
 
 
-def ours(base: Base, examples: list[Example], hardware: Hardware, folder: Path, compiled: bool = False) -> float:
-    """Seconds for the steps, as for TRL."""
-    config, corpus = prepared(base, examples, folder)
-    layout = config.workload().layout(hardware.memory_bytes(), hardware.device.type, hardware.dtype.itemsize, config)
-    assert layout
-    layout = dataclasses.replace(layout, compiled=compiled)
-    trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
-    started = time.perf_counter()
-    for _ in range(len(examples) // BATCH):
-        trainer.advance(LR)
-    trainer.take_losses()
+def _passes(hardware: Hardware) -> int:
+    """Only the last is timed. On a card, the others build kernels and graphs, which a real job does once."""
+    return 3 if hardware.device.type == "cuda" else 1
+
+
+def ours(config: train_sft.Config, corpus: Corpus, rows: int, hardware: Hardware) -> float:
+    """Seconds for a pass. It goes over the same batches each time, as a long job meets the same sizes."""
+    steps = rows // BATCH
+    trainer = default_trainer(config, corpus, hardware, _STEPS_OF_A_JOB if hardware.device.type == "cuda" else steps)
+    for _ in range(_passes(hardware)):
+        trainer.step = 0
+        started = time.perf_counter()
+        for _ in range(steps):
+            trainer.advance(LR)
+        trainer.take_losses()
+    print(f"Ours has {trainer.layout}, in {trainer.hardware.precision}.")
     return time.perf_counter() - started
 
 
@@ -104,13 +122,6 @@ class PlainLoop:
         return {name: tensor.to(self.hardware.device) for name, tensor in tensors.items()}
 
 
-def plain(base: Base, examples: list[Example], hardware: Hardware, folder: Path) -> float:
-    loop, started = PlainLoop(base, examples, hardware), time.perf_counter()
-    for _ in range(len(examples) // BATCH):
-        loop.step()
-    return time.perf_counter() - started
-
-
 def their_model(base: Base, hardware: Hardware) -> Any:
     options = {"dtype": hardware.dtype, "device_map": hardware.device, "use_kernels": False}  # it would fetch them
     return transformers.AutoModelForCausalLM.from_pretrained(base.folder, **options)
@@ -120,13 +131,15 @@ def their_lora() -> Any:
     return peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def trl(base: Base, examples: list[Example], hardware: Hardware, folder: Path, settings: dict[str, Any]) -> float:
+def trl(base: Base, examples: list[Example], hardware: Hardware, folder: Path, settings: Json) -> float:
+    """Seconds for a pass."""
     import datasets
     from trl import SFTConfig, SFTTrainer
 
     datasets.disable_progress_bars()
     precision = {"bf16": hardware.precision == "bf16", "fp16": hardware.precision == "fp16"}
-    common = {"num_train_epochs": 1, "learning_rate": LR, "use_cpu": hardware.device.type == "cpu", **precision}
+    common = {"num_train_epochs": _passes(hardware), "learning_rate": LR, "per_device_train_batch_size": BATCH}
+    common |= {"use_cpu": hardware.device.type == "cpu", **precision}
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     trainer = SFTTrainer(
         their_model(base, hardware),
@@ -136,47 +149,70 @@ def trl(base: Base, examples: list[Example], hardware: Hardware, folder: Path, s
         peft_config=their_lora(),
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    return trainer.train().metrics["train_runtime"]
+    moments = []
+
+    def note_time(*_: object, **__: object) -> None:
+        synchronize(hardware.device)
+        moments.append(time.perf_counter())
+
+    class Clock(transformers.TrainerCallback):  # type: ignore[misc]
+        on_epoch_begin = on_epoch_end = note_time
+
+    trainer.add_callback(Clock())
+    trainer.train()
+    return moments[-1] - moments[-2]
 
 
-def measure(base: Base, examples: list[Example], hardware: Hardware, rounds: int) -> Json:
-    """Rows a second, in each round. A rival that runs out of memory has none, and so has TRL if it is not installed."""
-    contenders: dict[str, Callable[..., float]] = {"Plain loop": plain}
-    if importlib.util.find_spec("trl"):
-        contenders |= {name: functools.partial(trl, settings=settings) for name, settings in TRL_SETTINGS.items()}
-    contenders["Ours"] = ours
-    if hardware.device.type == "cuda":  # the first round compiles, and the median leaves that out
-        contenders["Ours, compiled"] = functools.partial(ours, compiled=True)
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            gc.collect()
-            try:
-                with tempfile.TemporaryDirectory() as folder:
-                    rates[name].append(len(examples) / contender(base, examples, hardware, Path(folder)))
-                print(f"{name}: {rates[name][-1]:.3f} rows/s", flush=True)
-            except torch.OutOfMemoryError:
-                print(f"{name}: out of memory", flush=True)
-    return rates
-
-
-def measure_offline(hardware: Hardware, toy: bool = False) -> Json:
-    """On random weights in the shape of Qwen2.5-1.5B."""
+def measure(base: Base, examples: list[Example], hardware: Hardware, rounds: int) -> Iterator[Json]:
+    """Yields all results so far after each one: rows a second in each round, and why a peer has none."""
+    result: Json = {"rows_per_second": {}, "skipped": {}}
     with tempfile.TemporaryDirectory() as folder:
-        written = synthetic.write_base(Path(folder) / "base", synthetic.TOY if toy else {}, hardware.device)
-        base = with_weights(find_base(str(written), Workspace(folder)))
-        return measure(base, synthetic.conversations(BATCH * (1 if toy else 12)), hardware, 1 if toy else 3)
+        config, corpus = prepared(base, examples, Path(folder))
+        hardware = default_hardware(config, hardware, len(examples) // BATCH)  # TRL gets the same precision
+        contenders = {OURS: functools.partial(ours, config, corpus, len(examples), hardware)}
+        for name, settings in (TRL_ON_A_CARD if hardware.device.type == "cuda" else TRL_ON_A_CPU).items():
+            if absent := not_installed("trl", "datasets", *(["liger_kernel"] if "Liger" in name else [])):
+                result["skipped"][name] = absent
+            else:
+                contenders[name] = functools.partial(trl, base, examples, hardware, Path(folder), settings)
+        turns = [*contenders] * rounds
+        for name in sorted(turns, key=lambda name: "Liger" in name):
+            gc.collect()
+            torch.cuda.empty_cache()
+            try:
+                seconds = contenders[name]()
+            except torch.OutOfMemoryError:
+                result["skipped"][name] = "it ran out of memory"
+                continue
+            result["rows_per_second"].setdefault(name, []).append(len(examples) / seconds)
+            if name == OURS:
+                result["speed"] = speed_of(config, hardware, seconds * BATCH / len(examples))
+            yield result
 
 
-def lines(rates: Json) -> list[str]:
-    median = {name: statistics.median(values) for name, values in rates.items() if values}
-    best = max(rate for name, rate in median.items() if name.startswith("Ours"))
+def measure_offline(hardware: Hardware, toy: bool = False) -> Iterator[Json]:
+    """On random weights in the shape of Qwen2.5-1.5B."""
+    with synthetic.offline_base(hardware.device, toy) as base:
+        yield from measure(base, synthetic.conversations(BATCH * (1 if toy else 8)), hardware, 1)
+
+
+def compile_only(hardware: Hardware) -> None:
+    """Fills the compiler's cache for `measure_offline`, with a model of two blocks, which takes little of the card."""
+    with synthetic.offline_base(hardware.device, num_hidden_layers=2) as base, tempfile.TemporaryDirectory() as folder:
+        config, corpus = prepared(base, synthetic.conversations(BATCH * 8), Path(folder))
+        layout = Layout(BATCH, compiled=True, graphed=True)
+        Trainer.build(lambda: config.build_task(corpus), config, hardware, layout).rehearse()
+
+
+def lines(result: Json) -> list[str]:
+    rates = result["rows_per_second"]
+    median = {name: statistics.median(values) for name, values in rates.items()}
     rows = [
-        [name, f"{rate:.2f}", f"{min(rates[name]):.2f}-{max(rates[name]):.2f}", f"{best / rate:.2f}"]
+        [name, f"{rate:.2f}", f"{min(rates[name]):.2f}-{max(rates[name]):.2f}", f"{median[OURS] / rate:.2f}"]
         for name, rate in median.items()
     ]
-    absent = [] if "TRL, defaults" in rates else ["TRL is not installed, so it was not compared."]
-    return [*table(["Trainer", "Rows/s", "Range", "Our best against it"], rows), *absent]
+    skipped = [f"Skipped {name}: {cause}." for name, cause in result["skipped"].items()]
+    return [*table(["Trainer", "Rows/s", "Range", "Ours against it"], rows), *skipped]
 
 
 def main() -> None:
@@ -184,7 +220,7 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--base", default=DEFAULT_BASE)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--steps", type=int, default=3, help=f"Of {BATCH} rows, which are spread evenly over the data.")
+    parser.add_argument("--steps", type=int, default=2, help=f"Of {BATCH} rows, which are spread evenly over the data.")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     hardware, base = choose_hardware(arguments.device, "auto"), with_weights(find_base(arguments.base, Workspace()))
@@ -197,7 +233,8 @@ def main() -> None:
         f"{count} rows of {statistics.mean(lengths):.0f} tokens, and {max(lengths)} at most",
         sep="\n",
     )
-    print("", *lines(measure(base, examples, hardware, arguments.rounds)), sep="\n")
+    *_, result = measure(base, examples, hardware, arguments.rounds)
+    print("", *lines(result), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,28 +1,15 @@
-"""`make bench`: the step and the loss against their peers, in one run, and the operations in a step."""
+"""`make bench`: the step, the time to a held-out loss and the loss against their peers, and a step's operations."""
 
 import argparse
 import sys
 
-from benchmarks import loss, operations, step
+from benchmarks import loss, operations, step, time_to_loss
 from benchmarks.measuring import machine
 from training.engine.hardware import Hardware, choose_hardware
 from training.storage import Json
 
 
-def run_all(hardware: Hardware, rounds: int = 7, toy: bool = False) -> Json:
-    """`toy` only proves that the benchmarks run."""
-    print(machine(hardware), flush=True)
-    return measure_step(hardware, rounds, toy) | measure_loss(hardware, rounds, toy)
-
-
-def measure_step(hardware: Hardware, rounds: int, toy: bool) -> Json:
-    model = {"n_layers": 1, "batch": 2} if toy else step.default_model(hardware)
-    result = step.measure(hardware, model, rounds, compiled=not toy)
-    print("", *step.lines(result), sep="\n", flush=True)
-    return {"step": result}
-
-
-def measure_loss(hardware: Hardware, rounds: int, toy: bool) -> Json:
+def measure_loss(hardware: Hardware, rounds: int, toy: bool = False) -> Json:
     results, on_gpu = {}, hardware.device.type == "cuda"
     for name, rows, timed in [("loss", 2048, rounds), ("large_loss", 16_384, rounds * on_gpu)]:
         results[name] = loss.measure(hardware, *((64, 32, 1024) if toy else (rows, 512, 32_768)), timed)
@@ -37,8 +24,15 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     hardware = choose_hardware(arguments.device, arguments.precision)
-    results = run_all(hardware, arguments.rounds)
-    print(flush=True)
+    on_card = hardware.device.type == "cuda"
+    given = {} if arguments.precision == "auto" else {"precision": arguments.precision}
+    print(machine(hardware), flush=True)
+    results = measure_loss(hardware, arguments.rounds)
+    for name, flags in (step.ON_A_CARD if on_card else step.ON_A_CPU).items():
+        results[name] = step.measure(hardware, flags | given, arguments.rounds)
+        print("", *step.lines(results[name]), sep="\n", flush=True)
+    flags = time_to_loss.ON_A_CARD if on_card else time_to_loss.ON_A_CPU
+    print("", *time_to_loss.lines(time_to_loss.measure(hardware, flags | given)), "", sep="\n", flush=True)
     operations.show(hardware)
     return int(not all(result["losses_agree"] for result in results.values()))
 

@@ -1,167 +1,160 @@
-"""A training step: ours against the plain loop, on one model, batch, precision and thread count."""
+"""A step of train_diffusion with default flags, against a plain PyTorch loop under torch.compile."""
 
 import dataclasses
+import functools
+import gc
+import math
 import tempfile
+import time
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from benchmarks.measuring import peak_bytes, product_flops, time_in_turn
+from benchmarks.defaults import default_hardware, default_trainer, speed_of
+from benchmarks.measuring import peak_flops, time_in_turn
+from benchmarks.plain_loop import PlainLoop
 from training.console import hushed, table
-from training.costs.plan import gpu_of_device
-from training.costs.prices import Prices
 from training.data.corpus.folder import Corpus
 from training.data.flags import DataFlags
 from training.data.prepare import prepare_corpus
+from training.engine.feed import map_tensors
 from training.engine.hardware import Hardware
-from training.engine.optimizer import BETAS
 from training.engine.task import Share
 from training.engine.trainer import Trainer
-from training.engine.workload import Layout
-from training.models.hybrid.objective import MicroBatch
+from training.engine.workload import leanest
 from training.stages.train_diffusion import Config
 from training.storage import Json
 from training.workspace import Workspace
 
+OURS = "Ours"
+PLAIN = "Plain loop"
 LR = 1e-3
-WARM_UP_STEPS = 3
-CPU_MODEL = {"d_model": 256, "n_layers": 4, "n_heads": 4, "d_ff": 704, "vocab_size": 32_768, "seq_len": 256, "batch": 4}
+ON_A_CPU: dict[str, Json] = {
+    "hybrid": {"size": "tiny", "tokens": 3_000_000},
+    "causal": {"size": "tiny", "tokens": 3_000_000, "ar_fraction": 1},
+}
+ON_A_CARD: dict[str, Json] = {
+    "base": {"size": "base", "tokens": 2_000_000_000},
+    "small": {"size": "small", "tokens": 700_000_000},
+}
+TOY: Json = {"n_layers": 1, "batch": 2, "tokens": 1024}
+_WARM_UP_STEPS = 4
 
 
-class PlainLoop:
-    """What users write: full logits, PyTorch's AdamW as it comes, and a read of the loss at each step.
-
-    Its batches are built and moved before the clock starts, which ours are not.
-    """
-
-    def __init__(self, config: Config, corpus: Corpus, hardware: Hardware, steps: int, compiled: bool) -> None:
-        task, self.hardware = config.build_task(corpus), hardware
-        self.model = task.model.to(hardware.device)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), LR, BETAS, eps=1e-10, weight_decay=0)
-        self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self.loss_of: Callable[..., Tensor] = torch.compile(self._loss) if compiled else self._loss
-        self.losses: list[float] = []
-        self.batches = []
-        for step in range(steps):
-            (batch,) = task.micro_batches(step, Share(config.workload().batch))
-            assert isinstance(batch, MicroBatch)
-            flat = batch.inputs_BT.flatten()
-            targets = torch.full_like(flat, -100).index_put((batch.scored_S,), batch.targets_S)
-            weights = torch.zeros(len(flat)).index_put((batch.scored_S,), batch.weights_S / batch.all_tokens)
-            tensors = (tensor.to(hardware.device) for tensor in (batch.inputs_BT, batch.ratios_B, targets, weights))
-            self.batches.append((*tensors, batch.causal_rows))
-
-    def _loss(self, inputs: Tensor, ratios: Tensor, targets: Tensor, weights: Tensor, causal_rows: int) -> Tensor:
-        # The mask token is left in the softmax. Banning it would cost this loop a pass over the logits.
-        logits = F.linear(self.model(inputs, causal_rows, ratios), self.model.embedding.weight)
-        return (F.cross_entropy(logits.flatten(0, 1), targets, reduction="none") * weights).sum()
-
-    def step(self) -> None:
-        with self.hardware.autocast():
-            loss = self.loss_of(*self.batches[len(self.losses)])
-        self.scaler.scale(loss).backward()
-        self.scaler.unscale_(self.optimizer)
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        self.losses.append(loss.item())
-
-    def mean_loss(self) -> float:
-        return sum(self.losses) / len(self.losses)
+def decided(flags: Json) -> tuple[Config, int]:
+    """The config with every default filled in, and its steps."""
+    asked = Config(**flags)
+    config = asked.filled(asked.shape().vocab_size, None)
+    return config, math.ceil(flags["tokens"] / config.workload().tokens_per_step)
 
 
-class Ours:
-    def __init__(self, config: Config, corpus: Corpus, hardware: Hardware, compiled: bool) -> None:
-        layout = Layout(config.workload().batch, compiled=compiled)
-        self.trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
+def measure(hardware: Hardware, flags: Json, rounds: int, compiled: bool = True) -> Json:
+    """Times a few steps of the job that the flags describe. Without `compiled`, the plain loop is eager."""
+    config, steps = decided(flags)
+    workload, on_card = config.workload(), hardware.device.type == "cuda"
+    in_a_round = 3 if on_card else 1  # so that a host can run ahead of its device
+    chosen = default_hardware(config, hardware, steps)
+    rows: dict[str, Json] = {}
+    with tempfile.TemporaryDirectory() as home:
+        with hushed():
+            corpus = prepare_corpus(DataFlags(), Workspace(home), min(workload.vocab_size, 4096), workload.seq_len)
+        plain = functools.partial(PlainLoop, config, corpus, steps=_WARM_UP_STEPS + rounds * in_a_round)
+        builders: dict[str, Callable[[], PlainLoop | Trainer]] = {
+            OURS: lambda: default_trainer(config, corpus, hardware, steps),
+            PLAIN: lambda: plain(chosen, compiled=compiled),
+        }
+        if chosen.precision != hardware.precision:
+            builders[f"{PLAIN}, fp32"] = lambda: plain(hardware, compiled=compiled)
+        # On a card each contender takes most of the memory. On a CPU they take turns, since its speed wanders.
+        for names in [[name] for name in builders] if on_card else [list(builders)]:
+            rows |= _time({name: builders[name] for name in names}, hardware, rounds, in_a_round)
+            gc.collect()
+            torch.cuda.empty_cache()
+        expected = _first_loss(config, corpus, chosen)
 
-    def step(self) -> None:
-        self.trainer.advance(LR)
-
-    def mean_loss(self) -> float:
-        nats, tokens = self.trainer.loss_totals.sum(0).tolist()
-        return nats / tokens
-
-
-def default_model(hardware: Hardware) -> Json:
-    if hardware.device.type != "cuda":
-        return CPU_MODEL
-    # All contenders stay in memory, and the plain ones need all logits.
+    limit = peak_flops(chosen)
+    for row in rows.values():
+        row["tokens_per_second"] = workload.tokens_per_step / row["seconds"]["median"]
+        row["utilisation"] = limit and row["tokens_per_second"] * workload.flops_per_token / limit
     return {
-        "size": "base",
-        "batch": 32 if hardware.memory_bytes() > 60e9 else 8 if hardware.memory_bytes() > 20e9 else 4,
+        "flags": flags,
+        "model": dataclasses.asdict(config.shape()) | {"batch": workload.batch},
+        "limit_flops": limit,
+        "losses_agree": math.isclose(rows[PLAIN]["first_loss"], expected, rel_tol=0.005),
+        "loops": rows,
+        "speed": speed_of(config, hardware, rows[OURS]["seconds"]["median"]),
     }
 
 
-def measure(hardware: Hardware, model: Json, rounds: int, compiled: bool = True) -> Json:
-    config = Config(**model, optimizer="adamw", weight_decay=0, recipe_version=1)  # which a plain loop can equal
+def compile_only(hardware: Hardware, flags: Json, ours: bool) -> None:
+    """Fills the compiler's cache for `measure`, with a model of one block, which takes little of the card."""
+    config, _ = decided(flags)
     workload = config.workload()
-    in_a_round = 5 if hardware.device.type == "cuda" else 1  # so that a host can run ahead of its device
-    steps = WARM_UP_STEPS + rounds * in_a_round + 1
-    with tempfile.TemporaryDirectory() as home, hushed():
-        corpus = prepare_corpus(DataFlags(), Workspace(home), min(workload.vocab_size, 4096), workload.seq_len)
-        loops: dict[str, PlainLoop | Ours] = {}
-        for compile_, suffix in [(False, ""), (True, ", compiled")][: 1 + compiled]:
-            loops["plain" + suffix] = PlainLoop(config, corpus, hardware, steps, compile_)
-            loops["ours" + suffix] = Ours(config, corpus, hardware, compile_)
-        muon, as_by_default = (
-            config.model_copy(update={"optimizer": "muon"}),
-            compiled and hardware.device.type == "cuda",
-        )
-        loops["ours, Muon" + ", compiled" * as_by_default] = Ours(muon, corpus, hardware, as_by_default)
+    layout = workload.layout(_card_bytes(hardware), "cuda", hardware.dtype.itemsize, config) or leanest(config, 1)
+    config = config.model_copy(update={"n_layers": 1})
+    with tempfile.TemporaryDirectory() as home:
+        corpus = prepare_corpus(DataFlags(), Workspace(home), 4096, workload.seq_len)
+        if not ours:
+            PlainLoop(config, corpus, hardware, 1).advance(LR)
+            return
+        trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
+        for paths in ((), trainer.fast_paths()):
+            trainer.use_layout(dataclasses.replace(layout, compiled=True, fast_paths=paths))
+            trainer.rehearse()
 
-        def repeated(loop: PlainLoop | Ours, count: int) -> Callable[[], object]:
-            return lambda: [loop.step() for _ in range(count)]
 
-        for loop in loops.values():
-            repeated(loop, WARM_UP_STEPS)()
-        times = time_in_turn(
-            {name: repeated(loop, in_a_round) for name, loop in loops.items()}, hardware.device, rounds
-        )
-        memory = {name: peak_bytes(loop.step, hardware.device) for name, loop in loops.items()}
+def _card_bytes(hardware: Hardware) -> int:
+    """What a job has if it is alone on the card. Its own context takes the rest."""
+    return torch.cuda.mem_get_info(hardware.device)[1] - 2**30
 
-    limit: float | None = product_flops(hardware)
-    if hardware.device.type == "cuda":  # an unknown card shows no utilisation
-        gpu = gpu_of_device(hardware.name)
-        limit = Prices().gpus[gpu].tflops * 1e12 if gpu and hardware.precision != "fp32" else None
-    rows = {}
-    for name, loop in loops.items():
-        speeds = {key: workload.tokens_per_step * in_a_round / seconds for key, seconds in times[name].items()}
-        rows[name] = {
-            "tokens_per_second": speeds["median"],
-            "spread": [speeds["most"], speeds["least"]],
-            "times_plain": times["plain"]["median"] / times[name]["median"],
-            "utilisation": limit and speeds["median"] * workload.flops_per_token / limit,
-            "step_bytes": memory[name],
-            "mean_loss": loop.mean_loss(),
-        }
-    losses = [row["mean_loss"] for name, row in rows.items() if "Muon" not in name]
-    agree = max(losses) / min(losses) < (1.002 if hardware.precision == "fp32" else 1.02)
-    shape = dataclasses.asdict(config.shape()) | {"batch": workload.batch}
-    return {"model": shape, "limit_flops": limit, "losses_agree": agree, "loops": rows}
+
+def _time(builders: dict[str, Callable[[], PlainLoop | Trainer]], hardware: Hardware, rounds: int, steps: int) -> Json:
+    def take_steps(loop: PlainLoop | Trainer, count: int) -> None:
+        for _ in range(count):
+            loop.advance(LR)
+
+    rows, turns = {}, {}
+    for name, build in builders.items():
+        started = time.monotonic()
+        loop = build()
+        take_steps(loop, _WARM_UP_STEPS)
+        rows[name] = {"warm_up_seconds": time.monotonic() - started, "precision": loop.hardware.precision}
+        rows[name] |= {"layout": str(loop.layout)} if isinstance(loop, Trainer) else {"first_loss": loop.losses[0]}
+        turns[name] = functools.partial(take_steps, loop, steps)
+    for name, seconds in time_in_turn(turns, hardware.device, rounds).items():
+        rows[name]["seconds"] = {key: value / steps for key, value in seconds.items()}
+    return rows
+
+
+@torch.no_grad()
+def _first_loss(config: Config, corpus: Corpus, hardware: Hardware) -> float:
+    """Ours, on the weights and the batch that the plain loop begins with."""
+    task = config.build_task(corpus)
+    task.model.to(hardware.device)
+    batches = (map_tensors(each, lambda tensor: tensor.to(hardware.device)) for each in task.micro_batches(0, Share(8)))
+    with hardware.autocast():
+        return sum(task.loss(batch)[0].item() for batch in batches)
 
 
 def lines(result: Json) -> list[str]:
+    loops, tokens = result["loops"], result["speed"]["tokens_per_step"]
     rows = [
         [
             name,
+            row["precision"],
             f"{row['tokens_per_second']:,.0f}",
-            "{:,.0f}-{:,.0f}".format(*row["spread"]),
-            f"{row['times_plain']:.2f}",
-            f"{row['utilisation']:.0%}" if row["utilisation"] else "-",
-            f"{row['step_bytes'] / 2**20:,.0f}",
-            f"{row['mean_loss']:.4f}",
+            f"{tokens / row['seconds']['most']:,.0f}-{tokens / row['seconds']['least']:,.0f}",
+            f"{loops[OURS]['tokens_per_second'] / row['tokens_per_second']:.2f}",
+            f"{row['utilisation']:.1%}" if row["utilisation"] else "-",
+            f"{row['warm_up_seconds']:.0f}",
         ]
-        for name, row in result["loops"].items()
+        for name, row in loops.items()
     ]
+    command = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in result["flags"].items())
     limit = f"{result['limit_flops'] / 1e9:,.0f} GFLOPS" if result["limit_flops"] else "unknown"
     return [
-        "Step: width {d_model}, {n_layers} layers, vocabulary {vocab_size}, batch {batch} x {seq_len}".format(
-            **result["model"]
-        ),
-        *table(["Loop", "Tokens/s", "Range", "x plain", "Utilisation", "Step MiB", "Mean loss"], rows),
-        f"The limit is {limit}. The AdamW losses {'agree' if result['losses_agree'] else 'DO NOT AGREE'}.",
+        f"A step of {command}: {result['model']['batch']} x {result['model']['seq_len']} tokens",
+        *table(["Loop", "Precision", "Tokens/s", "Range", "Ours against it", "Of the peak", "Warm-up, s"], rows),
+        f"Ours has {loops[OURS]['layout']}. The peak is {limit}.",
+        f"The first step's losses {'agree' if result['losses_agree'] else 'DO NOT AGREE'}.",
     ]

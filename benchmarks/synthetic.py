@@ -2,6 +2,9 @@
 
 import json
 import string
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from training.data.chat.examples import Example
+from training.models.base import Base, find_base, with_weights
 from training.storage import Json
+from training.workspace import Workspace
 
 QWEN2_1_5B: Json = {
     "hidden_size": 1536,
@@ -45,6 +50,13 @@ def write_base(folder: Path, changes: Json, device: torch.device | str = "cpu") 
     with torch.device(device):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
+
+
+@contextmanager
+def offline_base(device: torch.device, toy: bool = False, **changes: int) -> Iterator[Base]:
+    with tempfile.TemporaryDirectory() as folder:
+        written = write_base(Path(folder, "base"), (TOY if toy else {}) | changes, device)
+        yield with_weights(find_base(str(written), Workspace(folder)))
 
 
 def conversations(count: int) -> list[Example]:
