@@ -10,6 +10,7 @@ from typing import Any, Generic
 
 from training import stages
 from training.cloud.uploads import PATH_FLAGS
+from training.engine.flags import Precision
 from training.engine.stopping import signals_delivered_afterwards
 from training.errors import InputError, RunError
 from training.flags import REPEATABLE, build_config, help_text
@@ -72,13 +73,14 @@ def stage_function(name: str) -> StageFunction[Any]:
     return StageFunction(stages.find_stage(name))
 
 
-def load(name: str | os.PathLike[str], device: str = "auto") -> Any:
+def load(name: str | os.PathLike[str], device: str = "auto", precision: Precision | None = None) -> Any:
     """Loads a run (RUN@STEP for one checkpoint), a model's folder, or OWNER/NAME from the Hub.
 
     A language model has `generate`, a router has `route`, and a train_custom run is its own torch module.
+    `precision` is a language model's. Without it, one on CUDA has 16 bits.
     """
     name, workspace = os.fspath(name), Workspace()
-    flags = build_config(InferenceFlags, {"model": name, "device": device})
+    flags = build_config(InferenceFlags, {"model": name, "device": device, "precision": precision})
     if folder := base_folder(name, workspace):
         about = read_about(folder)
     elif "task" in (about := SavedModel.find(name, workspace).about):

@@ -77,12 +77,13 @@ class Loop:
                 if trainer.step >= (self._cadence.pause_step or self.schedule.steps):
                     raise Stop("paused", "pause_at", "It has reached --pause-at. Without that, it goes on.")
                 lr = self._advance()
-                if trainer.step == first:
-                    self.after_first_step()
                 last = trainer.step == self.schedule.steps
                 evaluating = not last and self._evaluation_is_due()
                 if last or evaluating or trainer.step % flags.log_every == 0:
                     show(trainer.step / self.schedule.steps, self._log(lr))
+                if trainer.step == first:
+                    self.after_first_step()
+                    self._logged_step, self._logged_at = first, time.monotonic()  # tokens/s leaves compiling out
                 metrics = self._evaluate(self._cadence.tokens_on_the_way) if evaluating else None
                 if trainer.team.follow(lambda: self._checkpoint_is_due(metrics)):  # noqa: B023
                     self._save()

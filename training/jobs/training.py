@@ -191,6 +191,8 @@ def _train(
         f"{counted(tokens, record.unit)} ({_passes(record, tokens)})."
     )
     say(f"Training on {hardware}, with {layout}.")
+    if layout.compiled:
+        say("The first step compiles, which can take a minute.")
     if checkpoint := team.follow(run.checkpoints.resume_point):
         restore(trainer, checkpoint)
         say(f"Resuming from step {trainer.step}.")
