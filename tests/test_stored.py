@@ -1,13 +1,58 @@
 """What a release stored opens in every later one. Never regenerate tests/stored; add a folder for a new version."""
 
+import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.bases import stage
 from tests.campaigns import campaign
 from tests.running import ROOT, call
+from training.linux_scheduler.transitions import TransitionSet
 from training.models.hybrid.model import HybridModel
+from training.serving.endpoints import endpoints
+
+PAUSED = ROOT / "tests" / "stored_paused" / "46dcf70"
+"""Runs that were paused at step 2 of 4, their files and commands, and the weights that the release resumed them to."""
+COMMANDS = json.loads((PAUSED / "commands.json").read_text())
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_repeating_a_command_finds_its_run_and_data_and_ends_with_the_releases_weights(name, tmp_path, monkeypatch):
+    """This pins the derived names of runs, and the keys of prepared data."""
+    shutil.copytree(PAUSED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    command, prepared = COMMANDS[name], set((tmp_path / "home" / "data").iterdir())
+    run = tmp_path / "home" / "runs" / command["run"]
+    ran = stage(command["stage"], eval_tokens=256, device="cpu", **command["flags"])
+    assert (ran.result["run"], "Resuming from step 2" in ran.stderr) == (run.name, True)
+    assert set((tmp_path / "home" / "data").iterdir()) == prepared
+
+    paused, found = (load_file(run / "checkpoints" / f"step_{step:012}" / "model.safetensors") for step in (2, 4))
+    expected = load_file(tmp_path / "weights" / f"{name}.safetensors")
+
+    def distance(weights):
+        return torch.cat([(weights[key] - expected[key]).flatten() for key in expected]).norm()
+
+    assert distance(found) < 0.01 * distance(paused)  # another CPU rounds otherwise
+
+
+def test_recorded_transitions_of_format_version_2_open():
+    transitions = TransitionSet.read(PAUSED / "transitions")
+    assert (len(transitions.train.actions_N), transitions.has_ratios, transitions.window_ms) == (4, True, 20)
+
+
+def test_an_endpoint_of_format_version_1_opens():
+    folder = PAUSED / "volume"
+    volume = SimpleNamespace(
+        names=lambda inside: [path.name for path in (folder / inside).iterdir()],
+        read=lambda path: (folder / path).read_bytes(),
+    )
+    (endpoint,) = endpoints(volume)
+    assert (endpoint.app, endpoint.max_usd, endpoint.gpu) == ("staticfire-serve-kept", 5, "L4")
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in (ROOT / "tests" / "stored").iterdir()))
