@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VERSIONS := images/staticfire_images/versions.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 XLA_VENV ?= .venv/xla
@@ -12,16 +13,16 @@ run: setup
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml images/versions.txt
+.venv/.installed: pyproject.toml $(VERSIONS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Staticfire needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint images/versions.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --constraint $(VERSIONS) --editable '.[dev]'
 	touch $@
 
 # For Q4_K_M and the GGUF tests, which are skipped without llama.cpp.
 llama-cpp: setup
 	test -x $(LLAMA_CPP)/bin/llama-server || micromamba create --yes --quiet --prefix $(LLAMA_CPP) \
-		--override-channels --channel conda-forge "$$(sed -n 's/^llama.cpp==\(.*\)/llama.cpp=\1=cpu*/p' images/versions.txt)"
+		--override-channels --channel conda-forge "$$(sed -n 's/^llama.cpp==\(.*\)/llama.cpp=\1=cpu*/p' $(VERSIONS))"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -43,9 +44,9 @@ test-cuda: setup
 test-xla: $(XLA_VENV)/.installed
 	PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 $(XLA_VENV)/bin/pytest tests/engine/test_xla.py
 
-$(XLA_VENV)/.installed: pyproject.toml images/versions.txt
+$(XLA_VENV)/.installed: pyproject.toml $(VERSIONS)
 	test -x $(XLA_VENV)/bin/python || $(PYTHON) -m venv $(XLA_VENV)
-	grep -v -e '^torch=' -e '^triton=' images/versions.txt > $(XLA_VENV)/versions.txt
+	grep -v -e '^torch=' -e '^triton=' $(VERSIONS) > $(XLA_VENV)/versions.txt
 	$(XLA_VENV)/bin/python -m pip install --constraint $(XLA_VENV)/versions.txt torch==2.9.0 torch_xla==2.9.0 \
 		filelock filetype huggingface_hub jinja2 loky numpy psutil pydantic pytest rich safetensors tokenizers transformers xopen
 	$(XLA_VENV)/bin/python -m pip install --no-deps --editable .
@@ -56,4 +57,4 @@ bench: setup
 
 # It installs nothing, so that it works on a machine with its own torch and no network.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(PARTS)
+	PYTHONPATH=training:kernels:images$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(PARTS)

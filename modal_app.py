@@ -1,7 +1,7 @@
 """Run a Staticfire stage on Modal: `modal run modal_app.py::train_diffusion [flags]`.
 
-This file declares each function's GPU, image, volumes and retries. training/jobs/conductor.py says how a job passes
-through them, and `python local_runner.py STAGE --help` explains the flags.
+This file declares each function's GPU, image, volumes and retries. staticfire/cloud/conductor.py says how a job passes
+through them, and `staticfire STAGE --help` explains the flags.
 """
 
 import sys
@@ -10,18 +10,18 @@ from typing import Any
 
 import modal
 
-import images
-from training.cloud.billing import APP_TAGS
-from training.costs.host import check_host, cpu_host, cron_host, gpu_host
-from training.costs.prices import CONDUCTOR_HOST, beside_gpus
-from training.jobs.card_check import launch_check, run_check
-from training.jobs.conductor import conduct_job, work_on_cpu, work_on_gpu, work_once_on_gpu
-from training.jobs.launch import credentials
-from training.jobs.modal_backend import ModalBackend, conclude, errors_end_the_command
-from training.jobs.spreading import tokenize_in_container
-from training.serving.container import endpoint_app
-from training.storage import Json
-from training.workspace import Cluster
+import staticfire_images as images
+from staticfire.cloud.billing import APP_TAGS
+from staticfire.cloud.card_check import launch_check, run_check
+from staticfire.cloud.conductor import conduct_job, work_on_cpu, work_on_gpu, work_once_on_gpu
+from staticfire.cloud.launch import credentials
+from staticfire.cloud.modal_backend import ModalBackend, conclude, errors_end_the_command
+from staticfire.cloud.spreading import tokenize_in_container
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Cluster
+from staticfire.costs.host import check_host, cpu_host, cron_host, gpu_host
+from staticfire.costs.prices import CONDUCTOR_HOST, beside_gpus
+from staticfire.serving.container import endpoint_app
 
 app = modal.App("staticfire", tags=APP_TAGS)
 
@@ -162,7 +162,7 @@ if NODES > 1:
 # Only `modal deploy` reads campaign.toml, so a mistake in it never stops a `modal run`.
 _CRON = EVERY_FUNCTION | cron_host().options()
 if modal.is_local() and "deploy" in sys.argv[1:3]:
-    from training.campaign.deploying import cron_options
+    from staticfire.campaign.deploying import cron_options
 
     with errors_end_the_command():
         _CRON |= cron_options(backend)
@@ -170,7 +170,7 @@ if modal.is_local() and "deploy" in sys.argv[1:3]:
 
 @backend.function(image=images.CRON_IMAGE, timeout=DAY, retries=0, max_containers=1, **_CRON)
 def tick_campaign() -> Json:
-    from training.campaign.deploying import tick_in_container
+    from staticfire.campaign.deploying import tick_in_container
 
     return tick_in_container(backend)
 

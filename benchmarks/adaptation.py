@@ -14,20 +14,20 @@ import numpy as np
 
 import local_runner
 from benchmarks.measuring import machine, time_in_turn
-from training.console import table
-from training.data.corpus.folder import Corpus
-from training.data.corpus.rows import rows_of
-from training.engine.hardware import choose_hardware
-from training.evaluation.language import held_out_prompts
-from training.jobs.causal_config import DEFAULT_BASE
-from training.models.base import Base
-from training.models.decoding.flags import DecodingFlags
-from training.models.hybrid.held_out import hybrid_nats
-from training.models.hybrid.model import HybridModel
-from training.models.hybrid.pretrained import started_from
-from training.models.metrics import figures
-from training.runs.folder import RunFolder
-from training.workspace import Workspace
+from staticfire.config.console import table
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.corpus.rows import rows_of
+from staticfire.engine.hardware import choose_hardware
+from staticfire.evaluation.language import held_out_prompts
+from staticfire.models.base import Base
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.hybrid.held_out import hybrid_nats
+from staticfire.models.hybrid.model import HybridModel
+from staticfire.models.hybrid.pretrained import started_from
+from staticfire.models.metrics import figures
+from staticfire.runs.folder import RunFolder
+from staticfire.train.causal_config import DEFAULT_BASE
 
 RECIPE = f"--base {DEFAULT_BASE} --response-only --lora-rank 16 --steps 188 --batch 4"
 RUNS = {"block": "--block-size 3", "causal": "--ar-fraction 1"}

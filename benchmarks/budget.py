@@ -8,13 +8,13 @@ import sys
 import tempfile
 from typing import Any
 
-from training.console import table
-from training.costs.prices import Prices
-from training.flags import flag
-from training.models.hybrid.shape import LADDER
-from training.runs.folder import RunFolder
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.console import table
+from staticfire.config.flags import flag
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.costs.prices import Prices
+from staticfire.models.hybrid.shape import LADDER
+from staticfire.runs.folder import RunFolder
 
 METRIC = "ar_bits_per_byte"
 RATES = "lr=0.0003,0.0007,0.0015,0.003,0.007,0.015,0.03,0.07"

@@ -9,8 +9,8 @@ from types import ModuleType
 
 from benchmarks import decoding, grpo, memory, operations, resume, sft, speed, step, time_to_loss
 from benchmarks.synthetic import offline_base
-from training.engine.hardware import Hardware
-from training.storage import Json
+from staticfire.config.storage import Json
+from staticfire.engine.hardware import Hardware
 
 Results = Iterator[tuple[str, Json]]
 

@@ -9,14 +9,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.measuring import machine, time_in_turn
-from training.console import counted, table
-from training.engine.hardware import Hardware, choose_hardware
-from training.engine.placement import Placement
-from training.jobs.causal_config import DEFAULT_BASE
-from training.models.causal.loading import load_model
-from training.models.saved import SavedModel
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.console import counted, table
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.engine.hardware import Hardware, choose_hardware
+from staticfire.engine.placement import Placement
+from staticfire.models.causal.loading import load_model
+from staticfire.models.saved import SavedModel
+from staticfire.train.causal_config import DEFAULT_BASE
 
 _PARTS = ("nozzle", "turbopump", "injector", "igniter")
 _QUESTIONS = (

@@ -4,16 +4,16 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
-from training.data.corpus.folder import Corpus
-from training.engine.distributed import ProcessGroup
-from training.engine.hardware import Hardware
-from training.engine.trainer import Trainer
-from training.engine.workload import leanest
-from training.jobs.compilation import Compilation
-from training.jobs.config import RunConfig
-from training.jobs.cpu_settings import set_for_cpu
-from training.runs.results import Speed
-from training.storage import Json
+from staticfire.config.storage import Json
+from staticfire.data.corpus.folder import Corpus
+from staticfire.engine.distributed import ProcessGroup
+from staticfire.engine.hardware import Hardware
+from staticfire.engine.trainer import Trainer
+from staticfire.engine.workload import leanest
+from staticfire.runs.results import Speed
+from staticfire.train.compilation import Compilation
+from staticfire.train.config import RunConfig
+from staticfire.train.cpu_settings import set_for_cpu
 
 
 def default_hardware(config: RunConfig, hardware: Hardware, steps: int) -> Hardware:

@@ -23,15 +23,15 @@ import transformers
 from benchmarks.defaults import default_hardware, default_trainer
 from benchmarks.measuring import clock, machine
 from benchmarks.sft import BATCH, RANK, their_lora, their_model
-from training.console import hushed, table
-from training.data.corpus.folder import Corpus
-from training.data.preview import Preview
-from training.engine.hardware import Hardware, choose_hardware
-from training.jobs.causal_config import DEFAULT_BASE
-from training.models.base import Base, find_base, with_weights
-from training.stages import train_dpo
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.console import hushed, table
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.preview import Preview
+from staticfire.engine.hardware import Hardware, choose_hardware
+from staticfire.models.base import Base, find_base, with_weights
+from staticfire.stages import train_dpo
+from staticfire.train.causal_config import DEFAULT_BASE
 
 LR = 1e-4
 _SMALL_WORDS = {"a", "after", "and", "by", "for", "in", "into", "my", "not", "of", "on", "or", "the", "to", "up", "via"}

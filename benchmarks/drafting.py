@@ -12,12 +12,12 @@ import transformers
 
 import staticfire
 from benchmarks.measuring import clock, machine
-from training.console import say, table
-from training.data.flags import DataFlags
-from training.data.readers.sources import read_prompts
-from training.drafting.timing import timed
-from training.engine.hardware import choose_hardware
-from training.models.decoding.flags import Mode
+from staticfire.config.console import say, table
+from staticfire.data.flags import DataFlags
+from staticfire.data.readers.sources import read_prompts
+from staticfire.engine.hardware import choose_hardware
+from staticfire.features.drafting.timing import timed
+from staticfire.models.decoding.flags import Mode
 
 _PLAIN = "Ours, plain"
 Contender = Callable[[list[int], int], tuple[list[int], int]]

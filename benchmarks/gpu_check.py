@@ -18,11 +18,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from training.console import say
-from training.costs.plan import remember_check
-from training.errors import InputError
-from training.storage import Json, write_json
-from training.workspace import Workspace
+from staticfire.config.console import say
+from staticfire.config.errors import InputError
+from staticfire.config.storage import Json, write_json
+from staticfire.config.workspace import Workspace
+from staticfire.runs.results import remember_check
 
 
 class Part(NamedTuple):
@@ -103,7 +103,7 @@ def gpu_check(
 
 def _machine(device: str) -> str:
     from benchmarks.measuring import machine
-    from training.engine.hardware import choose_hardware
+    from staticfire.engine.hardware import choose_hardware
 
     return machine(choose_hardware(device, "auto"))
 
@@ -139,7 +139,8 @@ def _command(name: str, device: str) -> list[str]:
 @contextlib.contextmanager
 def _started(command: list[str], output: int) -> Iterator["subprocess.Popen[bytes]"]:
     """Nothing that it starts outlives the block, and so nothing keeps the card's memory."""
-    paths = os.pathsep.join(filter(None, [str(_ROOT), str(_ROOT / "kernels"), os.environ.get("PYTHONPATH")]))
+    roots = [str(_ROOT / name) for name in ("", "training", "kernels", "images")]
+    paths = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
     process = subprocess.Popen(
         [sys.executable, "-u", "-m", *command],
         cwd=_ROOT,
@@ -180,7 +181,7 @@ def _run(name: str, device: str, seconds: float, add: Callable[[Json], None]) ->
 
 def _measure(name: str, device: str, out: Path | None) -> None:
     from benchmarks.card_parts import MEASURES
-    from training.engine.hardware import choose_hardware
+    from staticfire.engine.hardware import choose_hardware
 
     hardware, results = choose_hardware(device, "auto"), {}
     for key, result in MEASURES[name](hardware, hardware.device.type != "cuda"):

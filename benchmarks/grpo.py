@@ -21,14 +21,14 @@ import transformers
 from benchmarks.defaults import default_trainer
 from benchmarks.measuring import clock, machine, not_installed
 from benchmarks.sft import RANK, their_lora, their_model
-from training.console import hushed, table
-from training.engine.hardware import Hardware, choose_hardware
-from training.jobs.causal_config import DEFAULT_BASE
-from training.models.base import Base, find_base, with_weights
-from training.rewards.flags import Function, write_functions
-from training.stages import train_grpo
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.console import hushed, table
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.engine.hardware import Hardware, choose_hardware
+from staticfire.grading.flags import Function, write_functions
+from staticfire.models.base import Base, find_base, with_weights
+from staticfire.stages import train_grpo
+from staticfire.train.causal_config import DEFAULT_BASE
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "largest.py"
 PROMPTS, GENERATIONS, NEW_TOKENS, LR = 8, 8, 24, 1e-6

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.measuring import peak_bytes, time_in_turn
+from staticfire.config.console import table
+from staticfire.config.storage import Json
+from staticfire.engine.hardware import Hardware
 from staticfire_kernels import linear_cross_entropy
-from training.console import table
-from training.engine.hardware import Hardware
-from training.storage import Json
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from training.costs.plan import gpu_of_device
-from training.costs.prices import Prices
-from training.engine.hardware import Hardware
-from training.storage import Json
+from staticfire.config.storage import Json
+from staticfire.costs.plan import gpu_of_device
+from staticfire.costs.prices import Prices
+from staticfire.engine.hardware import Hardware
 
 
 def time_in_turn(contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, Json]:

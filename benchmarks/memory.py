@@ -18,16 +18,16 @@ from pathlib import Path
 import torch
 
 from benchmarks.measuring import peak_bytes
-from training.console import hushed, table
-from training.data.corpus.folder import Corpus
-from training.data.flags import DataFlags
-from training.data.prepare import prepare_corpus
-from training.engine.hardware import Hardware, choose_hardware
-from training.engine.trainer import Trainer
-from training.engine.workload import Layout
-from training.stages.train_diffusion import Config
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.console import hushed, table
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import prepare_corpus
+from staticfire.engine.hardware import Hardware, choose_hardware
+from staticfire.engine.trainer import Trainer
+from staticfire.engine.workload import Layout
+from staticfire.stages.train_diffusion import Config
 
 CASES: list[Json] = [
     {"size": "mini", "batch": 32, "micro_batch": 16},

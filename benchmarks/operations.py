@@ -22,18 +22,18 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import sft, synthetic
 from benchmarks.plain_loop import PlainLoop
-from training.console import hushed, table
-from training.data.corpus.folder import Corpus
-from training.data.flags import DataFlags
-from training.data.prepare import prepare_corpus
-from training.engine.hardware import Hardware, choose_hardware
-from training.engine.trainer import Trainer
-from training.engine.workload import Layout
-from training.jobs.config import RunConfig
-from training.models.base import find_base, with_weights
-from training.stages import train_diffusion
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.console import hushed, table
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import prepare_corpus
+from staticfire.engine.hardware import Hardware, choose_hardware
+from staticfire.engine.trainer import Trainer
+from staticfire.engine.workload import Layout
+from staticfire.models.base import find_base, with_weights
+from staticfire.stages import train_diffusion
+from staticfire.train.config import RunConfig
 
 ROWS = 16
 L4_BYTES = 22 * 2**30

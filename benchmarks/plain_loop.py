@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from training.data.corpus.folder import Corpus
-from training.engine.hardware import Hardware
-from training.engine.optimizer import BETAS
-from training.engine.task import Share
-from training.models.hybrid.block_objective import BlockBatch
-from training.models.hybrid.objective import Scoring
-from training.models.hybrid.transformer import Block, by_head, rope_rotation
-from training.stages.train_diffusion import Config
+from staticfire.data.corpus.folder import Corpus
+from staticfire.engine.hardware import Hardware
+from staticfire.engine.optimizer import BETAS
+from staticfire.engine.task import Share
+from staticfire.models.hybrid.block_objective import BlockBatch
+from staticfire.models.hybrid.objective import Scoring
+from staticfire.models.hybrid.transformer import Block, by_head, rope_rotation
+from staticfire.stages.train_diffusion import Config
 
 _TOKENS_ON_A_CARD_BY_GIB = 450
 """In a micro-batch, for each GiB of the card. All their logits must fit."""

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from training.console import say, table
-from training.data.readers.sources import PythonDocs
-from training.storage import file_sha256, json_sha256
+from staticfire.config.console import say, table
+from staticfire.config.storage import file_sha256, json_sha256
+from staticfire.data.readers.sources import PythonDocs
 
 _PARTIAL = "data/*.unfinished/.*.partial"
 _BASELINE = """

@@ -14,9 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from training.console import table
-from training.runs.folder import RunFolder
-from training.storage import Json
+from staticfire.config.console import table
+from staticfire.config.storage import Json
+from staticfire.runs.folder import RunFolder
 
 RECIPE = "--steps 80 --batch 4 --seq-len 512 --ckpt-every 20 --eval-every 20 --eval-tokens 256"
 KILLED_AFTER_STEP = 20

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-from training.console import table
+from staticfire.config.console import table
 
 _TITLES = {"ar": "Autoregressive", "diffusion": "Diffusion bound"}
 

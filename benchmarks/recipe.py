@@ -19,14 +19,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import local_runner
-from training.data.corpus.folder import Corpus
-from training.data.corpus.rows import rows_of
-from training.flags import flag
-from training.models.decoding.flags import DecodingFlags
-from training.models.hybrid.model import HybridModel
-from training.models.hybrid.shape import LADDER
-from training.storage import Json, read_json
-from training.workspace import Workspace
+from staticfire.config.flags import flag
+from staticfire.config.storage import Json, read_json
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.corpus.rows import rows_of
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.hybrid.model import HybridModel
+from staticfire.models.hybrid.shape import LADDER
 
 CAUSAL = {"ar_fraction": 1}
 FIT_TOKENS = {32: 1_024_000, 64: 512_000, 96: 384_000}

@@ -8,9 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from training.engine.hardware import Hardware
-from training.runs.folder import RunFolder
-from training.storage import Json
+from staticfire.config.storage import Json
+from staticfire.engine.hardware import Hardware
+from staticfire.runs.folder import RunFolder
 
 ON_A_CARD: Json = {"size": "mini", "steps": 600, "ckpt-every": 100}
 TOY: Json = {"n-layers": 1, "batch": 2, "steps": 100, "ckpt-every": 5}

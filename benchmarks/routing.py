@@ -17,7 +17,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import local_runner
-from training.workspace import Workspace
+from staticfire.config.workspace import Workspace
 
 _TRAINING_ROWS, _DEV_ROWS = 10, 20
 _LATE_SLUG, _LATE_QUERY = "pet_insurance", "is my dog's operation covered"

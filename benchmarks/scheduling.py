@@ -12,14 +12,14 @@ import time
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingRegressor
 
-from training.console import table
-from training.linux_scheduler.episodes import require_measurable
-from training.linux_scheduler.evaluation import Answering, always, live
-from training.linux_scheduler.prompts import ACTIONS
-from training.linux_scheduler.reward import REWARDS, Outcomes, Reward, RewardFlags
-from training.linux_scheduler.simulators import fitted_trees, greedy
-from training.linux_scheduler.transition_folder import TransitionFolder
-from training.linux_scheduler.transitions import Numbers, Transitions
+from staticfire.config.console import table
+from staticfire.features.linux_scheduler.episodes import require_measurable
+from staticfire.features.linux_scheduler.evaluation import Answering, always, live
+from staticfire.features.linux_scheduler.prompts import ACTIONS
+from staticfire.features.linux_scheduler.reward import REWARDS, Outcomes, Reward, RewardFlags
+from staticfire.features.linux_scheduler.simulators import fitted_trees, greedy
+from staticfire.features.linux_scheduler.transition_folder import TransitionFolder
+from staticfire.features.linux_scheduler.transitions import Numbers, Transitions
 
 
 def plain_regressor(reward: Reward, train: Transitions) -> Answering:

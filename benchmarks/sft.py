@@ -21,22 +21,22 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks import synthetic
 from benchmarks.defaults import default_hardware, default_trainer, speed_of
 from benchmarks.measuring import machine, not_installed, synchronize
-from training.console import hushed, table
-from training.data.chat.conversations import Conversations
-from training.data.chat.examples import Example, read_examples
-from training.data.corpus.folder import Corpus
-from training.data.flags import DataFlags
-from training.data.prepare import prepare_corpus
-from training.data.preview import Preview
-from training.data.readers.sources import open_sources
-from training.engine.hardware import Hardware, choose_hardware
-from training.engine.trainer import Trainer
-from training.engine.workload import Layout
-from training.jobs.causal_config import DEFAULT_BASE
-from training.models.base import Base, find_base, with_weights
-from training.stages import train_sft
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.console import hushed, table
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.data.chat.conversations import Conversations
+from staticfire.data.chat.examples import Example, read_examples
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import prepare_corpus
+from staticfire.data.preview import Preview
+from staticfire.data.readers.sources import open_sources
+from staticfire.engine.hardware import Hardware, choose_hardware
+from staticfire.engine.trainer import Trainer
+from staticfire.engine.workload import Layout
+from staticfire.models.base import Base, find_base, with_weights
+from staticfire.stages import train_sft
+from staticfire.train.causal_config import DEFAULT_BASE
 
 BATCH, RANK, LR = 16, 16, 2e-4
 """train_sft's defaults."""

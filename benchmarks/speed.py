@@ -5,8 +5,8 @@ import sys
 
 from benchmarks import loss, operations, step, time_to_loss
 from benchmarks.measuring import machine
-from training.engine.hardware import Hardware, choose_hardware
-from training.storage import Json
+from staticfire.config.storage import Json
+from staticfire.engine.hardware import Hardware, choose_hardware
 
 
 def measure_loss(hardware: Hardware, rounds: int, toy: bool = False) -> Json:

@@ -13,18 +13,18 @@ import torch
 from benchmarks.defaults import default_hardware, default_trainer, speed_of
 from benchmarks.measuring import peak_flops, time_in_turn
 from benchmarks.plain_loop import PlainLoop
-from training.console import hushed, table
-from training.data.corpus.folder import Corpus
-from training.data.flags import DataFlags
-from training.data.prepare import prepare_corpus
-from training.engine.feed import map_tensors
-from training.engine.hardware import Hardware
-from training.engine.task import Share
-from training.engine.trainer import Trainer
-from training.engine.workload import leanest
-from training.stages.train_diffusion import Config
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.console import hushed, table
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import prepare_corpus
+from staticfire.engine.feed import map_tensors
+from staticfire.engine.hardware import Hardware
+from staticfire.engine.task import Share
+from staticfire.engine.trainer import Trainer
+from staticfire.engine.workload import leanest
+from staticfire.stages.train_diffusion import Config
 
 OURS = "Ours"
 PLAIN = "Plain loop"

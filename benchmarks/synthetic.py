@@ -12,10 +12,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from training.data.chat.examples import Example
-from training.models.base import Base, find_base, with_weights
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.data.chat.examples import Example
+from staticfire.models.base import Base, find_base, with_weights
 
 QWEN2_1_5B: Json = {
     "hidden_size": 1536,

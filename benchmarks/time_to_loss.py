@@ -18,15 +18,15 @@ from benchmarks.defaults import default_hardware, default_trainer
 from benchmarks.measuring import machine
 from benchmarks.plain_loop import PlainLoop
 from benchmarks.step import OURS, PLAIN, decided
-from training.console import hushed, table
-from training.data.corpus.folder import Corpus
-from training.data.flags import DataFlags
-from training.data.prepare import prepare_corpus
-from training.engine.hardware import Hardware, choose_hardware
-from training.engine.schedule import Schedule
-from training.engine.trainer import Trainer
-from training.storage import Json
-from training.workspace import Workspace
+from staticfire.config.console import hushed, table
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import prepare_corpus
+from staticfire.engine.hardware import Hardware, choose_hardware
+from staticfire.engine.schedule import Schedule
+from staticfire.engine.trainer import Trainer
 
 ON_A_CPU: Json = {"size": "tiny", "tokens": 1_000_000}
 ON_A_CARD: Json = {"size": "mini", "tokens": 2_000_000}

@@ -24,9 +24,9 @@ if os.environ.get("SIMULATED_GPU"):  # before anything imports torch
     except simulated_cuda.NoSimulation as error:
         NO_GPU = str(error)
 
+from staticfire.config.workspace import Workspace  # noqa: E402
 from tests.running import prose  # noqa: E402
 from tests.standins.hub_server import HubStandIn  # noqa: E402
-from training.workspace import Workspace  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -101,8 +101,8 @@ def flip_a_bit(path):
 
 def summary(result, stage=None):
     """What the command would have printed without --json."""
-    from training.results import Result
-    from training.stages import find_stage
+    from staticfire.cloud.stage import find_stage
+    from staticfire.config.results import Result
 
     stage = find_stage(stage or result["stage"])
     return stage.summary(stage.read(Result(**result)))

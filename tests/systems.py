@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
+from staticfire.features.linux_scheduler.transitions import FEATURES, symlog
 from tests.bases import write_rows
-from training.linux_scheduler.transitions import FEATURES, symlog
 
 
 def transitions(count, seed=0, action=None):

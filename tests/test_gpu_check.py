@@ -4,14 +4,15 @@ import pytest
 
 from benchmarks import gpu_check, measuring, sft, step
 from benchmarks.defaults import speed_of
-from training.costs.plan import known_speeds, plan_for, remember_check
-from training.costs.prices import Prices
-from training.engine.hardware import Hardware, choose_hardware
+from staticfire.costs.plan import plan_for
+from staticfire.costs.prices import Prices
+from staticfire.engine.hardware import Hardware, choose_hardware
+from staticfire.runs.results import known_speeds, remember_check
 
 HANGS_AFTER_ONE_RESULT = """
 import sys, time
 from pathlib import Path
-from training.storage import write_json
+from staticfire.config.storage import write_json
 write_json(Path(sys.argv[-1]), {"step": {"figure": 1}})
 time.sleep(600)
 """

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import staticfire
+from staticfire.cloud.stage import all_stages
+from staticfire.train.loop import Loop
 from tests.bases import pairs
 from tests.running import QUICK, ROOT, SMALL_MODEL, arguments, finish, start
-from training.engine.loop import Loop
-from training.stages import all_stages
 
 SMALL = SMALL_MODEL | QUICK
 
@@ -69,7 +69,7 @@ def test_an_interrupt_saves_then_raises_and_the_handlers_are_put_back(text_file,
         return log(loop, lr)
 
     if last_step:  # after the loop's last look at its signals
-        monkeypatch.setattr("training.engine.recorder.Recorder.model", lambda *_: signal.raise_signal(signal.SIGINT))
+        monkeypatch.setattr("staticfire.train.recorder.Recorder.model", lambda *_: signal.raise_signal(signal.SIGINT))
     else:
         monkeypatch.setattr(Loop, "_log", interrupted)
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -85,7 +85,7 @@ PLUGIN = """
 from typing import ClassVar
 
 import staticfire
-from training.stages import train_diffusion
+from staticfire.stages import train_diffusion
 
 
 class Config(train_diffusion.Config):

@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from staticfire.features.linux_scheduler.transitions import TransitionSet
+from staticfire.models.hybrid.model import HybridModel
+from staticfire.serving.endpoints import endpoints
 from tests.bases import stage
 from tests.campaigns import campaign
 from tests.running import ROOT, call
-from training.linux_scheduler.transitions import TransitionSet
-from training.models.hybrid.model import HybridModel
-from training.serving.endpoints import endpoints
 
 PAUSED = ROOT / "tests" / "stored_paused" / "46dcf70"
 """Runs that were paused at step 2 of 4, their files and commands, and the weights that the release resumed them to."""

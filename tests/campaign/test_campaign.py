@@ -7,15 +7,15 @@ import signal
 
 import pytest
 
+from staticfire.campaign.files import FolderFiles
+from staticfire.campaign.platforms import session
+from staticfire.campaign.platforms.local import LocalPlatform
+from staticfire.campaign.spec import Campaign
+from staticfire.campaign.stores.store import FolderStore
+from staticfire.config.storage import verify
 from tests.bases import stage
 from tests.campaigns import TOKENS_PER_STEP, Hook, campaign, write_campaign
 from tests.running import QUICK, ROOT, SMALL_MODEL, finish, flip_a_bit, prose, start, train, wait_for, weights
-from training.campaign.files import FolderFiles
-from training.campaign.platforms import session
-from training.campaign.platforms.local import LocalPlatform
-from training.campaign.spec import Campaign
-from training.campaign.stores.store import FolderStore
-from training.storage import verify
 
 
 @pytest.fixture

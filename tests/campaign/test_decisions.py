@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
+from staticfire.campaign import changes
+from staticfire.campaign.decide import WEEK, Launch, Wait, decide, is_hung, week_start
+from staticfire.campaign.spec import Campaign, Spec
+from staticfire.campaign.state import Quota, Saved, State
+from staticfire.campaign.status import status_of, when
 from tests.standins.simulated_campaign import HOUR, KAGGLE_HOURS, TOKENS, World
-from training.campaign import changes
-from training.campaign.decide import WEEK, Launch, Wait, decide, is_hung, week_start
-from training.campaign.spec import Campaign, Spec
-from training.campaign.state import Quota, Saved, State
-from training.campaign.status import status_of, when
 
 MONDAY = week_start(1.8e9)
 PLATFORMS = [{"kind": "kaggle"}, {"kind": "modal", "gpu": "L4"}, {"kind": "local", "hours_per_week": 5}]

@@ -8,16 +8,16 @@ import time
 
 import pytest
 
+from staticfire.campaign.platforms import kaggle_account
+from staticfire.campaign.platforms.kernel import REPORT_PREFIX
+from staticfire.campaign.platforms.on_kaggle import last_words, newest_progress
+from staticfire.campaign.spec import PlatformSpec
+from staticfire.campaign.status import status_lines
+from staticfire.data.corpus import folder as corpus
+from staticfire.data.preview import Preview
+from staticfire.train.text_config import TrainingConfig
 from tests.campaigns import campaign, kaggle, write_campaign
 from tests.running import SMALL_MODEL, wait_for
-from training.campaign.platforms import kaggle_account
-from training.campaign.platforms.kernel import REPORT_PREFIX
-from training.campaign.platforms.on_kaggle import last_words, newest_progress
-from training.campaign.spec import PlatformSpec
-from training.campaign.status import status_lines
-from training.data.corpus import folder as corpus
-from training.data.preview import Preview
-from training.jobs.text_config import TrainingConfig
 
 __all__ = ["kaggle"]
 GPU, TPU = {"kind": "kaggle"}, {"kind": "kaggle", "accelerator": "tpu"}

@@ -9,24 +9,24 @@ import pytest
 from huggingface_hub import HfApi, constants
 from huggingface_hub.utils import _http
 
-import training.hub
+import staticfire.config.hub
+from staticfire.campaign import commands
+from staticfire.campaign.files import fetch_sealed
+from staticfire.campaign.platforms import session
+from staticfire.campaign.platforms.local import LocalPlatform
+from staticfire.campaign.state import Saved, State
+from staticfire.campaign.stores.hub import HubCampaignStore
+from staticfire.campaign.transfers import Transfers
+from staticfire.config.errors import InputError, UnreachableError
+from staticfire.config.hub import RateLimitedError, StorageFullError
+from staticfire.config.storage import DamagedError, seal
+from staticfire.exporting.exporting import publish
+from staticfire.runs import hub_store
+from staticfire.runs.folder import Checkpoints
+from staticfire.runs.hub_store import RUN_FILES, HubStore
 from tests.campaigns import campaign, write_campaign
 from tests.running import train
 from tests.standins.hub_server import Repo, sha256
-from training.campaign import commands
-from training.campaign.files import fetch_sealed
-from training.campaign.platforms import session
-from training.campaign.platforms.local import LocalPlatform
-from training.campaign.state import Saved, State
-from training.campaign.stores.hub import HubCampaignStore
-from training.campaign.transfers import Transfers
-from training.cloud import hub_store
-from training.cloud.hub_store import RUN_FILES, HubStore
-from training.errors import InputError, UnreachableError
-from training.export.exporting import publish
-from training.hub import RateLimitedError, StorageFullError
-from training.runs.folder import Checkpoints
-from training.storage import DamagedError, seal
 
 SIZE = 1000
 """Of each of a made-up checkpoint's two large files."""
@@ -40,7 +40,7 @@ def repo(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     hub.waits = []
     clock = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: (hub.waits.append(seconds), hub.sleep(seconds))})
-    for module in (training.hub, _http, commands):
+    for module in (staticfire.config.hub, _http, commands):
         monkeypatch.setattr(module, "time", clock)
     return hub.repos.setdefault("me/runs", Repo())
 
@@ -124,7 +124,7 @@ def test_a_rate_limit_is_waited_out_once(hub, repo, staged, upload):
 def test_the_header_of_a_limit_that_is_not_reached_asks_for_no_wait(hub, repo, staged):
     hub.fault = lambda method, path: 429 if "/commit/" in path and not hub.waits else None
     push(staged, 1)
-    assert hub.waits == [training.hub.RETRY_SECONDS[0]]
+    assert hub.waits == [staticfire.config.hub.RETRY_SECONDS[0]]
 
 
 @pytest.mark.parametrize("path", ["/commit/", "/tree/", "/objects/batch"])  # the client itself retries the last two

@@ -8,10 +8,10 @@ import threading
 
 import pytest
 
+from staticfire.config.errors import UnreachableError
+from staticfire.runs import hub_store
 from tests.running import finish, logged_steps, start, train, training, wait_for, weights
 from tests.standins.hub_server import READ_ONLY_TOKEN, TOKEN, Repo
-from training.cloud import hub_store
-from training.errors import UnreachableError
 
 slow = pytest.mark.slow
 

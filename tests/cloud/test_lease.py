@@ -1,8 +1,8 @@
 import pytest
 
+from staticfire.cloud.volume_workspace import STALE_SECONDS, Lease
+from staticfire.config.errors import RunError
 from tests.standins.modal_volumes import Shared
-from training.cloud.volume_workspace import STALE_SECONDS, Lease
-from training.errors import RunError
 
 
 def lease(shared, owner, now=0.0):

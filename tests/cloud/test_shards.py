@@ -9,14 +9,14 @@ import threading
 
 import pytest
 
+from staticfire.data.corpus import folder as corpus
+from staticfire.data.corpus import shards
+from staticfire.data.corpus.shards import ShardWriter, TokenStream
+from staticfire.stages.train_diffusion import Config
+from staticfire.train.attempt import train_run
+from staticfire.train.preparation import prepare_run
 from tests.running import QUICK, SMALL_MODEL, train, weights
 from tests.standins.modal_volumes import container_workspace
-from training.data.corpus import folder as corpus
-from training.data.corpus import shards
-from training.data.corpus.shards import ShardWriter, TokenStream
-from training.jobs.attempt import train_run
-from training.jobs.preparation import prepare_run
-from training.stages.train_diffusion import Config
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in finds open files in /proc")
 

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from staticfire.engine.flags import RecipeFlags
+from staticfire.engine.schedule import Schedule
 from tests.standins.simulated_budget import SimulatedRun
-from training.engine.flags import RecipeFlags
-from training.engine.schedule import Schedule
 
 
 def test_a_budget_run_always_finishes_never_overspends_and_uses_most_of_its_money():

@@ -11,11 +11,11 @@ from collections import Counter
 
 import pytest
 
+from staticfire.config.errors import RunError
+from staticfire.costs.ledger import REHEARSAL_ENTRY_SECONDS, Attempt, Ledger
+from staticfire.costs.meter import STARTUP_SECONDS, Limits, Meter
+from staticfire.engine.stopping import Stop
 from tests.running import ROOT, finish, logged_steps, start, train, training, wait_for
-from training.costs.ledger import REHEARSAL_ENTRY_SECONDS, Attempt, Ledger
-from training.costs.meter import STARTUP_SECONDS, Limits, Meter
-from training.engine.stopping import Stop
-from training.errors import RunError
 
 
 class Killed(BaseException):
@@ -174,7 +174,7 @@ def test_rehearsed_dollars_never_count_against_a_real_cap():
     ("then", "status"), [("sum(range(10**13))", -signal.SIGKILL), ("w.arm(600); time.sleep(2)", 0)]
 )
 def test_the_watchdog_ends_a_hang_that_holds_the_interpreter_and_spares_a_renewal(then, status):
-    code = f"import time; from training.cloud.watchdog import Watchdog; w = Watchdog(); w.arm(1.5); {then}"
+    code = f"import time; from staticfire.costs.watchdog import Watchdog; w = Watchdog(); w.arm(1.5); {then}"
     child = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert (child.returncode, "its watchdog killed it" in child.stderr) == (status, status != 0)
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import staticfire
+from staticfire.engine.stopping import Stop
+from staticfire.train.supervisor import AttemptSupervisor
 from tests.bases import stage
 from tests.campaigns import campaign, toml
 from tests.running import ROOT, arguments, call, finish, logged_steps, start, wait_for, weights
 from tests.tasks import write_task
-from training.engine.stopping import Stop
-from training.jobs.supervisor import AttemptSupervisor
 
 slow = pytest.mark.slow
 

@@ -10,15 +10,15 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from staticfire.config.errors import InputError
+from staticfire.data.chat.conversations import Conversations
+from staticfire.data.chat.examples import read_examples
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import Needs, prepare_corpus
+from staticfire.data.readers.sources import open_sources
+from staticfire.data.tokenizer import SpecialIds
+from staticfire.data.vocabulary import Vocabulary
 from tests.bases import VOCAB_SIZE, pairs, refusal, stage, write_rows
-from training.data.chat.conversations import Conversations
-from training.data.chat.examples import read_examples
-from training.data.flags import DataFlags
-from training.data.prepare import Needs, prepare_corpus
-from training.data.readers.sources import open_sources
-from training.data.tokenizer import SpecialIds
-from training.data.vocabulary import Vocabulary
-from training.errors import InputError
 
 
 def turns(*texts, system=None):

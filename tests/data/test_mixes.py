@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import staticfire
+from staticfire.cloud.command_line import read_command
+from staticfire.cloud.stage import all_stages
+from staticfire.config.errors import InputError
+from staticfire.config.flags import build_config
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.corpus.order import Mixer
+from staticfire.data.corpus.rows import rows_of
+from staticfire.data.flags import DataFlags, Ingredient
+from staticfire.data.prepare import prepare_corpus
 from tests.bases import pairs, refusal, stage, write_rows
 from tests.running import QUICK, SMALL_MODEL, call, prose, summary, train, training, weights
-from training.data.corpus.folder import Corpus
-from training.data.corpus.order import Mixer
-from training.data.corpus.rows import rows_of
-from training.data.flags import DataFlags, Ingredient
-from training.data.prepare import prepare_corpus
-from training.errors import InputError
-from training.flags import build_config
-from training.jobs.command_line import read_command
-from training.stages import all_stages
 
 
 @pytest.fixture

@@ -7,18 +7,18 @@ import shutil
 import numpy as np
 import pytest
 
+from staticfire.config.workspace import Workspace
+from staticfire.data.chat.conversations import Conversations
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.corpus.order import Read, shuffled, within_reads
+from staticfire.data.corpus.rows import rows_of
+from staticfire.data.flags import DataFlags
+from staticfire.data.pieces import head, worker
+from staticfire.data.prepare import Needs, prepare_corpus
+from staticfire.data.vocabulary import Vocabulary
+from staticfire.runs.folder import RunFolder
 from tests.bases import VOCAB_SIZE, refusal, stage, write_rows
 from tests.running import QUICK, prose, train, weights
-from training.data.chat.conversations import Conversations
-from training.data.corpus.folder import Corpus
-from training.data.corpus.order import Read, shuffled, within_reads
-from training.data.corpus.rows import rows_of
-from training.data.flags import DataFlags
-from training.data.pieces import head, worker
-from training.data.prepare import Needs, prepare_corpus
-from training.data.vocabulary import Vocabulary
-from training.runs.folder import RunFolder
-from training.workspace import Workspace
 
 LINES = prose(120_000).splitlines()
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.corpus.rows import ShuffledWindows, held_out_windows, permute
+from staticfire.data.corpus.shards import ShardWriter, TokenStream
+from staticfire.data.tokenizer import count_bytes
 from tests.data.test_readers import parquet, table
 from tests.running import arguments, call, finish, flip_a_bit, prose, start, train, wait_for
 from tests.standins.hub_server import Repo
-from training.data.corpus.folder import Corpus
-from training.data.corpus.rows import ShuffledWindows, held_out_windows, permute
-from training.data.corpus.shards import ShardWriter, TokenStream
-from training.data.tokenizer import count_bytes
 
 LINES = prose(30_000).split("\n")
 

@@ -12,12 +12,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from training.data.flags import DataFlags
-from training.data.readers import decoding
-from training.data.readers.decoding import MAX_ROW_CHARS
-from training.data.readers.documents import PIECE_CHARS
-from training.data.readers.sources import LocalFiles
-from training.errors import InputError
+from staticfire.config.errors import InputError
+from staticfire.data.flags import DataFlags
+from staticfire.data.readers import decoding
+from staticfire.data.readers.decoding import MAX_ROW_CHARS
+from staticfire.data.readers.documents import PIECE_CHARS
+from staticfire.data.readers.sources import LocalFiles
 
 TEXTS = ["Café au lait, s'il vous plaît", 'She said "no"; twice\nand left', "plain words", "tab\there"]
 PROSE = "\n\n".join(TEXTS)

@@ -13,14 +13,14 @@ import pyarrow.feather
 import pytest
 import xopen
 
+from staticfire.config.errors import InputError
+from staticfire.data.chat.examples import read_examples
+from staticfire.data.flags import DataFlags, FirstRules
+from staticfire.data.readers.sources import open_sources
+from staticfire.features.routing.rows import Routes
 from tests.bases import refusal, stage, write_rows
 from tests.data.test_readers import CLEAN, ROWS, TEXTS, WAYS_TO_SAVE, expected, parquet
 from tests.running import prose
-from training.data.chat.examples import read_examples
-from training.data.flags import DataFlags, FirstRules
-from training.data.readers.sources import open_sources
-from training.errors import InputError
-from training.routing.rows import Routes
 
 
 def write(folder, files):

@@ -12,13 +12,13 @@ import pytest
 import transformers
 from tokenizers import Tokenizer
 
+from staticfire.config.errors import InputError
+from staticfire.data.chat.conversations import Conversations
+from staticfire.data.flags import DataFlags
+from staticfire.data.readers.columns import Row
+from staticfire.data.tokenizer import SpecialIds, as_plain_text, id_count
+from staticfire.data.vocabulary import Vocabulary
 from tests.bases import byte_level_tokenizer
-from training.data.chat.conversations import Conversations
-from training.data.flags import DataFlags
-from training.data.readers.columns import Row
-from training.data.tokenizer import SpecialIds, as_plain_text, id_count
-from training.data.vocabulary import Vocabulary
-from training.errors import InputError
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 TEMPLATES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(FOLDER.glob("*.jinja"))}

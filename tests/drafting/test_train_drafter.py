@@ -12,19 +12,19 @@ import transformers
 from safetensors.torch import load_file
 
 import staticfire
+from staticfire.config.errors import InputError
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
+from staticfire.engine.stopping import Stop
+from staticfire.features.drafting.answers import Answers
+from staticfire.features.drafting.timing import timed
+from staticfire.grading.rows import StoredRows
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.drafter.network import Drafter
+from staticfire.models.saved import SavedModel
 from tests.bases import pairs, refusal, save_base, stage, write_rows
 from tests.models.test_batcher import alone, requests, together
 from tests.running import arguments, call
-from training.data.corpus.folder import Corpus
-from training.drafting.answers import Answers
-from training.drafting.drafter import Drafter
-from training.drafting.timing import timed
-from training.engine.stopping import Stop
-from training.errors import InputError
-from training.models.decoding.flags import DecodingFlags
-from training.models.saved import SavedModel
-from training.rewards.rows import StoredRows
-from training.workspace import Workspace
 
 slow = pytest.mark.slow
 SMALL = {"max_new_tokens": 16, "answer_batch": 8, "d_model": 32, "block_size": 4, "frequent_tokens": 64, "lr": 0.02}
@@ -135,7 +135,7 @@ def test_evaluate_names_the_prompts_that_are_too_long(trained, tmp_path):
 def test_transformers_decodes_an_export_with_its_drafter(trained, model, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     stage("export", model=trained[1]["model"], out=(out := tmp_path / "export"))
-    assert not any(re.search(r"(from|import) training", file.read_text()) for file in out.glob("custom_generate/*"))
+    assert not any(re.search(r"(from|import) staticfire", file.read_text()) for file in out.glob("custom_generate/*"))
     theirs, passes = transformers.AutoModelForCausalLM.from_pretrained(out), []
     theirs.model.norm.register_forward_hook(lambda *_: passes.append(1))
     ids = torch.tensor([held_out(trained)[0].ids])
@@ -155,7 +155,7 @@ def test_transformers_decodes_an_export_with_its_drafter(trained, model, tmp_pat
 @slow
 def test_the_harness_drafts_too(trained):
     pytest.importorskip("lm_eval")
-    from training.evaluation.harness import StaticfireLM
+    from staticfire.evaluation.harness import StaticfireLM
 
     asked = [SimpleNamespace(args=("the rocket", {"max_gen_toks": 8}))]
     plain, drafted = (StaticfireLM(trained[1]["model"], "cpu", **more) for more in ({}, {"mode": "speculative"}))

@@ -7,14 +7,14 @@ import shutil
 import pytest
 import torch
 
+from staticfire.engine import autotune, compiling
+from staticfire.engine.workload import Layout
+from staticfire.models.hybrid.task import HybridTask
+from staticfire.runs.folder import RunFolder
+from staticfire.train import compilation
 from staticfire_kernels.attention import suits_flex_attention
 from tests.bases import stage
 from tests.running import train
-from training.engine import autotune, compiling
-from training.engine.workload import Layout
-from training.jobs import compilation
-from training.models.hybrid.task import HybridTask
-from training.runs.folder import RunFolder
 
 PLAIN, COMPILED, FLEX = "uncompiled, CUDA graphs", "compiled, CUDA graphs", "compiled, FlexAttention, CUDA graphs"
 ON_CARD = {"device": "cuda", "steps": 4}

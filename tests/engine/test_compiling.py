@@ -5,11 +5,11 @@ import time
 import pytest
 import torch
 
+from staticfire.engine import autotune, compiling
+from staticfire.engine.compiling import CompileHeartbeat, repays_compiling
+from staticfire.train import compilation
 from tests.bases import save_base, stage
 from tests.running import train
-from training.engine import autotune, compiling
-from training.engine.compiling import CompileHeartbeat, repays_compiling
-from training.jobs import compilation
 
 
 @pytest.fixture(autouse=True)

@@ -7,15 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from staticfire.config.errors import InputError
+from staticfire.engine import compiling, cpu
+from staticfire.engine.compiling import repays_on_cpu
+from staticfire.engine.hardware import choose_hardware, deterministic_kernels
+from staticfire.stages.train_diffusion import Config
+from staticfire.train import cpu_settings
+from staticfire.train.cpu_settings import set_for_cpu
 from staticfire_kernels.fused_attention import fused_attention
 from tests.running import train
-from training.engine import compiling, cpu
-from training.engine.compiling import repays_on_cpu
-from training.engine.hardware import choose_hardware, deterministic_kernels
-from training.errors import InputError
-from training.jobs import cpu_settings
-from training.jobs.cpu_settings import set_for_cpu
-from training.stages.train_diffusion import Config
 
 LONG = 3000
 """Steps of `--size tiny`."""

@@ -6,20 +6,20 @@ import itertools
 import pytest
 import torch
 
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import prepare_corpus
+from staticfire.data.preview import Preview
+from staticfire.engine.hardware import choose_hardware
+from staticfire.engine.placement import Placement
+from staticfire.engine.trainer import Trainer
+from staticfire.engine.workload import Layout
+from staticfire.models.base import find_base, with_weights
+from staticfire.models.causal.loading import load_model
+from staticfire.stages import train_diffusion, train_lm, train_sft
+from staticfire.train.loop import Loop
+from staticfire.train.snapshot import Snapshot
 from tests.bases import save_base, stage, write_rows
 from tests.running import SMALL_MODEL, call, prose, train, weights
-from training.data.flags import DataFlags
-from training.data.prepare import prepare_corpus
-from training.data.preview import Preview
-from training.engine.hardware import choose_hardware
-from training.engine.loop import Loop
-from training.engine.placement import Placement
-from training.engine.snapshot import Snapshot
-from training.engine.trainer import Trainer
-from training.engine.workload import Layout
-from training.models.base import find_base, with_weights
-from training.models.causal.loading import load_model
-from training.stages import train_diffusion, train_lm, train_sft
 
 pytestmark = pytest.mark.gpu
 

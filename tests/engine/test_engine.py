@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from training.engine.flags import RecipeFlags
-from training.engine.hardware import choose_hardware
-from training.engine.optimizer import MuonAdamW, orthogonalize
-from training.engine.schedule import Schedule
-from training.errors import InputError
-from training.stages.train_diffusion import Config
+from staticfire.config.errors import InputError
+from staticfire.engine.flags import RecipeFlags
+from staticfire.engine.hardware import choose_hardware
+from staticfire.engine.optimizer import MuonAdamW, orthogonalize
+from staticfire.engine.schedule import Schedule
+from staticfire.stages.train_diffusion import Config
 
 
 def factors(schedule):

@@ -7,19 +7,19 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from staticfire.costs.plan import make_plans
+from staticfire.costs.prices import Prices
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import prepare_corpus
+from staticfire.engine.hardware import choose_hardware
+from staticfire.engine.optimizer import round_stochastically
+from staticfire.engine.trainer import Trainer
+from staticfire.engine.workload import Layout
+from staticfire.runs.folder import RunFolder
+from staticfire.stages.train_diffusion import Config
+from staticfire.train.snapshot import Snapshot
 from staticfire_kernels import attention
 from tests.running import SMALL_MODEL, logged_steps, summary, train, wait_for, weights
-from training.costs.plan import make_plans
-from training.costs.prices import Prices
-from training.data.flags import DataFlags
-from training.data.prepare import prepare_corpus
-from training.engine.hardware import choose_hardware
-from training.engine.optimizer import round_stochastically
-from training.engine.snapshot import Snapshot
-from training.engine.trainer import Trainer
-from training.engine.workload import Layout
-from training.runs.folder import RunFolder
-from training.stages.train_diffusion import Config
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

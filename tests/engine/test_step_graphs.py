@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from benchmarks.operations import count
+from staticfire.data.preview import Preview
+from staticfire.engine import step_graphs
+from staticfire.engine.hardware import choose_hardware
+from staticfire.engine.stopping import Stop
+from staticfire.engine.trainer import Trainer
+from staticfire.engine.workload import Layout
+from staticfire.stages import train_diffusion, train_dpo, train_lm, train_sft
+from staticfire.train.identity import with_start
 from tests.bases import pairs, save_base, write_rows
 from tests.running import SMALL_MODEL
-from training.data.preview import Preview
-from training.engine import step_graphs
-from training.engine.hardware import choose_hardware
-from training.engine.stopping import Stop
-from training.engine.trainer import Trainer
-from training.engine.workload import Layout
-from training.jobs.identity import with_start
-from training.stages import train_diffusion, train_dpo, train_lm, train_sft
 
 pytestmark = pytest.mark.gpu
 

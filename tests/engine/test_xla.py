@@ -7,18 +7,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from staticfire.cloud.stage import find_stage
+from staticfire.config.flags import build_config
+from staticfire.data.corpus.folder import Corpus
+from staticfire.engine import xla
+from staticfire.engine.stopping import Stop
+from staticfire.engine.task import Share
+from staticfire.models.base import Base
+from staticfire.runs.folder import RunFolder
+from staticfire.train.attempt import AttemptSupervisor
+from staticfire.train.identity import resumed
 from tests.bases import refusal, stage
 from tests.running import SMALL_MODEL
-from training.data.corpus.folder import Corpus
-from training.engine import xla
-from training.engine.stopping import Stop
-from training.engine.task import Share
-from training.flags import build_config
-from training.jobs.attempt import AttemptSupervisor
-from training.jobs.identity import resumed
-from training.models.base import Base
-from training.runs.folder import RunFolder
-from training.stages import find_stage
 
 torch_xla = importlib.import_module("torch_xla") if importlib.util.find_spec("torch_xla") else None
 if torch_xla:

@@ -16,15 +16,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from staticfire.config.errors import InputError
+from staticfire.config.storage import verify
+from staticfire.exporting import gguf_file
+from staticfire.models.causal.model import CausalModel
+from staticfire.models.hybrid.model import HybridModel
 from tests.bases import VOCAB_SIZE, refusal, save_base, stage
 from tests.models.test_bases import LLAMA3
 from tests.running import arguments, finish, prose, start, train, training, wait_for
 from tests.standins.hub_server import READ_ONLY_TOKEN, Repo
-from training.errors import InputError
-from training.export import gguf_file
-from training.models.causal.model import CausalModel
-from training.models.hybrid.model import HybridModel
-from training.storage import verify
 
 PROMPTS = ["the rocket burns 12345 and 3.14", "naïve café über 東京 2026", "valve,  pump\n\nthen 🚀 007"]
 

@@ -5,14 +5,13 @@ import re
 
 import pytest
 
+from staticfire.costs import meter
+from staticfire.costs.prices import Prices
+from staticfire.engine.stopping import Stop
+from staticfire.engine.trainer import Trainer
+from staticfire.train import attempt, loop
 from tests.bases import stage
 from tests.running import QUICK, arguments, call, prose, summary, train, weights
-from training.costs import meter
-from training.costs.prices import Prices
-from training.engine import loop
-from training.engine.stopping import Stop
-from training.engine.trainer import Trainer
-from training.jobs import attempt
 
 L4 = Prices().usd_per_second("L4")
 
@@ -114,11 +113,11 @@ def test_refusals(text_file, flags, cause):
 
 
 def test_size_auto_grows_with_the_money_until_the_data_limits_it():
-    from training.data.preview import Preview
-    from training.flags import build_config
-    from training.jobs.budget import Market, fitted, for_data, worth
-    from training.stages.train_diffusion import Config
-    from training.workspace import Workspace
+    from staticfire.config.flags import build_config
+    from staticfire.config.workspace import Workspace
+    from staticfire.data.preview import Preview
+    from staticfire.stages.train_diffusion import Config
+    from staticfire.train.budget import Market, fitted, for_data, worth
 
     def parameters(usd, data_tokens, **limits):
         data, asked = (
@@ -178,7 +177,7 @@ def test_when_nothing_fits_it_shows_the_table_and_what_would(text_file):
 
 
 def test_the_scheduler_pipeline_shares_a_budget():
-    from training.linux_scheduler.pipeline import Pipeline
+    from staticfire.features.linux_scheduler.pipeline import Pipeline
 
     waiting = [("train_world_model", {"run": "w"}), ("train_strategist", {"run": "s"}), ("export", {"run": "s"})]
     used = {run: {"max_usd": 0, "hours": 0} for run in "ws"}

@@ -9,16 +9,17 @@ from pathlib import Path
 
 import pytest
 
+from staticfire.costs.plan import gpu_of_device, make_plans
+from staticfire.costs.plan_table import plan_table
+from staticfire.costs.prices import Prices
+from staticfire.data import preview
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import prepare_corpus
+from staticfire.models.tracing import traced_workload
+from staticfire.runs.results import remember_speed
+from staticfire.stages.train_diffusion import Config
+from staticfire.train.estimate import estimate_job
 from tests.running import arguments, call, finish, prose, start, train, training
-from training.costs.plan import gpu_of_device, make_plans, remember_speed
-from training.costs.plan_table import plan_table
-from training.costs.prices import Prices
-from training.data import preview
-from training.data.flags import DataFlags
-from training.data.prepare import prepare_corpus
-from training.engine.tracing import traced_workload
-from training.jobs.estimate import estimate_job
-from training.stages.train_diffusion import Config
 
 FILES = {
     "empty.txt": b"",
@@ -130,9 +131,9 @@ def test_the_printed_command_is_the_same_job(text_file, tmp_path):
     awkward = shutil.copy(text_file, tmp_path / "it's $(my) text.txt")
     plan = dry_run(awkward, steps=3, mode_embedding=True).result["plans"][1]
     words = shlex.split(plan["command"])
-    assert words[:4] == ["modal", "run", "--detach", "modal_app.py::train_diffusion"]
+    assert words[:3] == ["staticfire", "launch", "train_diffusion"]
     assert (
-        call("train_diffusion", *words[4:]).result["run"] == train(awkward, steps=3, mode_embedding=True).result["run"]
+        call("train_diffusion", *words[3:]).result["run"] == train(awkward, steps=3, mode_embedding=True).result["run"]
     )
 
 

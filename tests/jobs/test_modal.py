@@ -9,13 +9,13 @@ import sys
 
 import pytest
 
+from staticfire.costs.host import HOST_GIB_VARIABLE
+from staticfire.costs.meter import STARTUP_SECONDS
+from staticfire.costs.prices import Prices
 from tests.running import ROOT, arguments, logged_steps, prose, train, training, wait_for, weights
 from tests.standins.hub_server import TOKEN
 from tests.standins.modal_containers import can_isolate
 from tests.standins.modal_server import ModalStandIn
-from training.costs.host import HOST_GIB_VARIABLE
-from training.costs.meter import STARTUP_SECONDS
-from training.costs.prices import Prices
 
 GPU = "train_diffusion_on_gpu"
 slow = pytest.mark.slow
@@ -210,14 +210,14 @@ def test_the_hub_token_travels_only_as_a_secret_and_only_when_needed(cloud, text
 @pytest.mark.parametrize(
     ("old", "new", "missing"),
     [
-        ('.add_local_file(_VERSIONS_FILE, "/root/images/versions.txt")', "", "versions.txt"),
-        ('"training", "staticfire_kernels"', '"staticfire_kernels"', "No module named 'training'"),
+        ('.add_local_file(_VERSIONS_FILE, "/root/staticfire_images/versions.txt")', "", "versions.txt"),
+        ('"staticfire", "staticfire_kernels"', '"staticfire_kernels"', "No module named 'staticfire'"),
         ("sources(_WITH_CPU_TORCH)", 'sources(_install(modal.Image.debian_slim(), "rich"))', "named 'pydantic'"),
     ],
 )
 def test_the_stand_in_catches_what_an_image_lacks(cloud, tmp_path, old, new, missing):
     shutil.copy(ROOT / "modal_app.py", tmp_path)
-    images = shutil.copytree(ROOT / "images", tmp_path / "images") / "__init__.py"
+    images = shutil.copytree(ROOT / "images" / "staticfire_images", tmp_path / "staticfire_images") / "__init__.py"
     assert old in images.read_text()
     images.write_text(images.read_text().replace(old, new))
     failure_of(launch(cloud, "prepare_data", *arguments(vocab_size=300), cwd=tmp_path))

@@ -8,27 +8,27 @@ from types import SimpleNamespace
 
 import pytest
 
+from staticfire.cloud.calls import Answer, until_cuda_starts
+from staticfire.cloud.launch import inference_seconds
+from staticfire.config.workspace import Cluster
+from staticfire.costs import grace
+from staticfire.costs.grace import Grace
+from staticfire.costs.ledger import Ledger
+from staticfire.costs.meter import STARTUP_SECONDS
+from staticfire.costs.prices import Host, Prices
+from staticfire.engine.stopping import deferred_signals
+from staticfire.runs.folder import RunFolder
+from staticfire.runs.hub_store import HubStore
+from staticfire.stages.train_diffusion import Config
+from staticfire.train import rented_gpu
+from staticfire.train.attempt import train_run
+from staticfire.train.limits import LEAST_CPU_USD
+from staticfire.train.preparation import prepare_run
+from staticfire.train.rented_gpu import CudaStartError, on_cuda
+from staticfire.train.snapshot import Snapshot
+from staticfire.train.supervisor import AttemptSupervisor
 from tests.running import QUICK, SMALL_MODEL, wait_for
 from tests.standins.modal_volumes import container_workspace
-from training.cloud.hub_store import HubStore
-from training.costs import grace
-from training.costs.grace import Grace
-from training.costs.ledger import Ledger
-from training.costs.meter import STARTUP_SECONDS
-from training.costs.prices import Host, Prices
-from training.engine.snapshot import Snapshot
-from training.engine.stopping import deferred_signals
-from training.jobs import rented_gpu
-from training.jobs.attempt import train_run
-from training.jobs.calls import Answer
-from training.jobs.launch import inference_seconds
-from training.jobs.limits import LEAST_CPU_USD
-from training.jobs.preparation import prepare_run
-from training.jobs.rented_gpu import CudaStartError, on_cuda, until_cuda_starts
-from training.jobs.supervisor import AttemptSupervisor
-from training.runs.folder import RunFolder
-from training.stages.train_diffusion import Config
-from training.workspace import Cluster
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in finds open files in /proc")
 

@@ -9,20 +9,20 @@ import sys
 import pytest
 from packaging.utils import canonicalize_name
 
-import images
+import staticfire_images as images
+from staticfire.cloud import launch
+from staticfire.cloud.command_line import Command, read_command
+from staticfire.cloud.stage import all_stages, find_stage
+from staticfire.config.errors import InputError
+from staticfire.config.flags import build_config
+from staticfire.costs.host import HOST_GIB_VARIABLE, cpu_host
+from staticfire.costs.prices import Host, Prices
+from staticfire.data.preview import Preview
+from staticfire.models.base import Base
+from staticfire.train.estimate import estimate_job
+from staticfire.train.limits import host_on_cpu, host_to_train, inference_host, limits_of
 from tests.running import ROOT
 from tests.standins.modal_containers import pulled_in
-from training.costs.host import HOST_GIB_VARIABLE, cpu_host
-from training.costs.prices import Host, Prices
-from training.data.preview import Preview
-from training.errors import InputError
-from training.flags import build_config
-from training.jobs import launch
-from training.jobs.command_line import Command, read_command
-from training.jobs.estimate import estimate_job
-from training.jobs.limits import host_on_cpu, host_to_train, inference_host, limits_of
-from training.models.base import Base
-from training.stages import all_stages, find_stage
 
 LLAMA_8B = {"model_type": "llama", "hidden_act": "silu", "vocab_size": 128_256, "hidden_size": 4096}
 LLAMA_8B |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 14_336}
@@ -79,7 +79,7 @@ def test_a_program_that_imports_the_app_gets_the_cluster_that_its_own_command_na
 
 
 def test_detaching_and_a_cluster_are_read_from_the_words():
-    found = command("modal run -d -m modal_app::train_diffusion --nodes 4 --gpu h200:8")
+    found = command("modal run -d /site/staticfire/cli/app/modal_app.py::train_diffusion --nodes 4 --gpu h200:8")
     assert (found.detached, found.nodes, found.gpus) == (True, 4, "H200:8")
     assert not command("modal run modal_app.py::generate --run r --prompt --detach").detached
 
@@ -98,7 +98,7 @@ def test_a_cluster_that_could_not_have_rdma_is_refused(flags, cause):
 def test_every_package_of_every_image_is_pinned():
     lines = images.CONSTRAINTS_FILE.read_text().splitlines()
     assert all(re.fullmatch(r"[a-z0-9.-]+==[0-9a-z.]+", line) for line in lines)
-    pins, remedy = dict(line.split("==") for line in lines), "run `python -m images.lock`"
+    pins, remedy = dict(line.split("==") for line in lines), "run `python -m staticfire_images.lock`"
     assert all(pins.get(canonicalize_name(name)) == images.VERSIONS[name] for name in images.INSTALLED), remedy
     if sys.platform == "linux" and sys.version_info[:2] == (3, 11):  # elsewhere they bring other packages
         assert {canonicalize_name(each.name) for each in pulled_in(images.INSTALLED)} <= pins.keys(), remedy
@@ -107,12 +107,12 @@ def test_every_package_of_every_image_is_pinned():
 @pytest.mark.slow
 def test_the_images_python_is_not_the_laptops():
     program = """if True:
-        import collections, sys, modal, training.costs.host, training.scripts.environment
+        import collections, sys, modal, staticfire.costs.host, staticfire.features.scripts.environment
         for name in ("debian_slim", "micromamba"):
             build = getattr(modal.Image, name)
             setattr(modal.Image, name, lambda build=build, **given: print(given["python_version"]) or build(**given))
         sys.version_info = collections.namedtuple("Version", "major minor micro")(3, 13, 0)
-        import images"""
+        import staticfire_images"""
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split() == ["3.11", "3.11"]
 
 

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
+from staticfire.costs.meter import STARTUP_SECONDS
+from staticfire.runs.folder import RunFolder
 from tests.jobs.test_modal import GPU, attempts, cloud, failure_of, launch, result_of, training_container
 from tests.running import arguments, training, wait_for
-from training.costs.meter import STARTUP_SECONDS
-from training.runs.folder import RunFolder
 
 __all__ = ["cloud"]
 pytestmark = pytest.mark.slow

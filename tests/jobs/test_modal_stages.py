@@ -4,6 +4,10 @@ import pickle
 
 import pytest
 
+from staticfire.config.storage import verify
+from staticfire.costs.meter import STARTUP_SECONDS
+from staticfire.costs.prices import Prices
+from staticfire.runs.folder import RunFolder
 from tests.bases import stage, write_rows
 from tests.jobs.test_modal import cloud, failure_of, launch, result_of
 from tests.preferences.test_train_dpo import preferences
@@ -11,10 +15,6 @@ from tests.rewards.test_train_grpo import reward_flags
 from tests.running import ROOT, arguments, training, wait_for
 from tests.standins.hub_server import Repo
 from tests.systems import write_system
-from training.costs.meter import STARTUP_SECONDS
-from training.costs.prices import Prices
-from training.runs.folder import RunFolder
-from training.storage import verify
 
 __all__ = ["cloud"]
 pytestmark = pytest.mark.slow

@@ -9,13 +9,13 @@ import sys
 import pytest
 
 import staticfire
+from staticfire.engine.trainer import Trainer
+from staticfire.models.of_runs import model_of_run
+from staticfire.runs.folder import RunFolder
 from tests.bases import stage
 from tests.routing.encoders import routes, write_sheet
 from tests.running import QUICK, ROOT, arguments, call, flip_a_bit, prose, train, training, weights
 from tests.tasks import write_task
-from training.engine.trainer import Trainer
-from training.models.of_runs import model_of_run
-from training.runs.folder import RunFolder
 
 
 def test_every_stage_takes_a_paused_run_and_says_which_checkpoint(text_file, workspace, tmp_path):
@@ -167,7 +167,7 @@ def test_a_full_disk_in_an_export_is_a_message_and_loses_nothing(text_file, work
 
 
 def test_a_short_run_has_a_curve(text_file, workspace, monkeypatch):
-    monkeypatch.setattr("training.engine.cadence.Overhead.allows_more", lambda *_: True)
+    monkeypatch.setattr("staticfire.train.cadence.Overhead.allows_more", lambda *_: True)
     train(text_file, run="r", steps=100)
     rows = map(json.loads, (workspace.runs / "r" / "metrics.jsonl").read_text().splitlines())
     assert [row["step"] for row in rows if "ar_val_loss" in row] == list(range(10, 101, 10))

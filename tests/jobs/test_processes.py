@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load
 
+from staticfire.costs.prices import Prices
 from tests.bases import stage
 from tests.running import SMALL_MODEL, arguments, finish, logged_steps, start, train, training, wait_for, weights
-from training.costs.prices import Prices
 
 slow = pytest.mark.slow
 # Five rows and an odd feed-forward width divide evenly over nothing.
@@ -56,7 +56,7 @@ def test_fsdp_gathers_in_the_compute_type_and_only_the_leader_builds_the_model(
     Path(tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
         "if os.environ.get('RANK'):\n"
-        "    from training.engine import trainer\n"
+        "    from staticfire.engine import trainer\n"
         "    shard = trainer.shard\n"
         "    def tell(what, values):\n"
         "        print(f'{what} by {os.environ[\"RANK\"]}: {sorted(set(map(str, values)))}', file=sys.stderr)\n"
@@ -115,7 +115,7 @@ def test_a_team_that_runs_out_of_memory_starts_again_with_fewer_rows(text_file, 
         "import os\n"
         "if os.environ.get('RANK') == '1':\n"
         "    import torch\n"
-        "    from training.models.task import HybridTask\n"
+        "    from staticfire.models.hybrid.task import HybridTask\n"
         "    loss = HybridTask.loss\n"
         "    def limited(self, batch):\n"
         "        if len(batch.inputs_BL) > 1:\n"

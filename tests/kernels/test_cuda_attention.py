@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from staticfire.engine.trainer import Trainer
 from staticfire_kernels import Sequences, attention, linear_cross_entropy, varlen, varlen_kernel
 from tests.bases import stage
 from tests.running import train
-from training.engine.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
 
@@ -36,7 +36,7 @@ def test_block_diffusion_takes_flexattention_only_where_it_has_tensor_cores(
 ):
     card, built, build = simulate(model), [], attention._flex
     monkeypatch.setattr(attention, "_flex", lambda *layout: built.append(layout) or build(*layout))
-    monkeypatch.setattr("training.jobs.compilation.LEAST_TIMED_STEPS", 1)
+    monkeypatch.setattr("staticfire.train.compilation.LEAST_TIMED_STEPS", 1)
     assert train(text_file, steps=2, block_size=4, device="cuda", compile=True).status == 0
     assert (bool(built), "math" in backends(card)) == (flex, False)
 

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 import local_runner
+from staticfire.features.linux_scheduler.one_pass import halve_weights
+from staticfire.features.linux_scheduler.pipeline import TRIAL, Pipeline
+from staticfire.features.linux_scheduler.transitions import FEATURES
+from staticfire.models.causal.network import CausalNetwork
+from staticfire.models.decoding.packing import packed
+from staticfire.stages import advise
 from tests.bases import refusal, stage, write_rows
 from tests.linux_scheduler.test_transitions import measurable
 from tests.running import ROOT, arguments, call, summary
-from training.linux_scheduler.one_pass import halve_weights
-from training.linux_scheduler.pipeline import TRIAL, Pipeline
-from training.linux_scheduler.transitions import FEATURES
-from training.models.causal.network import CausalNetwork
-from training.models.decoding.packing import packed
-from training.stages import advise
 
 STATE = "cpu=0 prio=120 sprio=120 nprio=120 exec_ns=15 vrt=0 migr=0 cpus=1 csw=30 wt_us=5"
 PIPELINE = {"world_model_flags": "steps=20 eval_tokens=400", "gguf": "F16"}

@@ -9,25 +9,25 @@ import torch
 from safetensors.torch import load_file
 from sklearn.ensemble import HistGradientBoostingRegressor
 
+from staticfire.config.storage import DamagedError, seal
+from staticfire.features.linux_scheduler.neighbours import Neighbours
+from staticfire.features.linux_scheduler.policy import Policy
+from staticfire.features.linux_scheduler.reward import Outcomes, RewardFlags
+from staticfire.features.linux_scheduler.spec import FIRST_METHOD, MethodFlags, Rule, RuleFlags, StrategistSpec
+from staticfire.features.linux_scheduler.strategist import GrpoTask, WarmStartTask
+from staticfire.features.linux_scheduler.teaching import choose
+from staticfire.features.linux_scheduler.transition_folder import TransitionFolder
+from staticfire.features.linux_scheduler.transitions import EXEC, FEATURES, SWITCHES, WAIT, RatioTransitions, logged
+from staticfire.features.linux_scheduler.trees import Trees
+from staticfire.features.linux_scheduler.world_model import WorldModel, WorldSimulator
+from staticfire.models.causal.model import CausalModel
+from staticfire.models.saved import SavedModel
+from staticfire.runs.folder import folder_name
 from tests.bases import refusal, stage
 from tests.linux_scheduler.test_transitions import read, with_ratios
 from tests.running import arguments, call, finish, logged_steps, start, summary, wait_for
 from tests.standins.hub_server import Repo
 from tests.systems import write_system
-from training.linux_scheduler.neighbours import Neighbours
-from training.linux_scheduler.policy import Policy
-from training.linux_scheduler.reward import Outcomes, RewardFlags
-from training.linux_scheduler.spec import FIRST_METHOD, MethodFlags, Rule, RuleFlags, StrategistSpec
-from training.linux_scheduler.strategist import GrpoTask, WarmStartTask
-from training.linux_scheduler.teaching import choose
-from training.linux_scheduler.transition_folder import TransitionFolder
-from training.linux_scheduler.transitions import EXEC, FEATURES, SWITCHES, WAIT, RatioTransitions, logged
-from training.linux_scheduler.trees import Trees
-from training.linux_scheduler.world_model import WorldModel, WorldSimulator
-from training.models.causal.model import CausalModel
-from training.models.saved import SavedModel
-from training.runs.folder import folder_name
-from training.storage import DamagedError, seal
 
 QUICK = {"warm_rows": 16, "warm_epochs": 1, "batch": 4, "eval_tokens": 400, "log_every": 1, "explore": 0.5}
 

@@ -9,12 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.bases import refusal, stage, write_rows
-from tests.running import finish, start, wait_for
-from tests.systems import write_system
-from training.errors import InputError
-from training.linux_scheduler import episodes
-from training.linux_scheduler.prompts import (
+from staticfire.config.errors import InputError
+from staticfire.features.linux_scheduler import episodes
+from staticfire.features.linux_scheduler.prompts import (
     NUMBERS,
     DecilePrompt,
     decile_edges,
@@ -23,8 +20,20 @@ from training.linux_scheduler.prompts import (
     parse_action,
     parse_outcome,
 )
-from training.linux_scheduler.transition_folder import OTHERS, RATIOS, WINDOW, TransitionFolder
-from training.linux_scheduler.transitions import EXEC, FEATURES, SPLITS, WAIT, TransitionSet, log_ratios, plain, symlog
+from staticfire.features.linux_scheduler.transition_folder import OTHERS, RATIOS, WINDOW, TransitionFolder
+from staticfire.features.linux_scheduler.transitions import (
+    EXEC,
+    FEATURES,
+    SPLITS,
+    WAIT,
+    TransitionSet,
+    log_ratios,
+    plain,
+    symlog,
+)
+from tests.bases import refusal, stage, write_rows
+from tests.running import finish, start, wait_for
+from tests.systems import write_system
 
 measurable = pytest.mark.skipif(
     sys.platform != "linux" or not Path("/proc/self/schedstat").exists() or os.nice(0) > 0,

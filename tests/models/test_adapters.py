@@ -7,19 +7,19 @@ import torch
 import transformers
 from tokenizers import processors
 
+from staticfire.data.corpus.folder import Corpus
+from staticfire.engine.task import Share
+from staticfire.models.base import Base, find_base
+from staticfire.models.causal.loading import blocks_of, name_in_peft
+from staticfire.models.causal.packing import causal_batches
+from staticfire.models.causal.scorer import Scorer
+from staticfire.models.lora import Lora, adapter_off, add_lora
+from staticfire.models.lora_tokens import untrained_tokens
+from staticfire.runs.folder import RunFolder
+from staticfire.stages import train_lm, train_sft
+from staticfire.train.identity import resumed
 from tests.bases import byte_level_tokenizer, logits, pairs, random_model, refusal, save_base, stage, write_rows
 from tests.models.test_causal import example_rows, their_loss
-from training.data.corpus.folder import Corpus
-from training.engine.task import Share
-from training.jobs.identity import resumed
-from training.models.base import Base, find_base
-from training.models.causal.loading import blocks_of, name_in_peft
-from training.models.causal.packing import causal_batches
-from training.models.causal.scorer import Scorer
-from training.models.lora import Lora, adapter_off, add_lora
-from training.models.lora_tokens import untrained_tokens
-from training.runs.folder import RunFolder
-from training.stages import train_lm, train_sft
 
 slow = pytest.mark.slow
 MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}

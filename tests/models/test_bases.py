@@ -8,15 +8,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from staticfire.config.workspace import Workspace
+from staticfire.models.base import find_base
+from staticfire.models.hybrid.llama_family import shape_of
+from staticfire.models.hybrid.model import HybridModel
+from staticfire.models.hybrid.pretrained import started_from
+from staticfire.models.lora import Lora
 from tests.bases import random_model, refusal, save_base, stage
 from tests.running import arguments, finish, flip_a_bit, start, train, weights
 from tests.standins.hub_server import Repo
-from training.models.base import find_base
-from training.models.hybrid.llama_family import shape_of
-from training.models.hybrid.model import HybridModel
-from training.models.hybrid.pretrained import started_from
-from training.models.lora import Lora
-from training.workspace import Workspace
 
 IDS = torch.randint(380, (2, 150), generator=torch.Generator().manual_seed(0))
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 100}

@@ -9,21 +9,21 @@ import numpy as np
 import pytest
 import torch
 
+from staticfire.config.errors import RunError
+from staticfire.config.workspace import Workspace
+from staticfire.data.tokenizer import SpecialIds
+from staticfire.models.base import find_base
+from staticfire.models.causal.model import CausalModel
+from staticfire.models.causal.scorer import Scorer
+from staticfire.models.decoding import batcher as batching
+from staticfire.models.decoding import network
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.decoding.pace import Pace
+from staticfire.models.decoding.packing import PackedLinear, packed
+from staticfire.models.hybrid.llama_family import shape_of
+from staticfire.models.hybrid.model import HybridModel
+from staticfire.models.hybrid.pretrained import started_from
 from tests.bases import VOCAB_SIZE, random_model
-from training.data.tokenizer import SpecialIds
-from training.errors import RunError
-from training.models.base import find_base
-from training.models.causal.model import CausalModel
-from training.models.causal.scorer import Scorer
-from training.models.decoding import batcher as batching
-from training.models.decoding import network
-from training.models.decoding.flags import DecodingFlags
-from training.models.decoding.pace import Pace
-from training.models.decoding.packing import PackedLinear, packed
-from training.models.hybrid.llama_family import shape_of
-from training.models.hybrid.model import HybridModel
-from training.models.hybrid.pretrained import started_from
-from training.workspace import Workspace
 
 SETTINGS = [{"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.6, "temperature": 1.3}, {"top_k": 9, "top_p": 0.5}]
 # Whether the static cache can hold it.

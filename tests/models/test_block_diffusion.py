@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.rows import TokenRows
+from staticfire.engine.task import Share
+from staticfire.models.decoding.decoders import CachedTransformer, NoisyBlock
+from staticfire.models.hybrid.block_objective import BlockRows
+from staticfire.models.hybrid.held_out import hybrid_nats
+from staticfire.models.hybrid.objective import held_out_rows, hybrid_loss, plain_rows
 from staticfire_kernels import attention, block_attention
 from tests.models.test_objective import SPECIAL, log_probabilities, random_model
 from tests.running import train, weights
-from training.data.corpus.rows import TokenRows
-from training.engine.task import Share
-from training.models.decoding.decoders import CachedTransformer, NoisyBlock
-from training.models.hybrid.block_objective import BlockRows
-from training.models.hybrid.held_out import hybrid_nats
-from training.models.hybrid.objective import held_out_rows, hybrid_loss, plain_rows
-from training.workspace import Workspace
 
 
 def drawn(rows, size, seed=0, **options):

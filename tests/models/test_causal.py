@@ -9,21 +9,21 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from staticfire.config.errors import RunError
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.rows import TokenRows
+from staticfire.engine import hardware
+from staticfire.engine.recipe_rules import fine_tuning_lr
+from staticfire.engine.task import Share
+from staticfire.models.base import find_base
+from staticfire.models.causal.model import CausalModel
+from staticfire.models.causal.packing import causal_batches
+from staticfire.models.causal.scorer import Scorer
+from staticfire.models.causal.task import blocks_of
+from staticfire.models.lora import Lora, add_lora
+from staticfire.stages import train_sft
 from tests.bases import VOCAB_SIZE, byte_level_tokenizer, pairs, random_model, refusal, stage
 from tests.running import arguments, call, finish, start
-from training.data.corpus.rows import TokenRows
-from training.engine import hardware
-from training.engine.recipe_rules import fine_tuning_lr
-from training.engine.task import Share
-from training.errors import RunError
-from training.models.base import find_base
-from training.models.causal.model import CausalModel
-from training.models.causal.packing import causal_batches
-from training.models.causal.scorer import Scorer
-from training.models.causal.task import blocks_of
-from training.models.lora import Lora, add_lora
-from training.stages import train_sft
-from training.workspace import Workspace
 
 slow = pytest.mark.slow
 # Whether the fused loss and packing are exact for it.

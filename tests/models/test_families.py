@@ -8,6 +8,9 @@ import pytest
 import torch
 import transformers
 
+from staticfire.models.base import find_base
+from staticfire.models.causal.loading import load_model
+from staticfire.models.miniature import miniature
 from tests.bases import (
     GROUPED,
     SIZES,
@@ -22,9 +25,6 @@ from tests.bases import (
     stage,
     write_rows,
 )
-from training.models.base import find_base
-from training.models.causal.loading import load_model
-from training.models.miniature import miniature
 
 slow = pytest.mark.slow
 CHATML = ["<|im_end|>", "<|im_start|>"]

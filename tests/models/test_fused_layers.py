@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from staticfire.engine.task import Share
+from staticfire.models.causal.fusing import fuse_norms
+from staticfire.models.causal.task import blocks_of
+from staticfire.models.layers import LoweringRMSNorm
 from staticfire_kernels import lora_linear
 from tests.bases import random_model
-from training.engine.task import Share
-from training.models.causal.fusing import fuse_norms
-from training.models.causal.task import blocks_of
-from training.models.layers import LoweringRMSNorm
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

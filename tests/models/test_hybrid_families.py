@@ -8,24 +8,24 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from staticfire.config.errors import InputError
+from staticfire.config.workspace import Workspace
+from staticfire.data.tokenizer import SpecialIds
+from staticfire.engine.task import Share
+from staticfire.models.base import Base, find_base
+from staticfire.models.decoding.decoders import CachedTransformer
+from staticfire.models.four_bit import require_bitsandbytes
+from staticfire.models.hybrid.block_objective import BlockRows
+from staticfire.models.hybrid.dense import DenseHybridBatch
+from staticfire.models.hybrid.llama_family import config_of, shape_of
+from staticfire.models.hybrid.model import HybridModel
+from staticfire.models.hybrid.objective import plain_rows
+from staticfire.models.hybrid.pretrained import started_from
+from staticfire.models.hybrid.shape import ModelShape, hybrid_workload
+from staticfire.models.lora import Lora
 from tests.bases import byte_level_tokenizer, random_model, refusal, save_base, stage
 from tests.models.test_bases import IDS, QUICK, causal_logits
 from tests.running import ROOT, weights
-from training.data.tokenizer import SpecialIds
-from training.engine.task import Share
-from training.errors import InputError
-from training.models.base import Base, find_base
-from training.models.decoding.decoders import CachedTransformer
-from training.models.four_bit import require_bitsandbytes
-from training.models.hybrid.block_objective import BlockRows
-from training.models.hybrid.dense import DenseHybridBatch
-from training.models.hybrid.llama_family import config_of, shape_of
-from training.models.hybrid.model import HybridModel
-from training.models.hybrid.objective import plain_rows
-from training.models.hybrid.pretrained import started_from
-from training.models.hybrid.shape import ModelShape, hybrid_workload
-from training.models.lora import Lora
-from training.workspace import Workspace
 
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 40}
 MINISTRAL3 = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}}

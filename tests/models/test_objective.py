@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from training.data.tokenizer import SpecialIds
-from training.engine.task import Share
-from training.models.hybrid.objective import LOWEST_RATIO, Rows, held_out_rows, hybrid_loss, training_rows
-from training.models.hybrid.shape import SIZES, ModelShape
-from training.models.hybrid.transformer import HybridTransformer
+from staticfire.data.tokenizer import SpecialIds
+from staticfire.engine.task import Share
+from staticfire.models.hybrid.objective import LOWEST_RATIO, Rows, held_out_rows, hybrid_loss, training_rows
+from staticfire.models.hybrid.shape import SIZES, ModelShape
+from staticfire.models.hybrid.transformer import HybridTransformer
 
 SPECIAL = SpecialIds(pad=0, bos=1, eos=2, mask=3)
 SHAPE = ModelShape(vocab_size=7, d_model=16, n_layers=2, n_heads=2, d_ff=24, seq_len=8)

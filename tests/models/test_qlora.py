@@ -10,25 +10,25 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from staticfire.config.errors import InputError
+from staticfire.config.workspace import Workspace
+from staticfire.costs.plan import plan_for
+from staticfire.costs.prices import Prices
+from staticfire.data.preview import Preview
+from staticfire.engine.task import Share
+from staticfire.engine.workload import Layout
+from staticfire.models.base import find_base
+from staticfire.models.causal.loading import blocks_of, load_model
+from staticfire.models.causal.model import CausalModel
+from staticfire.models.causal.scorer import Scorer
+from staticfire.models.four_bit import Packed, count_parameters, unpack
+from staticfire.models.lora import Lora, adapter_off, add_lora
+from staticfire.stages import train_sft
+from staticfire.train.estimate import estimate_job
 from tests.bases import byte_level_tokenizer, logits, pairs, random_model, refusal, save_base, stage, write_rows
 from tests.engine.test_cuda_memory import peak_during, trainer_for  # noqa: F401
 from tests.models.test_causal import example_rows, their_loss
 from tests.running import prose
-from training.costs.plan import plan_for
-from training.costs.prices import Prices
-from training.data.preview import Preview
-from training.engine.task import Share
-from training.engine.workload import Layout
-from training.errors import InputError
-from training.jobs.estimate import estimate_job
-from training.models.base import find_base
-from training.models.causal.loading import blocks_of, load_model
-from training.models.causal.model import CausalModel
-from training.models.causal.scorer import Scorer
-from training.models.four_bit import Packed, count_parameters, unpack
-from training.models.lora import Lora, adapter_off, add_lora
-from training.stages import train_sft
-from training.workspace import Workspace
 
 pytest.importorskip("bitsandbytes")
 slow = pytest.mark.slow

@@ -7,17 +7,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from staticfire.config.errors import InputError
+from staticfire.data.chat.showing import marked_rows
+from staticfire.data.chat.turns import is_scored, sides
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import Needs, prepare_corpus
+from staticfire.data.preview import Preview, preview_data
+from staticfire.data.readers.columns import Row
+from staticfire.data.readers.sources import open_sources
+from staticfire.features.preferences.rows import Pairs
+from staticfire.models.base import find_base
 from tests.bases import TEMPLATE, refusal, write_rows
-from training.data.chat.showing import marked_rows
-from training.data.chat.turns import is_scored, sides
-from training.data.flags import DataFlags
-from training.data.prepare import Needs, prepare_corpus
-from training.data.preview import Preview, preview_data
-from training.data.readers.columns import Row
-from training.data.readers.sources import open_sources
-from training.errors import InputError
-from training.models.base import find_base
-from training.preferences.rows import Pairs
 
 
 def said(*texts, first="user"):

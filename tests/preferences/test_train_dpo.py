@@ -7,19 +7,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from staticfire.data.preview import Preview
+from staticfire.engine.flags import RunFlags
+from staticfire.engine.hardware import choose_hardware
+from staticfire.engine.stopping import Stop
+from staticfire.engine.task import Share
+from staticfire.engine.trainer import Trainer
+from staticfire.engine.workload import Layout
+from staticfire.features.preferences import task as task_module
+from staticfire.stages import train_sft
+from staticfire.stages.train_dpo import Config
+from staticfire.train.identity import with_start
 from tests.bases import TEMPLATE, pairs, refusal, save_base, stage, write_rows
 from tests.running import arguments, call, finish, start, summary
-from training.data.preview import Preview
-from training.engine.flags import RunFlags
-from training.engine.hardware import choose_hardware
-from training.engine.stopping import Stop
-from training.engine.task import Share
-from training.engine.trainer import Trainer
-from training.engine.workload import Layout
-from training.jobs.identity import with_start
-from training.preferences import task as task_module
-from training.stages import train_sft
-from training.stages.train_dpo import Config
 
 ANSWERS = {"the valve stops", "a rocket burns fuel slowly"}
 KINDS = {"adapter": {"lora_rank": 4}, "all weights": {"all_weights": True}}
@@ -124,7 +124,7 @@ def test_gradients_do_not_depend_on_the_micro_batch(data, workspace, tmp_path, f
 
 
 def test_the_rows_of_untrained_tokens_get_the_gradient_of_the_plain_loss(bases, data, workspace, monkeypatch):
-    monkeypatch.setattr("training.models.causal.task.untrained_tokens", lambda *_: (1, 2))
+    monkeypatch.setattr("staticfire.models.causal.task.untrained_tokens", lambda *_: (1, 2))
     task = built(workspace, base=bases("qwen2"), batch=7, **data)
     fused = loss_and_gradients(task, Share(7))
     assert sum("trainable_tokens" in name and bool(values.any()) for name, values in fused[1].items()) == 2
@@ -276,7 +276,7 @@ def test_cuda_learns_what_the_cpu_does_and_no_step_waits_for_it(bases, data, eac
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Trainer, "advance", watched)
-    monkeypatch.setattr("training.engine.loss_scale._FIRST", 2.0**12)
+    monkeypatch.setattr("staticfire.engine.loss_scale._FIRST", 2.0**12)
     ran = stage("train_dpo", run="cuda", device="cuda", **flags)
     assert f"Training on {choose_hardware('cuda', 'auto')}" in ran.stderr
     assert not any(word in ran.stderr for word in ("DOES NOT WORK", "Padding the rows", "plain loss"))

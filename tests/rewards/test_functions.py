@@ -6,14 +6,14 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from training.errors import InputError, RewardError
-from training.flags import build_config
-from training.models.base import find_base
-from training.rewards import builtin
-from training.rewards.flags import Function, parse_functions, with_files
-from training.rewards.grader import Grader
-from training.rewards.rows import PromptRow
-from training.stages.train_grpo import Config
+from staticfire.config.errors import InputError, RewardError
+from staticfire.config.flags import build_config
+from staticfire.grading import builtin
+from staticfire.grading.flags import Function, parse_functions, with_files
+from staticfire.grading.grader import Grader
+from staticfire.grading.rows import PromptRow
+from staticfire.models.base import find_base
+from staticfire.stages.train_grpo import Config
 
 ROWS = [PromptRow(f"rows.jsonl, line {n}", [1], f"q{n}", "7", {"n": n}) for n in (1, 2)]
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from training._released.grpo import Grpo
 from trl import GRPOConfig, GRPOTrainer
 
+from staticfire.features.rewards.objective import Rollout, advantages, policy_batches, policy_loss, token_weights
+from staticfire.models.causal.batched import complete, greedy_ids, likelihoods
+from staticfire.models.causal.model import CausalModel
+from staticfire.models.causal.scorer import Scorer
+from staticfire.models.causal.token_loss import token_nats
 from tests.bases import random_model
-from training._released.grpo import Grpo
-from training.models.causal.batched import complete, greedy_ids, likelihoods
-from training.models.causal.model import CausalModel
-from training.models.causal.scorer import Scorer
-from training.models.causal.token_loss import token_nats
-from training.rewards.objective import Rollout, advantages, policy_batches, policy_loss, token_weights
 
 PROMPTS = [[1, 5, 6, 7, 8, 9], [1, 5, 20], [1, 5, 6, 30]]
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from staticfire.data.flags import DataFlags
+from staticfire.data.prepare import Needs, prepare_corpus
+from staticfire.evaluation.accuracy import paired_interval
+from staticfire.grading.corpus import PromptCorpus
+from staticfire.grading.rows import StoredRows
+from staticfire.models.base import find_base
 from tests.bases import pairs, refusal, stage, write_rows
 from tests.running import arguments, call, summary
-from training.data.flags import DataFlags
-from training.data.prepare import Needs, prepare_corpus
-from training.evaluation.accuracy import paired_interval
-from training.models.base import find_base
-from training.rewards.corpus import PromptCorpus
-from training.rewards.rows import StoredRows
 
 QUICK = {"batch": 4, "generations": 4, "max_new_tokens": 4, "log_every": 1, "eval_tokens": 1000}
 REWARDS = """

@@ -5,14 +5,14 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.kernel_ridge import KernelRidge
 
+from staticfire.features.routing import linear, ridge
+from staticfire.features.routing.combination import Combination
+from staticfire.features.routing.evaluation import ranks, refusal_figures, routing_figures
+from staticfire.features.routing.lexical import Lexical, ngrams_of
+from staticfire.features.routing.linear import log_softmax
+from staticfire.features.routing.results import verdict
+from staticfire.features.routing.ridge import Ridge
 from tests.routing.encoders import WORDS, routes
-from training.routing import linear, ridge
-from training.routing.combination import Combination
-from training.routing.evaluation import ranks, refusal_figures, routing_figures
-from training.routing.lexical import Lexical, ngrams_of
-from training.routing.linear import log_softmax
-from training.routing.results import verdict
-from training.routing.ridge import Ridge
 
 
 def clusters(rows=60):

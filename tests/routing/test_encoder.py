@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 
 import staticfire
+from staticfire.features.routing.encoder import SentenceEncoder
+from staticfire.features.routing.encoder_files import of_like_length
+from staticfire.features.routing.onnx_encoder import OnnxEncoder
+from staticfire.features.routing.ridge import Ridge
+from staticfire.features.routing.router import Router
+from staticfire.features.routing.training_rows import TrainingRows
 from tests.bases import refusal, stage
 from tests.routing.encoders import WORDS, routes, save_encoder, write_sheet
 from tests.running import ROOT, call, finish, start, summary
 from tests.runs.test_listing import Page
-from training.routing.encoder import SentenceEncoder
-from training.routing.encoder_files import of_like_length
-from training.routing.onnx_encoder import OnnxEncoder
-from training.routing.ridge import Ridge
-from training.routing.router import Router
-from training.routing.training_rows import TrainingRows
 
 TEXTS = ["the rocket burns fuel", "under", "[SEP] is text, and so is café " * 2]
 

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pytest
 
+from staticfire.campaign.recurring import run_here, tick_recurring
+from staticfire.campaign.spec import Spec
+from staticfire.config.errors import InputError
+from staticfire.config.storage import verify
+from staticfire.features.routing import note_index
+from staticfire.features.routing.folder import classifiers_of
+from staticfire.features.routing.note_index import stored_notes
+from staticfire.features.routing.notes import read_notes
+from staticfire.features.routing.query_writing import with_written_queries
+from staticfire.features.routing.router import Router
 from tests.bases import refusal, stage
 from tests.routing.encoders import WORDS, routes, write_sheet
-from training.campaign.recurring import run_here, tick_recurring
-from training.campaign.spec import Spec
-from training.errors import InputError
-from training.routing import note_index
-from training.routing.folder import classifiers_of
-from training.routing.note_index import stored_notes
-from training.routing.notes import read_notes
-from training.routing.query_writing import with_written_queries
-from training.routing.router import Router
-from training.storage import verify
 
 NEW_NOTE = "# Turbines\n\nThe turbine spins. A rocket turbine spins over.\n"
 

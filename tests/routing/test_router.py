@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+from staticfire.config.errors import InputError
+from staticfire.features.routing import trie
+from staticfire.features.routing.router import Router
+from staticfire.features.routing.rows import as_answer
+from staticfire.models.causal.model import CausalModel
 from tests.bases import refusal, stage, write_rows
 from tests.routing.encoders import WORDS, routes, write_sheet
 from tests.running import call, summary
 from tests.runs.test_listing import Page
-from training.errors import InputError
-from training.models.causal.model import CausalModel
-from training.routing import trie
-from training.routing.router import Router
-from training.routing.rows import as_answer
 
 
 @pytest.fixture(scope="module")

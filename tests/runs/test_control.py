@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from staticfire.cli.listing import runs_lines
 from tests.bases import stage
 from tests.running import QUICK, call, finish, logged_steps, start, train, training, wait_for
-from training.runs.listing import runs_lines
 
 
 def listed():

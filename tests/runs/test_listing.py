@@ -5,10 +5,10 @@ from html.parser import HTMLParser
 
 import pytest
 
+from staticfire.config.workspace import Workspace
+from staticfire.runs.folder import RunFolder
 from tests.bases import stage
 from tests.running import SMALL_MODEL, call, finish, start, train, training
-from training.runs.folder import RunFolder
-from training.workspace import Workspace
 
 
 class Page(HTMLParser):

@@ -8,11 +8,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from staticfire.config.errors import InputError
+from staticfire.features.scripts import config
+from staticfire.features.scripts.environment import read_requirements
+from staticfire.features.scripts.mirror import Mirror, stamps
 from tests.running import ROOT, arguments, call, finish, start, wait_for
-from training.errors import InputError
-from training.scripts import config
-from training.scripts.environment import read_requirements
-from training.scripts.mirror import Mirror, stamps
 
 slow = pytest.mark.slow
 HEAD = """
@@ -64,7 +64,7 @@ def are_gone(pids):
 
 def test_it_gets_its_folder_arguments_and_data_and_its_output_is_kept(script, tmp_path, workspace):
     path = script("import training\nprint(json.dumps([sys.argv[1:], training.X, os.listdir('.')]))\nopen('out', 'w')")
-    (path.parent / "training.py").write_text("X = 7")  # the same name as our package
+    (path.parent / "training.py").write_text("X = 7")
     (path.parent / ".env").write_text("a secret")
     (data := path.parent / "rows $x.txt").write_text("rows")
     flags = {"script": path, "data": data, "args": "a 'b c;' $HOME --in=$STATICFIRE_DATA ${STATICFIRE_RUN_DIR}/m"}

@@ -4,11 +4,11 @@ import threading
 import openai
 import pytest
 
+from staticfire.config.flags import build_config
+from staticfire.serving.engine import load_engine
+from staticfire.serving.flags import KEY_VARIABLE, ServerFlags
+from staticfire.serving.local import listen, serving, url_of
 from tests.running import wait_for
-from training.flags import build_config
-from training.serving.engine import load_engine
-from training.serving.flags import KEY_VARIABLE, ServerFlags
-from training.serving.local import listen, serving, url_of
 
 
 class Server:

@@ -5,10 +5,11 @@ import io
 import pytest
 
 import local_runner
+from staticfire.config.console import printable
+from staticfire.models.causal.model import CausalModel
+from staticfire.models.decoding.batcher import Batcher
 from tests.bases import refusal, stage
 from tests.running import call
-from training.models.causal.model import CausalModel
-from training.models.decoding.batcher import Batcher
 
 
 class Terminal(io.StringIO):
@@ -40,7 +41,7 @@ def test_each_line_is_answered_with_the_history_and_only_answers_reach_standard_
     words = ["chat", "--model", str(bases()), "--temperature", "0", "--max-new-tokens", "6", "--system", "Be a pump."]
     assert local_runner.main(words) == 0
     shown = capsys.readouterr()
-    assert (shown.out, "cut after 6 tokens" in shown.err) == (local_runner.printable(turns[2]["content"]) + "\n", True)
+    assert (shown.out, "cut after 6 tokens" in shown.err) == (printable(turns[2]["content"]) + "\n", True)
 
 
 def test_a_full_context_loses_its_oldest_exchanges_and_keeps_the_system_message(chat, bases):

@@ -11,24 +11,24 @@ import openai
 import pytest
 from fastapi.testclient import TestClient
 
+from staticfire.cloud.calls import Job
+from staticfire.cloud.stage import find_stage
+from staticfire.config.errors import InputError
+from staticfire.config.flags import build_config
+from staticfire.costs.ledger import USES_FILE, Charge, Ledger
+from staticfire.costs.meter import STARTUP_SECONDS
+from staticfire.costs.prices import Prices
+from staticfire.serving import meter
+from staticfire.serving.container import Container
+from staticfire.serving.endpoints import Endpoint
+from staticfire.serving.flags import KEY_VARIABLE
+from staticfire.serving.meter import ENDING_SECONDS, EndpointMeter
+from staticfire.train.rented_gpu import CudaStartError
 from tests.bases import stage
 from tests.jobs.test_modal import billed, cloud, launch, result_of  # noqa: F401
 from tests.jobs.test_modal_money import command
 from tests.running import arguments, train, wait_for
 from tests.standins.modal_volumes import Shared
-from training.costs.ledger import USES_FILE, Charge, Ledger
-from training.costs.meter import STARTUP_SECONDS
-from training.costs.prices import Prices
-from training.errors import InputError
-from training.flags import build_config
-from training.jobs.calls import Job
-from training.jobs.rented_gpu import CudaStartError
-from training.serving import meter
-from training.serving.container import Container
-from training.serving.endpoints import Endpoint
-from training.serving.flags import KEY_VARIABLE
-from training.serving.meter import ENDING_SECONDS, EndpointMeter
-from training.stages import find_stage
 
 RATE, KEY = Prices().usd_per_second("L4"), "open-" + "sesame"  # so that this file's source does not have it
 
@@ -136,7 +136,7 @@ def test_containers_that_cannot_start_are_paid_for_and_end_the_endpoint(containe
     ],
 )
 def test_the_laptop_refuses_before_any_container(flags, cause, monkeypatch):
-    monkeypatch.setattr("training.jobs.launch.require_model", lambda *_: None)
+    monkeypatch.setattr("staticfire.cloud.launch.require_model", lambda *_: None)
     serve, backend = find_stage("serve"), SimpleNamespace(runs=Files(), data=None, home=PurePosixPath())
     earlier = Charge(id="a", launch="l", purpose="serve m: container", started=0, seconds=99, usd_per_second=0.01)
     endpoint_with(1).write_ledger(Ledger(charges=[earlier]), backend.runs)

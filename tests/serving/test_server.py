@@ -11,11 +11,11 @@ import httpx
 import openai
 import pytest
 
+from staticfire.serving.errors import ApiError
+from staticfire.serving.flags import KEY_VARIABLE
 from tests.bases import refusal, stage
 from tests.routing.encoders import routes, write_sheet
 from tests.running import finish, start, train, wait_for
-from training.serving.errors import ApiError
-from training.serving.flags import KEY_VARIABLE
 
 PROMPTS = ["the rocket", "valve and pump", "café naïve 🚀", "slowly", "over under then", "a engine burns fuel"]
 
@@ -251,7 +251,7 @@ def test_a_hybrid_run_serves_its_modes_a_suffix_and_a_chat_without_a_template(se
 
 
 def test_a_router_answers_at_route(serve, bases, tmp_path, monkeypatch):
-    monkeypatch.setattr("training.serving.engine._QUERIES_IN_A_BATCH", 2)
+    monkeypatch.setattr("staticfire.serving.engine._QUERIES_IN_A_BATCH", 2)
     stage("train_router", data=write_sheet(tmp_path / "a.csv", routes(4)), base=bases(), run="r", steps=1)
     server, queries = serve(run="r"), ["the engine under", "a fuel", "rocket café"]
     (tmp_path / "queries.txt").write_text("\n".join(queries))

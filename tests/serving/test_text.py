@@ -5,9 +5,9 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from staticfire.data.vocabulary import Vocabulary
+from staticfire.serving.text import TextStream
 from tests.bases import byte_level_tokenizer
-from training.data.vocabulary import Vocabulary
-from training.serving.text import TextStream
 
 TEXT = "the café 🚀🚀 burns  naïve 火箭 fuel\nand then stops"
 

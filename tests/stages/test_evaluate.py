@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from staticfire.models.hybrid.model import HybridModel
+from staticfire.models.metrics import figures
 from tests.bases import refusal, stage, write_rows
 from tests.running import ROOT, call, prose, summary, train
 from tests.runs.test_listing import Page
-from training.models.hybrid.model import HybridModel
-from training.models.metrics import figures
 
 
 @pytest.mark.slow
@@ -103,7 +103,7 @@ def test_the_real_harness_gives_the_figures_of_its_own_transformers_adapter(base
     words = ["--model", "staticfire", "--model_args", "model=r,mode=speculative", "--device", "cpu", "--batch_size", 4]
     words += ["--tasks", ",".join(f"local_{name}" for name in tasks), "--include_path", tmp_path / "tasks"]
     words += ["--log_samples", "--output_path", tmp_path / "out"]
-    command = [sys.executable, "-m", "training.evaluation.harness", *map(str, words)]
+    command = [sys.executable, "-m", "local_runner", "harness", *map(str, words)]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     files = {name: next((tmp_path / "out").rglob(f"samples_local_{name}_*")) for name in tasks}
@@ -125,7 +125,7 @@ def test_the_real_harness_gives_the_figures_of_its_own_transformers_adapter(base
 def test_the_harness_applies_the_chat_template_and_works_in_batches(bases):
     from lm_eval.models.huggingface import HFLM
 
-    from training.evaluation.harness import StaticfireLM
+    from staticfire.evaluation.harness import StaticfireLM
 
     ours, theirs = StaticfireLM(str(bases()), "cpu", "3"), HFLM(str(bases()), device="cpu", add_bos_token=False)
     chats = [[{"role": "user", "content": line[: 10 + 4 * n]}] for n, line in enumerate(prose(400).splitlines())]

@@ -11,18 +11,18 @@ import pytest
 import torch
 from scipy import stats
 
+from staticfire.config.errors import InputError
+from staticfire.data.tokenizer import SpecialIds, train_tokenizer
+from staticfire.data.vocabulary import Vocabulary
+from staticfire.models.decoding.decoders import CachedTransformer
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.decoding.sampler import Sampler
+from staticfire.models.hybrid import infilling
+from staticfire.models.hybrid.model import HybridModel
+from staticfire.models.hybrid.shape import ModelShape
+from staticfire.models.hybrid.transformer import HybridTransformer
 from tests.bases import refusal, stage, write_rows
 from tests.running import ROOT, prose, train
-from training.data.tokenizer import SpecialIds, train_tokenizer
-from training.data.vocabulary import Vocabulary
-from training.errors import InputError
-from training.models.decoding.decoders import CachedTransformer
-from training.models.decoding.flags import DecodingFlags
-from training.models.decoding.sampler import Sampler
-from training.models.hybrid import infilling
-from training.models.hybrid.model import HybridModel
-from training.models.hybrid.shape import ModelShape
-from training.models.hybrid.transformer import HybridTransformer
 
 BLOCK = 4
 

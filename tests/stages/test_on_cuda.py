@@ -6,19 +6,19 @@ import pytest
 import torch
 
 import staticfire
+from staticfire.engine import loss_scale
+from staticfire.engine.hardware import choose_hardware
+from staticfire.engine.stopping import Stop
+from staticfire.engine.task import OnPolicy
+from staticfire.engine.trainer import Trainer
+from staticfire.models.decoding.kv_cache import StaticCache
+from staticfire.train import training
 from tests.bases import save_base, stage
 from tests.rewards.test_train_grpo import reward_flags
 from tests.routing.encoders import routes, save_encoder, write_sheet
 from tests.running import SMALL_MODEL, arguments, call
 from tests.standins.simulated_cuda import plugged_in
 from tests.tasks import write_task
-from training.engine import loss_scale
-from training.engine.hardware import choose_hardware
-from training.engine.stopping import Stop
-from training.engine.task import OnPolicy
-from training.engine.trainer import Trainer
-from training.jobs import training
-from training.models.decoding.kv_cache import StaticCache
 
 pytestmark = pytest.mark.gpu
 

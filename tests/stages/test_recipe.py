@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 import torch
 
+from staticfire.data.corpus.rows import TokenRows
+from staticfire.engine.optimizer import POLAR_EXPRESS, MuonAdamW, orthogonalize
+from staticfire.engine.schedule import Schedule
+from staticfire.engine.task import Share, Tuning
+from staticfire.models.hybrid.held_out import hybrid_nats
+from staticfire.models.hybrid.objective import held_out_rows, hybrid_loss, plain_rows
+from staticfire.stages.train_diffusion import Config
 from tests.bases import refusal, stage
 from tests.models.test_block_diffusion import answers, drawn
 from tests.models.test_objective import SPECIAL, random_model
 from tests.running import QUICK, SMALL_MODEL, call, summary, train
-from training.data.corpus.rows import TokenRows
-from training.engine.optimizer import POLAR_EXPRESS, MuonAdamW, orthogonalize
-from training.engine.schedule import Schedule
-from training.engine.task import Share, Tuning
-from training.models.hybrid.held_out import hybrid_nats
-from training.models.hybrid.objective import held_out_rows, hybrid_loss, plain_rows
-from training.stages.train_diffusion import Config
 
 
 def decided(**flags):

@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load
 
+from staticfire.engine.trainer import Trainer
+from staticfire.models.hybrid.model import HybridModel
+from staticfire.models.hybrid.shape import SIZES
+from staticfire.models.hybrid.task import HybridTask
+from staticfire.stages import train_diffusion
 from tests.running import call, flip_a_bit, logged_steps, prose, train, weights
-from training.engine.trainer import Trainer
-from training.models.hybrid.model import HybridModel
-from training.models.hybrid.shape import SIZES
-from training.models.hybrid.task import HybridTask
-from training.stages import train_diffusion
 
 
 def steps_saved(run):

@@ -24,7 +24,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-_AHEAD, _WITH_TORCH = ("training.stages", "modal_proto.api_grpc", "aiohttp"), ("torch._dynamo", "scipy.optimize")
+_AHEAD, _WITH_TORCH = ("staticfire.stages", "modal_proto.api_grpc", "aiohttp"), ("torch._dynamo", "scipy.optimize")
 _NEW_USER_AND_MOUNT_NAMESPACES = 0x10000000 | 0x00020000
 _residents, _lock = {}, threading.Lock()
 

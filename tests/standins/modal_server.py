@@ -75,9 +75,10 @@ class ModalStandIn(Functions, Maps, WebFunctions):
 
     # For tests
 
-    def start(self, *arguments, cwd, env=None, program="modal"):
-        """Start the real command, logged in to this stand-in."""
-        environment = os.environ | {
+    @property
+    def environment(self):
+        """Under which Modal's client is logged in to this stand-in."""
+        return os.environ | {
             "MODAL_SERVER_URL": self.url,
             "MODAL_STREAMS_URL": self.url,
             "MODAL_TOKEN_ID": "ak-test",
@@ -85,9 +86,12 @@ class ModalStandIn(Functions, Maps, WebFunctions):
             "MODAL_CONFIG_PATH": str(self.folder / "modal.toml"),
             "HOME": str(self.folder),
         }
+
+    def start(self, *arguments, cwd, env=None, program="modal"):
+        """Start the real command, logged in to this stand-in."""
         words = [Path(sys.executable).with_name(program)] * (program != "python") + list(arguments)
         options = {"cwd": cwd, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        client = forking.python(*words, env=environment | (env or {}), torch=program == "python", **options)
+        client = forking.python(*words, env=self.environment | (env or {}), torch=program == "python", **options)
         self.clients.append(client)
         return client
 

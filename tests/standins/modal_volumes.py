@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from training.cloud.volume_workspace import VolumeWorkspace
+from staticfire.cloud.volume_workspace import VolumeWorkspace
 
 
 class Shared(dict):

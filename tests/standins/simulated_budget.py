@@ -4,14 +4,14 @@ import math
 import random
 from dataclasses import dataclass
 
-from training.costs.ledger import Ledger
-from training.costs.meter import Limits, Meter
-from training.costs.pacing import Pacer, reserve_seconds, seconds_for_steps
-from training.costs.prices import Prices
-from training.engine.flags import RecipeFlags
-from training.engine.schedule import Schedule
-from training.engine.stopping import Stop
-from training.errors import RunError
+from staticfire.config.errors import RunError
+from staticfire.costs.ledger import Ledger
+from staticfire.costs.meter import Limits, Meter
+from staticfire.costs.pacing import Pacer, reserve_seconds, seconds_for_steps
+from staticfire.costs.prices import Prices
+from staticfire.engine.flags import RecipeFlags
+from staticfire.engine.schedule import Schedule
+from staticfire.engine.stopping import Stop
 
 CHECKPOINT_SECONDS = 600
 

@@ -7,15 +7,15 @@ import contextlib
 import random
 from dataclasses import dataclass, field
 
-from training.campaign.context import Context
-from training.campaign.decide import WEEK, week_start
-from training.campaign.platforms.platform import JobStatus
-from training.campaign.spec import Campaign, Spec
-from training.campaign.state import Quota, Saved, State
-from training.campaign.supervisor import supervise
-from training.costs.prices import Prices
-from training.errors import InputError, UnreachableError
-from training.storage import DamagedError
+from staticfire.campaign.context import Context
+from staticfire.campaign.decide import WEEK, week_start
+from staticfire.campaign.platforms.platform import JobStatus
+from staticfire.campaign.spec import Campaign, Spec
+from staticfire.campaign.state import Quota, Saved, State
+from staticfire.campaign.supervisor import supervise
+from staticfire.config.errors import InputError, UnreachableError
+from staticfire.config.storage import DamagedError
+from staticfire.costs.prices import Prices
 
 HOUR, TOKENS, TOKENS_PER_STEP = 3600, 50 * 10**9, 2**20
 STEPS, SAVE_EVERY = -(-TOKENS // TOKENS_PER_STEP), 100

@@ -6,6 +6,10 @@ import signal
 import pytest
 
 import staticfire
+from staticfire.config.flags import build_config
+from staticfire.costs.prices import Prices
+from staticfire.sweeps.flags import SweepFlags
+from staticfire.sweeps.halving import Standing, next_turns, rounds_of
 from tests.running import (
     QUICK,
     SMALL_MODEL,
@@ -20,10 +24,6 @@ from tests.running import (
     weights,
 )
 from tests.tasks import write_task
-from training.costs.prices import Prices
-from training.flags import build_config
-from training.sweeps.flags import SweepFlags
-from training.sweeps.halving import Standing, next_turns, rounds_of
 
 RATES = "lr=1e-6,1e-5,1e-4,0.01"
 
@@ -96,7 +96,7 @@ def test_the_dry_run_prices_it_below_the_full_grid_and_trains_no_trial(text_file
     result = call(*sweep(text_file, vary="lr=1,2,3,4,5,6,7,0.001", steps=200_000, dry_run=True)).result
     assert result["rounds"] == [[8, 0.2], [3, 0.5], [2, 1.0]]
     assert 0.4 < result["estimate_usd"][1] / result["full_grid_usd"][1] < 0.5
-    assert "modal_app.py::sweep" in summary(result)
+    assert "staticfire launch sweep" in summary(result)
     assert not workspace.runs.exists()
 
 

@@ -47,7 +47,7 @@ def register(card):
 
 def _run_bitsandbytes(on_host):
     """Its CPU kernels stand in for those of CUDA, whose library it must not try to load."""
-    from training.models.four_bit import import_bitsandbytes
+    from staticfire.models.four_bit import import_bitsandbytes
 
     with mock.patch.object(torch.cuda, "is_available", lambda: False):
         import_bitsandbytes()

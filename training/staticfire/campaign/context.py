@@ -1,0 +1,67 @@
+"""What a supervisor works with, and the two things that all of its steps do: change the state, and settle a job."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from staticfire.campaign import changes
+from staticfire.campaign.platforms.platform import Platform
+from staticfire.campaign.spec import Campaign
+from staticfire.campaign.state import Job, State
+from staticfire.campaign.stores.store import Store
+from staticfire.campaign.transfers import Transfers
+from staticfire.config.console import warn
+from staticfire.config.errors import StaticfireError, UnreachableError
+from staticfire.config.storage import Json
+
+_MOST_TRIES = 20
+
+
+@dataclass(frozen=True)
+class Context:
+    campaign: Campaign
+    store: Store
+    cargo: Transfers
+    platforms: Mapping[str, Platform]
+    """Those that it may use."""
+    host: str
+    clock: Callable[[], float] = time.time
+    prepare: Callable[[str, Json, str], Json | None] | None = None
+    """Prepares a run outside the tick, as a recurring job's runner runs a stage."""
+
+    def update(self, change: Callable[[State], State]) -> State:
+        """Apply a change to the latest state. One that changes nothing writes nothing."""
+        for _ in range(_MOST_TRIES):
+            if not (state := self.store.read()):
+                raise UnreachableError("The campaign's state has gone from its store.")
+            if (changed := change(state)) == state:
+                return state
+            if self.store.replace(changed := changed.but(revision=state.revision + 1)):
+                return changed
+        raise UnreachableError("Other supervisors keep changing the campaign's state.")
+
+    def note(self, job: Job, **values: object) -> State:
+        return self.update(lambda state: changes.noting(state, job, **values))
+
+    def sees(self, job: Job) -> bool:
+        return job.platform in self.platforms and job.host in (None, self.host)
+
+    def platform_of(self, job: Job) -> Platform:
+        if not self.sees(job):
+            raise UnreachableError(f"Job {job.id} is on {job.host or job.platform}, which cannot be seen from here.")
+        return self.platforms[job.platform]
+
+    def settle(self, job: Job) -> State | None:
+        """Stop a job that has no lease, find what it cost, and clear its files. None if that must wait."""
+        try:
+            platform = self.platform_of(job)
+            if not job.settled:
+                platform.stop(job, force=True)
+                if (sight := platform.look(job)).phase == "running":
+                    return None
+                self.update(lambda state: changes.settling(state, job, sight.usd, sight.lived(job, self.clock())))
+            platform.clear(job)
+        except StaticfireError as error:
+            warn(f"Job {job.id} is not cleared yet. {error}")
+            return None
+        return self.update(lambda state: state.with_job(job.id, cleared=True))

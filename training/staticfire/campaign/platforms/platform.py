@@ -1,0 +1,100 @@
+"""What every platform offers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
+
+from staticfire.campaign.files import Files
+from staticfire.campaign.state import Job, Quota
+from staticfire.config.errors import InputError
+from staticfire.config.storage import Json
+
+
+class NotDeployedError(InputError):
+    """No obstacle to a plan, which people want to see before they deploy."""
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """All that a job is given."""
+
+    job: Job
+    stage: str
+    flags: Json
+    """Its run is named by the job's id."""
+    pause_at: float
+    """Early enough to save before the job's deadline."""
+    inputs: list[str]
+    """The names of its prepared data and its base."""
+    hung_seconds: float | None = None
+    """A job that no supervisor can stop is ended by its own machine, after this long without a heartbeat."""
+    assembled: str | None = None
+    """Among the inputs, data that consists of those before it."""
+
+    @property
+    def has_base(self) -> bool:
+        return len(self.inputs) > 1 and self.inputs[-1] != self.assembled
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    phase: Literal["absent", "running", "ended"]
+    beat: str = ""
+    """Changes while it makes progress."""
+    usd: float = 0.0
+    seconds: float | None = None
+    result: Json | None = None
+    """None if it ended without a word."""
+
+    def lived(self, job: Job, now: float) -> float:
+        """For a job that is over. If its platform does not say, all the time since its launch."""
+        return self.seconds if self.seconds is not None else (now - job.started) * (self.phase != "absent")
+
+
+class Progress(NamedTuple):
+    """What a running job last reported about itself. None of it is verified or stored."""
+
+    phase: str
+    """queued, installing, starting, training or ending."""
+    time: float
+    step: int | None = None
+    tokens_per_second: float | None = None
+    saved_step: int | None = None
+
+
+@runtime_checkable
+class ReportsProgress(Protocol):
+    """A platform whose running jobs can be followed, although their checkpoints cannot be collected yet."""
+
+    def progress(self, job: Job) -> Progress | None:
+        """None if the job is not running, or has reported nothing."""
+
+
+class Platform(Protocol):
+    """UnreachableError means to try later, and InputError that waiting will not help."""
+
+    has_heartbeat: bool
+    """Whether a running job's progress and files can be seen."""
+
+    def check(self) -> None:
+        """Refuse a platform that this supervisor cannot use. It changes nothing."""
+
+    def quota(self) -> Quota | None: ...
+
+    def deliver(self, order: JobRequest, run: Path, find_input: Callable[[str], Path]) -> None:
+        """The slow part of a launch, which starts nothing."""
+
+    def start(self, order: JobRequest) -> None:
+        """The quick part. If it raises, the job may have started all the same."""
+
+    def look(self, job: Job) -> JobStatus:
+        """Finds the job by its id alone."""
+
+    def stop(self, job: Job, force: bool) -> None:
+        """As far as the platform can. With `force`, a job that has not started yet never will."""
+
+    def run_files(self, job: Job, scratch: Path) -> Files:
+        """Its run folder."""
+
+    def clear(self, job: Job) -> None: ...

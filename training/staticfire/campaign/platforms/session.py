@@ -1,0 +1,32 @@
+"""One job, as a program: FOLDER. The folder has order.json, data/ and runs/. It leaves outcome.json there."""
+
+import json
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+from staticfire.cloud.stage import find_stage
+from staticfire.config.errors import StaticfireError
+from staticfire.config.flags import build_config
+from staticfire.config.storage import write_json
+from staticfire.config.workspace import Workspace
+from staticfire.costs.watchdog import Watchdog
+
+ORDER_FILE, OUTCOME_FILE = "order.json", "outcome.json"
+
+
+def main(folder: Path) -> None:
+    order, workspace, started = json.loads((folder / ORDER_FILE).read_bytes()), Workspace(folder), time.time()
+    stage, workspace.deadline = find_stage(order["stage"]), order["pause_at"]
+    with closing(Watchdog()) as watchdog:
+        watchdog.arm(order["deadline"] - started)
+        try:
+            result = stage.on_gpu(build_config(stage.config, order["flags"]), workspace).as_json()
+        except StaticfireError as error:
+            result = error.as_result()
+    write_json(folder / OUTCOME_FILE, {"result": result, "seconds": time.time() - started})
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,304 @@
+"""campaign.toml."""
+
+import contextlib
+import glob
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from staticfire.cloud.billing import use_live_rates
+from staticfire.cloud.stage import all_stages, find_stage
+from staticfire.cloud.uploads import PATH_FLAGS
+from staticfire.config.errors import InputError
+from staticfire.config.flags import Count, Positive, Text, build_config, did_you_mean, read_settings
+from staticfire.config.hub import REPO_ID
+from staticfire.config.storage import Json, json_sha256
+from staticfire.costs.prices import LIVE_RATES, Prices, checked_gpus, parse_gpus
+from staticfire.data.flags import parse_mix, write_mix
+from staticfire.data.readers.decoding import DataFile
+from staticfire.engine.flags import TARGETS, Device, RunFlags
+from staticfire.grading.flags import FUNCTION_FLAGS, MetricFlags, with_files
+from staticfire.train.config import RunConfig
+
+SESSION_HOURS = {"kaggle": 12.0, "tpu": 9.0, "modal": 23.0, "local": 24.0 * 7}
+"""The longest that each allows."""
+KERNEL_EXIT_SECONDS = 300
+"""Between a Kaggle job's deadline and its kernel's timeout, in which the kernel leaves its output."""
+_DEFAULT_SESSION_HOURS = SESSION_HOURS | {"kaggle": 11.5, "tpu": 8.5, "modal": 6.0, "local": 6.0}
+_PER_JOB = (
+    "log_every",
+    "eval_every",
+    "eval_tokens",
+    "ckpt_every",
+    "ckpt_minutes",
+    "precision",
+    "micro_batch",
+    "grad_ckpt",
+    "compile",
+    "fsdp",
+    "stop_diverged",
+    "metric",
+    "reward_timeout",
+)
+
+
+def _cron(text: str) -> str:
+    from croniter import CroniterError, croniter
+
+    try:
+        if not re.fullmatch(r"[\d*/,-]+( +[\d*/,-]+){2}( +[A-Za-z\d*/,-]+){2}", text.strip()):
+            raise CroniterError
+        croniter(text).get_next()
+    except CroniterError:
+        raise ValueError('write a cron string of five fields that comes true, such as "*/15 * * * *"') from None
+    return text.strip()
+
+
+def _store(text: str) -> str:
+    if text.startswith("hf:") and not re.fullmatch(f"hf:{REPO_ID}", text, re.ASCII):
+        raise ValueError("write a Hub repo as hf:OWNER/NAME")
+    if text.startswith("modal:") and not re.fullmatch(r"modal:[\w.-]{1,63}", text, re.ASCII):
+        raise ValueError("write a volume as modal:NAME")
+    if "://" in text:
+        raise ValueError("give hf:OWNER/NAME, modal:VOLUME or a folder")
+    return text
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w-]{0,63}", text, re.ASCII):
+        raise ValueError("use up to 64 ASCII letters, digits, '_' and '-', and begin with a letter or digit")
+    return text
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Usd = Annotated[float, Field(ge=0)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"there is no key {key!r}.{did_you_mean(key, list(cls.model_fields))}")
+        return values
+
+
+class PlatformSpec(_Table):
+    kind: Literal["kaggle", "modal", "local"]
+    accelerator: Literal["gpu", "tpu"] | None = None
+    gpu: Annotated[Text | None, AfterValidator(checked_gpus)] = None
+    device: Device | None = None
+    hours_per_week: Positive | None = None
+    session_hours: Positive | None = None
+    tokens_per_second: Positive | None = None
+
+    @model_validator(mode="after")
+    def _own_keys(self) -> Self:
+        for key, kind in {"accelerator": "kaggle", "gpu": "modal", "device": "local"}.items():
+            if getattr(self, key) and self.kind != kind:
+                raise ValueError(f"{key} is for the kind {kind}")
+        if self.kind == "modal" and parse_gpus(self.gpu or "auto")[0] == "auto":
+            raise ValueError('Modal needs a gpu, such as "A100"')
+        if (self.session_hours or 0) > (most := SESSION_HOURS[self._limits]):
+            raise ValueError(f"a session there has {most:g} hours at most")
+        return self
+
+    @property
+    def name(self) -> str:
+        return "-".join(filter(None, [self.kind, self.gpu, "tpu" * (self.accelerator == "tpu")]))
+
+    @property
+    def session_seconds(self) -> float:
+        asked = 3600 * (self.session_hours or _DEFAULT_SESSION_HOURS[self._limits])
+        return min(asked, self.longest_kernel_timeout - KERNEL_EXIT_SECONDS) if self.kind == "kaggle" else asked
+
+    @property
+    def longest_kernel_timeout(self) -> int:
+        """Kaggle takes only a timeout that is below its session limit."""
+        return round(3600 * SESSION_HOURS[self._limits]) - 60
+
+    @property
+    def _limits(self) -> str:
+        return "tpu" if self.accelerator == "tpu" else self.kind
+
+
+class Recurring(_Table):
+    name: Name
+    stage: str
+    flags: Json
+    on: Literal["modal", "local"] = "modal"
+
+
+class Spec(_Table):
+    """The example file explains each key."""
+
+    name: Name
+    schedule: Annotated[str, AfterValidator(_cron)] = "*/15 * * * *"
+    webhook: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    recurring: list[Recurring] = []
+
+    stage: str | None = None
+    flags: Json = {}
+    tokens: Count | None = None
+    parent_tokens: Count | Literal[0] | None = None
+    max_usd: Usd | None = None
+    weekly_usd: Usd | None = None
+    store: Annotated[Text, AfterValidator(_store)] | None = None
+    platforms: list[PlatformSpec] = []
+    prices: Text | None = None
+    keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
+    sync_minutes: Positive = 60.0
+    hung_minutes: Annotated[float, Field(ge=0.2)] = 30.0
+    min_session_minutes: Positive = 10.0
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        campaign = {"stage": self.stage, "tokens": self.tokens, "store": self.store, "platforms": self.platforms}
+        if (any(campaign.values()) or not self.recurring) and not all(campaign.values()):
+            raise ValueError(f"a campaign needs {', '.join(key for key, value in campaign.items() if not value)}")
+        for names in ([each.name for each in self.platforms], [each.name for each in self.recurring]):
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise ValueError(f"{twice[0]} is listed twice")
+        if any(platform.kind == "modal" for platform in self.platforms) and self.max_usd is None:
+            raise ValueError("Modal costs money, so the campaign needs a max_usd")
+        return self
+
+    def config(self, **more: Any) -> RunConfig:
+        return build_config(find_stage(str(self.stage)).config, self.flags | more)
+
+
+class Campaign(BaseModel):
+    """A checked spec, with what only the machine that has its files can find out. This travels to the cron."""
+
+    spec: Spec
+    recipe: str
+    """A hash of what may not change once it has begun."""
+    usd_per_second: dict[str, float]
+    """By platform."""
+    prices: Json = {}
+    """The content of its prices file, over Modal's live rates."""
+    recipe_parts: list[Any] = []
+    """What `recipe` is a hash of."""
+    cron_usd_per_second: float = 0.0
+    """Under Modal's cron: what its ticks are expected to cost, spread over time."""
+
+    @classmethod
+    def load(cls, path: Path) -> "Campaign":
+        if not path.is_file():
+            raise InputError(f"There is no {path}. Copy campaign.example.toml to it, or name another with --file.")
+        try:
+            spec = Spec.model_validate(tomllib.loads("".join(DataFile(path).blocks())))
+        except ValidationError as error:
+            raise InputError("\n".join(_explain(path, problem) for problem in error.errors())) from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid TOML: {error}.") from error
+        try:
+            return cls._of(spec, path.absolute().parent)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+
+    def with_spec(self, **changes: Any) -> "Campaign":
+        return self.model_copy(update={"spec": self.spec.model_copy(update=changes)})
+
+    @classmethod
+    def _of(cls, written: Spec, folder: Path) -> "Campaign":
+        """A path is relative to the file, because cron starts anywhere."""
+        in_folder = written.store and not re.match("hf:|modal:", written.store)
+        located = {
+            "flags": _located(written.flags, folder),
+            "store": _path(str(written.store), folder) if in_folder else written.store,
+            "prices": written.prices and _path(written.prices, folder),
+            "recurring": [_checked(job, folder) for job in written.recurring],
+        }
+        spec = written.model_copy(update=located)
+        if any(each.gpu for each in spec.platforms):
+            use_live_rates()
+        prices, own = Prices.load(spec.prices), read_settings(Path(spec.prices), "prices") if spec.prices else {}
+        rates = {each.name: prices.usd_per_second(each.gpu) if each.gpu else 0.0 for each in spec.platforms}
+        own = {name: usd for name, usd in (LIVE_RATES | own).items() if name != "date"}
+        parts = _recipe(spec, written.flags) if spec.stage else []
+        return cls(
+            spec=spec, recipe=json_sha256(parts) if parts else "", usd_per_second=rates, prices=own, recipe_parts=parts
+        )
+
+    def recipe_with(self, tokens: int) -> str:
+        """What `recipe` would be with another target."""
+        return json_sha256([*self.recipe_parts[:2], tokens, *self.recipe_parts[3:]])
+
+
+def _recipe(spec: Spec, written: Json) -> list[Any]:
+    """Paths count as they are written, so that the file may move to another machine."""
+    _require_stage(str(spec.stage), [name for name, stage in all_stages().items() if stage.trains])
+    given = {key: value for key, value in spec.config().given().items() if key not in _PER_JOB}
+    if taken := [key for key in given if key in (*TARGETS, *RunFlags.model_fields)]:
+        raise InputError(f"[flags] has {taken[0]}, which the campaign sets itself. Remove it.")
+    if ".py:" in spec.config().given(MetricFlags).get("metric", ""):
+        raise InputError("A metric's file does not travel with a campaign's jobs. Use a built-in one, or `evaluate`.")
+    paths = {key: value for key, value in _spelt(written).items() if key in (*PATH_FLAGS, "reward", "mix")}
+    given.pop("mix", None)
+    return [spec.stage, given | paths, spec.tokens, spec.parent_tokens]
+
+
+def _require_stage(name: str, known: list[str]) -> None:
+    if name not in known:
+        raise InputError(
+            f"the stage {name!r} cannot serve here.{did_you_mean(name, known)} Choose from {', '.join(known)}."
+        )
+
+
+def _checked(job: Recurring, folder: Path) -> Recurring:
+    _require_stage(job.stage, [name for name, stage in all_stages().items() if stage.recurs])
+    given = build_config(find_stage(job.stage).config, _located(job.flags, folder)).given()
+    if not given.keys() & {"data", "mix", "prompts", "queries"}:
+        raise InputError(f"the recurring job {job.name} has no data, prompts or queries that could change.")
+    if taken := given.keys() & {"dry_run", "fresh", "nodes"}:
+        raise InputError(f"the recurring job {job.name} cannot have {min(taken)}.")
+    if job.on == "modal" and find_stage(job.stage).requires.gpu and "max_usd" not in given:
+        raise InputError(f"the recurring job {job.name} needs a max_usd among its flags, for each time that it runs.")
+    return job.model_copy(update={"flags": given})
+
+
+def _located(flags: Json, folder: Path) -> Json:
+    def located(value: object, is_data: bool = False) -> Any:
+        if isinstance(value, list) and is_data:
+            return [located(each, True) for each in value]
+        if not (isinstance(value, str) and value):
+            return value
+        found = os.path.lexists(path := _path(value, folder)) or (is_data and any(glob.iglob(path, recursive=True)))  # noqa: PTH207
+        return path if found else value
+
+    flags = _spelt(flags)
+    flags |= {key: located(value, key.endswith("data")) for key, value in flags.items() if key in PATH_FLAGS}
+    for key in flags.keys() & FUNCTION_FLAGS:
+        with contextlib.suppress(ValueError):  # as below
+            flags[key] = with_files(flags[key], located)
+    if isinstance(mix := flags.get("mix"), str):
+        with contextlib.suppress(ValueError):  # the stage's config says what is wrong with it
+            flags["mix"] = write_mix(each._replace(data=located(each.data, True)) for each in parse_mix(mix))
+    return flags
+
+
+def _spelt(flags: Json) -> Json:
+    return {key.replace("-", "_"): value for key, value in flags.items()}
+
+
+def _path(text: str, folder: Path) -> str:
+    return str(folder / os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
+
+
+def _explain(path: Path, problem: Any) -> str:
+    where = ".".join(str(part + 1) if isinstance(part, int) else part for part in problem["loc"][:3])
+    message = (
+        problem["msg"]
+        .removeprefix("Value error, ")
+        .replace("Input should", "it should", 1)
+        .replace("Field required", "it is needed")
+    )
+    return f"{path}: {where + ': ' if where else ''}{message.rstrip('.')}{'' if message.endswith('?') else '.'}"

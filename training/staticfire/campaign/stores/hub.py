@@ -1,0 +1,101 @@
+"""A store in a private Hub repo. A commit that names its parent makes replacing its state atomic."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
+from huggingface_hub.utils import disable_progress_bars
+
+from staticfire.campaign.state import State
+from staticfire.campaign.stores.store import STATE_FILE, encoded, follows
+from staticfire.config.errors import UnreachableError
+from staticfire.config.hub import hub_call
+from staticfire.runs.hub_files import commit_files, free_pruned
+from staticfire.runs.hub_store import require_writable
+
+_MOST_TRIES = 20
+
+
+class HubCampaignStore:
+    def __init__(self, repo: str, campaign: str) -> None:
+        disable_progress_bars()
+        self._repo, self._prefix, self._api = repo, f"campaigns/{campaign}", HfApi()
+
+    def check(self) -> None:
+        require_writable(self._repo, "The store", create=False)
+
+    def names(self, folder: str) -> list[str]:
+        prefix = f"{self._prefix}/{folder}/"
+        paths = hub_call(f"list {self._repo}", lambda: self._api.list_repo_files(self._repo)) if self._exists() else []
+        return sorted({path.removeprefix(prefix).split("/")[0] for path in paths if path.startswith(prefix)})
+
+    def fetch(self, path: str, target: Path, revision: str = "main") -> bool:
+        target.parent.mkdir(parents=True, exist_ok=True)
+
+        def download() -> bool:
+            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+                name = f"{self._prefix}/{path}"
+                try:
+                    shutil.move(
+                        self._api.hf_hub_download(self._repo, name, revision=revision, local_dir=scratch), target
+                    )
+                except RemoteEntryNotFoundError:
+                    return False
+            return True
+
+        return hub_call(f"download {path} from {self._repo}", download)
+
+    def send(self, source: Path, folder: str) -> None:
+        paths = filter(Path.is_file, source.rglob("*"))
+        files = {f"{self._prefix}/{folder}/{path.relative_to(source).as_posix()}": path for path in paths}
+        require_writable(self._repo, "The store")
+        commit_files(self._repo, f"upload {folder} to {self._repo}", f"Add {folder}", files)
+
+    def remove(self, folder: str) -> None:
+        def commit() -> None:
+            if self.names(folder):  # on each try: a commit can succeed while its answer is lost
+                operation = CommitOperationDelete(f"{self._prefix}/{folder}/", is_folder=True)
+                self._api.create_commit(self._repo, [operation], commit_message=f"Remove {folder}")
+
+        hub_call(f"remove {folder} from {self._repo}", commit)
+
+    def free_removed(self, folder: str, is_removed: Callable[[str], bool]) -> None:
+        root = PurePosixPath(self._prefix, folder)
+        free_pruned(self._repo, lambda path: root in path.parents and is_removed(path.relative_to(root).parts[0]))
+
+    def read(self) -> State | None:
+        return self._latest()[1] if self._exists() else None
+
+    def replace(self, state: State) -> bool:
+        if state.revision == 1:
+            require_writable(self._repo, "The store")
+
+        def commit() -> bool:
+            for _ in range(_MOST_TRIES):  # any commit moves the parent, also one that leaves the state as it is
+                parent, stored = self._latest()
+                if not follows(state, stored):
+                    return stored == state  # an earlier try, whose answer was lost
+                operation = CommitOperationAdd(f"{self._prefix}/{STATE_FILE}", encoded(state))
+                try:
+                    self._api.create_commit(
+                        self._repo, [operation], commit_message="Campaign state", parent_commit=parent
+                    )
+                    return True
+                except HfHubHTTPError as error:
+                    if error.response.status_code not in (409, 412):
+                        raise
+            raise UnreachableError(f"Others keep committing to {self._repo}, so the campaign's state was not written.")
+
+        return hub_call(f"write the campaign's state to {self._repo}", commit)
+
+    def _exists(self) -> bool:
+        return hub_call(f"find {self._repo}", lambda: self._api.repo_exists(self._repo))
+
+    def _latest(self) -> tuple[str, State | None]:
+        commit = str(hub_call(f"read {self._repo}", lambda: self._api.model_info(self._repo, revision="main")).sha)
+        with tempfile.TemporaryDirectory() as scratch:
+            found = self.fetch(STATE_FILE, path := Path(scratch, STATE_FILE), commit)
+            return commit, State.parse(path.read_bytes(), f"{STATE_FILE} in {self._repo}") if found else None

@@ -1,0 +1,59 @@
+"""What every store offers, and the simplest one: a folder, whose state a file lock makes atomic."""
+
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+import filelock
+
+from staticfire.campaign.files import Files, FolderFiles
+from staticfire.campaign.state import State
+from staticfire.config.errors import InputError
+from staticfire.config.storage import write_atomically
+
+STATE_FILE = "campaign.json"
+
+
+class Store(Files, Protocol):
+    """Paths are below the campaign's name."""
+
+    def check(self) -> None:
+        """Refuse a store that this supervisor cannot write. It changes nothing."""
+
+    def read(self) -> State | None:
+        """None only if the campaign has never begun."""
+
+    def replace(self, state: State) -> bool:
+        """In one atomic step, and only if the stored revision is the one before this."""
+
+    def free_removed(self, folder: str, is_removed: Callable[[str], bool]) -> None:
+        """Frees the storage that removed entries of a folder still use. `is_removed` is asked about their names."""
+
+
+def follows(state: State, stored: State | None) -> bool:
+    return state.revision == (stored.revision if stored else 0) + 1
+
+
+def encoded(state: State) -> bytes:
+    return state.model_dump_json(indent=1).encode() + b"\n"
+
+
+class FolderStore(FolderFiles):
+    def check(self) -> None:
+        nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"The store {self.root.parent} cannot be written: see {nearest}.")
+
+    def free_removed(self, folder: str, is_removed: Callable[[str], bool]) -> None:
+        """Removing a folder has freed its storage already."""
+
+    def read(self) -> State | None:
+        path = self.root / STATE_FILE
+        return State.parse(path.read_bytes(), str(path)) if path.exists() else None
+
+    def replace(self, state: State) -> bool:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self.root / f"{STATE_FILE}.lock"):
+            if fits := follows(state, self.read()):
+                write_atomically(self.root / STATE_FILE, encoded(state))
+        return fits

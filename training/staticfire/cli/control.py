@@ -1,0 +1,128 @@
+"""The commands that watch, stop and remove a run, wherever it is."""
+
+import codecs
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePosixPath
+
+from rich.filesize import decimal
+
+from staticfire.cli.listing import History
+from staticfire.cli.places import Here, Place
+from staticfire.config.console import say, warn
+from staticfire.config.errors import InputError, RunError
+from staticfire.config.storage import Json
+from staticfire.features.scripts.process import OUTPUT
+from staticfire.models.of_runs import MODELS_FOLDER, split_step
+from staticfire.runs.folder import LOG_FILE, SCRIPT_FOLDER
+
+_STOP_SECONDS = 600
+
+
+def log_of(place: Place, name: str, follow: bool) -> Iterator[str]:
+    """With `follow`, also what the run goes on to write, until it is no longer running."""
+    history = place.history(name)
+    logs = [(run, LOG_FILE) for run in history.record.members or [name]]
+    logs = [(name, f"{SCRIPT_FOLDER}/{OUTPUT}")] if history.record.stage == "run_script" else logs
+    read, decoder, shown = dict.fromkeys(logs, 0), codecs.getincrementaldecoder("utf-8")("backslashreplace"), name
+    while True:
+        going_on = follow and place.is_running(name)  # asked first, so that its last words are not missed
+        for (run, file), start in read.items():
+            read[run, file] += len(more := place.read(run, file, start))
+            if more:
+                yield f"== {run}\n" * (run != shown) + decoder.decode(more)
+                shown = run
+        if not going_on:
+            break
+        time.sleep(_pause(place))
+    if not any(read.values()):
+        say(f"Run {name} has no log. Its status: {place.history(name).status}.")
+
+
+def stop(place: Place, name: str) -> tuple[Json, str]:
+    """Waits until the run has saved."""
+    names = [name, *place.history(name).record.members]
+    was_running = any(map(place.is_running, names))
+    for each in names:  # even if it is not running: a launch may be waiting for its GPU
+        place.request_stop(each)
+    if was_running:
+        say(f"Asking {name} to save and stop. It does that even if you end this command.")
+    deadline = time.monotonic() + _STOP_SECONDS
+    while any(map(place.is_running, names)):
+        if time.monotonic() > deadline:
+            raise RunError(f"Run {name} has not stopped in {_STOP_SECONDS // 60} minutes. `logs {name}` shows why.")
+        time.sleep(_pause(place))
+    facts = place.history(name).overview()
+    state = f"{facts['status']}" + f" at step {facts['step']:,}" * bool(facts["step"])
+    text = f"Run {name} is {state}." + " Its command continues it." * (facts["status"] == "paused")
+    result = {"status": "finished", "run": name, "was_running": was_running, "run_status": facts["status"]}
+    return result | {"step": facts["step"]}, text if was_running else f"Run {name} was not running. It is {state}."
+
+
+def remove(runs: Sequence[tuple[Place, str]], confirm: Callable[[], bool]) -> tuple[Json, str]:
+    """A sweep goes with its trials. Nothing is removed unless all of them can be."""
+    places = {place.label: place for place, _ in runs}
+    doomed: list[tuple[Place, str]] = []
+    for label, place in places.items():
+        others = {name: _readable(place, name) for name in place.names()}
+        names = [name for each, name in runs if each.label == label]
+        members = [member for name in names if (run := others[name]) for member in run.record.members]
+        names = [name for name in dict.fromkeys(names + members) if name in others]
+        for name in names:
+            _require_unused(place, name, [run for key, run in others.items() if run and key not in names])
+        doomed += [(place, name) for name in names]
+    sizes = [place.size(name) for place, name in doomed]
+    for (place, name), size in zip(doomed, sizes, strict=True):
+        say(f"{name}, {place.label}: {decimal(size)}")
+    say(f"Removing that frees {decimal(sum(sizes))}, and cannot be undone. Prepared data, and copies on the Hub, stay.")
+    if not confirm():
+        return {"status": "finished", "removed": [], "freed_bytes": 0}, "Nothing was removed."
+    for place, name in doomed:  # the answer may have taken a while
+        _require_unused(place, name, [])
+    for place, name in doomed:
+        place.remove(name)
+    removed = [name for _, name in doomed]
+    text = f"Removed {', '.join(removed)}, which freed {decimal(sum(sizes))}."
+    return {"status": "finished", "removed": removed, "freed_bytes": sum(sizes)}, text
+
+
+def ask_to_remove() -> bool:
+    if not sys.stdin.isatty():
+        raise InputError("Nothing was removed, because there is no terminal to ask on. Give --yes.")
+    print("Remove? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _require_unused(place: Place, name: str, others: list[History]) -> None:
+    if place.is_running(name):
+        raise InputError(f"Run {name} is running. `stop {name}` saves and stops it.")
+    if users := [other.name for other in others if _needs(other, name)]:
+        raise InputError(f"Run {name} is needed by {' and '.join(users)}. Remove them together, or keep it.")
+
+
+def _needs(run: History, name: str) -> bool:
+    record = run.record
+    if name in record.members:
+        return run.status != "finished"
+    base = record.base or {}
+    for source in filter(
+        None, [base.get("source"), record.source.get("world_model"), record.config.get("world_model")]
+    ):
+        parts = PurePosixPath(source).parts
+        if split_step(source)[0] == name or {("runs", name), (MODELS_FOLDER, name)} & set(itertools.pairwise(parts)):
+            return True
+    return False
+
+
+def _readable(place: Place, name: str) -> History | None:
+    try:
+        return place.history(name)
+    except InputError as error:
+        warn(str(error))
+        return None
+
+
+def _pause(place: Place) -> float:
+    return 0.2 if isinstance(place, Here) else 2

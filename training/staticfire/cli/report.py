@@ -1,0 +1,199 @@
+"""The `report` command: one self-contained HTML page about one run or several."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from html import escape
+
+from staticfire.cli.charts import Line, Mark, Point, chart
+from staticfire.cli.listing import History
+from staticfire.cloud.stage import read_evaluation
+from staticfire.config.console import duration, printable
+from staticfire.data.corpus.rows import evenly_spaced
+from staticfire.sweeps.results import SweepResult
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MOMENTS = 8
+"""The most evaluations of a run whose samples are shown."""
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; }
+body { max-width: 1160px; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2.2rem } h3 { font-size: .95rem; margin: 0 0 .3rem }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
+.grid { gap: 1.2rem; align-items: start }
+.scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #e6e6e6 }
+tr.differs { background: #fff4d6 } p { color: #555 }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f6f6f6; padding: .8rem; margin: 0 }
+"""
+
+
+def report_page(runs: Sequence[History], sweeps: Sequence[History] = ()) -> str:
+    """The trials of `sweeps` are among the `runs`."""
+    trials = {name for sweep in sweeps for name in sweep.record.members}
+    title = escape(", ".join(run.name for run in (*sweeps, *runs) if run.name not in trials))
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title}</title><style>{_STYLE}</style></head><body>
+<h1>{title}</h1>
+{_overview(runs)}{"".join(map(_trials, sweeps))}
+<h2>Curves</h2>
+<p>A dotted vertical line marks where an attempt ended early. Diffusion figures are upper bounds.</p>
+<div class="grid">{"".join(charts(runs))}</div>
+<h2>Evaluations</h2>
+{_evaluations(runs)}
+<h2>Attempts and interruptions</h2>
+{_attempts(runs)}
+<p>Dollars are the ledger's estimates. Rehearsed dollars were not spent.</p>
+<h2>Samples</h2>
+{_samples(runs)}
+<h2>Config</h2>
+{_configs(runs)}
+</body></html>
+"""
+
+
+def charts(runs: Sequence[History]) -> list[str]:
+    colored = list(zip(runs, itertools.cycle(_COLORS)))
+    marks = [
+        Mark(f"{run.name}: {attempt.outcome}", color, attempt.to_step * run.record.tokens_per_step)
+        for run, color in colored
+        for attempt in run.ledger.attempts
+        if attempt.outcome not in ("running", "finished")
+    ]
+
+    declared: dict[str, list[Line]] = {}
+    for run, color in colored:
+        for metric in run.metrics:
+            siblings = [other for other in run.metrics if other.heading == metric.heading]
+            label = ", ".join(filter(None, [run.name, metric.variant]))
+            line = Line(label, color, _series(run, metric.name), dashed=metric != siblings[0])
+            declared.setdefault(metric.heading + f" ({metric.unit})" * bool(metric.unit), []).append(line)
+    units = " or ".join(dict.fromkeys(f"{run.record.unit}s" for run in runs))
+
+    def one(name: str) -> list[Line]:
+        return [Line(run.name, color, _series(run, name)) for run, color in colored]
+
+    spend = [
+        Line(run.name + " (rehearsed)" * (not run.ledger.usd()), color, _series(run, "usd"))
+        for run, color in colored
+        if run.latest("usd")
+    ]
+    others = {"Learning rate": one("lr"), f"Speed ({units} a second)": one("tokens_per_second"), "Spend (USD)": spend}
+    return [
+        chart(title, units, lines, marks, from_zero=title in others)
+        for title, lines in (declared | others).items()
+        if any(line.points for line in lines)
+    ]
+
+
+def _series(run: History, name: str) -> list[Point]:
+    return [(row["step"] * run.record.tokens_per_step, row[name]) for row in run.rows if name in row]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]], differing: Sequence[bool] = ()) -> str:
+    def cells(tag: str, values: Sequence[object]) -> str:
+        return "".join(f"<{tag}>{escape(printable('-' if v is None else str(v)))}</{tag}>" for v in values)
+
+    openings = ['<tr class="differs">' if differs else "<tr>" for differs in differing or [False] * len(rows)]
+    body = "".join(f"{opening}{cells('td', row)}</tr>" for opening, row in zip(openings, rows, strict=True))
+    return f'<div class="scroll"><table><tr>{cells("th", header)}</tr>{body}</table></div>'
+
+
+def _overview(runs: Sequence[History]) -> str:
+    rows, shown = [], {metric.label: metric.name for run in runs for metric in run.metrics if metric.held_out}
+    for run in runs:
+        facts = run.overview()
+        figures = map(run.latest, shown.values())
+        rehearsed = f" (+{facts['rehearsed_usd']:.4f} rehearsed)" if facts["rehearsed_usd"] else ""
+        rows.append(
+            [
+                *(run.name, run.where, run.status, f"{facts['step']:,} of {facts['steps'] or 0:,}"),
+                f"{run.record.parameters:,}",
+                *(None if figure is None else f"{figure:.3f}" for figure in figures),
+                *(
+                    (duration(run.ledger.seconds()), f"{facts['usd']:.2f}{rehearsed}")
+                    if run.costs_known
+                    else (None, None)
+                ),
+            ]
+        )
+    header = ["Run", "Where", "Status", "Step", "Parameters", *shown, "Time", "USD"]
+    errors = [f"{run.name}: {run.result['error']}" for run in runs if run.result and "error" in run.result]
+    errors += [f"{run.name}: a ledger is damaged, so its costs are unknown." for run in runs if not run.costs_known]
+    return _table(header, rows) + "".join(f"<p>{escape(error)}</p>" for error in errors)
+
+
+def _trials(sweep: History) -> str:
+    if not (sweep.result and sweep.result.get("trials")):
+        return ""
+    return f"<h2>Trials of {escape(sweep.name)}</h2>{_table(*SweepResult.model_validate(sweep.result).table())}"
+
+
+def _evaluations(runs: Sequence[History]) -> str:
+    blocks = []
+    for run in runs:
+        for stored in run.evaluations:
+            result = read_evaluation(stored, run.stage.model_kind if run.stage else None)
+            tables = "<br>".join(_table(header, rows) for header, rows in result.tables())
+            notes = escape(" ".join(result.notes()))
+            blocks.append(f"<div><h3>{escape(run.name)}, on {escape(result.data)}</h3>{tables}<p>{notes}</p></div>")
+            curves = zip(result.curves().items(), _COLORS, strict=False)
+            if lines := [Line(mode, color, points, mode == "diffusion") for (mode, points), color in curves]:
+                blocks.append(chart("Quality against speed (bits per byte)", "tokens a forward pass", lines))
+    return (
+        f'<div class="grid">{"".join(blocks)}</div>'
+        if blocks
+        else "<p>`evaluate --run NAME` adds its figures here.</p>"
+    )
+
+
+def _attempts(runs: Sequence[History]) -> str:
+    rows = [
+        [
+            *(run.name, _utc(attempt.started), attempt.gpu),
+            *(f"{attempt.from_step:,} to {attempt.to_step:,}", duration(attempt.seconds), attempt.outcome),
+            f"{attempt.usd:.4f}" + " rehearsed" * attempt.rehearsed,
+        ]
+        for run in runs
+        for attempt in run.ledger.attempts
+    ]
+    rows += [
+        [run.name, _utc(each.started), None, None, duration(each.seconds), each.purpose, f"{each.usd:.4f}"]
+        for run in runs
+        for each in (*run.ledger.charges, *run.uses.charges)
+    ]
+    return _table(["Run", "Started (UTC)", "GPU", "Steps", "Time", "Outcome", "USD"], rows)
+
+
+def _utc(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(unix_time))
+
+
+def _samples(runs: Sequence[History]) -> str:
+    blocks = []
+    for run in runs:
+        titles, logged = run.stage.sample_titles if run.stage else {}, [row for row in run.rows if "samples" in row]
+        texts = {f"step {logged[at]['step']:,}": logged[at]["samples"] for at in evenly_spaced(len(logged), _MOMENTS)}
+        texts |= {titles.get(mode, mode): text for mode, text in (run.result or {}).get("samples", {}).items()}
+        blocks += [
+            f"<div><h3>{escape(f'{run.name}: {title}')}</h3><pre>{escape(printable(text))}</pre></div>"
+            for title, text in texts.items()
+        ]
+    return f'<div class="grid">{"".join(blocks)}</div>' if blocks else "<p>A run has samples once it has finished.</p>"
+
+
+def _configs(runs: Sequence[History]) -> str:
+    configs = [
+        {"base": record.base and record.base["source"]}
+        | record.source
+        | record.config
+        | record.execution
+        | record.versions
+        for record in (run.record for run in runs)
+    ]
+    names = dict.fromkeys(name for config in configs for name, value in config.items() if value is not None)
+    rows = [[name, *(config.get(name) for config in configs)] for name in names]
+    return _table(["", *(run.name for run in runs)], rows, [len(set(map(str, row[1:]))) > 1 for row in rows])

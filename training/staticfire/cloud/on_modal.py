@@ -1,0 +1,205 @@
+"""Modal's client as a caller meets it: its errors in our words, its volumes, and the answers of spawned calls."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import modal
+import modal.config
+from grpclib.exceptions import StreamTerminatedError
+from modal import exception
+from modal.exception import NotFoundError
+from modal.types import FileEntryType
+
+from staticfire.config.console import warn
+from staticfire.config.errors import InputError, RunError, StaticfireError, UnreachableError
+from staticfire.config.storage import MANIFEST, Json
+
+ENDINGS = (
+    exception.ExecutionError,
+    exception.FunctionTimeoutError,
+    exception.InternalFailure,
+    exception.NotFoundError,
+    exception.OutputExpiredError,
+    exception.RemoteError,
+)
+"""What asking for a call's answer raises when Modal has ended that call."""
+NETWORK_ERRORS = (exception.ConnectionError, exception.ServiceError, exception.InternalError, StreamTerminatedError)
+_POLL_SECONDS, _SECONDS_BETWEEN_TRIES = 50, 3
+
+
+class ConnectionLostError(UnreachableError):
+    """The network failed, so what Modal did with the last request is unknown."""
+
+    def for_job(self, app_id: str, detached: bool, started: bool) -> UnreachableError:
+        """The error for a laptop that has lost sight of its job."""
+        if not detached:
+            return UnreachableError(
+                f"{self} Without --detach, Modal stops the job soon. The same command continues a run from its last "
+                "checkpoint."
+            )
+        return UnreachableError(
+            f"{self} {'The job' if started else 'If the job had started, it'} goes on without this machine. Once you "
+            f"are online, `modal app logs {app_id}` shows its output, `staticfire runs` shows how far a run is, and "
+            f"`staticfire stop NAME` stops it."
+        )
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except NETWORK_ERRORS as error:
+        logging.getLogger("asyncio").addFilter(_is_not_the_log_stream)
+        raise ConnectionLostError(f"Modal did not answer: {str(error).rstrip('.') or 'it timed out'}.") from error
+    except modal.Error as error:
+        if "payment method" in str(error).lower():
+            raise InputError(
+                f'Modal says: "{error}" It rents no GPU to an account without one, even within the free credit. '
+                "Add a card under Settings, Usage and Billing, and repeat the command."
+            ) from error
+        if isinstance(error, exception.AuthError):
+            raise InputError(f"Modal refuses this login: {error}") from error
+        raise UnreachableError(f"Modal refused or did not answer: {error}") from error
+
+
+def wait_for_answer(call_id: str, patience: float, if_timed_out: str | None = None) -> Json:
+    """What a call returns, or a failed result that says why it did not. `patience` is the seconds of outage to bear."""
+    failures = 0
+    while True:
+        try:
+            with translated_errors():
+                if answer := _poll(call_id, if_timed_out):
+                    return answer
+            failures = 0
+        except ConnectionLostError as error:
+            if failures * _SECONDS_BETWEEN_TRIES >= patience:
+                raise
+            if not failures:
+                warn(f"{error} Trying again for {patience:g} seconds.")
+            failures += 1
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+def _is_not_the_log_stream(record: logging.LogRecord) -> bool:
+    """The client's stream of logs dies of the same outage, and asyncio would report it again, as a traceback."""
+    return "get_app_logs_loop" not in record.getMessage()
+
+
+def _poll(call_id: str, if_timed_out: str | None) -> Json | None:
+    try:
+        return modal.FunctionCall.from_id(call_id).get(timeout=_POLL_SECONDS)
+    except StaticfireError as error:
+        return {"result": error.as_result()}
+    except ENDINGS as error:
+        message = f"Modal ended the job: {error!r}. The same command continues a run from its last checkpoint."
+        timed_out = isinstance(error, exception.FunctionTimeoutError)
+        return {"result": RunError(if_timed_out if timed_out and if_timed_out else message).as_result()}
+    except TimeoutError as error:
+        if not error.args:  # the client's way to say that the call is still running
+            return None
+        return _crashed(error)
+    except (modal.Error, StreamTerminatedError):
+        raise
+    except Exception as error:  # noqa: BLE001 - the job's own, raised again here after its last retry
+        return _crashed(error)
+
+
+def _crashed(error: Exception) -> Json:
+    return {"result": RunError(f"The job crashed with {error!r}. Its log has the traceback.").as_result()}
+
+
+APP, SHARED_DICT = "staticfire", "staticfire-state"
+
+
+def is_logged_in() -> bool:
+    return bool(modal.config.config.get("token_id"))
+
+
+@contextmanager
+def modal_errors() -> Iterator[None]:
+    if modal.is_local() and not is_logged_in():
+        raise InputError("Modal needs a login on this machine. Run `modal setup`.")
+    try:
+        with translated_errors():
+            yield
+    except (ConnectionError, TimeoutError) as error:
+        raise UnreachableError(f"Modal refused or did not answer: {error}") from error
+
+
+def shared_dict() -> modal.Dict:
+    return modal.Dict.from_name(SHARED_DICT, create_if_missing=True)
+
+
+def billing() -> Any:
+    return modal.Workspace.from_context().billing
+
+
+def stop_deployed_app(name: str = APP) -> None:
+    with modal_errors():
+        modal.App.lookup(name).stop()
+
+
+def is_deployed(name: str) -> bool:
+    with modal_errors(), suppress(NotFoundError):
+        return bool(modal.App.lookup(name).app_id)
+    return False
+
+
+class VolumeFiles:
+    """A volume through the client's API, which works alike on a laptop and in a container."""
+
+    def __init__(self, name: str, root: str = "", create: bool = True) -> None:
+        self._volume, self._root = modal.Volume.from_name(name, create_if_missing=create), PurePosixPath("/", root)
+
+    def names(self, folder: str) -> list[str]:
+        with modal_errors(), suppress(NotFoundError, FileNotFoundError):
+            return sorted(PurePosixPath(entry.path).name for entry in self._volume.listdir(str(self._root / folder)))
+        return []
+
+    def walk(self, folder: str) -> list[str]:
+        """The paths, below a folder, of all files in it."""
+        return sorted(self.sizes(folder))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """In bytes, by the paths of `walk`."""
+        with modal_errors(), suppress(NotFoundError, FileNotFoundError):
+            entries = self._volume.listdir(str(root := self._root / folder), recursive=True)
+            files = [entry for entry in entries if entry.type == FileEntryType.FILE]
+            return {str(PurePosixPath("/", file.path).relative_to(root)): file.size for file in files}
+        return {}
+
+    def read(self, path: str) -> bytes | None:
+        with modal_errors(), suppress(FileNotFoundError):
+            return b"".join(self._volume.read_file(str(self._root / path)))
+        return None
+
+    def upload(self, files: dict[str, Any]) -> None:
+        with modal_errors(), self._volume.batch_upload(force=True) as batch:
+            for path, file in files.items():
+                batch.put_file(file, str(self._root / path))
+
+    def fetch(self, path: str, target: Path) -> bool:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with modal_errors(), suppress(FileNotFoundError), target.open("wb") as file:
+            file.writelines(self._volume.read_file(str(self._root / path)))
+            return True
+        target.unlink()
+        return False
+
+    def send(self, source: Path, folder: str) -> None:
+        files = [path for path in source.rglob("*") if path.is_file()]
+        for part in ([path for path in files if path != source / MANIFEST], [source / MANIFEST]):
+            self.upload({f"{folder}/{p.relative_to(source).as_posix()}": p for p in filter(Path.exists, part)})
+
+    def remove(self, folder: str) -> None:
+        with modal_errors(), suppress(NotFoundError, FileNotFoundError):
+            self._volume.remove_file(str(self._root / folder), recursive=True)
+
+
+def runs_volume() -> VolumeFiles | None:
+    """For `runs` and `report`, which need no app. None without a login."""
+    return VolumeFiles("staticfire-runs", create=False) if is_logged_in() else None

@@ -1,0 +1,122 @@
+"""Putting local files on the data volume, once for each content."""
+
+import io
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from staticfire.cloud.remote import RemoteVolume
+from staticfire.config.console import say
+from staticfire.config.flags import Flags
+from staticfire.config.storage import Json, is_sealed, json_sha256
+from staticfire.config.workspace import Workspace
+from staticfire.data.chat.template_files import find_template
+from staticfire.data.corpus.folder import Corpus, is_corpus
+from staticfire.data.corpus.pretokenized import FILES, Pretokenized
+from staticfire.data.flags import BUILTIN_SOURCE, parse_mix, write_mix
+from staticfire.data.prepare import is_path
+from staticfire.data.readers.folders import Listing, existing_path, split_glob
+from staticfire.data.readers.sources import PythonDocs, content_sha256
+from staticfire.data.tokenizer import find_tokenizer
+from staticfire.data.user_code import PythonFile
+from staticfire.grading.flags import FUNCTION_FLAGS, with_files
+from staticfire.models.base import base_folder, model_files
+
+MODEL_FLAGS = ("base", "architecture", "model", "world_model", "encoder", "query_writer")
+PATH_FLAGS = (
+    "data",
+    "val_data",
+    "tokenizer",
+    "chat_template",
+    "prices",
+    "prompts",
+    "queries",
+    "documents",
+    "off_topic",
+    "task",
+    "script",
+    *MODEL_FLAGS,
+)
+
+
+def upload_inputs(flags: Json, volume: RemoteVolume, mounted_at: PurePosixPath, config: Flags | None = None) -> Json:
+    """Returns the flags with each local path replaced by that of its copy. `config` may choose the files."""
+    moved: Json = {}
+    if (step := flags.get("checkpoint")) and (base := flags.get("base")) and Path(base).expanduser().exists():
+        # That checkpoint's model is what travels.
+        flags = {name: value for name, value in flags.items() if name != "checkpoint"}
+        moved["base"] = _upload("base", f"{base}@{step}", volume, mounted_at, config)
+    for name in PATH_FLAGS:
+        if name not in moved and (value := flags.get(name)) and _is_here(name, value):
+            moved[name] = _upload(name, value, volume, mounted_at, config)
+    for name in flags.keys() & FUNCTION_FLAGS:
+        moved[name] = with_files(flags[name], lambda file: _upload_code(file, volume, mounted_at))
+    if mix := flags.get("mix"):
+        moved["mix"] = write_mix(
+            each._replace(data=upload_inputs({"data": each.data}, volume, mounted_at, config)["data"])
+            if not each.data.startswith(f"{mounted_at}/")
+            else each
+            for each in parse_mix(mix)
+        )
+    return flags | moved
+
+
+def _is_here(flag: str, value: str) -> bool:
+    """The built-in text differs between Python versions, so the laptop's goes along."""
+    return value == BUILTIN_SOURCE or (Path(value).expanduser().exists() if flag in MODEL_FLAGS else is_path(value))
+
+
+def _upload(flag: str, value: str, volume: RemoteVolume, mounted_at: PurePosixPath, config: Flags | None) -> str:
+    if value == BUILTIN_SOURCE:
+        top, docs = f"{PythonDocs.label}.txt", PythonDocs()
+        return str(
+            mounted_at / _store(volume, value, docs.fingerprint(), {top: io.BytesIO(docs.text().encode())}) / top
+        )
+    finders = {"tokenizer": find_tokenizer, "chat_template": find_template}
+    if flag in MODEL_FLAGS:
+        root, pattern = base_folder(value, Workspace()) or existing_path(value), None
+    else:
+        root, pattern = (finders[flag](value), None) if flag in finders else split_glob(value)
+    top = root.absolute().name if root.is_file() else root.resolve().name
+    paths = (
+        Listing.of(value).uploads() if pattern else (config and config.files_of(flag, root)) or _files_of(root, flag)
+    )
+    under, inside = (Path(), root.parent) if root.is_file() else (Path(top), root)
+    files = {(under / path.relative_to(inside)).as_posix(): path for path in paths}
+    if not pattern and root.is_dir() and is_corpus(root):
+        for folder in map((corpus := Corpus.open(root)).beside, corpus.other_folders):
+            files |= {f"{folder.name}/{path.name}": path for path in folder.iterdir()}
+    digest = json_sha256({key: content_sha256(path) for key, path in files.items()})
+    return str(mounted_at / _store(volume, value, digest, files) / top / (pattern or ""))
+
+
+def _upload_code(value: str, volume: RemoteVolume, mounted_at: PurePosixPath) -> str:
+    if value.startswith(f"{mounted_at}/"):
+        return value
+    code = PythonFile.find(value)
+    files = dict(zip(code.hashes, code.files, strict=True))
+    return str(mounted_at / _store(volume, value, json_sha256(code.hashes), files) / code.path.name)
+
+
+def upload_text(text: str, name: str, volume: RemoteVolume, mounted_at: PurePosixPath) -> str:
+    """Returns the path of a file of this name that has the text."""
+    return str(mounted_at / _store(volume, name, json_sha256([name, text]), {name: io.BytesIO(text.encode())}) / name)
+
+
+def _files_of(root: Path, flag: str) -> list[Path]:
+    if root.is_dir() and (is_corpus(root) or (flag in MODEL_FLAGS and is_sealed(root))):
+        return sorted(filter(Path.is_file, root.rglob("*")))
+    if flag in MODEL_FLAGS:
+        return model_files(root, weights=flag != "architecture")
+    if root.is_dir() and Pretokenized.find(root):
+        return [root / name for name in FILES]
+    return Listing.of(str(root)).uploads()
+
+
+def _store(volume: RemoteVolume, label: str, digest: str, files: dict[str, Any]) -> str:
+    folder = f"uploads/{digest[:24]}"
+    marker = f"{folder}.complete"
+    if not volume.names(marker):
+        say(f"Uploading {label}.")
+        volume.upload({f"{folder}/{name}": file for name, file in files.items()})
+        volume.upload({marker: io.BytesIO(b"complete\n")})
+    return folder

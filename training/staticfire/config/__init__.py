@@ -1,0 +1,1 @@
+"""What every other folder uses: flags, errors, results, the console, storage and the workspace."""

@@ -1,0 +1,180 @@
+"""One attempt's limits on time and money.
+
+The cap holds because of one rule: *an attempt never lives past what the stored ledger has charged it.*
+It reserves the next minutes, stores that, and only then moves its watchdog. Killed or hung, it is
+already paid for. Nothing here reads a clock or a file by itself, so tests can simulate both.
+"""
+
+import math
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from staticfire.config.errors import RunError
+from staticfire.costs.host import HOST_GIB_VARIABLE
+from staticfire.costs.ledger import REHEARSAL_ENTRY_SECONDS, Attempt, Ledger, Outcome
+from staticfire.engine.stopping import Stop
+
+STARTUP_SECONDS = 60.0
+"""Allowed for each rented container: booting and importing before our code runs, and shutting down."""
+RESERVE_SECONDS = 600.0
+CRASHES_WITHOUT_PROGRESS = 3
+_SHORTEST_ATTEMPT_SECONDS = 6.0
+_REFUSAL_SECONDS = 2.0  # for a container to find that the money is gone
+_MEMORY_HINT = f" If a container was killed for its memory, set {HOST_GIB_VARIABLE} above what it had."
+
+
+@dataclass(frozen=True)
+class Limits:
+    hours: float | None = None
+    max_usd: float | None = None
+    gpu: str | None = None
+    usd_per_second: float = 0.0
+    rented: bool = False
+    save_seconds: float = 0.0
+    """A generous guess at storing the last checkpoint, after one that is under way."""
+    kept_usd: float = 0.0
+    """Of the cap, for the containers that follow the last attempt."""
+
+    @property
+    def rehearsed(self) -> bool:
+        return self.usd_per_second > 0 and not self.rented
+
+    @property
+    def startup_seconds(self) -> float:
+        return STARTUP_SECONDS if self.rented else 0.0
+
+    def seconds_affordable(self, ledger: Ledger) -> float:
+        """How long a new attempt may live.
+
+        Besides its own start-up it leaves the price of one more: if it dies, the platform starts
+        another container unasked, which then finds that the money is gone.
+        """
+        if not (self.max_usd and self.usd_per_second):
+            return math.inf
+        left = self.max_usd - self.kept_usd - ledger.usd(rehearsed=self.rehearsed)
+        return left / self.usd_per_second - 2 * self.startup_seconds - self.rented * _REFUSAL_SECONDS
+
+    def smallest_useful_usd(self) -> float:
+        return self.kept_usd + self.usd_per_second * (
+            2 * self.startup_seconds + _REFUSAL_SECONDS + self.save_seconds + _SHORTEST_ATTEMPT_SECONDS
+        )
+
+    def refusal(self, ledger: Ledger) -> Stop | None:
+        """Why a new attempt would be pointless, if it would."""
+        if self.hours and ledger.seconds() >= self.hours * 3600:
+            return self.out_of_time()
+        if self.seconds_affordable(ledger) < self.save_seconds + _SHORTEST_ATTEMPT_SECONDS:
+            return self.out_of_money()
+        return None
+
+    def out_of_time(self) -> Stop:
+        return Stop("paused", "hours", f"It has used its --hours {self.hours:g}. A higher limit continues it.")
+
+    def out_of_money(self) -> Stop:
+        return Stop("paused", "max_usd", f"It is close to --max-usd {self.max_usd:g}. A higher cap continues it.")
+
+
+class Meter:
+    """`store` makes the ledger durable, and `arm(seconds)` has this process killed that far from now."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        terms: Limits,
+        store: Callable[[], None],
+        arm: Callable[[float], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self.ledger, self.terms = ledger, terms
+        self._store, self._arm, self._clock = store, arm, clock
+        self._began = clock()
+        self._last_check: float | None = None
+        self._longest_gap = 0.0
+        self.earlier_crashes = 0
+        """Of this launch, since its last checkpoint."""
+
+    def begin(self, launch: str, step: int, unix_time: float, call: str | None = None) -> None:
+        """Enter the attempt. Raises Stop or RunError if it should not go on; call `end` in any case."""
+        self.ledger.settle_lost(unix_time, STARTUP_SECONDS)  # a run has one writer
+        here = [a for a in self.ledger.attempts if a.launch == launch and a.from_step == step]
+        self.earlier_crashes = sum(attempt.outcome in ("lost", "crashed") for attempt in here)
+        refusal = self.terms.refusal(self.ledger)
+        self._seconds_before = self.ledger.seconds()
+        self._usd_before = self.ledger.usd(rehearsed=self.terms.rehearsed)
+        self._lifetime = self.terms.seconds_affordable(self.ledger)
+        self.attempt = Attempt(
+            id=uuid.uuid4().hex[:12],
+            launch=launch,
+            started=unix_time,
+            gpu=self.terms.gpu,
+            usd_per_second=self.terms.usd_per_second,
+            rehearsed=self.terms.rehearsed,
+            from_step=step,
+            to_step=step,
+            call=call,
+        )
+        self.ledger.attempts.append(self.attempt)
+        if refusal:
+            raise refusal
+        if self.earlier_crashes >= CRASHES_WITHOUT_PROGRESS:
+            raise RunError(
+                f"{self.earlier_crashes} attempts crashed or hung without getting past step {step}, so the run has "
+                f"stopped. Their logs have the cause.{_MEMORY_HINT * self.terms.rented} Launching it again tries "
+                "afresh."
+            )
+        self.renew()
+
+    @property
+    def elapsed(self) -> float:
+        return self._clock() - self._began
+
+    @property
+    def seconds(self) -> float:
+        """Over all attempts, like `usd`."""
+        return self._seconds_before + self.elapsed
+
+    @property
+    def usd(self) -> float:
+        return self._usd_before + (self.terms.startup_seconds + self.elapsed) * self.terms.usd_per_second
+
+    @property
+    def seconds_left(self) -> float:
+        """For which there is money."""
+        return self._lifetime - self.elapsed
+
+    @property
+    def spare_seconds(self) -> float:
+        """Until `check` raises, if no wait between two checks is longer than those so far."""
+        by_hours = (self.terms.hours or math.inf) * 3600 - self.seconds
+        return min(self.seconds_left - 2 * self._longest_gap - self.terms.save_seconds, by_hours)
+
+    def check(self) -> None:
+        """Raise Stop while there is still time to save."""
+        now = self.elapsed
+        if self._last_check is not None:
+            self._longest_gap = max(self._longest_gap, now - self._last_check)
+        self._last_check = now
+        if self.seconds_left < 2 * self._longest_gap + self.terms.save_seconds:
+            raise self.terms.out_of_money()
+        if self.terms.hours and self.seconds >= self.terms.hours * 3600:
+            raise self.terms.out_of_time()
+
+    def keep_alive(self) -> None:
+        """Renew the reservation if that is due. On a volume that takes a commit, so it is rarer there."""
+        if self.elapsed - self.attempt.seconds >= (120 if self.terms.rented else REHEARSAL_ENTRY_SECONDS):
+            self.renew()
+
+    def renew(self) -> None:
+        self.attempt.seconds = self.elapsed
+        until = min(self.attempt.seconds + max(RESERVE_SECONDS, 4 * self.terms.save_seconds), self._lifetime)
+        self.attempt.charged_seconds = self.terms.startup_seconds + until
+        self._store()
+        if self._lifetime < math.inf:
+            self._arm(until - self.elapsed)
+
+    def end(self, outcome: Outcome) -> None:
+        """Give back what was reserved and not used."""
+        self.attempt.outcome, self.attempt.seconds = outcome, self.elapsed
+        self.attempt.charged_seconds = self.terms.startup_seconds + self.attempt.seconds
+        self._store()

@@ -1,0 +1,104 @@
+"""A corpus of several folders: a mix, or one large source. Its own folder only says which tokens of them it takes."""
+
+import dataclasses
+import math
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from staticfire.config.storage import Json, json_sha256, seal, write_json
+from staticfire.data.corpus.folder import ASSEMBLY_VERSION, CORPUS_FILE, EXAMPLE_PARTS, Corpus, Portion
+from staticfire.data.corpus.order import Read
+from staticfire.data.pieces.rest import Pieces
+from staticfire.data.readers.bad_rows import SKIPPED_FILE, skipped_rows, write_skipped
+from staticfire.data.tokenizer import TOKENIZER_FILE
+
+
+@dataclass(frozen=True)
+class Member:
+    """A source, as far as it is prepared and used."""
+
+    label: str
+    head: Corpus
+    weight: float | None
+    reads: Sequence[Read] = ()
+    """None at all means the head."""
+    rest: Sequence[Pieces] = ()
+    closed: bool = False
+    """Whether what has been read is all there is to be."""
+
+    @property
+    def size(self) -> int:
+        """By the head alone, so an estimate for a large source."""
+        return self.head.meta["rest"]["tokens"] if "rest" in self.head.meta else self.head.train_tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.head.train_tokens + sum(pieces.tokens for pieces in self.rest)
+
+    def bad_rows(self) -> list[str]:
+        later = (row for pieces in self.rest for note in pieces.notes for row in note.bad_rows)
+        return [*skipped_rows(self.head.folder), *later]
+
+    def portion(self, label: str, weight: float) -> Portion:
+        wanted = list(self.reads) or [Read(0, self.head.train_tokens)]
+        ended = "rest" not in self.head.meta or (self.rest and self.rest[-1].ends_source)
+        whole = self.closed or bool(ended and self.tokens <= wanted[-1].tokens)
+        reads = [Read(row, min(tokens, self.tokens)) for row, tokens in wanted]
+        return Portion(
+            label=label,
+            folders=[self.head.name, *(pieces.folder.name for pieces in self.rest)],
+            weight=weight,
+            reads=reads,
+            whole=whole,
+            size=reads[-1].tokens if whole else max(self.size, reads[-1].tokens),
+            train_tokens=self.tokens,
+            val_tokens=self.head.val_tokens,
+        )
+
+
+def describe(members: Sequence[Member], shares_held_out: bool) -> Json:
+    """Its corpus.json. With `shares_held_out`, all sources were prepared with the same held-out data."""
+    first, weights = members[0].head, [member.weight or member.size for member in members]
+    labels, seen = [], Counter[str]()
+    for member in members:
+        seen[member.label] += 1
+        labels.append(member.label + f"-{seen[member.label]}" * (seen[member.label] > 1))
+    portions = list(map(Member.portion, members, labels, weights))
+    if shares_held_out:
+        portions[1:] = [dataclasses.replace(portion, val_tokens=0) for portion in portions[1:]]
+    meta = {name: first.meta.get(name) for name in ("vocab_size", "dtype", "special_ids", "chat", "examples")}
+    for stream in ["train", "val", *(EXAMPLE_PARTS if first.examples else ())]:
+        meta[stream] = _stream(members[: 1 if shares_held_out and stream.startswith("val") else None], stream)
+
+    # Neither depends on how far the sources have been read, so a run stays the same run when its target is raised.
+    shares = [round(weight / math.fsum(weights), 12) for weight in weights]
+    rests = [[m.head.meta.get("rest", {}).get("source_sha256"), m.closed and m.reads] for m in members]
+    later_documents = (note.documents for member in members for pieces in member.rest for note in pieces.notes)
+    return meta | {
+        "format_version": ASSEMBLY_VERSION,
+        "text_sha256": json_sha256([[m.head.text_fingerprint for m in members], rests, [m.weight for m in members]]),
+        "tokens_sha256": json_sha256([[member.head.fingerprint for member in members], rests, shares]),
+        "documents": sum(member.head.meta.get("documents", 0) for member in members) + sum(later_documents),
+        "weights": [member.weight for member in members],
+        "sources": [dataclasses.asdict(portion) for portion in portions],
+    }
+
+
+def write_assembly(meta: Json, members: Sequence[Member], destination: Path) -> None:
+    shutil.copyfile(members[0].head.folder / TOKENIZER_FILE, destination / TOKENIZER_FILE)
+    write_skipped(destination / SKIPPED_FILE, [row for member in members for row in member.bad_rows()])
+    write_json(destination / CORPUS_FILE, meta)
+    seal(destination)
+
+
+def _stream(members: Sequence[Member], name: str) -> Json:
+    shards, tokens = [], 0
+    for member in members:
+        shards += [f"../{member.head.name}/{shard}" for shard in member.head.meta[name]["shards"]]
+        tokens += member.tokens if name == "train" else member.head.meta[name]["tokens"]
+        for pieces in member.rest:
+            shards += [f"../{pieces.folder.name}/{n.files[name]['name']}" for n in pieces.notes if name in n.files]
+    return {"shards": shards} | ({"tokens": tokens} if name in ("train", "val") else {})

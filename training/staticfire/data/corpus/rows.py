@@ -1,0 +1,222 @@
+"""A corpus as the rows that a model reads, whether it holds text or examples.
+
+Shapes: B rows, T positions.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from staticfire.data.corpus.folder import Corpus, SplitName
+from staticfire.data.corpus.order import Mixer, keyed_hash, shuffled, within_reads
+from staticfire.data.corpus.shards import TokenStream
+from staticfire.data.tokenizer import SpecialIds
+
+
+@dataclass(frozen=True)
+class ShuffledWindows:
+    """Each pass cuts the stream into windows at a new offset, and visits each of them once."""
+
+    stream: TokenStream
+    seq_len: int
+    seed: int
+
+    def __getitem__(self, row: int) -> NDArray[np.int64]:
+        return self.stream.read(self.start(row), self.seq_len)
+
+    def start(self, row: int) -> int:
+        count = len(self.stream) // self.seq_len
+        offset = keyed_hash(self.seed, row // count) % len(self.stream)
+        return offset + shuffled(row, count, self.seed) * self.seq_len
+
+
+def held_out_windows(stream: TokenStream, seq_len: int, most_tokens: int, pad_id: int) -> NDArray[np.int64]:
+    """All of a small stream, with its last window padded, or evenly spaced windows of a large one."""
+    count = -(-len(stream) // seq_len)
+    chosen = evenly_spaced(count, max(most_tokens // seq_len, 1))
+    windows = np.full((len(chosen), seq_len), pad_id, np.int64)
+    spans = [(window * seq_len, min(seq_len, len(stream) - window * seq_len)) for window in chosen]
+    for row, tokens in enumerate(stream.read_many(spans)):
+        windows[row, : len(tokens)] = tokens
+    return windows
+
+
+def evenly_spaced(count: int, most: int) -> list[int]:
+    """All of range(count), or `most` of it."""
+    chosen = min(count, most)
+    return [index * count // chosen for index in range(chosen)]
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    tokens_BT: NDArray[np.int64]
+    """What is predicted, and then padding."""
+    first_B: NDArray[np.int64]
+    """The token in front, which is not."""
+    scored_BT: NDArray[np.bool_]
+    end_id: int | None = None
+    """In examples, the token that closes an answer."""
+    source_B: NDArray[np.str_] | None = None
+    """In the held-out rows of a mix, the source of each."""
+    reopening: tuple[int, int] | None = None
+    """In text, the end token and the begin token: having predicted the first, the model reads the second."""
+
+    @classmethod
+    def of(cls, examples: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "TokenRows":
+        """Of prompts with their answers, which are scored."""
+        ids_BT = np.zeros((len(examples), max(len(prompt) + len(answer) for prompt, answer in examples)), np.int64)
+        scored_BT = np.zeros(ids_BT.shape, bool)
+        for row, (prompt, answer) in enumerate(examples):
+            ids_BT[row, : len(prompt) + len(answer)] = [*prompt, *answer]
+            scored_BT[row, len(prompt) : len(prompt) + len(answer)] = True
+        return cls(ids_BT[:, 1:], ids_BT[:, 0], scored_BT[:, 1:])
+
+    def __len__(self) -> int:
+        return len(self.tokens_BT)
+
+    def __getitem__(self, rows: slice | NDArray[np.intp]) -> "TokenRows":
+        parts = self.tokens_BT[rows], self.first_B[rows], self.scored_BT[rows]
+        return TokenRows(*parts, self.end_id, reopening=self.reopening)
+
+    def with_begin_tokens(self, special: SpecialIds) -> "TokenRows":
+        """Has each row of text, and each document in it, start behind the begin token. The targets stay."""
+        return replace(self, first_B=np.full(len(self), special.bos), reopening=(special.eos, special.bos))
+
+    def by_source(self) -> dict[str, NDArray[np.intp]]:
+        """The rows of each, if there are several."""
+        labels = () if self.source_B is None else dict.fromkeys(self.source_B.tolist())
+        return {label: np.flatnonzero(self.source_B == label) for label in labels}
+
+    def prompt(self, row: int) -> list[int]:
+        """The tokens before the row's first scored one."""
+        return [int(self.first_B[row]), *self.tokens_BT[row, : self.scored_BT[row].argmax()].tolist()]
+
+    @property
+    def inputs_BT(self) -> NDArray[np.int64]:
+        inputs_BT = np.concatenate([self.first_B[:, None], self.tokens_BT[:, :-1]], axis=1)
+        return np.where(inputs_BT == self.reopening[0], self.reopening[1], inputs_BT) if self.reopening else inputs_BT
+
+    @property
+    def lengths_B(self) -> NDArray[np.int64]:
+        return lengths_of(self.scored_BT)
+
+
+def lengths_of(scored_BT: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Up to each row's last scored token."""
+    return (scored_BT * np.arange(1, scored_BT.shape[1] + 1)).max(1)
+
+
+class _Sources:
+    """Where each source's tokens are in a corpus's streams, and how rows are dealt to them."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.portions = corpus.portions
+        self.mixer = Mixer([portion.weight for portion in self.portions])
+        self.train_starts = [0, *itertools.accumulate(portion.train_tokens for portion in self.portions)]
+        self.val_starts = [0, *itertools.accumulate(portion.val_tokens for portion in self.portions)]
+
+    def held_out(self, most_tokens: int) -> Iterator[tuple[int, int, int]]:
+        """For each source that has such tokens: their start and end, and its share of those to score."""
+        scored = [(index, portion.weight) for index, portion in enumerate(self.portions) if portion.val_tokens]
+        for index, weight in scored:
+            share = weight / sum(each for _, each in scored)
+            yield self.val_starts[index], self.val_starts[index + 1], round(most_tokens * share)
+
+    def labels(self, counts: Sequence[int]) -> NDArray[np.str_] | None:
+        return np.repeat([portion.label for portion in self.portions], counts) if len(counts) > 1 else None
+
+
+class TextRows:
+    """With `begin`, each window has the begin token in front. Without, it has the token that precedes it."""
+
+    def __init__(self, corpus: Corpus, seq_len: int, seed: int, begin: bool) -> None:
+        self._train, self._val, self._sources = corpus.stream("train"), corpus.stream("val"), _Sources(corpus)
+        self._seq_len, self._seed, self._special, self._begin = seq_len, seed, corpus.special_ids, begin
+
+    def training(self, step: int, batch: int) -> TokenRows:
+        read = np.stack([self._window(step * batch + row) for row in range(batch)])
+        first_B = np.full(batch, self._special.bos) if self._begin else read[:, 0]
+        return TokenRows(read[:, 1:], first_B, read[:, 1:] != self._special.pad)
+
+    def held_out(self, most_tokens: int) -> TokenRows:
+        """Always behind the begin token, so that every model is scored on the same text."""
+        windows = [
+            held_out_windows(self._val.part(start, end), self._seq_len, most, self._special.pad)
+            for start, end, most in self._sources.held_out(most_tokens)
+        ]
+        tokens_BT, source_B = np.concatenate(windows), self._sources.labels(list(map(len, windows)))
+        first_B = np.full(len(tokens_BT), self._special.bos)
+        return TokenRows(tokens_BT, first_B, tokens_BT != self._special.pad, None, source_B)
+
+    def _window(self, row: int) -> NDArray[np.int64]:
+        """With the token before it."""
+        source, row = self._sources.mixer.source_of(row)
+        reads, offset = self._sources.portions[source].reads, self._sources.train_starts[source]
+        start, end, row = within_reads(row, reads, [read.tokens for read in reads], self._seq_len)
+        windows = ShuffledWindows(self._train.part(offset + start, offset + end), self._seq_len, self._seed)
+        return windows.stream.read(windows.start(row) - 1, self._seq_len + 1)
+
+
+class ExampleRows:
+    """One example in each row, cut to its length. Those with nothing to score by then are left out."""
+
+    def __init__(self, corpus: Corpus, seq_len: int, seed: int) -> None:
+        self._seq_len, self._seed, self._pad = seq_len, seed, corpus.special_ids.pad
+        self._end, self._sources = corpus.vocabulary().end_of_answer, _Sources(corpus)
+        self._train, self._val = (_Split(corpus, split, seq_len) for split in ("train", "val"))
+
+    def training(self, step: int, batch: int) -> TokenRows:
+        return self._rows(self._train, [self._index(step * batch + row) for row in range(batch)])
+
+    def held_out(self, most_tokens: int) -> TokenRows:
+        """All of them, or evenly spaced ones with about so many tokens, prompts included."""
+        chosen = []
+        for start, end, most in self._sources.held_out(most_tokens):
+            first, last = self._val.before([start, end])
+            count = max(int(most / self._val.lengths[first:last].mean()), 1) if last > first else 0
+            chosen.append([first + index for index in evenly_spaced(last - first, count)])
+        indices = list(itertools.chain(*chosen))
+        return self._rows(self._val, indices, self._sources.labels(list(map(len, chosen))))
+
+    def _index(self, row: int) -> int:
+        source, row = self._sources.mixer.source_of(row)
+        reads, offset = self._sources.portions[source].reads, self._sources.train_starts[source]
+        first, *ends = self._train.before([offset, *(offset + read.tokens for read in reads)])
+        start, end, row = within_reads(row, reads, [end - first for end in ends])
+        return first + start + shuffled(row, end - start, self._seed)
+
+    def _rows(self, split: "_Split", indices: list[int], source_B: NDArray[np.str_] | None = None) -> TokenRows:
+        tokens = np.full((len(indices), 1 + self._seq_len), self._pad, np.int64)
+        scored = np.zeros(tokens.shape, bool)
+        for row, index in enumerate(indices):
+            start, length = int(split.starts[index]), 1 + int(split.lengths[index])
+            tokens[row, :length] = split.tokens.read(start, length)
+            scored[row, :length] = split.scored.read(start, length)
+        return TokenRows(tokens[:, 1:], tokens[:, 0], scored[:, 1:], self._end, source_B)
+
+
+def examples_of(corpus: Corpus) -> Iterator[tuple[list[int], list[int]]]:
+    """Each training example whole and in order, as the tokens of its prompt and those from its first answer on."""
+    sizes, stream, start = corpus.sizes("train"), corpus.stream("train"), 0
+    for length, prompt in zip((sizes.lengths + 1).tolist(), (sizes.prompts + 1).tolist(), strict=True):
+        ids, start = stream.read(start, length).tolist(), start + length
+        yield ids[:prompt], ids[prompt:]
+
+
+class _Split:
+    def __init__(self, corpus: Corpus, split: SplitName, seq_len: int) -> None:
+        sizes = corpus.sizes(split)
+        self.tokens, self.scored = corpus.stream(split), corpus.scored(split)
+        self.starts = (np.cumsum(sizes.lengths + 1) - sizes.lengths - 1)[sizes.kept(seq_len)]
+        self.lengths = sizes.kept_lengths(seq_len)
+
+    def before(self, positions: list[int]) -> list[int]:
+        """How many examples begin before each of these tokens."""
+        return np.searchsorted(self.starts, positions).tolist()
+
+
+def rows_of(corpus: Corpus, seq_len: int, seed: int = 0, *, begin: bool = True) -> TextRows | ExampleRows:
+    return ExampleRows(corpus, seq_len, seed) if corpus.examples else TextRows(corpus, seq_len, seed, begin)

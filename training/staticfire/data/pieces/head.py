@@ -1,0 +1,140 @@
+"""The beginning of a source. Most data ends within it, and is then prepared whole."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from staticfire.config.console import hushed
+from staticfire.data.chat.examples import Example, ExampleFormat, ExampleReader, characters
+from staticfire.data.corpus.order import permute
+from staticfire.data.flags import DataFlags
+from staticfire.data.readers.bad_rows import BadRows
+from staticfire.data.readers.documents import Document
+from staticfire.data.readers.files import File, Files
+from staticfire.data.readers.sources import RowSource
+
+HEAD_CHARS = 64_000_000
+LEAST_HEAD_CHARS = 4_000_000
+"""What is on the Hub has to be fetched, so its head is a 32nd of its stored size, within these two."""
+_MOST_COMPRESSION = 1000
+
+
+class Cursor(NamedTuple):
+    """A place in a source."""
+
+    part: int
+    unit: int
+    """The rows, or the fragments of text, that come before it in that part."""
+    position: int
+    """About how many characters come before it in the source. Pieces grow with that."""
+
+
+def parts_of(source: RowSource, flags: DataFlags, shuffled: bool) -> list[list[File]]:
+    """What can be read independently: each file, unless --limit has to count through all of them."""
+    files = source.contents.entries
+    if flags.limit:
+        return [files]
+    return [[files[permute(index, len(files), 0) if shuffled else index]] for index in range(len(files))]
+
+
+@dataclass
+class Head:
+    """It is a source itself. Once it has been read, `rest` says where the source goes on, if it does."""
+
+    source: RowSource
+    flags: DataFlags
+    kind: ExampleFormat | None
+    rest: Cursor | None = None
+    share: float = 1.0
+    """Of the source."""
+
+    @property
+    def label(self) -> str:
+        return self.source.label
+
+    @property
+    def bad_rows(self) -> BadRows:
+        return self.source.bad_rows
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    def share_read(self) -> float | None:
+        return None
+
+    @functools.cached_property
+    def shuffled(self) -> bool:
+        """The files of a large folder are taken in a fixed random order, so that a part of them stands for all."""
+        contents = self.source.contents
+        if len(contents.entries) < 2 or contents.is_remote or self.flags.limit:
+            return False
+        if contents.size > _MOST_COMPRESSION * HEAD_CHARS:
+            return True
+        files, chars = Files(contents.entries, BadRows(self.bad_rows.most)), 0
+        with hushed(warnings=True):
+            if self.kind:
+                reader = ExampleReader(self.kind, self.flags, files.bad_rows)
+                rows = files.rows(self.flags, self.kind.columns(self.flags))
+                sizes = (characters(example) for row in rows for example in reader.examples(row))
+            else:
+                sizes = (len(text) for document in files.documents(self.flags) for text in document.pieces)
+            return any((chars := chars + size) >= HEAD_CHARS for size in sizes)
+
+    def documents(self, flags: DataFlags) -> Iterator[Document]:
+        most, chars, units = self._most_chars(), 0, 0
+
+        def counted(texts: Iterable[str], index: int, part: Files) -> Iterator[str]:
+            nonlocal chars, units
+            start = chars
+            for text in texts:
+                if chars >= most and chars - start > most // 16:  # only a long document is cut
+                    return self._stop(index, units, chars, part)
+                chars, units = chars + len(text), units + 1
+                yield text
+
+        if not self.source.contents.entries:
+            yield from self.source.documents(flags)
+        for index, part in self._parts():
+            units = 0
+            for document in part.documents(flags):
+                if chars >= most:
+                    return self._stop(index, units, chars, part)
+                yield document._replace(pieces=counted(document.pieces, index, part))
+                if self.rest:
+                    return
+
+    def examples(self, name: str) -> Iterator[Example]:
+        assert self.kind
+        reader, columns = ExampleReader(self.kind, self.flags, self.bad_rows), self.kind.columns(self.flags)
+        self.source.rows(self.flags, columns)  # which refuses a source that has none
+        most, chars, count, limit = self._most_chars(), 0, 0, self.flags.limit
+        rows = (
+            (index, part, *row) for index, part in self._parts() for row in enumerate(part.rows(self.flags, columns))
+        )
+        for index, part, unit, row in rows:
+            if chars >= most:
+                self._stop(index, unit, chars, part)
+                break
+            found = reader.examples(row)[: limit and limit - count]
+            chars, count = chars + sum(map(characters, found)), count + len(found)
+            yield from found
+            if count == limit:
+                break
+        reader.report(name, count)
+
+    def _most_chars(self) -> int:
+        contents = self.source.contents
+        return min(max(contents.size // 32, LEAST_HEAD_CHARS), HEAD_CHARS) if contents.is_remote else HEAD_CHARS
+
+    def _parts(self) -> Iterator[tuple[int, Files]]:
+        self.rest, self.bad_rows.found[:] = None, []
+        for index, files in enumerate(parts_of(self.source, self.flags, self.shuffled)):
+            yield index, dataclasses.replace(self.source.contents, entries=files)
+
+    def _stop(self, index: int, unit: int, chars: int, part: Files) -> None:
+        before = parts_of(self.source, self.flags, self.shuffled)[:index]
+        within = (part.share_read() or 0) * part.size or min(chars, part.size)
+        self.share = (sum(file.size for files in before for file in files) + within) / max(self.source.contents.size, 1)
+        self.rest = Cursor(index, unit, chars)

@@ -1,0 +1,171 @@
+"""CSV and TSV as spreadsheets save them. The header is found by its names, and the separator with it."""
+
+import csv
+import itertools
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from staticfire.config.console import say, warn
+from staticfire.config.errors import InputError
+from staticfire.data.readers.columns import Row, Wanted, find_columns, no_text_column, unused_columns
+from staticfire.data.readers.decoding import MAX_ROW_CHARS, DataFile, row_too_long
+
+HEADER_SEARCH_LINES = 50
+_SEPARATORS = ",;\t|"
+_KEPT_SPACE = "\ud800"  # which no decoded text has
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    separator: str
+    names: list[str]
+    positions: list[int]
+    padded: bool
+    """Whether a space follows each separator. Otherwise spaces at the start of a cell are its indentation."""
+    padded_by_one: bool
+    """More would align the columns."""
+    tabs: int
+
+    def is_whole_row(self, line: str) -> bool:
+        """Of a TSV with several columns. A line that begins with a tab may be indented code."""
+        return line.count("\t") == self.tabs > 0 and not line.startswith("\t")
+
+
+def read_csv(file: DataFile, text_field: Wanted, usual_separator: str) -> Iterator[Row]:
+    csv.field_size_limit(MAX_ROW_CHARS)
+    head = list(itertools.islice(file.lines(), HEADER_SEARCH_LINES))
+    if not any(line.strip() for line in head):
+        return
+    header = _find_header(file, head, text_field, usual_separator)
+    if len(header.names) == 1 and header.separator == ",":
+        # One column shows no separator. Commas in some rows and not in others are then text, which a
+        # program that separates with semicolons has no reason to quote.
+        rows = [cells for cells in csv.reader(head[header.line :]) if any(cell.strip() for cell in cells)]
+        if len({len(cells) for cells in rows}) > 1 and "," not in head[header.line - 1]:
+            header = replace(header, separator=";")
+    if any(line.strip() for line in head[: header.line - 1]):
+        say(f"{file.path}: the header is on line {header.line}; what stands above it is not read.")
+
+    def body() -> Iterator[str]:
+        return itertools.islice(file.lines(), header.line, None)
+
+    width, unused = len(header.names), unused_columns(header.names, header.positions)
+    quoting = header.separator != "\t" or _is_quoted(file, body, header)
+    for line, cells in _records(file, body(), header, quoting):
+        if not any(cell.strip() for cell in cells):
+            yield Row(file.where(line), {})
+        elif len(cells) < width or any(cell.strip() for cell in cells[width:]):
+            advice = f"Put text that holds {header.separator!r} in double quotes."
+            if len(cells) < width:
+                advice = "The row is cut short, or it is no data: complete it or remove it."
+            cause = f"{len(cells)} cells, but the header on line {header.line} has {width}. {advice}"
+            file.bad_rows.add(file.refuse(line, cause))
+        elif [cell.lstrip(" ") for cell in cells[:width]] != header.names:  # joined exports repeat their header
+            yield Row(file.where(line), {header.names[i]: cells[i] for i in header.positions}, unused)
+
+
+def _split(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _find_header(file: DataFile, head: list[str], text_field: Wanted, usual_separator: str) -> _Header:
+    if head[0].startswith("```"):
+        raise file.refuse(1, "a Markdown code fence. Remove it, and the one at the end.")
+    separators = sorted(_SEPARATORS, key=lambda separator: separator != usual_separator)
+    found = []
+    for number, line in enumerate(head, 1):
+        for separator in separators:
+            names = _split(line, separator)
+            if positions := find_columns(names, text_field, file.where(number)):
+                padded = file.first_rules or _is_padded(head[number - 1 :], separator)
+                by_one = padded and not file.first_rules and "  " not in line.rstrip()
+                found.append(_Header(number, separator, names, positions, padded, by_one, line.count("\t")))
+                break
+        # A title can look like a header ("Text, as exported"), but then the real one follows at once.
+        if found and found[-1].line < number and line.strip(_SEPARATORS + " \n"):
+            break
+    if not found:
+        widest = max((_split(line, separator) for line in head[:5] for separator in separators), key=len)
+        raise no_text_column(widest, text_field, f"{file.path}, lines 1 to {len(head)}")
+    first, last = found[0], found[-1]
+    if first.separator == last.separator and first.positions == last.positions:
+        return first if len(first.names) >= len(last.names) else last
+    return last
+
+
+def _is_padded(lines: list[str], separator: str) -> bool:
+    """As in `id, text`, or in `1, "a, b"` beneath a header without spaces."""
+    cells = (cell for row in csv.reader(lines[1:], delimiter=separator) for cell in row)
+    return f"{separator} " in lines[0].rstrip() or any(cell.startswith(' "') for cell in cells)
+
+
+def _is_quoted(file: DataFile, body: Callable[[], Iterator[str]], header: _Header) -> bool:
+    """Most programs write TSV with no quoting at all, so that a cell may begin `"Yes," she said`, or only `"Yes`."""
+    width, taken, joined = len(header.names), list[str](), 0
+    reader = csv.reader(_noting(body(), taken), delimiter="\t", strict=True)
+    try:
+        for _ in reader:
+            joined = joined or (len(taken) > 1) * (header.line + reader.line_num - len(taken) + 1)
+            taken.clear()
+    except csv.Error as error:
+        if "expected after" in str(error):
+            return False
+        joined = joined or (len(taken) > 1 and width > 1) * (header.line + reader.line_num - len(taken) + 1)
+    if file.first_rules or not joined:
+        return True
+    if width == 1:
+        warn(f"{file.where(joined)}: a cell in quotes spans lines. It is read as one row, as is any other such cell.")
+    elif all(line.isspace() or header.is_whole_row(line) for line in body()):
+        warn(f"{file.where(joined)}: a quote would join lines that are whole rows, so all quotes are read as text.")
+        return False
+    return True
+
+
+def _noting(lines: Iterable[str], taken: list[str]) -> Iterator[str]:
+    for line in lines:
+        taken.append(line)
+        yield line
+
+
+def _records(file: DataFile, lines: Iterable[str], header: _Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yield each record with the line on which it begins. After a bad one, reading goes on at its second line."""
+    options: Any = {"delimiter": header.separator, "quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
+    line, rest, again, taken = header.line + 1, iter(lines), deque[str](), list[str]()
+    may_join = header.separator == "\t" and not file.first_rules
+
+    # Of the spaces after a separator, the first is padding. The reader would skip the indentation too.
+    indentation = re.compile(f'(?<={re.escape(header.separator)} ) (?! *")') if header.padded_by_one else None
+
+    def unread() -> Iterator[str]:
+        while text := again.popleft() if again else next(rest, ""):
+            yield indentation.sub(_KEPT_SPACE, text) if indentation else text
+
+    while True:
+        try:
+            for cells in csv.reader(_noting(unread(), taken), **options, skipinitialspace=header.padded, strict=True):
+                if len(taken) > 1 and may_join and all(map(header.is_whole_row, taken)):
+                    raise csv.Error(f"it joins {len(taken)} lines that are whole rows")
+                yield line, [cell.replace(_KEPT_SPACE, " ") for cell in cells] if indentation else cells
+                line += len(taken)
+                taken.clear()
+            return
+        except csv.Error as error:
+            file.bad_rows.add(_explain(file, line, str(error)))
+            again.extendleft(reversed(taken[1:]))
+            line += 1
+            taken.clear()
+
+
+def _explain(file: DataFile, line: int, cause: str) -> InputError:
+    if "field limit" in cause:
+        return row_too_long(file.where(line))
+    if "end of data" in cause:
+        return file.refuse(line, "a quote opens and never closes. Close it, or see if the file is cut short.")
+    return file.refuse(line, f'broken quoting ({cause}). Inside quotes, write a quote as "".')

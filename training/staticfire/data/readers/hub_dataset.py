@@ -1,0 +1,82 @@
+"""An `hf:` data set at one commit."""
+
+import functools
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+from staticfire.config.hub import hub_call, parse_reference
+from staticfire.config.storage import json_sha256
+from staticfire.data.flags import DataFlags
+from staticfire.data.readers.bad_rows import BadRows
+from staticfire.data.readers.columns import Row, Wanted
+from staticfire.data.readers.documents import Document
+from staticfire.data.readers.files import WHOLE_DATASET, File, Files
+from staticfire.data.readers.formats import file_format
+from staticfire.data.readers.hub_access import with_datasets
+
+_READ_BY_FILE = ("json", "parquet", "arrow")
+_REQUEST_BYTES = (1 << 16, 1 << 24)
+
+
+@dataclass
+class HubDataset:
+    repo: str
+    commit: str
+    subset: str | None
+    split: str
+    _rows_read: int = 0
+    _rows_in_all: int | None = None
+    """Neither is used. They keep the places of the first release's arguments."""
+    first_rules: bool = False
+    bad_rows: BadRows = field(default_factory=BadRows)
+
+    @classmethod
+    def resolve(cls, value: str, subset: str | None, split: str | None, first_rules: bool = False) -> "HubDataset":
+        from huggingface_hub import HfApi
+
+        repo, revision = parse_reference(value)
+        info = hub_call(f"find the data set {value}", lambda: HfApi().dataset_info(repo, revision=revision))
+        return cls(repo, str(info.sha), subset, split or "train", first_rules=first_rules)
+
+    @property
+    def label(self) -> str:
+        return self.repo.split("/")[1]
+
+    def fingerprint(self) -> str:
+        return json_sha256([self.repo, self.commit, self.subset, self.split])
+
+    def documents(self, flags: DataFlags) -> Iterator[Document]:
+        return self.contents.documents(flags)
+
+    def rows(self, flags: DataFlags, columns: Wanted) -> Iterator[Row]:
+        return self.contents.rows(flags, columns)
+
+    def share_read(self) -> float | None:
+        return self.contents.share_read() or None
+
+    @functools.cached_property
+    def contents(self) -> Files:
+        """The datasets library says which files the split has. Reading them here fetches no more than is used."""
+        from huggingface_hub import HfApi
+
+        def listed(datasets: Any) -> tuple[Any, dict[str, int]]:
+            builder = datasets.load_dataset_builder(self.repo, self.subset, revision=self.commit)
+            if self.split not in (splits := builder.config.data_files):
+                raise ValueError(f"It has no split {self.split!r}, but {', '.join(map(str, splits))}.")
+            paths = {url: url.partition(f"@{self.commit}/")[2] for url in splits[self.split]}
+            folder = posixpath.commonpath([posixpath.dirname(path) for path in paths.values()]) or None
+            tree = HfApi().list_repo_tree(self.repo, folder, recursive=True, revision=self.commit, repo_type="dataset")
+            sizes = {entry.path: getattr(entry, "size", 0) for entry in tree}
+            return builder, {url: sizes.get(path, 0) for url, path in paths.items()}
+
+        builder, sizes = with_datasets(self.repo, listed)
+        total, formats = sum(sizes.values()), {file_format(PurePosixPath(url)) for url in sizes}
+        options = [getattr(builder.config, name, None) for name in ("field", "columns", "filters")]
+        card_says_more = any(options) or not all(sizes.values()) or "ClassLabel" in repr(builder.info.features)
+        if self.first_rules or card_says_more or builder.name not in _READ_BY_FILE or formats != {builder.name}:
+            return Files([File(f"{self.repo}@{self.commit}", total, WHOLE_DATASET)], self.bad_rows)
+        request_bytes = min(max(total // 512, _REQUEST_BYTES[0]), _REQUEST_BYTES[1])
+        return Files([File(url, size, builder.name, request_bytes) for url, size in sizes.items()], self.bad_rows)

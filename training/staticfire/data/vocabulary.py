@@ -1,0 +1,247 @@
+"""A model's tokens, and how text and conversations become them."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from staticfire.config.console import say
+from staticfire.config.errors import InputError
+from staticfire.config.storage import Json, json_sha256
+from staticfire.data.chat.first_rules import one_row
+from staticfire.data.chat.template import QUOTED, ChatTemplate, Exchange
+from staticfire.data.chat.turns import Answer, Turn, has_tools, is_scored
+from staticfire.data.tokenizer import SpecialIds, as_plain_text, ensure_special_ids, id_count, without_spare_tokens
+
+_ANCHORS = ("\ufdd1", "\n", ":")  # the first is a noncharacter
+
+
+class ScoredRow(NamedTuple):
+    ids: list[int]
+    scored: list[bool]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    special: SpecialIds
+    """In a pretrained model's, the mask and pad ids lie beyond `size`: the model has no such tokens."""
+    size: int
+    """Rows of the model's embedding. The tokenizer may use fewer."""
+    chat: Json | None = None
+    """The chat `template`, and the named special `tokens` that it may use."""
+    named_tokens: Json | None = field(default=None, compare=False)
+    """Of a pretrained tokenizer, for a template that it is given later."""
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, size: int | None) -> "Vocabulary":
+        """For a new model. The tokenizer gets the special tokens that it lacks."""
+        special, needed = ensure_special_ids(tokenizer), id_count(tokenizer)
+        # Matrix products on a GPU want a multiple of 64.
+        return cls(tokenizer, special, size if size and size >= needed else -(-needed // 64) * 64)
+
+    @classmethod
+    def pretrained(cls, folder: Path, size: int, name: str) -> "Vocabulary":
+        """As transformers loads it, which can differ from the folder's tokenizer.json."""
+        from transformers import AutoTokenizer
+
+        try:
+            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = as_plain_text(Tokenizer.from_str(loaded.backend_tokenizer.to_str()))
+        except Exception as error:  # the libraries raise nothing narrower
+            raise InputError(f"The tokenizer of {name} does not load: {error}") from error
+        if loaded.eos_token_id is None:
+            raise InputError(f"The tokenizer of {name} has no end token. Set eos_token in its tokenizer_config.json.")
+        if (count := id_count(tokenizer)) > size:
+            template = loaded.get_chat_template() if loaded.chat_template else ""
+            tokenizer = without_spare_tokens(tokenizer, size, f"{loaded.eos_token} {loaded.bos_token} {template}")
+        if id_count(tokenizer) > size:
+            raise InputError(
+                f"The tokenizer of {name} has {count:,} ids, and the model only {size:,}, so it has no row for "
+                f"{tokenizer.id_to_token(id_count(tokenizer) - 1)!r}. Call resize_token_embeddings, and save it again."
+            )
+        begin = loaded.eos_token_id if loaded.bos_token_id is None else loaded.bos_token_id
+        tokens = {key: value for key, value in loaded.special_tokens_map.items() if isinstance(value, str)}
+        chat = {"template": loaded.get_chat_template(), "tokens": tokens} if loaded.chat_template else None
+        return cls(tokenizer, SpecialIds(size + 1, begin, loaded.eos_token_id, size), size, chat, tokens)
+
+    def tokens_sha256(self) -> str:
+        return json_sha256([self.tokenizer.to_str(), dataclasses.asdict(self.special), self.size])
+
+    def sha256(self) -> str:
+        return json_sha256([self.tokens_sha256(), self.chat])
+
+    def without_template(self) -> "Vocabulary":
+        return dataclasses.replace(self, chat=None)
+
+    def with_template(self, source: str) -> "Vocabulary":
+        """The tokenizer gets no new token. An end marker that it lacks is replaced by its own end token."""
+        eos = self._eos
+        own = {"bos_token": self.tokenizer.id_to_token(self.special.bos), "eos_token": eos}
+        tokens = self.chat["tokens"] if self.chat else self.named_tokens or own
+        template = ChatTemplate(source, tokens, self._specials, eos)
+        if not template.end_token and (marker := re.match(r"\s*(<\S+?>)", template.after_answer())):
+            say(f"The tokenizer lacks the chat template's {marker[1]}, so {eos} takes its place.")
+            source = source.replace(marker[1], eos)
+        return dataclasses.replace(self, chat={"template": source, "tokens": tokens})
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """Some tokenizers drop a leading space, so a continuation is decoded `after` what it continues."""
+        opening, inner = self._answer_markup
+        if list(ids[: len(opening)]) == opening:
+            ids = ids[len(opening) :]
+        hidden = self._special_ids - inner
+
+        def written(ids: Sequence[int]) -> str:
+            return self.tokenizer.decode([id_ for id_ in ids if id_ not in hidden], skip_special_tokens=not inner)
+
+        before, text = written(after), written([*after, *ids])
+        return text[len(before) :] if text.startswith(before) else written(ids)
+
+    @property
+    def answer_opening(self) -> list[int]:
+        """The tokens with which the template begins a plain answer. `decode` leaves them out, once they are whole."""
+        return self._answer_markup[0]
+
+    def unspeakable(self) -> list[int]:
+        """The ids that generated text never has."""
+        special = self.special
+        ids = {special.pad, special.mask, special.bos, *range(id_count(self.tokenizer), self.size)}
+        ids |= self._special_ids - self._answer_markup[1]
+        return sorted(id_ for id_ in ids - self.stop_ids if id_ < self.size)
+
+    @functools.cached_property
+    def _special_ids(self) -> set[int]:
+        return {id_ for id_, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
+
+    @functools.cached_property
+    def _answer_markup(self) -> tuple[list[int], set[int]]:
+        """How a plain answer opens, and the special tokens inside any. gpt-oss's template names a channel there."""
+        answers = []
+        for more in ({}, {"reasoning_content": "c"}) if self.chat else ():
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"} | more]
+            with contextlib.suppress(InputError):  # a template that takes no such turn still prompts
+                row = self.rows(turns)[0][0]
+                answers.append(list(itertools.compress(row.ids, row.scored))[:-1])
+        if not (inner := self._special_ids.intersection(itertools.chain(*answers))):
+            return [], set()
+        inner -= self.stop_ids
+        return answers[0][: max((at + 1 for at, id_ in enumerate(answers[0]) if id_ in inner), default=0)], inner
+
+    @functools.cached_property
+    def adds_begin(self) -> bool:
+        """Whether the tokenizer puts the begin token in front of a text."""
+        return self.tokenizer.encode("a").ids[:1] == [self.special.bos]
+
+    @functools.cached_property
+    def stop_ids(self) -> set[int]:
+        return {self.special.eos, self.end_of_answer}
+
+    @functools.cached_property
+    def end_of_answer(self) -> int:
+        """The special token that the template puts after an answer, or else the end token."""
+        return self._id_or_eos(self._template.end_token if self.chat else None)
+
+    def prompt(self, turns: Sequence[Turn]) -> list[int]:
+        """The tokens after which the model answers."""
+        return self._encode_rendered(self._template.prompt(turns))[0] if self.chat else self._plain(turns).ids
+
+    def rows(self, turns: Sequence[Turn]) -> tuple[list[ScoredRow], set[str]]:
+        """Rows that score each answer once, with its end token, after the very tokens that `prompt` gives it.
+
+        Answers share a row as long as the template leaves their history as it was. Also returns the kinds of text
+        that the template has discarded.
+        """
+        if not self.chat:
+            return [self._plain(turns)], {"'name'" for turn in turns if "name" in turn}
+        rows: list[ScoredRow] = []
+        lost: set[str] = set()
+        for exchange in self._template.exchanges(turns):
+            prompt, answer = self._encode_exchange(exchange)
+            earlier = rows.pop().scored if rows and prompt[: len(rows[-1].ids)] == rows[-1].ids else []
+            scored = earlier + [False] * (len(prompt) - len(earlier)) + [True] * len(answer)
+            rows.append(ScoredRow(prompt + answer, scored))
+            lost |= exchange.lost
+        return rows, lost
+
+    def conversation(self, turns: Sequence[Turn]) -> tuple[list[int], list[bool]]:
+        """One row, as the first release made it: the tokens, and which belong to an answer. Prefer `rows`."""
+        if not self.chat:
+            return self._plain(turns)
+        written = self._specials.search(self._template.after_answer())
+        return one_row(turns, self._template, self._encode_rendered, self._id_or_eos(written[0] if written else None))
+
+    def _id_or_eos(self, token: str | None) -> int:
+        found = self.tokenizer.token_to_id(token) if token else None
+        return self.special.eos if found is None else found
+
+    @property
+    def _eos(self) -> str:
+        return str(self.tokenizer.id_to_token(self.special.eos))
+
+    def _plain(self, turns: Sequence[Turn]) -> ScoredRow:
+        if has_tools(turns):
+            raise InputError("Tools need a chat template, and the model has none. Give one with --chat-template.")
+        ids, scored = [self.special.bos], [False]
+        for turn in turns:
+            if turn["role"] == "assistant":
+                part = [*self.encode("".join(Answer.of(turn))), self.special.eos]
+            else:
+                part = self.encode(turn["content"] + "\n")
+            ids, scored = ids + part, scored + [is_scored(turn)] * len(part)
+        return ScoredRow(ids, scored)
+
+    def _encode_exchange(self, exchange: Exchange) -> tuple[list[int], list[int]]:
+        prompt, whole = (self._encode_rendered(exchange.prompt + rest)[0] for rest in ("", exchange.answer))
+        if not prompt:
+            raise InputError("The chat template gives an empty prompt. Give another with --chat-template.")
+        if whole[: len(prompt)] != prompt:
+            whole = prompt + self._continuation(exchange.answer)  # inference has only its half of the token at the seam
+        return prompt, whole[len(prompt) :] + [self.end_of_answer] * (not exchange.ended)
+
+    def _continuation(self, text: str) -> list[int]:
+        """Some tokenizers put a space in front of a text, so it is encoded behind one that does not join with it."""
+        for anchor in _ANCHORS:
+            ids, own = self._encode_rendered(anchor + text)[0], self.encode(anchor)
+            if ids[: len(own)] == own:
+                return ids[len(own) :]
+        raise InputError("The tokenizer cannot encode an answer apart from its prompt. Give another --chat-template.")
+
+    def _encode_rendered(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids, and the character at which each ends. Only the template's special tokens are special."""
+        quoted = {match.start() - count for count, match in enumerate(re.finditer(QUOTED, text))}
+        text = text.replace(QUOTED, "")
+        encoding = self._with_specials.encode(text, add_special_tokens=False)
+        ids: list[int] = []
+        ends: list[int] = []
+        for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            written = quoted and quoted.intersection(range(start, end)) and self._specials.search(text, start, end)
+            part = self.encode(text[start:end]) if written else [id_]
+            ids += part
+            ends += [end] * len(part)
+        return ids, ends
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        assert self.chat
+        return ChatTemplate(self.chat["template"], self.chat["tokens"], self._specials, self._eos)
+
+    @functools.cached_property
+    def _with_specials(self) -> Tokenizer:
+        """A copy that reads special tokens in a text as what they are."""
+        return Tokenizer.from_str(self.tokenizer.to_str())
+
+    @functools.cached_property
+    def _specials(self) -> re.Pattern[str]:
+        names = [token.content for token in self.tokenizer.get_added_tokens_decoder().values() if token.special]
+        return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))

@@ -1,0 +1,216 @@
+"""Kinds of finished model, and how each is evaluated and loaded. A feature adds a kind by subclassing `ModelKind`."""
+
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from staticfire.config.console import Table, table
+from staticfire.config.errors import InputError
+from staticfire.config.flags import Count, Positive, Text, build_config, flag
+from staticfire.config.results import Result
+from staticfire.config.storage import Json, verify
+from staticfire.config.workspace import Workspace
+from staticfire.data.chat.conversations import Conversations
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.flags import DataFlags, Encoding, RowCount
+from staticfire.data.prepare import Needs, is_path, prepare_held_out
+from staticfire.data.readers.folders import split_glob
+from staticfire.engine.flags import Precision
+from staticfire.grading.flags import MetricFlags, files_of, parse_functions
+from staticfire.models.saved import SavedModel
+from staticfire.train.inference import InferenceFlags
+
+if TYPE_CHECKING:
+    from staticfire.engine.placement import Where
+
+READING_FLAGS = (
+    *("text_field", "query_field", "slug_field", "encoding", "subset", "split"),
+    *("limit", "verbatim", "skip_bad_rows", "response_only"),
+)
+_OBJECTIVES = {"ar": "Autoregressive", "diffusion": "Diffusion (upper bound)", "unigram": "Unigram baseline"}
+
+
+class EvaluationFlags(MetricFlags, InferenceFlags):
+    """Data."""
+
+    usual_precision: ClassVar[Precision] = "fp32"
+
+    data: Text | None = None
+    """A file, a folder, a glob or hf:OWNER/NAME[@REV], of which all is scored. Without it: the run's held-out split."""
+    text_field: Text | None = None
+    """The column that holds the text, or PROMPT+RESPONSE."""
+    query_field: Text | None = None
+    """For a router, the column that holds the query."""
+    slug_field: Text | None = None
+    """For a router, the column that holds the slug."""
+    encoding: Encoding | None = None
+    """The encoding of those files that are neither UTF-8 nor marked by a byte-order mark."""
+    subset: Text | None = None
+    """The configuration of an hf: data set."""
+    split: Text | None = None
+    """The split of an hf: data set or of a folder. Without it: train."""
+    limit: Count | None = None
+    """Read only this many documents of --data."""
+    verbatim: bool = False
+    """Keep text exactly as it is: trim no space, and compose no accent."""
+    skip_bad_rows: RowCount | None = None
+    """Leave out up to this many rows that cannot be read, and list them in a file."""
+    response_only: bool | None = None
+    """Read rows as prompts and responses, and score the responses. Without it: as the model was trained."""
+    eval_tokens: Count = 262_144
+    """The most tokens to score for each objective. A router is given every query."""
+    eval_rows: Count = 1000
+    """The most rows to answer: under --metric, and for a GRPO run, a strategist or a world model."""
+    max_new_tokens: Count | None = None
+    """The most tokens of an answer that is marked. Without it: 512 under --metric, or else the GRPO run's own."""
+    live_seconds: Positive | None = None
+    """For a strategist, also run a trial of this length on the recorder's workload, on this machine."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides that trial's workloads, and the random actions that a strategist is compared with."""
+    micro_batch: Count | None = None
+    """Rows in one forward pass. Without it: about 4,096 tokens to score, or 32,768 to answer."""
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if not self.data and not self.run:
+            raise ValueError("Only a run has a held-out split. With --model, give --data.")
+        if not self.data and (given := [flag(name) for name in READING_FLAGS if name in self.given()]):
+            raise ValueError(f"{given[0]} says how to read --data. Give that too, or drop it.")
+        return self
+
+    def data_flags(self) -> DataFlags:
+        return build_config(DataFlags, self.given(DataFlags))
+
+    def data_label(self, prepared_name: str) -> str:
+        return prepared_name if self.data else "held-out"
+
+    def check_inputs(self) -> None:
+        if self.data and is_path(self.data):
+            split_glob(self.data)
+        if self.metric:
+            files_of(parse_functions(self.metric))
+
+    def training_data(self, workspace: Workspace) -> Corpus | None:
+        record = (run := self.run_folder(workspace)) and run.record()
+        if not record or not all((workspace.data / name).is_dir() for name in record.data_folders):
+            return None
+        for name in record.data_folders:
+            verify(workspace.data / name, hashes=False)
+        return Corpus.open(workspace.data / record.data_name)
+
+    def own_data(self, workspace: Workspace) -> Corpus:
+        if not (corpus := self.training_data(workspace)):
+            raise InputError(
+                f"The prepared data of run {self.run} is gone. Repeat its training command, which prepares it "
+                "again and trains nothing, or give --data."
+            )
+        return corpus
+
+
+class Evaluation(Result):
+    """The result of `evaluate`. Each kind of model adds its own fields, and says how they read."""
+
+    stage: str = "evaluate"
+    data: str = "held-out"
+    checkpoint: int | None = None
+    examples: str | None = None
+    """Names the kind of model, as its staticfire.json does."""
+
+    def tables(self) -> list[Table]:
+        return [(["Metric", "Value"], [[name, str(value)] for name, value in self.metrics.items()])]
+
+    def notes(self) -> list[str]:
+        return []
+
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        """Bits per byte against tokens a forward pass, by decoding mode."""
+        return {}
+
+    def lines(self) -> list[str]:
+        return [*(line for each in self.tables() for line in [*table(*each), ""]), *self.notes()]
+
+
+class LanguageEvaluation(Evaluation):
+    rows: int
+    tokens: int
+    unigram_fitted_on: str
+    curve: list[Json]
+    speculative_tokens_per_pass: dict[str, float] | None
+
+    def tables(self) -> list[Table]:
+        figures = [("bits_per_byte", 3), ("perplexity", 2), ("loss", 3)]
+        rows = [
+            [title, *(_with_error(self.metrics, f"{name}_{figure}", digits) for figure, digits in figures)]
+            for name, title in _OBJECTIVES.items()
+            if f"{name}_loss" in self.metrics
+        ]
+        curve = [[p["mode"], f"{p['tokens_per_pass']:.2f}", _with_error(p, "bits_per_byte", 3)] for p in self.curve]
+        tables = [(["", "Bits/byte", "Perplexity", "Nats/token"], rows), (["Mode", "Tokens/pass", "Bits/byte"], curve)]
+        return [(header, rows) for header, rows in tables if rows]
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"{self.tokens:,} tokens in {self.rows:,} row(s), with standard errors over rows. The unigram baseline "
+            f"is fitted on {self.unigram_fitted_on}."
+        ]
+        if speed := self.speculative_tokens_per_pass:
+            notes.append(
+                f"Speculation is shown at temperature 1. Greedy, it gives {speed['greedy']:.2f} tokens a pass."
+            )
+        return notes
+
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        modes = dict.fromkeys(point["mode"] for point in self.curve)
+        return {m: [(p["tokens_per_pass"], p["bits_per_byte"]) for p in self.curve if p["mode"] == m] for m in modes}
+
+
+class ModelKind:
+    """A plain language model."""
+
+    examples: ClassVar[str | None] = None
+    """What the staticfire.json of such a model has under this key."""
+    evaluation: ClassVar[type[Evaluation]] = LanguageEvaluation
+    has_live_trial: ClassVar[bool] = False
+    writes_text: ClassVar[bool] = True
+    """Whether `load` gives a language model."""
+
+    def load(self, name: str, device: "Where", workspace: Workspace) -> object:
+        return SavedModel.find(name, workspace).load(device, workspace)
+
+    def open(self, name: str, flags: InferenceFlags, workspace: Workspace) -> object:
+        """Loads it where the flags say."""
+        if not self.writes_text:
+            return self.load(name, flags.hardware().device, workspace)
+        with flags.computing() as placement:
+            return SavedModel.find(name, workspace).load(placement, workspace).under(flags.hardware().autocast)
+
+    def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
+        """Returns flags under which `measure` finds the data prepared, and reaches no network for it."""
+        corpus = self.held_out(config, found, workspace)
+        flags = {name: value for name, value in config.flags_for(found).items() if name not in READING_FLAGS}
+        return flags | {"data": corpus.name, "response_only": bool(corpus.examples)} if config.data else flags
+
+    def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
+        from staticfire.evaluation.language import language_figures
+
+        corpus = self.held_out(config, found, workspace)
+        with config.computing() as placement:
+            model, training = found.load(placement, workspace), config.training_data(workspace)
+            figures = language_figures(model, corpus, training, config.eval_tokens, config.micro_batch)
+        return LanguageEvaluation(data=config.data_label(corpus.name), **figures)
+
+    def held_out(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Corpus:
+        if config.data:
+            return prepare_held_out(config.data_flags(), workspace, self.needs(config, found))
+        return config.own_data(workspace)
+
+    def needs(self, config: EvaluationFlags, found: SavedModel) -> Needs:
+        if config.query_field or config.slug_field:
+            raise InputError("--query-field and --slug-field are for a router. Use --text-field.")
+        answers = found.answers if config.response_only is None else config.response_only
+        return Needs(found.vocabulary, Conversations() if answers else None)
+
+
+def _with_error(figures: Json, name: str, digits: int) -> str:
+    error = figures[f"{name}_se"]
+    return f"{figures[name]:,.{digits}f}" + ("" if error is None else f" ± {error:,.{digits}f}")

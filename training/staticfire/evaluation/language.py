@@ -1,0 +1,72 @@
+"""A language model's figures on held-out rows, and what a hybrid model gives up for several tokens a pass."""
+
+import functools
+
+from staticfire.config.console import say, warn
+from staticfire.config.storage import Json
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.corpus.rows import TokenRows, evenly_spaced, rows_of
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.language_model import LanguageModel
+from staticfire.models.metrics import figures, scored_bytes, unigram_nats
+
+_DRAFTING_PROMPTS, _DRAFTING_TOKENS = 16, 48
+
+
+def language_figures(
+    model: LanguageModel, data: Corpus, training: Corpus | None, most_tokens: int, micro_batch: int | None
+) -> Json:
+    if data.examples:
+        examples = data.sizes("val")
+        examples.require_scored(model.seq_len, "held-out")
+        if warning := examples.warning(model.seq_len, adjustable=False):
+            warn(warning)
+    rows = rows_of(data, model.seq_len).held_out(most_tokens)
+    tokens, sizes = rows.scored_BT.sum(1), scored_bytes(rows, model.vocabulary.tokenizer)
+    of, micro_batch = functools.partial(figures, tokens=tokens, sizes=sizes), micro_batch or -(-4096 // model.seq_len)
+    say(f"Scoring {int(tokens.sum()):,} tokens in {len(rows):,} row(s).")
+    objectives, curve = dict[str, Json](), list[Json]()
+
+    def point(mode: str, tokens_per_pass: float, quality: Json) -> Json:
+        quality = {name: quality[name] for name in ("bits_per_byte", "bits_per_byte_se")}
+        return {"mode": mode, "tokens_per_pass": tokens_per_pass} | quality
+
+    if model.default_mode != "diffusion":  # which is the default of a model that has no other
+        objectives["ar"] = of(model.causal_nats(rows, micro_batch))
+    drafting, causal = None, [point("ar", 1, quality) for quality in objectives.values()]
+    for per_pass, nats in model.diffusion_nats(rows, micro_batch, most_tokens):
+        objectives.setdefault("diffusion", of(nats))
+        curve = [*(curve or causal), point("diffusion", per_pass, of(nats))]
+    if model.drafts:
+        say("Decoding speculatively.")
+        drafting = {"greedy": _drafting(model, rows, 0.0), "sampled": _drafting(model, rows, 1.0)}
+        curve.append(point("speculative", drafting["sampled"], objectives["ar"]))
+    objectives["unigram"] = of(unigram_nats(rows, model.vocabulary.size, training))
+    return {
+        "rows": len(rows),
+        "tokens": int(tokens.sum()),
+        "bytes": int(sizes.sum()),
+        "metrics": {f"{name}_{key}": value for name, each in objectives.items() for key, value in each.items()},
+        "upper_bounds": ["diffusion"] if "diffusion" in objectives else [],
+        "unigram_fitted_on": "the training data" if training else "the scored text itself",
+        "curve": curve,
+        "speculative_tokens_per_pass": drafting,
+    }
+
+
+def held_out_prompts(rows: TokenRows, count: int) -> list[list[int]]:
+    """Evenly spaced: an example's prompt, or the first quarter of a window of text."""
+    chosen = evenly_spaced(len(rows), count)
+    if rows.end_id is not None:
+        return [rows.prompt(row) for row in chosen]
+    inputs_BT, lengths_B = rows.inputs_BT, rows.lengths_B
+    return [inputs_BT[row, : 1 + lengths_B[row] // 4].tolist() for row in chosen]
+
+
+def _drafting(model: LanguageModel, rows: TokenRows, temperature: float) -> float:
+    tokens = passes = 0
+    for seed, prompt in enumerate(held_out_prompts(rows, _DRAFTING_PROMPTS)):
+        flags = DecodingFlags(mode="speculative", temperature=temperature, max_new_tokens=_DRAFTING_TOKENS, seed=seed)
+        ids, count = model.continuation(prompt, flags)
+        tokens, passes = tokens + len(ids), passes + count
+    return tokens / passes

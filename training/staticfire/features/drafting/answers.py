@@ -1,0 +1,120 @@
+"""The base's greedy answers, with its hidden states. They are generated in batches, when training first needs them.
+
+Each batch is a file in the workspace's cache, named by the base and the prompts. So a run that is interrupted loses one
+batch at most, and another run on the same prompts pays for none.
+"""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from staticfire.config.console import counted, duration, say, warn
+from staticfire.config.storage import file_sha256, full_disk_errors, json_sha256
+from staticfire.data.corpus.order import permute
+from staticfire.engine.task import CacheAccess
+from staticfire.grading.rows import PromptRow
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.decoding.streams import Stream
+from staticfire.models.language_model import LanguageModel
+
+ANSWERS_FOLDER = "answers"
+_VERSION = 1
+
+
+class Answer(NamedTuple):
+    tokens_L: Tensor
+    """The prompt without its first token, and the answer."""
+    states_LD: Tensor
+    """The hidden state that predicted each of them."""
+    start: int
+    """Where the answer begins."""
+
+
+def prompt_ids(model: LanguageModel, row: PromptRow) -> list[int]:
+    """As `generate` asks it: a model that was not trained on answers continues the text."""
+    return row.ids if model.answers or not isinstance(row.prompt, str) else model.opening(row.prompt)
+
+
+class Answers:
+    """In a fixed, shuffled order of the rows, so that a batch is a fair sample of them."""
+
+    def __init__(
+        self, model: LanguageModel, identity: str, rows: Sequence[PromptRow], seq_len: int, most_tokens: int, batch: int
+    ) -> None:
+        self._model, self._identity, self._rows = model, identity, rows
+        self._seq_len, self._most_tokens, self._batch = seq_len, most_tokens, batch
+        self._local = tempfile.TemporaryDirectory(prefix="staticfire-")  # no file may stay open on a volume
+        self.cache: CacheAccess | None = None
+        """Without it, nothing outlives this object."""
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def row(self, place: int) -> PromptRow:
+        return self._rows[permute(place, len(self._rows), 0)]
+
+    def get(self, place: int, check: Callable[[], None]) -> Answer:
+        number, index = divmod(place, self._batch)
+        if not (path := Path(self._local.name, f"{number}.safetensors")).exists():
+            self._fetch(number, path, check)
+        with safe_open(path, "pt") as stored:
+            begin, start, end = stored.get_tensor("bounds")[index].tolist()
+            return Answer(stored.get_slice("tokens")[begin:end], stored.get_slice("states")[begin:end], start - begin)
+
+    def _fetch(self, number: int, path: Path, check: Callable[[], None]) -> None:
+        places = range(len(self))[number * self._batch :][: self._batch]
+        prompts = [prompt_ids(self._model, self.row(place)) for place in places]
+        room = [max(min(self._most_tokens, self._seq_len + 1 - len(prompt)), 1) for prompt in prompts]
+        folder, key = f"{ANSWERS_FOLDER}/{self._identity}", json_sha256([_VERSION, prompts, room])[:16]
+        advice = "Free some disk space, or lower --limit, and repeat the command."
+        with full_disk_errors(advice):
+            if not (self.cache and _copy_stored(self.cache, folder, key, path)):
+                started, streams = time.monotonic(), self._generate(prompts, room, check)
+                _write(streams, path)
+                tokens, seconds = sum(len(stream.ids) for stream in streams), time.monotonic() - started
+                say(
+                    f"Answered prompts {places[0] + 1:,} to {places[-1] + 1:,} of {len(self):,}: "
+                    f"{counted(tokens, 'token')} in {duration(seconds)}."
+                )
+                if self.cache:
+                    with self.cache(True) as root:
+                        (root / folder).mkdir(parents=True, exist_ok=True)
+                        shutil.copyfile(path, root / folder / f"{key}-{file_sha256(path)[:16]}.safetensors")
+
+    def _generate(self, prompts: list[list[int]], room: list[int], check: Callable[[], None]) -> list[Stream]:
+        batcher = self._model.batcher(self._batch, keep_states=True)
+        streams = list(map(batcher.add, prompts, (DecodingFlags(temperature=0, max_new_tokens=most) for most in room)))
+        batcher.finish_all(lambda changed: check())
+        return streams
+
+
+def _copy_stored(cache: CacheAccess, folder: str, key: str, path: Path) -> bool:
+    """A file's name ends with its hash."""
+    with cache(False) as root:
+        for stored in sorted((root / folder).glob(f"{key}-*.safetensors")):
+            shutil.copyfile(stored, path)
+            if stored.stem.endswith(file_sha256(path)[:16]):
+                return True
+            warn(f"{stored} is damaged. Answering its prompts again.")
+            path.unlink()
+            stored.unlink(missing_ok=True)
+    return False
+
+
+def _write(streams: Sequence[Stream], path: Path) -> None:
+    tokens, bounds = list[int](), []
+    for stream in streams:
+        begin = len(tokens)
+        tokens += [*stream.context[1:], *stream.ids]
+        bounds.append((begin, len(tokens) - len(stream.ids), len(tokens)))
+    states = torch.cat([stream.states for stream in streams if stream.states is not None])
+    assert len(states) == len(tokens)
+    save_file({"tokens": torch.tensor(tokens), "states": states, "bounds": torch.tensor(bounds)}, path)

@@ -1,0 +1,167 @@
+"""Asking a strategist, also through llama.cpp's server: the states that a user gives, and answers that are in range.
+
+Shapes: N states, F features.
+"""
+
+import contextlib
+import json
+import re
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+
+import numpy as np
+
+from staticfire.config.console import warn
+from staticfire.config.errors import InputError, RunError, UnreachableError
+from staticfire.config.flags import did_you_mean
+from staticfire.config.storage import Json
+from staticfire.data.readers.columns import Columns
+from staticfire.data.readers.decoding import DataFile
+from staticfire.data.readers.json_rows import read_json_rows
+from staticfire.features.linux_scheduler.episodes import nice_of
+from staticfire.features.linux_scheduler.policy import is_valid
+from staticfire.features.linux_scheduler.prompts import NUMBERS, Prompt, of_template
+from staticfire.features.linux_scheduler.reward import applied
+from staticfire.features.linux_scheduler.transition_folder import (
+    SETTINGS_FILE,
+    cells_of,
+    read_settings_file,
+    read_state,
+)
+from staticfire.features.linux_scheduler.transitions import FEATURES, Numbers
+
+_START_SECONDS = _ANSWER_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class LlamaServer:
+    url: str
+    max_new_tokens: int
+    prompt: Prompt = NUMBERS
+
+    def as_loaded(self) -> tuple["LlamaServer", float | None]:
+        """With the prompt that the model's chat template tells, and the window of that model's states."""
+        prompt, window_ms = of_template(self.ask("props", None).get("chat_template") or "")
+        return LlamaServer(self.url, self.max_new_tokens if prompt is NUMBERS else 1, prompt), window_ms
+
+    def texts(self, states_NF: Numbers) -> list[str]:
+        """Greedy, and with no grammar, so that the share of valid answers is the model's own."""
+        answers = []
+        for state_F in states_NF:
+            text = self.ask("apply-template", {"messages": self.prompt.asking(state_F)})["prompt"]
+            request = {"prompt": text, "n_predict": self.max_new_tokens, "temperature": 0, "cache_prompt": True}
+            answers.append(self.ask("completion", request)["content"])
+        return answers
+
+    def ask(self, route: str, body: Json | None) -> Json:
+        sent = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.url.rstrip('/')}/{route}", sent, {"Content-Type": "application/json"})
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                request, None, _ANSWER_SECONDS
+            ) as answer:
+                return json.load(answer)
+        except (OSError, ValueError, HTTPException) as error:
+            raise UnreachableError(f"llama-server at {self.url} did not answer /{route}: {error}") from error
+
+
+@contextlib.contextmanager
+def serving(program: str, gguf: Path, max_new_tokens: int) -> Iterator[LlamaServer]:
+    """A server of our own, on loopback, which ends with the block."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    server, deadline = LlamaServer(f"http://127.0.0.1:{port}", max_new_tokens), time.monotonic() + _START_SECONDS
+    command = [program, "-m", str(gguf.absolute()), "--host", "127.0.0.1", "--port", str(port), "-np", "1", "-c", "512"]
+    with tempfile.TemporaryFile() as log, subprocess.Popen([*command, "--jinja"], stdout=log, stderr=log) as process:
+        try:
+            while not _is_ready(server):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RunError(
+                        f"llama-server did not start on {gguf}: {log.read()[-500:].decode(errors='replace')}"
+                    )
+                time.sleep(0.05)
+            yield server
+        finally:
+            process.kill()
+
+
+def _is_ready(server: LlamaServer) -> bool:
+    try:
+        return "tokens" in server.ask("tokenize", {"content": "a"})
+    except UnreachableError:
+        return False
+
+
+_STATE_FORMS = 'Write it as "cpu=0 prio=120 ...", or as a JSON object or array'
+
+
+def given_state(text: str, names: Sequence[str]) -> Numbers:
+    """Numbers without names are in the order of `names`."""
+    try:
+        if text.lstrip().startswith(("{", "[")):
+            value = json.loads(text)
+        elif re.search("[=:]", text):
+            pairs = [re.split("[=:]", part) for part in re.split(r"[\s,|]+", re.sub(r"([=:])\s+", r"\1", text.strip()))]
+            value = {name: float(number) for name, number in pairs}
+        else:
+            value = list(map(float, re.split(r"[\s,]+", text.strip())))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--state {text!r:.80} does not parse. {_STATE_FORMS}.") from error
+    return np.array([_state(value, names, "--state")])
+
+
+def states_in(path: Path, names: Sequence[str]) -> Numbers:
+    """A file in a folder of transitions has that folder's order."""
+    if (settings := path.with_name(SETTINGS_FILE)).is_file():
+        names = read_settings_file(settings)["feature_names"]
+    rows = read_json_rows(DataFile(path), Columns([["state"]], "an editor"))
+    if not (states := [_state(cells_of(row).get("state"), names, row.where) for row in rows]):
+        raise InputError(f"{path} has no rows.")
+    return np.array(states)
+
+
+Texts = Callable[[Numbers], list[str]]
+
+
+def advise(answer: Texts, states_NF: Numbers, prompt: Prompt = NUMBERS) -> Json:
+    return summed_up(list(each_advice(answer, states_NF, prompt)))
+
+
+def each_advice(answer: Texts, states: Iterable[Numbers], prompt: Prompt) -> Iterator[Json]:
+    """One state at a time, as a scheduler would ask. An unrelated question comes first, and is not timed."""
+    answer(np.zeros((1, len(FEATURES))))
+    for state_F in states:
+        started = time.perf_counter()
+        (text,) = answer(state_F[None])
+        latency, number_1 = 1000 * (time.perf_counter() - started), prompt.numbers([text])
+        action, valid = applied(number_1).item(), is_valid(number_1).item()
+        yield {"action": action, "nice": nice_of(action), "valid": valid, "answer": text, "latency_ms": latency}
+
+
+def summed_up(results: Sequence[Json]) -> Json:
+    if invalid := sum(not each["valid"] for each in results):
+        warn(f"{invalid:,} answer(s) are no number from -1 to 1. They count as the nearest one, or as 0.")
+    milliseconds = [each["latency_ms"] for each in results]
+    return {
+        "latency_ms": float(np.median(milliseconds)),
+        "latency_p95_ms": float(np.quantile(milliseconds, 0.95)),
+        "valid_share": 1 - invalid / len(results),
+        "results": list(results),
+    }
+
+
+def _state(value: object, names: Sequence[str], where: str) -> list[float]:
+    if not isinstance(value, dict):
+        return read_state(value, names, where)
+    if missing := [name for name in FEATURES if name not in value]:
+        hint = "".join(did_you_mean(name, missing) for name in value if name not in FEATURES)
+        raise InputError(f"{where}: the state lacks {', '.join(missing)}.{hint}")
+    return read_state(list(value.values()), list(value), where)

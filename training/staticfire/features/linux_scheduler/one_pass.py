@@ -1,0 +1,61 @@
+"""A strategist whose answer is one token, as `advise` runs it: one pass over the tokens that follow the fixed part.
+
+Shapes: N states, F features.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from staticfire.features.linux_scheduler.prompts import Prompt
+from staticfire.features.linux_scheduler.transitions import Numbers
+from staticfire.models.causal.batched import answer_text
+from staticfire.models.causal.model import CausalModel
+from staticfire.models.decoding.flags import DecodingFlags
+
+_GREEDY = DecodingFlags(temperature=0, max_new_tokens=1)
+_SMALLEST_HALVED = 2**16
+
+
+class HalfLinear(nn.Module):
+    """FBGEMM's product: the weight is stored in fp16, and the arithmetic is fp32.
+
+    A pass over a few tokens takes as long as reading the weights does, so this halves it.
+    """
+
+    def __init__(self, plain: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = plain.weight, plain.bias
+        self._packed = torch.ops.quantized.linear_prepack_fp16(plain.weight.detach(), plain.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The batcher's copy of the model shares its weights."""
+        return self
+
+
+def halve_weights(model: nn.Module) -> None:
+    """In place, on an x86 CPU. Elsewhere the batcher packs them as it can."""
+    if torch.backends.quantized.engine not in ("x86", "fbgemm") or "AVX" not in torch.backends.cpu.get_cpu_capability():
+        return
+    for owner, name, layer in [(each, *child) for each in model.modules() for child in each.named_children()]:
+        plain = type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32
+        if plain and isinstance(layer, nn.Linear) and layer.weight.numel() >= _SMALLEST_HALVED:
+            setattr(owner, name, HalfLinear(layer))
+
+
+class OnePass:
+    """The batcher keeps the keys and values of the last prompt, so the part that prompts share is computed once."""
+
+    def __init__(self, model: CausalModel, prompt: Prompt) -> None:
+        halve_weights(model.scorer.model)
+        self._vocabulary, self._prompt, self._batcher = model.vocabulary, prompt, model.batcher(1)
+
+    @torch.inference_mode()
+    def texts(self, states_NF: Numbers) -> list[str]:
+        streams = [self._batcher.add(self._vocabulary.prompt(self._prompt.asking(each)), _GREEDY) for each in states_NF]
+        self._batcher.finish_all()
+        return [answer_text(self._vocabulary, stream.ids) for stream in streams]

@@ -1,0 +1,161 @@
+"""The layouts in which a row holds a preference pair: a prompt, a chosen answer and a rejected one."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from staticfire.config.errors import InputError
+from staticfire.data.chat.conversations import Conversations, history_turns, template_inputs, up_to_last_answer
+from staticfire.data.chat.examples import Example, Parsed
+from staticfire.data.chat.messages import MEDIA_FIELDS, RowReader
+from staticfire.data.chat.sizes import PAIRS
+from staticfire.data.chat.template import in_common
+from staticfire.data.chat.turns import Turn, is_scored
+from staticfire.data.flags import DataFlags
+from staticfire.data.readers.columns import Columns, Row, fold
+
+_ADVICE = "--text-field PROMPT+CHOSEN+REJECTED"
+_PROMPTS = ("prompt", "question", "instruction", "conversations", "messages")
+_AFTER_THE_PROMPT = ("input", "context")
+_MEANINGFUL = ("history", "tools", "functions", "chat_template_kwargs", *MEDIA_FIELDS)
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SAME = "whose chosen and rejected answers are the same"
+_IMPLICIT = "have no prompt, so the words that chosen and rejected both begin with are taken as the user's message"
+
+
+@dataclass(frozen=True)
+class Pairs(Conversations):
+    """An example is the chosen conversation. Its first scored answer carries the `rejected` turns."""
+
+    kind: ClassVar[str] = PAIRS
+
+    def columns(self, flags: DataFlags) -> Columns:
+        layout = flags.text_field.split("+") if flags.text_field else ["chosen", "rejected"]
+        if not len(set(map(fold, layout))) == len(layout) > 1:
+            raise InputError(f"A pair takes two or three different columns. Write {_ADVICE}, or CHOSEN+REJECTED.")
+        prompt = [] if layout[2:] else [*_PROMPTS, *_AFTER_THE_PROMPT, "system"]
+        return Columns([layout], _ADVICE, [*prompt, *_MEANINGFUL], exact_numbers=True)
+
+    def parse(self, row: Row, flags: DataFlags) -> list[Example]:
+        read, cells, count = RowReader(row.where, flags), list(row.cells.items()), len(self.columns(flags).layouts[0])
+        *named, chosen, rejected = cells[:count]
+        extra: dict[str, Any] = {fold(name): value for name, value in cells[count:]}
+        has_prompt_column = bool(named or extra.keys() & {*_PROMPTS, *_AFTER_THE_PROMPT})
+        extra = {name: value for name, value in extra.items() if value not in (None, "", [], "[]")}
+        read.refuse_media(extra)
+        system = read.text("system", extra.pop("system", None))
+        opening = history_turns(read, extra.pop("history", None))
+        about, both = template_inputs(read, extra), [_turns(read, *cell, "assistant") for cell in (chosen, rejected)]
+        if not all(both):
+            return Parsed()
+        if both[0] == both[1]:
+            return Parsed(left_out=_SAME)
+
+        remarks = []
+        if all(side[0]["role"] != "assistant" for side in both):
+            both = _whole_conversations(read, dict(named) | extra, both)
+        elif has_prompt_column or opening:
+            prompt = _prompt(read, named, extra, both[0])
+            both = [prompt + side for side in both]
+        else:
+            both, remarks = _parted(read, both, row.unused), [_IMPLICIT]
+        if both[0][0] != (instructions := {"role": "system", "content": system}):
+            opening = [instructions, *opening]
+        if not any(turn["role"] == "user" and turn["content"] for turn in opening + both[0]):
+            return Parsed()
+        pair = _pair(read, *(up_to_last_answer(read, opening + side) for side in both))
+        return Parsed(
+            [[each[0] | about, *each[1:]] for each in pair], left_out=pair.left_out, unused=read.unused, remarks=remarks
+        )
+
+
+def _turns(read: RowReader, name: str, value: object, role: str) -> list[Turn]:
+    """Of messages, one message, a transcript, or else plain text, which `role` says."""
+    parsed = read.parsed(value)
+    listed = parsed if isinstance(parsed, list) else [parsed]
+    if all(isinstance(each, dict) and _is_message(each) for each in listed) and (listed or parsed is value):
+        return read.messages(name, listed)
+    if isinstance(value, list) and not all(isinstance(part, dict) and "type" in part for part in value):
+        return read.messages(name, value)  # which names what is wrong with them
+    text = read.text(name, value)
+    if _LIKE_MESSAGES.match(text) and type(parsed) is str:
+        raise read.refuse(f"{name!r} begins like a list of messages, and is not valid JSON. Write it with json.dumps.")
+    before, *said = _SPEAKER.split(text)
+    if not before and said[:1] == ["Human"] and "Assistant" in said[::2]:
+        roles = ["user" if speaker == "Human" else "assistant" for speaker in said[::2]]
+        return [{"role": own, "content": read.text(name, part)} for own, part in zip(roles, said[1::2], strict=True)]
+    return [{"role": role, "content": text}] if text else []
+
+
+def _is_message(value: dict[str, Any]) -> bool:
+    """An answer may be JSON of its own."""
+    keys = set(map(fold, value))
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls", "function_call"})
+
+
+def _prompt(read: RowReader, named: list[tuple[str, object]], extra: dict[str, Any], chosen: list[Turn]) -> list[Turn]:
+    found = {name: turns for name in _PROMPTS if (turns := _asking(read, name, extra.get(name), chosen))}
+    if any(turns != next(iter(found.values())) for turns in found.values()):
+        raise read.refuse(f"{' and '.join(map(repr, found))} hold different prompts. Choose with {_ADVICE}.")
+    prompt = _asking(read, *named[0], chosen) if named else next(iter(found.values()), [])
+    for name, value in [*named[1:], *((name, extra.get(name)) for name in _AFTER_THE_PROMPT)]:
+        if not prompt:
+            prompt = _asking(read, name, value, chosen)
+        elif (text := read.text(name, value)) and text != prompt[-1]["content"]:
+            prompt[-1] = prompt[-1] | {"content": f"{prompt[-1]['content']}\n\n{text}"}
+    return prompt
+
+
+def _asking(read: RowReader, name: str, value: object, chosen: list[Turn]) -> list[Turn]:
+    """A transcript ends by calling on the assistant, and some data sets repeat the chosen answer in `messages`."""
+    turns = _turns(read, name, value, "user")
+    for ending in ([{"role": "assistant", "content": ""}], chosen):
+        turns = turns[: -len(ending)] if turns[-len(ending) :] == ending else turns
+    if turns and turns[-1]["role"] == "assistant":
+        raise read.refuse(f"{name!r} ends with an answer. A prompt ends with the message that the pair answers.")
+    return turns
+
+
+def _whole_conversations(read: RowReader, beside: dict[str, Any], both: list[list[Turn]]) -> list[list[Turn]]:
+    """A prompt beside them mostly repeats their own. Messages that they lack go in front, and other text is unused."""
+    said, in_front = [turn["content"] for turn in both[0]], list[Turn]()
+    for name, value in beside.items():
+        turns = _turns(read, name, value, "user")
+        if not all(turn["content"] in ("", *said) for turn in turns):
+            if fold(name) == "prompt" and isinstance(read.parsed(value), list) and turns[-1]["role"] != "user":
+                in_front = turns
+            else:
+                read.unused.add(name)
+    return [in_front + side for side in both]
+
+
+def _parted(read: RowReader, both: list[list[Turn]], others: tuple[str, ...]) -> list[list[Turn]]:
+    """trl's implicit prompt: two texts that begin alike. They part between words."""
+    texts = [side[0]["content"] for side in both]
+    shared = re.match(r"(?s)(.*\S)\s", texts[0][: in_common(*texts)])
+    if not shared or any(side[0]["role"] != "assistant" for side in both):
+        found = f" Its other columns are {', '.join(repr(name[:40]) for name in others[:20])}." * bool(others)
+        raise read.refuse(
+            f"it has no prompt, and chosen and rejected do not begin with the same words.{found} "
+            f"Name the prompt's column with {_ADVICE}."
+        )
+    prompt = {"role": "user", "content": shared[1]}
+    return [
+        [prompt, side[0] | {"content": side[0]["content"][shared.end() :].lstrip("\n")}, *side[1:]] for side in both
+    ]
+
+
+def _pair(read: RowReader, chosen: Example, rejected: Example) -> Parsed:
+    """The turns that both conversations begin with are the prompt, and the answers among those are context."""
+    if chosen and chosen == rejected:
+        return Parsed(left_out=_SAME)
+    if (at := in_common(chosen, rejected)) in (len(chosen), len(rejected)):
+        return Parsed()
+    if not (is_scored(chosen[at]) and is_scored(rejected[at])):
+        raise read.refuse(
+            f"chosen and rejected first differ in message {at + 1}, which is not a scored answer in both. "
+            "A pair is two answers to one prompt."
+        )
+    prompt = [turn | {"weight": 0} if is_scored(turn) else turn for turn in chosen[:at]]
+    return Parsed([[*prompt, chosen[at] | {"rejected": rejected[at:]}, *chosen[at + 1 :]]])

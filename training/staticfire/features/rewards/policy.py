@@ -1,0 +1,163 @@
+"""GRPO as a task for the loop, whatever gives the prompts and the rewards.
+
+Shapes: B answers, T positions.
+"""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from staticfire.config.console import say
+from staticfire.data.corpus.folder import Corpus
+from staticfire.engine.placement import Placement
+from staticfire.engine.task import Share
+from staticfire.features.rewards.objective import (
+    PolicyBatch,
+    Rollout,
+    advantages,
+    equal_groups,
+    policy_batches,
+    policy_loss,
+    token_weights,
+)
+from staticfire.grading.flags import PolicyFlags
+from staticfire.models.base import Base
+from staticfire.models.causal.batched import complete
+from staticfire.models.causal.loading import load_model
+from staticfire.models.causal.scorer import Scorer
+from staticfire.models.causal.task import CausalTask
+from staticfire.models.causal.token_loss import token_nats
+from staticfire.models.lora import Lora, adapter_off
+
+_STEPS_BEFORE_WARNING = 3
+
+
+@dataclass(frozen=True)
+class Questions:
+    """Prompts that are answered at once. That has to wait for the weights of their step."""
+
+    numbers: tuple[int, ...]
+    """Of these rows within the whole run."""
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Answers with their rewards. Those to one prompt are adjacent."""
+
+    prompts: list[list[int]]
+    answers: list[list[int]]
+    rewards_B: NDArray[np.float64]
+    figures: dict[str, NDArray[Any]]
+    """Values whose means are logged."""
+    imposed_B: NDArray[np.bool_] | None = None
+    """Answers that the policy did not choose, so that there is nothing to unlearn if they are poor."""
+
+
+class PolicyTask(CausalTask, ABC):
+    if_rewards_are_equal: ClassVar[str]
+    """The advice for a run that learns nothing."""
+
+    def __init__(
+        self,
+        base: Base,
+        corpus: Corpus,
+        seq_len: int,
+        batch: int,
+        tokens_per_step: int,
+        lora: Lora | None,
+        seed: int,
+        policy: PolicyFlags,
+        figures: Sequence[str],
+    ) -> None:
+        super().__init__(base, corpus, seq_len, batch, tokens_per_step, lora, seed)
+        self.policy, self._equal_steps, self._reference = policy, 0, self.scorer
+        self._figure_names = tuple(dict.fromkeys([*figures, "equal_groups"]))
+        self.loss_names = (*self._figure_names, "answer_nats", *["kl"] * bool(policy.beta))
+        if policy.beta and not lora:
+            frozen = load_model(base.folder, None, Placement.current().freezing(True))
+            self._reference = Scorer(frozen.eval().requires_grad_(False), seq_len)
+
+    @abstractmethod
+    def groups(self, questions: Questions, check: Callable[[], None]) -> Groups:
+        """A group of answers to each question, as a function of the weights, the seed and the row's number."""
+
+    def noise(self, questions: Questions, spare: int = 0) -> NDArray[np.float64]:
+        """What decides each answer, with `spare` more numbers for other choices."""
+        shape = self.policy.generations, self.policy.max_new_tokens + spare
+        return np.concatenate([np.random.default_rng([self._seed, each]).random(shape) for each in questions.numbers])
+
+    def draw(
+        self,
+        prompts: Sequence[Sequence[int]],
+        most_tokens: int | Sequence[int],
+        noise_BT: NDArray[np.float64],
+        check: Callable[[], None],
+    ) -> list[list[int]]:
+        stop_ids, training = self.vocabulary.stop_ids, self.model.training
+        self.model.eval()
+        try:
+            return complete(self.scorer, prompts, stop_ids, most_tokens, noise_BT, self.policy.temperature, check)
+        finally:
+            self.model.train(training)
+
+    def micro_batches(self, step: int, share: Share) -> Iterator[Questions]:  # type: ignore[override]
+        for part in share._replace(padded=False).parts(step * self._batch + np.arange(self._batch)):
+            yield Questions(tuple(part.tolist()))
+
+    def roll_out(self, step: int, steps: int, share: Share, check: Callable[[], None]) -> list[PolicyBatch]:
+        drawn = [self.groups(questions, check) for questions in self.micro_batches(step, share)]
+        return self._batches(drawn, share.tokens or share.rows * self._seq_len, check)
+
+    def loss(self, micro_batch: Any) -> tuple[Tensor, Tensor]:
+        if isinstance(micro_batch, Questions):  # from a loop that knows nothing of `roll_out`
+            (drawn,) = self._batches([self.groups(micro_batch, lambda: None)], math.inf, lambda: None)
+            loss, totals = self.loss(self.scorer.on_device(drawn))
+            return loss * len(micro_batch.numbers) / self._batch, totals
+        loss, *own_S = policy_loss(self.scorer, micro_batch, self.policy.temperature, self.policy.beta)
+        own = [torch.stack([each.sum(), each.new_full((), len(each))]) for each in own_S[: 1 + bool(self.policy.beta)]]
+        figures = loss.new_zeros(len(self._figure_names), 2) if micro_batch.totals is None else micro_batch.totals
+        return loss, torch.cat([figures, torch.stack(own)])
+
+    def _batches(self, drawn: list[Groups], most_tokens: float, check: Callable[[], None]) -> list[PolicyBatch]:
+        policy, rewards_B = self.policy, np.concatenate([each.rewards_B for each in drawn])
+        prompts, answers = [p for each in drawn for p in each.prompts], [a for each in drawn for a in each.answers]
+        advantages_B = advantages(rewards_B, policy.generations)
+        if imposed := [each.imposed_B for each in drawn if each.imposed_B is not None]:
+            advantages_B = np.where(np.concatenate(imposed), advantages_B.clip(min=0), advantages_B)
+        weights_B = token_weights(np.array(list(map(len, answers))), policy.loss_type, policy.max_new_tokens)
+        rollouts = list(map(Rollout, prompts, answers, advantages_B.tolist(), weights_B.tolist()))
+        # An answer with no advantage has no gradient. One is kept, so that the optimiser has zeros to step with.
+        rollouts = [each for each in rollouts if each.advantage or policy.beta] or rollouts[:1]
+        batches = []
+        for batch in policy_batches(self.scorer, rollouts, most_tokens):
+            check()
+            batches.append(dataclasses.replace(batch, reference_S=self._reference_nats(batch)))
+
+        figures = {name: np.concatenate([each.figures[name] for each in drawn]) for name in drawn[0].figures}
+        figures["equal_groups"] = equal_N = equal_groups(rewards_B, policy.generations)
+        self._watch(bool(equal_N.all()))
+        totals = [[np.nansum(figures[name]), (~np.isnan(figures[name])).sum()] for name in self._figure_names]
+        return [dataclasses.replace(batches[0], totals=torch.tensor(totals, dtype=torch.float32)), *batches[1:]]
+
+    @torch.no_grad()
+    def _reference_nats(self, batch: PolicyBatch) -> Tensor | None:
+        if not self.policy.beta:
+            return None
+        with adapter_off(self.model):
+            return token_nats(self._reference, self.scorer.on_device(batch), self.policy.temperature)
+
+    def _watch(self, all_equal: bool) -> None:
+        self._equal_steps = (self._equal_steps + 1) * all_equal
+        if self._equal_steps == _STEPS_BEFORE_WARNING:
+            say(  # not in a rehearsal, whose model may have learnt nothing
+                f"warning: All rewards of a group are equal in every group of the last {self._equal_steps} steps, so "
+                f"they taught nothing. If `equal_groups` in the metrics stays near 1, {self.if_rewards_are_equal}."
+            )

@@ -1,0 +1,155 @@
+"""The sentence encoder that `--encoder` names: its files, its size, and how it reads a text. No torch here."""
+
+import functools
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from staticfire.config.console import warn
+from staticfire.config.errors import InputError
+from staticfire.config.hub import download_snapshot
+from staticfire.config.storage import Json, json_sha256
+from staticfire.data.flags import SMALLEST_VOCAB_SIZE
+from staticfire.data.readers.folders import existing_path
+from staticfire.data.readers.sources import content_sha256
+from staticfire.data.tokenizer import TOKENIZER_FILE, load_tokenizer
+from staticfire.data.vocabulary import Vocabulary
+from staticfire.engine.workload import Workload
+from staticfire.models.base import hub_reference
+
+DEFAULT_ENCODER = "sentence-transformers/all-mpnet-base-v2"
+ENCODER_FOLDER = "encoder"
+"""In prepared data it holds the original, and in a model the fine-tuned one."""
+_LIGHT_FILES = ["*config*.json", "modules.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
+_WEIGHT_FILES = ["model*.safetensors*", "[0-9]_*/model.safetensors"]
+_SIZE_NAMES = (
+    ("hidden_size", "dim", "d_model", "n_embd"),
+    ("num_hidden_layers", "n_layers", "num_layers", "n_layer"),
+    ("vocab_size",),
+)
+
+
+def is_local(name: str) -> bool:
+    return Path(name).expanduser().exists() or not hub_reference(name)
+
+
+def files_in_encoder(folder: Path) -> list[Path]:
+    """Those that loading needs. Code and pickles are never among them."""
+    patterns = [*_LIGHT_FILES, *_WEIGHT_FILES, "[0-9]_*/*.json"]
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+@dataclass(frozen=True)
+class EncoderFiles:
+    name: str
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """From the Hub, it may lack the weights."""
+        folder = self._fetched(_LIGHT_FILES)
+        for needed in ("config.json", TOKENIZER_FILE):
+            if not (folder / needed).is_file():
+                raise InputError(
+                    f"--encoder {self.name} has no {needed}. Give a folder that SentenceTransformer.save wrote, or "
+                    f"a model on the Hub such as {DEFAULT_ENCODER}."
+                )
+        modules = self._read(folder / "modules.json") if (folder / "modules.json").is_file() else []
+        if foreign := [each["type"] for each in modules if not each["type"].startswith("sentence_transformers.")]:
+            raise InputError(f"--encoder {self.name} needs code of its own, {foreign[0]}, which is never run.")
+        return folder
+
+    @functools.cached_property
+    def files(self) -> dict[str, Path]:
+        """With the weights, by their names within the folder."""
+        folder = self.folder if is_local(self.name) else self._fetched([*_LIGHT_FILES, *_WEIGHT_FILES])
+        if not any(folder.glob("model*.safetensors")):
+            raise InputError(f"--encoder {self.name} has no model.safetensors. Other formats can run code.")
+        return {path.relative_to(folder).as_posix(): path for path in files_in_encoder(folder)}
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Of the content, so that a commit which changes only the model card starts no new run."""
+        return json_sha256({name: content_sha256(path) for name, path in self.files.items()})
+
+    def vocabulary(self) -> Vocabulary:
+        """Prepared data counts a query's tokens by it."""
+        return Vocabulary.of(load_tokenizer(self.folder / TOKENIZER_FILE), SMALLEST_VOCAB_SIZE)
+
+    def copy_to(self, destination: Path) -> None:
+        for name, path in self.files.items():
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, destination / name)
+
+    def workload(self) -> Workload:
+        """Of the frozen encoder, by the usual architecture's formula."""
+        config = self._read(self.folder / "config.json")
+        sizes = [next((config[name] for name in names if name in config), None) for names in _SIZE_NAMES]
+        if None in sizes:
+            raise InputError(f"The config of --encoder {self.name} has no {_SIZE_NAMES[sizes.index(None)][0]}.")
+        width, layers, vocab_size = map(int, map(str, sizes))
+        inner = config.get("intermediate_size") or 4 * width
+        hidden = layers * width * (4 * width + 2 * inner)
+        return Workload(
+            parameters=hidden + vocab_size * width,
+            frozen_parameters=hidden + vocab_size * width,
+            hidden_parameters=hidden,
+            largest_matrix=width * inner,
+            vocab_size=1,  # it has no head over its vocabulary
+            width=width,
+            layers=layers,
+            flops_per_token=4 * hidden,  # a frozen matrix has no gradient of its own
+            saved_bytes_per_token={size: layers * (size * (8 * width + 2 * inner) + 8 * width) for size in (2, 4)},
+            optimizer="adamw",
+            low_memory=False,
+            batch=1,
+            seq_len=1,
+        )
+
+    def _fetched(self, patterns: list[str]) -> Path:
+        if is_local(self.name):
+            return existing_path(self.name)
+        repo, revision = hub_reference(self.name) or ("", None)
+        return download_snapshot(f"download the encoder {repo}", repo, revision, allow_patterns=patterns)
+
+    def _read(self, path: Path) -> Any:
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}.") from error
+
+
+@dataclass(frozen=True)
+class TextReader:
+    """Turns texts into an encoder's tokens, in the same way for torch and for ONNX."""
+
+    tokenizer: Tokenizer
+    prompt: str
+    most_tokens: int
+    lower_case: bool
+
+    def __call__(self, texts: Sequence[str]) -> list[list[int]]:
+        self.tokenizer.enable_truncation(self.most_tokens)
+        prompted = [self.prompt + text for text in texts]
+        encoded = self.tokenizer.encode_batch([text.lower() for text in prompted] if self.lower_case else prompted)
+        if long := sum(bool(each.overflowing) for each in encoded):
+            warn(f"{long:,} queries have over {self.most_tokens:,} tokens. The encoder reads only so many of each.")
+        return [each.ids or [0] for each in encoded]
+
+    def settings(self) -> Json:
+        return {"prompt": self.prompt, "most_tokens": self.most_tokens, "lower_case": self.lower_case}
+
+
+def of_like_length(rows: Sequence[Sequence[int]], most_tokens: int, slack: float) -> list[list[int]]:
+    """The rows' places in groups, each padded to `most_tokens` at most, and no row to over `slack` times its length."""
+    groups: list[list[int]] = []
+    for at in sorted(range(len(rows)), key=lambda at: len(rows[at])):
+        length = len(rows[at])
+        if not groups or length > slack * len(rows[groups[-1][0]]) or length * (len(groups[-1]) + 1) > most_tokens:
+            groups.append([])
+        groups[-1].append(at)
+    return groups

@@ -1,0 +1,53 @@
+"""The files of a router's model folder."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from staticfire.config.storage import MANIFEST, MANIFEST_VERSION, is_sealed, read_json, verify
+from staticfire.config.workspace import Workspace
+from staticfire.models.base import ROUTER_MODEL, base_folder
+from staticfire.models.saved import SavedModel
+
+FROZEN_FILE = "frozen.safetensors"
+"""The baseline: logistic regression on the frozen encoder."""
+NOTES_FILE, EMBEDDINGS_FILE = "notes.json", "embeddings.safetensors"
+WITHOUT_HELD_OUT = "without_held_out"
+"""The classifiers before they learnt the run's held-out rows. They alone can be measured on those."""
+UPDATE_FOLDER = re.compile(r"update-(\d+)")
+_CLASSIFIERS = ("router.json", "lexical.safetensors", "ridge.safetensors", FROZEN_FILE, NOTES_FILE, EMBEDDINGS_FILE)
+"""Those that depend on which slugs there are. An update of notes replaces them."""
+ENCODER_FILES = ("encoder", "onnx", "encoder.json", "encoder_changes.safetensors")
+ROUTER_FILES = (*_CLASSIFIERS, "probe.safetensors", "combination.json", *ENCODER_FILES)
+
+
+def is_encoder_alone(folder: Path) -> bool:
+    """Whether it is a router without a language model."""
+    if not all((folder / name).is_file() for name in ("encoder.json", "config.json")):
+        return False
+    return json.loads((folder / "config.json").read_bytes()).get("model_type") == ROUTER_MODEL
+
+
+def classifiers_of(folder: Path) -> Path:
+    """The model's folder, or that of its last update. One that the manifest lacks was cut short."""
+    names = read_json(folder / MANIFEST, MANIFEST_VERSION)["files"] if is_sealed(folder) else ()
+    updates = {name.partition("/")[0] for name in names if UPDATE_FOLDER.match(name)}
+    return folder / min(updates, default="")
+
+
+def copy_router_files(source: Path, destination: Path, names: tuple[str, ...] = ROUTER_FILES) -> None:
+    """Those that it has, with the last update in place of what that replaces."""
+    for name in names:
+        path = (classifiers_of(source) if name in _CLASSIFIERS else source) / name
+        if path.exists():
+            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, destination / name)
+
+
+def find_router(name: str, workspace: Workspace) -> Path | None:
+    """Its folder, or None if the model is no router. The encoder's weights, which take a second to hash, are not."""
+    folder = base_folder(name, workspace)
+    if folder and is_sealed(folder) and is_encoder_alone(folder):
+        verify(folder, hashes=lambda name: not name.startswith((*ENCODER_FILES, "model.")))
+        return folder
+    return found.base.folder if (found := SavedModel.find(name, workspace)).routes else None

@@ -1,0 +1,111 @@
+"""Rows of a query and its slug, as examples whose answer is the slug."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from staticfire.config.console import say, warn
+from staticfire.config.errors import InputError
+from staticfire.config.storage import Json, read_json, write_json
+from staticfire.data.chat.examples import Example, Examples
+from staticfire.data.corpus.split import essence
+from staticfire.data.flags import DataFlags
+from staticfire.data.readers.columns import Columns, Row
+from staticfire.data.readers.documents import clean_cell, cleaned_cells
+from staticfire.features.routing.flags import ROUTER_VERSION
+from staticfire.features.routing.lexical import Lexical
+
+HELD_OUT_FILE = "held_out.json"
+QUERY_COLUMNS, SLUG_COLUMNS = ("query", "text"), ("slug", "category", "label")
+LONGEST_SLUG = 200
+
+
+@dataclass(frozen=True)
+class Routes:
+    kind: ClassVar[str] = "routes"
+
+    query_field: str | None = None
+    slug_field: str | None = None
+
+    def columns(self, flags: DataFlags) -> Columns:
+        queries = [self.query_field] if self.query_field else QUERY_COLUMNS
+        slugs = [self.slug_field] if self.slug_field else SLUG_COLUMNS
+        return Columns([[query, slug] for query in queries for slug in slugs], "--query-field and --slug-field")
+
+    def parse(self, row: Row, flags: DataFlags) -> list[Example]:
+        if len(row.cells) < 2:
+            raise InputError("--query-field and --slug-field name the same column. Name two.")
+        spelt = {name: _spelt(value) for name, value in row.cells.items()}
+        query, slug = (text.strip() for text in cleaned_cells(Row(row.where, spelt), flags))
+        if bool(query) != bool(slug):
+            raise InputError(f"{row.where}: the {'slug' if query else 'query'} is empty. Fill it, or remove the row.")
+        if len(slug) > LONGEST_SLUG or "\n" in slug:
+            raise InputError(
+                f"{row.where}: a slug is one line of {LONGEST_SLUG} characters at most. "
+                "Check that --query-field and --slug-field name the right columns."
+            )
+        answer = {"role": "assistant", "content": as_answer(slug := plain_query(slug)), "slug": slug}
+        return [[{"role": "user", "content": plain_query(query)}, answer]] if query else []
+
+    def indispensable(self, examples: Examples) -> list[Example]:
+        """One of each slug."""
+        return list({example[1]["slug"]: example for example in examples()}.values())
+
+    def add_files(self, folder: Path, training: Examples | None, held_out: Examples) -> Json | None:
+        write_held_out(folder, *pairs_of(held_out))
+        if training:
+            queries, slugs = pairs_of(training)
+            require_distinct(sorted(set(slugs)))
+            say(f"Fitting TF-IDF and BM25 to {len(set(slugs)):,} slugs.")
+            Lexical.fit(queries, slugs).write(folder)
+        return None
+
+
+def plain_query(text: str) -> str:
+    """As training and routing both read it. Spacing says nothing about where a query belongs."""
+    return " ".join(clean_cell(text).split())
+
+
+def as_answer(slug: str) -> str:
+    """What the model writes. As words, a slug has the tokens that pre-training knows and that queries use."""
+    return "Topic: " + re.sub(r"(?<=[^\W_])[_-](?=[^\W_])", " ", slug)
+
+
+def slug_words(slug: str) -> str:
+    """Such as "billing late fees" for billing/lateFees. Empty for a slug without letters, which says nothing."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[_/.:-]+", " ", slug)
+    return plain_query(spaced) if any(map(str.isalpha, slug)) else ""
+
+
+def write_held_out(folder: Path, queries: list[str], slugs: list[str]) -> None:
+    write_json(folder / HELD_OUT_FILE, {"format_version": ROUTER_VERSION, "queries": queries, "slugs": slugs})
+
+
+def held_out_routes(folder: Path) -> tuple[list[str], list[str]]:
+    stored = read_json(folder / HELD_OUT_FILE, ROUTER_VERSION)
+    return stored["queries"], stored["slugs"]
+
+
+def pairs_of(examples: Examples) -> tuple[list[str], list[str]]:
+    return [example[0]["content"] for example in examples()], [example[1]["slug"] for example in examples()]
+
+
+def _spelt(value: object) -> object:
+    """A label may be a number."""
+    if isinstance(value, bool | int | float) and value == value:
+        return str(value).lower().removesuffix(".0")
+    return None if isinstance(value, float) else value
+
+
+def require_distinct(slugs: list[str], as_words: bool = True) -> None:
+    """A language model writes them `as_words`."""
+    if len(slugs) < 2:
+        raise InputError(f"Every row has the slug {slugs[0]!r}, so there is nothing to route. Check --slug-field.")
+    seen: dict[bytes, str] = {}
+    answers: dict[str, str] = {}
+    for slug in slugs:
+        if as_words and (other := answers.setdefault(as_answer(slug), slug)) != slug:
+            raise InputError(f"The slugs {other!r} and {slug!r} are the same words. Make them one, or rename one.")
+        if (other := seen.setdefault(essence(slug), slug)) != slug:
+            warn(f"The slugs {other!r} and {slug!r} differ only in letter case or spacing. They count as two.")

@@ -1,0 +1,308 @@
+"""The model that `--base` names: finding it, and pinning it to its content. No torch here."""
+
+import dataclasses
+import fnmatch
+import functools
+import json
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from staticfire.config.console import warn
+from staticfire.config.errors import InputError
+from staticfire.config.flags import did_you_mean
+from staticfire.config.hub import REPO_ID, download_snapshot, hub_call, parse_reference
+from staticfire.config.storage import MANIFEST, DamagedError, Json, is_sealed, json_sha256, read_json, verify
+from staticfire.config.workspace import Workspace
+from staticfire.costs.ledger import LEDGER_FILE
+from staticfire.data.readers.sources import content_sha256
+from staticfire.data.tokenizer import TOKENIZER_FILE, SpecialIds, load_tokenizer
+from staticfire.data.vocabulary import Vocabulary
+from staticfire.engine.flags import RUN_NAME
+from staticfire.models.of_runs import announce, model_of_run, split_step
+from staticfire.runs.folder import RunFolder
+
+HYBRID = "staticfire-hybrid"
+ROUTER_MODEL = "staticfire-router"
+"""The model_type of a router that has a sentence encoder, and no language model."""
+MODEL_VERSION = 2
+ABOUT_FILE = "staticfire.json"
+"""In a model that transformers or peft loads: what Staticfire knows besides."""
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+DRAFTER_WEIGHTS = "drafter.safetensors"
+_READABLE_QUANTISATIONS = ("bitsandbytes", "mxfp4", "fp8")
+
+_LIGHT_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", ADAPTER_WEIGHTS]
+
+
+@dataclass(frozen=True)
+class Base:
+    source: str
+    """hf:OWNER/NAME@COMMIT, or an absolute path."""
+    identity: str
+    """Changes when the content does: the Hub's name and commit, or a hash of the files."""
+    config: Json
+    """Its config.json. An adapter has that of its own base."""
+    folder: Path
+    """Where its files are now. Those of a Hub model lack the weights until it is staged."""
+    pretrained: bool = True
+    """False if only the architecture is taken, and the weights are drawn at random."""
+    own_tokenizer: bool = True
+    """False if the data brings another."""
+
+    @classmethod
+    def of_record(cls, record: Json, data: Path) -> "Base":
+        return cls(folder=data / record["name"], **{key: value for key, value in record.items() if key != "name"})
+
+    def record(self) -> Json:
+        kept = {key: value for key, value in dataclasses.asdict(self).items() if key != "folder"}
+        return kept | {"name": self.folder.name}
+
+    @property
+    def label(self) -> str:
+        """The name of its repo, run or folder."""
+        return Path(self.source.removesuffix("/model")).name.split("@")[0]
+
+    @property
+    def hybrid(self) -> bool:
+        return self.config.get("model_type") == HYBRID
+
+    @property
+    def text_config(self) -> Json:
+        return self.config.get("text_config") or self.config
+
+    @property
+    def in_4bit(self) -> bool:
+        """Whether bitsandbytes saved it in 4 bits."""
+        return bool(quantisation(self.config).get("load_in_4bit"))
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config["shape"]["vocab_size"] if self.hybrid else self.text_config.get("vocab_size", 32_768)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in (TOKENIZER_FILE, "tokenizer.model", "vocab.json"))
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        if not self.has_tokenizer:
+            raise InputError(f"{self.source} has no tokenizer. Save it there too, with save_pretrained.")
+        if not self.hybrid:
+            return Vocabulary.pretrained(self.folder, self.vocab_size, self.source)
+        special = SpecialIds(**self.config["special_ids"])
+        return Vocabulary(
+            load_tokenizer(self.folder / TOKENIZER_FILE), special, self.vocab_size, self.config.get("chat")
+        )
+
+
+def run_named(value: str, workspace: Workspace) -> tuple[RunFolder, int | None] | None:
+    """The run that a value names by its name or its folder, and the step of RUN@STEP."""
+    for name, step in ((value, None), split_step(value)):
+        if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 - as in `base_folder`
+            return (RunFolder(Path(path)), step) if Path(path, LEDGER_FILE).exists() else None
+        if RUN_NAME.fullmatch(name) and (workspace.runs / name).is_dir():
+            return RunFolder(workspace.runs / name), step
+    return None
+
+
+def base_folder(value: str, workspace: Workspace) -> Path | None:
+    """The file or folder that a value names, which may be a run's model. None if it names a Hub repo."""
+    if found := run_named(value, workspace):
+        return model_of_run(found[0], workspace, found[1])
+    if os.path.exists(path := os.path.expanduser(value)):  # noqa: PTH110, PTH111 - Path raises on long names and ~name
+        return Path(path)
+    if hub_reference(value):
+        return None
+    hint = did_you_mean(value, [run.name for run in workspace.runs.glob("*")])
+    raise InputError(f"{value} is no folder and no run.{hint} For a model on the Hub, write OWNER/NAME.")
+
+
+def hub_reference(value: str) -> tuple[str, str | None] | None:
+    """OWNER/NAME needs no hf: in front, unless a folder here is called OWNER: then it is a mistyped path."""
+    bare = re.fullmatch(rf"{REPO_ID}(@\S+)?", value, re.ASCII) and not os.path.lexists(value.split("/")[0])
+    return parse_reference("hf:" + value.removeprefix("hf:")) if bare or value.startswith("hf:") else None
+
+
+def finished_model(run: RunFolder) -> Path:
+    if not is_sealed(run.model):
+        raise InputError(f"Run {run.name} has no finished model yet. Repeat its command to finish it.")
+    return run.model
+
+
+def find_base(value: str, workspace: Workspace, pretrained: bool = True) -> Base:
+    """From the Hub this downloads the config and the tokenizer, and no weights but an adapter's."""
+    if (path := base_folder(value, workspace)) is None:
+        repo, revision = hub_reference(value) or ("", None)
+        folder = _download(repo, revision, _LIGHT_FILES)
+        source = identity = f"hf:{repo}@{folder.name}"
+        if (folder / ADAPTER_CONFIG).is_file() and not read_about(folder):  # only its weights tell its vocabulary
+            _download(repo, folder.name, [ADAPTER_WEIGHTS])
+    else:
+        if pretrained and not any(_matching(path, _WEIGHT_FILES)):
+            raise _no_weights(value)
+        if run := run_named(value, workspace):
+            announce(run[0].name, path)
+        hashes = verify(path) if is_sealed(path) else {}
+        folder, source = path, str(path.absolute())
+        own = {file.name: hashes.get(file.name) or content_sha256(file) for file in model_files(path, pretrained)}
+        updates = {name: sha256 for name, sha256 in hashes.items() if name.startswith("update-")}  # of a router's notes
+        identity = json_sha256(own | updates)
+    return Base(source, identity, model_config(folder, workspace, value), folder, pretrained)
+
+
+def model_config(folder: Path, workspace: Workspace, name: str) -> Json:
+    if (folder / ADAPTER_CONFIG).is_file():
+        about = read_about(folder)
+        return about["base"]["config"] if about else _with_adapters_rows(base_of_adapter(folder, workspace), folder)
+    if folder.is_dir() and "task" in read_about(folder):
+        raise InputError(f"{name} was trained by train_custom, and is no language model. Open it with staticfire.load.")
+    config = _read_object(folder if folder.is_file() else folder / "config.json", name)
+    if config.get("model_type") == HYBRID:
+        return read_json(folder / "config.json", MODEL_VERSION)
+    if "model_type" not in config:
+        raise InputError(f"The config of {name} has no model_type. Give a model that transformers saved.")
+    if (found := quantisation(config)) and found["quant_method"] not in _READABLE_QUANTISATIONS:
+        raise InputError(
+            f"{name} is quantised with {found['quant_method']}, which cannot be read here. Give the model that it was "
+            "made from, with --load-in-4bit if that is too large."
+        )
+    return config
+
+
+def quantisation(config: Json) -> Json:
+    """Empty if the weights are plain."""
+    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not found:
+        return {}
+    found = found if isinstance(found, dict) else {}
+    return {"quant_method": "bitsandbytes" if "load_in_8bit" in found else "an unnamed method"} | found
+
+
+def _with_adapters_rows(base: Base, adapter: Path) -> Json:
+    """The base's config. An adapter that added tokens holds an embedding of another size, or rows beyond the end."""
+    try:
+        with safe_open(adapter / ADAPTER_WEIGHTS, "np") as file:
+            shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118 - it is no dict
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"The adapter in {adapter} does not load: {error}") from error
+    whole = r".*\.(embed_tokens|embed_in|embeddings?|wte|word_embeddings|lm_head)(\.base_layer)?\.weight"
+    sizes = [shape[0] for key, shape in shapes.items() if re.fullmatch(whole, key)]
+    trained = _read_object(adapter / ADAPTER_CONFIG, str(adapter)).get("trainable_token_indices") or []
+    ids = [id_ for each in trained.values() for id_ in each] if isinstance(trained, dict) else trained
+    if (size := max(sizes or [base.vocab_size, *(id_ + 1 for id_ in ids)])) == base.vocab_size:
+        return base.config
+    text = base.text_config | {"vocab_size": size}
+    return text if base.text_config is base.config else base.config | {"text_config": text}
+
+
+def read_about(folder: Path) -> Json:
+    return read_json(folder / ABOUT_FILE, MODEL_VERSION) if (folder / ABOUT_FILE).is_file() else {}
+
+
+def is_router(folder: Path) -> bool:
+    return read_about(folder).get("examples") == "routes"
+
+
+def base_of_adapter(folder: Path, workspace: Workspace) -> Base:
+    if about := read_about(folder):
+        return reopen_base(about["base"], workspace)
+    config = _read_object(folder / ADAPTER_CONFIG, str(folder))
+    revision = f"@{config['revision']}" if config.get("revision") else ""
+    return find_base(f"{config.get('base_model_name_or_path')}{revision}", workspace)
+
+
+def reopen_base(record: Json, workspace: Workspace) -> Base:
+    """The base that a run pinned: its staged copy, or else its source, if that has not changed."""
+    base = Base.of_record(record, workspace.data)
+    try:
+        verify(base.folder)
+        return base
+    except DamagedError as error:
+        if base.folder.exists():
+            warn(f"{error}. Taking the base from {base.source} again.")
+    if not base.source.startswith("hf:") and not Path(base.source).exists():
+        raise InputError(f"The base {base.source} is gone, and so is its copy in {base.folder}. Restore either.")
+    found = find_base(base.source, workspace, base.pretrained)
+    if found.identity != base.identity:
+        raise InputError(f"The base {base.source} has changed, and its copy in {base.folder} is gone. Restore either.")
+    return dataclasses.replace(found, own_tokenizer=base.own_tokenizer)
+
+
+def require_weights(base: Base) -> None:
+    """Ask the Hub whether it has them, without downloading them."""
+    if base.pretrained and base.source.startswith("hf:") and not _matching(base.folder, _WEIGHT_FILES):
+        from huggingface_hub import HfApi
+
+        repo, commit = parse_reference(base.source)
+        info = hub_call(f"list the files of {repo}", lambda: HfApi().model_info(repo, revision=commit))
+        names = [file.rfilename for file in info.siblings or []]
+        if not any(fnmatch.filter(names, pattern) for pattern in _WEIGHT_FILES):
+            raise _no_weights(repo)
+
+
+def with_weights(base: Base) -> Base:
+    if not (base.pretrained and base.source.startswith("hf:")):
+        return base
+    repo, commit = parse_reference(base.source)
+    if base.folder.name != commit:  # a staged copy. A manifest does not tell: a published export brings its own
+        return base
+    if is_router(base.folder):  # whose parts lie in files and folders of their own
+        folder = download_snapshot(f"download the router {repo}", repo, commit, ignore_patterns="*.gguf")
+    else:
+        folder = _download(repo, commit, [*_LIGHT_FILES, *_WEIGHT_FILES, DRAFTER_WEIGHTS])
+    if not _matching(folder, _WEIGHT_FILES):
+        raise _no_weights(repo)
+    return dataclasses.replace(base, folder=folder)
+
+
+def model_files(path: Path, weights: bool = True) -> list[Path]:
+    """Those that loading needs. Code in a folder or a repo is never among them."""
+    return [path] if path.is_file() else _matching(path, _LIGHT_FILES + [*_WEIGHT_FILES, DRAFTER_WEIGHTS] * weights)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """With the generation config, which lists the end tokens."""
+    return _matching(
+        folder,
+        ["*token*.json", "tokenizer.model", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json"],
+    )
+
+
+def _matching(folder: Path, patterns: list[str]) -> list[Path]:
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.name != MANIFEST})
+
+
+def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
+    return download_snapshot(
+        f"download the model {repo}", repo, revision, allow_patterns=patterns, ignore_patterns="*/*"
+    )
+
+
+def _read_object(path: Path, name: str) -> Json:
+    try:
+        config = json.loads(path.read_bytes(), parse_float=_number, parse_constant=_number)
+    except FileNotFoundError:
+        raise InputError(f"{name} is not a model: it has no {path.name}. Give one that transformers saved.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(config, dict):
+        raise InputError(f"{path} is not a model's config: expected values by name, in an object.")
+    return config
+
+
+def _number(text: str) -> float | Json:
+    """JSON has no infinity, so one is kept as transformers 5 writes it."""
+    return value if math.isfinite(value := float(text)) else {"__float__": json.dumps(value)}
+
+
+def _no_weights(name: str) -> InputError:
+    return InputError(
+        f"{name} has no model.safetensors. Other formats can run code, so they are not read: convert it with "
+        "save_pretrained."
+    )

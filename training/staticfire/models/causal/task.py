@@ -1,0 +1,166 @@
+"""A transformers model on a corpus, as a task for the loop."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from staticfire.config.console import say
+from staticfire.config.errors import InputError
+from staticfire.config.hub import parse_reference
+from staticfire.config.storage import Json, write_json
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.corpus.rows import TokenRows, rows_of
+from staticfire.engine.placement import Placement
+from staticfire.engine.task import Share
+from staticfire.models.base import ABOUT_FILE, ADAPTER_WEIGHTS, MODEL_VERSION, Base
+from staticfire.models.causal.fusing import compile_blocks, fuse_norms
+from staticfire.models.causal.loading import (
+    blocks_of,
+    copy_tokenizer,
+    load_model,
+    name_in_peft,
+    new_model,
+    write_tokenizer,
+)
+from staticfire.models.causal.model import CausalModel
+from staticfire.models.causal.packing import CausalBatch, RowwiseBatch
+from staticfire.models.causal.scorer import Scorer
+from staticfire.models.causal.workload import Dimensions
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.dense import DenseBatch, dense_causal_batches
+from staticfire.models.lora import Lora, add_lora
+from staticfire.models.lora_tokens import untrained_tokens
+from staticfire.models.metrics import held_out_metrics
+
+
+class CausalTask:
+    loss_names: tuple[str, ...] = ("ar_loss",)
+    begin_tokens = False
+    """Whether each row of text, and each document in it, starts behind the begin token."""
+    _balance_weight = 0.0
+
+    def __init__(
+        self, base: Base, corpus: Corpus, seq_len: int, batch: int, tokens_per_step: int, lora: Lora | None, seed: int
+    ) -> None:
+        self.corpus, self.vocabulary, self.tokens_per_step = corpus, corpus.vocabulary(), tokens_per_step
+        where, in_4bit = Placement.current().freezing(bool(lora)), bool(lora and lora.load_in_4bit)
+        self.model: Any = (
+            load_model(base.folder, None, where, in_4bit) if base.pretrained else new_model(base, self.vocabulary, seed)
+        )
+        fuse_norms(self.blocks())
+        self.scorer = Scorer(self.model, seq_len)
+        self._lora = lora and self._with_untrained_tokens(lora, base)
+        self._adapter = self._lora and add_lora(self.model, self.blocks(), self._lora, seed)
+        self._base, self._seq_len, self._batch, self._seed = base, seq_len, batch, seed
+        self.rows, self.context = rows_of(corpus, seq_len, seed, begin=False), Dimensions.of(base).context
+
+    def _with_untrained_tokens(self, lora: Lora, base: Base) -> Lora:
+        if not (lora.finds_tokens and base.pretrained and (ids := untrained_tokens(base, self.vocabulary))):
+            return lora
+        if Placement.current().team.leads:
+            names = ", ".join(str(self.vocabulary.tokenizer.id_to_token(id_)) for id_ in ids)
+            say(f"The base never learnt {names}, and an adapter cannot teach a token. Training those rows too.")
+        return dataclasses.replace(lora, tokens=ids)
+
+    def balance_experts(self, weight: float) -> None:
+        """Adds a mixture's load-balancing loss to `loss`."""
+        self._balance_weight, self.loss_names = weight, (*self.loss_names, "balance_loss")
+
+    def hidden_matrices(self) -> set[str]:
+        inside = {weight for block in self.blocks() for weight in block.parameters() if weight.ndim == 2}
+        return {name for name, weight in self.model.named_parameters() if weight in inside}
+
+    def blocks(self) -> list[nn.Module]:
+        return blocks_of(self.model)
+
+    def configure(self, *, compiled: bool, grad_ckpt: bool) -> None:
+        if grad_ckpt:
+            # The second is its name in earlier releases of transformers 5.
+            enable = (
+                getattr(self.model, "activation_checkpointing_enable", None) or self.model.gradient_checkpointing_enable
+            )
+            try:
+                enable({"use_reentrant": False})
+            except ValueError as error:
+                raise InputError(f"{error} Give --no-grad-ckpt, with a larger GPU or a shorter --seq-len.") from error
+        compile_blocks(self.blocks(), compiled, with_attention=self.scorer.packed)
+
+    def can_capture(self) -> bool:
+        return self.scorer.can_capture()
+
+    def micro_batches(self, step: int, share: Share) -> Iterator[CausalBatch | DenseBatch]:
+        return self.batches_of(self._as_read(self.rows.training(step, self._batch)), share)
+
+    def batches_of(self, rows: TokenRows, share: Share) -> Iterator[CausalBatch | DenseBatch]:
+        if share.static:
+            return dense_causal_batches(rows, share)
+        return self.scorer.batches(rows, share, rowwise=bool(self._balance_weight))
+
+    def _as_read(self, rows: TokenRows) -> TokenRows:
+        return rows.with_begin_tokens(self.vocabulary.special) if self.begin_tokens else rows
+
+    def loss(self, micro_batch: CausalBatch | DenseBatch) -> tuple[Tensor, Tensor]:
+        if isinstance(micro_batch, DenseBatch):
+            return micro_batch.loss(self.scorer.all_logits(micro_batch))
+        if not isinstance(micro_batch, RowwiseBatch):
+            total, losses_S = self.scorer.loss(micro_batch)
+            count = micro_batch.sum_of(torch.ones_like(losses_S))
+            return total / micro_batch.all_tokens, torch.stack([total.detach(), count])[None]
+        total, losses_S, balance_B = self.scorer.loss_and_balance(micro_batch)
+        loss = total / micro_batch.all_tokens + self._balance_weight * balance_B.sum() / micro_batch.all_rows
+        rows = len(balance_B) * bool(len(losses_S))
+        return loss, torch.cat([_sum_and_count(total, len(losses_S)), _sum_and_count(balance_B.sum(), rows)])
+
+    def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
+        held_out = self._as_read(self.rows.held_out(most_tokens))
+        return held_out_metrics({"ar": self.scorer.nats(held_out, rows, check)}, held_out, self.vocabulary.tokenizer)
+
+    def samples(self, check: Callable[[], None]) -> dict[str, str]:
+        writer = CausalModel(self.scorer, self.vocabulary, bool(self.corpus.examples), self._seq_len, self.context)
+        prompt = self.rows.held_out(1).prompt(0)
+        flags = DecodingFlags(max_new_tokens=min(self._seq_len, 64), seed=self._seed)
+        ids, _ = writer.continuation(prompt, flags, (), lambda _: check(), may_end=writer.answers)
+        return {"ar": self.vocabulary.decode([*prompt, *ids])}
+
+    def describe_model(self, folder: Path) -> None:
+        base = self._base
+        if self._adapter:
+            self._write_adapter(folder)
+        else:
+            config = copy.deepcopy(self.model.config)
+            config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+            config.save_pretrained(folder)
+        if base.own_tokenizer:
+            copy_tokenizer(base.folder, folder)
+            if (chat := self.vocabulary.chat) and chat != base.vocabulary.chat:  # of --chat-template
+                (folder / "chat_template.jinja").write_text(chat["template"], encoding="utf-8")
+        else:
+            write_tokenizer(self.vocabulary, folder)
+        about: Json = {"format_version": MODEL_VERSION, "examples": self.corpus.examples, "seq_len": self._seq_len}
+        about |= {"lora": dataclasses.asdict(self._lora)} if self._lora else {}
+        about |= {"begin_tokens": True} if self.begin_tokens else {}
+        write_json(folder / ABOUT_FILE, about | {"base": base.record()})
+
+    def _write_adapter(self, folder: Path) -> None:
+        """Under the names that peft stores."""
+        config, source, trained = copy.deepcopy(self._adapter), self._base.source, folder / "model.safetensors"
+        assert config
+        names = {name_in_peft(name): values for name, values in load_file(trained).items()}
+        save_file(names, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+        trained.unlink()
+        on_hub = parse_reference(source) if source.startswith("hf:") else (source, None)
+        config.base_model_name_or_path, config.revision = on_hub
+        config.task_type, config.inference_mode = "CAUSAL_LM", True
+        config.target_modules = sorted(config.target_modules)
+        config.save_pretrained(folder)
+
+
+def _sum_and_count(total: Tensor, count: int) -> Tensor:
+    return torch.stack([total.detach(), total.new_full((), count)])[None]

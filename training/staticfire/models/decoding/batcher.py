@@ -1,0 +1,382 @@
+"""Continuous batching: sequences join and leave between passes, and each has settings of its own.
+
+The rows that decode lie in the first slots of the cache, and those that still read their prompts behind them.
+A draft stands if it is the token that the model itself draws, so drafts never change the text.
+
+Shapes: N tokens in a pass, S of them that are scored, B rows, K drafts of a row.
+"""
+
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from staticfire.config.console import counted, warn
+from staticfire.config.errors import RunError
+from staticfire.data.vocabulary import Vocabulary
+from staticfire.engine.graphs import Graphs
+from staticfire.engine.hardware import fits
+from staticfire.models.decoding.decoders import Canvas
+from staticfire.models.decoding.flags import CPU_SLOTS, DEFAULT_NEW_TOKENS, MOST_CUDA_SLOTS, DecodingFlags
+from staticfire.models.decoding.kv_cache import Pass, Span, StaticCache
+from staticfire.models.decoding.network import Drafts, Network
+from staticfire.models.decoding.pace import Pace
+from staticfire.models.decoding.sampler import NOT_FINITE, Sampler, Sampling, settings_of
+from staticfire.models.decoding.streams import Row, Solo, Stream
+
+_SHARE_OF_FREE_MEMORY = 0.6
+"""For the cache. It grows by half at a time, and a pass needs some too."""
+_BYTES_PER_LOGIT = 32
+"""Sampling sorts and sums the logits in float64."""
+_PROMPT_TOKENS = {"cpu": 512, "cuda": 2048}
+"""In one pass. The rows that decode wait for it."""
+_GRAPH_POSITIONS = 256
+_STATES = "states"
+
+
+class Batchable(Protocol):
+    """What a batcher needs of a `LanguageModel`."""
+
+    vocabulary: Vocabulary
+
+    @property
+    def prepared_network(self) -> Network | None: ...
+
+    @property
+    def prepared_drafter(self) -> tuple[Drafts, dict[int, Pace]] | None: ...
+
+    def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]: ...
+
+    def canvases(
+        self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int], may_end: bool
+    ) -> Iterator[Canvas]: ...
+
+
+@dataclass
+class _Inputs:
+    """A pass, as lists on the host."""
+
+    spans: list[Span] = field(default_factory=list)
+    tokens: list[tuple[int, int, int, int]] = field(default_factory=list)
+    """Each one's id, slot and position, and the id after it if that is known."""
+    scored: list[int] = field(default_factory=list)
+    settings: list[tuple[float, float, float, float]] = field(default_factory=list)
+
+    def add(self, slot: int, start: int, ids: Sequence[int], following: int = 0) -> None:
+        self.tokens += zip(ids, itertools.repeat(slot), itertools.count(start), [*ids[1:], following])
+
+    def score_last(self, count: int, row: Row | None) -> None:
+        self.scored += range(len(self.tokens) - count, len(self.tokens))
+        for ahead in range(count):
+            self.settings.append((*settings_of(row.stream.flags), row.uniform(ahead)) if row else (0, 1, 1, 0))
+
+
+class Batcher:
+    """Use it from one thread."""
+
+    def __init__(self, model: Batchable, slots: int | None = None, keep_states: bool = False) -> None:
+        """Without a number of `slots`, a card takes as many rows as its memory has room for."""
+        self._model = model
+        self._keep_states = keep_states
+        self._slots = slots or CPU_SLOTS
+        self._slots_are_open = slots is None
+        self._memory: float | None = None
+        """The bytes that the rows may take, if that is what limits their number."""
+        self._stops, self._banned = model.vocabulary.stop_ids, model.vocabulary.unspeakable()
+        self._limit = model.longest_context(DecodingFlags())[0]
+        self._queue: deque[Row | Solo] = deque()
+        self._rows: list[Row] = []
+        self._solos: list[Solo] = []
+        self._cache = StaticCache()
+        self._left: list[int] = []
+        """The text of the last row to leave, which slot 0 holds for as long as no other has come."""
+        self._drafter: tuple[Drafts, dict[int, Pace]] | None = None
+        """From the first request that wants drafts, so that plain decoding pays nothing for them."""
+        self._on_device: tuple[Graphs, Tensor] | None = None
+
+    @property
+    def running(self) -> int:
+        return len(self._rows) + len(self._solos)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    def add(self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int] = ()) -> Stream:
+        """For tokens that the model has `checked`. The stream waits for a slot."""
+        stream, count, model = Stream(context, flags), flags.max_new_tokens or DEFAULT_NEW_TOKENS, self._model
+        limit, at_once = model.longest_context(flags)
+        if flags.mode == "speculative" and not self._drafter and model.prepared_drafter:
+            self._drafter, self._left, self._on_device = model.prepared_drafter, [], None
+        if (flags.mode == "ar" or (flags.mode == "speculative" and self._drafter)) and model.prepared_network:
+            self._queue.append(Row(stream, Sampler(flags, ()), count, list(context)))
+        else:
+            count = min(count, limit + 1 - len(context) - len(suffix)) if at_once else count
+            self._queue.append(Solo(stream, model.canvases(context, flags, suffix, not flags.suffix), count))
+        return stream
+
+    def cancel(self, stream: Stream) -> None:
+        stream.finish = stream.finish or "cancelled"
+        self._queue = deque(each for each in self._queue if each.stream is not stream)
+        self._drop_ended()
+
+    @torch.no_grad()
+    def step(self) -> list[Stream]:
+        """One forward pass for all that run. Returns the streams that it changed."""
+        changed: list[Stream] = []
+
+        def work() -> None:
+            self._admit()
+            changed.extend(self._pass() if self._rows else ())
+
+        while not self._fits(work):
+            self._start_again_with_fewer()
+        changed += [self._advance(solo) for solo in self._solos]
+        self._drop_ended()
+        return changed
+
+    def finish_all(self, after_pass: Callable[[list[Stream]], None] = lambda changed: None) -> None:
+        """Raises the error of the first stream that has one."""
+        while self.running or self.waiting:
+            changed = self.step()
+            if error := next((stream.error for stream in changed if stream.error), None):
+                raise error
+            after_pass(changed)
+
+    def _fits(self, work: Callable[[], object]) -> bool:
+        """Running out of memory is an error only if one row alone does."""
+        if self._slots > 1 and len(self._rows) + self.waiting > 1:
+            return fits(work)
+        work()
+        return True
+
+    def _start_again_with_fewer(self) -> None:
+        """The rows keep their text, and read it again."""
+        self._slots_are_open = False
+        self._slots = max(min(self._slots, len(self._rows) + 1) // 2, 1)
+        warn(f"Out of memory. Going on with {counted(self._slots, 'sequence')} at a time.")
+        for row in reversed(self._rows):
+            row.decoding = False
+            self._queue.appendleft(row)
+        self._rows, self._left, self._cache, self._on_device = [], [], StaticCache(), None
+
+    def _admit(self) -> None:
+        """As many as can begin to read their prompts in this pass."""
+        unread = sum(len(row.text) - row.read for row in self._rows if not row.decoding)
+        self._fit_slots_to_card()
+        while self._queue and self.running < self._slots:
+            if isinstance(new := self._queue[0], Solo):
+                if self._memory and len(self._solos) >= CPU_SLOTS:  # they share no pass, so more gain nothing
+                    return
+                self._solos.append(new)
+            elif unread >= self._prompt_tokens or not self._has_memory_for(new):
+                return
+            else:
+                self._reserve(len(self._rows) + 1, len(new.text))
+                # What another slot has read already is copied, such as a system prompt or a chat so far.
+                held = [row.text[: row.read + 1] for row in self._rows] or [self._left]
+                common = [len(os.path.commonprefix([text, new.text])) for text in held]  # noqa: RUF071 - no paths
+                new.read = max(max(common) - 1, 0)
+                self._cache.copy(common.index(max(common)), len(self._rows), new.read)
+                self._rows.append(new)
+                unread += len(new.text) - new.read
+            self._queue.popleft()
+
+    def _fit_slots_to_card(self) -> None:
+        """Once, after the first pass has shown what a position takes in the cache."""
+        if not (self._slots_are_open and self._cache.tensors):
+            return
+        self._slots_are_open = False
+        if (device := self._network.device).type == "cuda":
+            unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            free = torch.cuda.mem_get_info(device)[0] + unused
+            self._memory = _SHARE_OF_FREE_MEMORY * (free + self._cache.bytes_for(1, 1))
+            self._slots = MOST_CUDA_SLOTS
+
+    def _has_memory_for(self, new: Row) -> bool:
+        """Whether the cache can hold this row too, until the longest of them all has ended."""
+        if self._memory is None or not self._rows:
+            return True
+        rows = [*self._rows, new]
+        longest = min(max(len(row.text) + row.count - len(row.stream.ids) for row in rows), self._limit)
+        sampling = len(rows) * len(self._network.head_VD) * _BYTES_PER_LOGIT
+        return self._cache.bytes_for(len(rows), longest) + sampling <= self._memory
+
+    def _advance(self, solo: Solo) -> Stream:
+        stream = solo.stream
+        try:
+            canvas = next(solo.canvases)
+        except RunError as error:
+            stream.error, stream.finish = error, "cancelled"
+            return stream
+        settled = [id_ for id_ in itertools.takewhile(lambda id_: id_ is not None, canvas) if id_ is not None]
+        stream.ids += settled[len(stream.ids) :]
+        stream.unsettled, stream.passes = canvas[len(settled) :], stream.passes + 1
+        if settled and settled[-1] in self._stops:
+            stream.finish = "stop"
+        elif len(settled) >= solo.count:
+            stream.finish = "length"
+        return stream
+
+    def _pass(self) -> list[Stream]:
+        rows = [row for row in self._rows if row.decoding]
+        steady, pace, started = len(rows) == len(self._rows), self._pace(rows), time.perf_counter()
+        drafts = self._drafts(rows, pace) if steady else None
+        drafted, width = time.perf_counter(), len(drafts[0]) if drafts else 0
+        guesses = drafts or [[] for _ in rows]
+
+        inputs = _Inputs()
+        if rows:
+            inputs.spans.append(span := self._span(rows, 1 + width, steady))
+            for slot in range(span.rows):  # beyond the rows, a graph's padding writes into slots that are free
+                row = rows[slot] if slot < len(rows) else None
+                inputs.add(slot, row.read if row else 0, [row.text[-1], *guesses[slot]] if row else [0] * span.width)
+                inputs.score_last(span.width, row)
+        begun = self._read_prompts(inputs, len(rows))
+        drawn = iter(self._run(inputs, steady))
+
+        before = [len(row.stream.ids) for row in rows]
+        for row, guess in zip(rows, guesses, strict=True):
+            self._extend(row, list(itertools.islice(drawn, 1 + width)), guess)
+        for row in begun:
+            self._extend(row, [next(drawn)], [])
+        if pace and steady:
+            gained = [len(row.stream.ids) - count for row, count in zip(rows, before, strict=True)]
+            pace.record(width, time.perf_counter() - drafted, drafted - started if drafts else None, gained)
+        return [row.stream for row in (*rows, *begun)]
+
+    def _read_prompts(self, inputs: _Inputs, first_slot: int) -> list[Row]:
+        """Adds the prompts' next tokens to the pass, and returns the rows whose last token is among them."""
+        room, begun = self._prompt_tokens, []
+        for slot, row in enumerate(self._rows[first_slot:], first_slot):
+            if not (ids := row.text[row.read : row.read + room]):
+                break
+            end, room = row.read + len(ids), room - len(ids)
+            inputs.spans.append(Span(slot, 1, len(ids), end))
+            inputs.add(slot, row.read, ids, *row.text[end : end + 1])
+            if end == len(row.text):
+                inputs.score_last(1, row)
+                begun.append(row)
+            row.read = min(end, len(row.text) - 1)
+        return begun
+
+    def _run(self, inputs: _Inputs, steady: bool) -> list[int]:
+        network, drafter, (graphs, banned) = self._network, self._drafter, self._device_state
+        sampling = Sampling.of((row.stream.flags for row in self._rows), len(network.head_VD))
+        inputs.settings = inputs.settings or [(0, 1, 1, 0)]
+
+        def forward(tokens_4N: Tensor, scored_S: Tensor, settings_S4: Tensor) -> Tensor:
+            ids_N, slots_N, positions_N, next_N = tokens_4N
+            states_ND, logits_SV = network(
+                ids_N, scored_S, this := Pass(self._cache, inputs.spans, slots_N, positions_N)
+            )
+            drawn_S = sampling.draw(logits_SV, banned, settings_S4)
+            if drafter:
+                known_N = next_N.scatter(0, scored_S, drawn_S.clamp(min=0)) if inputs.scored else next_N
+                drafter[0].observe(this, states_ND, known_N)
+            if self._keep_states:
+                this.write(_STATES, states_ND[:, None].bfloat16())
+            return drawn_S
+
+        # A pass in the middle of a prompt scores a token all the same, so that no tensor is empty.
+        on_host = torch.tensor(inputs.tokens).T.contiguous(), torch.tensor(inputs.scored or [0])
+        key = (inputs.spans[0], sampling) if steady else None
+        return graphs.run(key, forward, *on_host, torch.tensor(inputs.settings, dtype=torch.float64)).tolist()
+
+    def _extend(self, row: Row, drawn: Sequence[int], drafts: Sequence[int]) -> None:
+        stream, row.decoding = row.stream, True
+        stream.passes += 1
+        for token, draft in itertools.zip_longest(drawn, drafts):
+            if token < 0:
+                stream.error, stream.finish, row.text = RunError(NOT_FINITE), "cancelled", []
+                self._cache.clear()
+                return
+            stream.ids.append(token)
+            row.text.append(token)
+            row.read += 1
+            if token in self._stops or len(stream.ids) == row.count:
+                stream.finish = "stop" if token in self._stops else "length"
+            if token != draft or stream.finish or len(row.text) > self._limit:
+                return
+
+    def _pace(self, rows: Sequence[Row]) -> Pace | None:
+        if not (self._drafter and any(row.stream.flags.mode == "speculative" for row in rows)):
+            return None
+        return self._drafter[1].setdefault((len(rows) - 1).bit_length(), Pace())
+
+    def _drafts(self, rows: Sequence[Row], pace: Pace | None) -> list[list[int]] | None:
+        """As many for each row. None if the drafter was not asked."""
+        fixed = max(row.stream.flags.draft_tokens or 0 for row in rows)
+        if not (pace and self._drafter and (fixed or pace.drafting)):
+            return None
+        drafter, started, graphs = self._drafter[0], time.perf_counter(), self._device_state[0]
+        # No row may read beyond the model's positions.
+        most = min(fixed or drafter.block_size, drafter.block_size, *(self._limit - len(row.text) for row in rows))
+        if not most:
+            return None
+        span, least = self._span(rows, most, True), 0.0 if fixed else pace.least_chance(most)
+        last_B = torch.tensor([row.read - 1 for row in rows] + [0] * (span.rows - len(rows)))
+        found = graphs.run(span, lambda last_B: drafter.draft(self._cache, span, last_B, least), last_B)
+        tokens_BK, chances_BK = found.cpu().double().numpy()[:, : len(rows)]
+        width = most if fixed else pace.width(chances_BK, time.perf_counter() - started)
+        return tokens_BK[:, :width].astype(int).tolist()
+
+    def _span(self, rows: Sequence[Row], width: int, steady: bool) -> Span:
+        """A graph has fixed shapes, so for one they are rounded up."""
+        count, seen = len(rows), max(row.read for row in rows) + width
+        if steady and self._device_state[0].enabled:
+            count, seen = 1 << (count - 1).bit_length(), -(-seen // _GRAPH_POSITIONS) * _GRAPH_POSITIONS
+        self._reserve(count, seen)
+        return Span(0, count, width, seen)
+
+    def _reserve(self, slots: int, room: int) -> None:
+        if self._cache.reserve(slots, room):
+            self._device_state[0].forget()
+
+    def _drop_ended(self) -> None:
+        """Also sends a row whose context is full back to the queue, with the latter half of its text."""
+        self._solos = [solo for solo in self._solos if not solo.stream.finish]
+        rows = self._rows
+        for slot in reversed(range(len(rows))):
+            row, stream = rows[slot], rows[slot].stream
+            if not stream.finish and len(row.text) <= self._limit:
+                continue
+            self._left = row.text[: row.read + 1]
+            if self._keep_states and stream.finish in ("stop", "length"):
+                stream.states = self._cache.tensors[_STATES][slot, 0, : row.read].to("cpu", copy=True)
+            if not stream.finish:
+                row.text, row.decoding = restarted(stream.context, stream.ids, self._limit), False
+                self._queue.appendleft(row)
+            last_decoding = max((at for at, each in enumerate(rows) if each.decoding), default=0)
+            for source in range(max(last_decoding, slot + 1), len(rows)):
+                self._cache.copy(source, slot, rows[source].read)
+                rows[slot], slot = rows[source], source
+            rows.pop()
+
+    @property
+    def _network(self) -> Network:
+        assert self._model.prepared_network
+        return self._model.prepared_network
+
+    @property
+    def _prompt_tokens(self) -> int:
+        return _PROMPT_TOKENS.get(self._network.device.type, _PROMPT_TOKENS["cpu"])
+
+    @property
+    def _device_state(self) -> tuple[Graphs, Tensor]:
+        """The graphs, and the banned tokens."""
+        if not self._on_device:
+            device = self._network.device
+            self._on_device = Graphs(device), torch.tensor(self._banned, dtype=torch.int64, device=device)
+        return self._on_device
+
+
+def restarted(context: Sequence[int], new: Sequence[int], limit: int) -> list[int]:
+    """A full context starts again from its latter half, at the same token in every mode."""
+    return [context[0], *[*context[1:], *new][-(limit // 2) :]]

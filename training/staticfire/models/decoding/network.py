@@ -1,0 +1,89 @@
+"""A model and its drafter, as the batcher runs them.
+
+Shapes: N tokens in a pass, S of them that are scored, B rows, K drafts of a row, D width, V vocabulary.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from staticfire.config.console import say
+from staticfire.models.decoding.kv_cache import Pass, Span, StaticCache
+from staticfire.models.decoding.packing import packed, weights_state
+from staticfire.models.hybrid.transformer import HybridTransformer
+
+
+class Network(ABC):
+    embedding_VD: Tensor
+    head_VD: Tensor
+
+    def __init__(self, source: nn.Module) -> None:
+        self._source, self._state = source, weights_state(source)
+
+    @property
+    def is_current(self) -> bool:
+        return weights_state(self._source) == self._state
+
+    @property
+    def device(self) -> torch.device:
+        return self.head_VD.device
+
+    @abstractmethod
+    def __call__(self, ids_N: Tensor, scored_S: Tensor, this: Pass) -> tuple[Tensor, Tensor]:
+        """The last hidden states, (N, D), and the logits after the scored tokens, (S, V)."""
+
+    def last_logits(self, texts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
+        """After so many of the last tokens of each text, in one pass."""
+        (cache := StaticCache()).reserve(len(texts), max(map(len, texts)))
+        tokens = [(id_, slot, at) for slot, text in enumerate(texts) for at, id_ in enumerate(text)]
+        ends = itertools.accumulate(map(len, texts))
+        scored = [at for end, count in zip(ends, counts, strict=True) for at in range(end - count, end)]
+        ids_N, slots_N, positions_N = torch.tensor(tokens, device=self.device).T
+        spans = [Span(slot, 1, len(text), len(text)) for slot, text in enumerate(texts)]
+        return self(ids_N, torch.tensor(scored, device=self.device), Pass(cache, spans, slots_N, positions_N))[1]
+
+
+class Drafts(Protocol):
+    block_size: int
+
+    def observe(self, this: Pass, states_ND: Tensor, next_N: Tensor) -> None:
+        """Keeps in the cache what it needs of each position: its hidden state, and the token that follows."""
+
+    def draft(self, cache: StaticCache, span: Span, last_B: Tensor, least_chance: float) -> Tensor:
+        """(2, B, K): tokens that may follow the one after each `last_B` position, and the chance of all up to each.
+
+        It drafts `span.width` tokens. On a CPU it stops once no row has `least_chance`.
+        """
+
+
+class HybridNetwork(Network):
+    """A hybrid model's causal mode."""
+
+    def __init__(self, transformer: HybridTransformer) -> None:
+        super().__init__(transformer)
+        self.embedding_VD, self.head_VD = transformer.embedding.weight, transformer.head_VD
+        head = nn.Linear(self.head_VD.shape[1], len(self.head_VD), bias=False, device="meta")
+        head.weight = (transformer.head or transformer.embedding).weight
+        self._transformer, self._head = packed(nn.ModuleList([transformer, head]), has_room)
+
+    def __call__(self, ids_N: Tensor, scored_S: Tensor, this: Pass) -> tuple[Tensor, Tensor]:
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return this.attend(q[0], k[0], v[0])[None]
+
+        model, clean_1N = self._transformer, torch.zeros(1, len(ids_N), device=ids_N.device)
+        assert isinstance(model, HybridTransformer)
+        states_ND = model.under([attend] * len(model.blocks), ids_N[None], this.positions_N[None], clean_1N)[0]
+        return states_ND, self._head(states_ND[scored_S])
+
+
+def has_room(size: int) -> bool:
+    """For a packed copy of the weights."""
+    if size > psutil.virtual_memory().available / 2:
+        say(f"Decoding with plain weights, because a packed copy would take {size / 2**30:.1f} GiB more memory.")
+        return False
+    return True

@@ -1,0 +1,89 @@
+"""From logits to tokens. It works in float64: float32 loses the tail, which acts as a lower temperature.
+
+Shapes: N positions, V vocabulary.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from staticfire.config.errors import RunError
+from staticfire.models.decoding.flags import DecodingFlags
+
+NOT_FINITE = "The model's logits are not finite. If --precision is fp16, use fp32."
+
+
+class Sampler:
+    """For one sequence, on the host."""
+
+    def __init__(self, flags: DecodingFlags, banned: Sequence[int]) -> None:
+        self.flags, self._banned = flags, torch.tensor(banned, dtype=torch.int64)
+        self.generator = torch.Generator().manual_seed(flags.seed)
+
+    def allowed(self, logits_NV: Tensor) -> Tensor:
+        logits_NV = logits_NV.cpu().double()
+        if not logits_NV.max().isfinite():
+            raise RunError(NOT_FINITE)
+        return logits_NV.index_fill(-1, self._banned, -torch.inf)
+
+    def distribution(self, logits_NV: Tensor) -> Tensor:
+        """What is sampled from. Greedy decoding is the case with all of the probability on one token."""
+        flags, logits_NV = self.flags, self.allowed(logits_NV)
+        if not flags.temperature:
+            return torch.zeros_like(logits_NV).scatter_(-1, logits_NV.argmax(-1, keepdim=True), 1.0)
+        temperature, top_k, top_p = torch.tensor(settings_of(flags), dtype=torch.float64)
+        return _odds(logits_NV, temperature, top_k, top_p, Sampling.of([flags], logits_NV.shape[-1]).sorted_tokens)
+
+    def draw(self, odds_V: Tensor) -> int:
+        """The odds need not sum to 1."""
+        sums_V = odds_V.cumsum(0)
+        return int(torch.searchsorted(sums_V, (1 - self.uniform()) * sums_V[-1]))
+
+    def uniform(self) -> float:
+        return torch.rand((), dtype=torch.float64, generator=self.generator).item()
+
+
+class Sampling(NamedTuple):
+    """The work that a batch needs, for rows that may each have settings of their own. It stays on the device."""
+
+    random: bool
+    sorted_tokens: int
+    """The likeliest ones that a row may be cut down to, or 0 if none is."""
+
+    @classmethod
+    def of(cls, flags: Iterable[DecodingFlags], vocab_size: int) -> "Sampling":
+        warm = [each for each in flags if each.temperature]
+        most = max((each.top_k or vocab_size for each in warm if each.top_k or each.top_p), default=0)
+        return cls(bool(warm), most and min(1 << (most - 1).bit_length(), vocab_size))
+
+    def draw(self, logits_NV: Tensor, banned: Tensor, settings_N4: Tensor) -> Tensor:
+        """A token for each row, or -1 if its logits are not finite. A row has `settings_of`, and a uniform number."""
+        finite_N = logits_NV.amax(-1).isfinite()
+        logits_NV = logits_NV.index_fill(-1, banned, -torch.inf)
+        tokens_N = logits_NV.argmax(-1)
+        if self.random:
+            temperature_N1, top_k_N1, top_p_N1, uniform_N1 = settings_N4.T[..., None]
+            logits_NV = logits_NV.to(settings_N4.device).double()
+            sums_NV = _odds(logits_NV, temperature_N1, top_k_N1, top_p_N1, self.sorted_tokens).cumsum(-1)
+            drawn_N = torch.searchsorted(sums_NV, (1 - uniform_N1) * sums_NV[:, -1:])[:, 0]
+            warm_N = temperature_N1[:, 0] > 0
+            tokens_N = torch.where(warm_N.to(tokens_N.device), drawn_N.to(tokens_N.device), tokens_N)
+        return torch.where(finite_N, tokens_N, -1)
+
+
+def settings_of(flags: DecodingFlags) -> tuple[float, float, float]:
+    return flags.temperature, min(flags.top_k, 2**53) if flags.top_k else torch.inf, flags.top_p or torch.inf
+
+
+def _odds(logits_NV: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, sorted_tokens: int) -> Tensor:
+    below_NV = logits_NV - logits_NV.amax(-1, keepdim=True)
+    odds_NV = (below_NV / torch.where(temperature > 0, temperature, 1.0)).softmax(-1)
+    if not sorted_tokens:
+        return odds_NV
+    likeliest, tokens = odds_NV.topk(sorted_tokens)
+    likeliest = likeliest * (torch.arange(sorted_tokens, device=tokens.device) < top_k)
+    likeliest = likeliest * (likeliest.cumsum(-1) - likeliest < top_p * likeliest.sum(-1, keepdim=True))
+    cut_NV = torch.zeros_like(odds_NV).scatter_(-1, tokens, likeliest / likeliest.sum(-1, keepdim=True))
+    return torch.where(top_k.isfinite() | top_p.isfinite(), cut_NV, odds_NV)

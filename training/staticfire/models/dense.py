@@ -1,0 +1,73 @@
+"""Micro-batches for XLA, whose shapes never change: every position is scored, and most with a weight of zero.
+
+Every tensor begins with its rows, so that cores can share them out.
+Shapes: B rows, L positions, M objectives, V vocabulary.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from staticfire.data.corpus.rows import TokenRows
+from staticfire.engine import xla
+from staticfire.engine.feed import map_tensors
+from staticfire.engine.task import Share
+
+
+@dataclass(frozen=True)
+class DenseBatch:
+    inputs_BL: Tensor
+    targets_BL: Tensor
+    weights_BLM: Tensor
+    """Of each position, in each objective's nats."""
+    parts_BM: Tensor
+    """What a nat of each objective adds to the whole batch's mean loss."""
+    tokens_BM: Tensor
+    rows_B: Tensor
+    """Each row's place in the whole batch."""
+
+    def nats(self, logits_BLV: Tensor) -> Tensor:
+        """(B, M)."""
+        losses_BL = -F.log_softmax(logits_BLV.float(), -1).gather(-1, self.targets_BL[..., None])[..., 0]
+        return (losses_BL[..., None] * self.weights_BLM).sum(1)
+
+    def loss(self, logits_BLV: Tensor) -> tuple[Tensor, Tensor]:
+        """As a task returns it."""
+        nats_BM = self.nats(logits_BLV)
+        return (nats_BM * self.parts_BM).sum(), torch.stack([nats_BM.detach().sum(0), self.tokens_BM.sum(0)], dim=1)
+
+
+D = TypeVar("D", bound=DenseBatch)
+
+
+def dense_causal_batches(rows: TokenRows, share: Share) -> Iterator[DenseBatch]:
+    """Rows keep their full length. Under causal attention, padding at the end needs no mask."""
+    inputs_BL = rows.inputs_BT * (np.arange(rows.tokens_BT.shape[1]) < rows.lengths_B[:, None])
+    for chosen in share.parts(np.arange(len(rows))):
+        scored_BL = rows.scored_BT[chosen] & (chosen >= 0)[:, None]
+        weights_BLM = torch.from_numpy(scored_BL[..., None]).float()
+        parts_BM = torch.full((len(chosen), 1), 1 / max(int(rows.scored_BT.sum()), 1))
+        ids = map(torch.from_numpy, (inputs_BL[chosen], rows.tokens_BT[chosen] * scored_BL))
+        yield DenseBatch(next(ids), next(ids), weights_BLM, parts_BM, weights_BLM.sum(1), torch.from_numpy(chosen))
+
+
+def static_share(rows: int) -> Share:
+    return Share.on_cores(rows, xla.open_xla()[2])
+
+
+def summed_nats(
+    batches: Iterable[D], logits: Callable[[D], Tensor], shape: tuple[int, int], check: Callable[[], None]
+) -> NDArray[np.float64]:
+    """(M, rows). Copies of the rows that follow them add to theirs."""
+    nats = np.zeros(shape)
+    for batch in batches:
+        check()
+        moved = map_tensors(batch, xla.spread)
+        np.add.at(nats.T, batch.rows_B.numpy() % shape[1], xla.gathered(moved.nats(logits(moved))).numpy())
+    return nats

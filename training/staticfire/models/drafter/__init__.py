@@ -1,0 +1,1 @@
+"""A small network that drafts tokens for a frozen model."""

@@ -1,0 +1,315 @@
+"""What every model that writes text shares: prompts, their limits, the end token and the counting."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from staticfire.config.errors import InputError, TooLongError
+from staticfire.config.flags import build_config
+from staticfire.config.storage import Json
+from staticfire.data.corpus.rows import TokenRows
+from staticfire.data.vocabulary import Turn, Vocabulary
+from staticfire.models.decoding.batcher import Batcher, restarted
+from staticfire.models.decoding.decoders import Canvas
+from staticfire.models.decoding.flags import DEFAULT_NEW_TOKENS, DecodingFlags, Mode
+from staticfire.models.decoding.network import Drafts, Network
+from staticfire.models.decoding.pace import Pace
+from staticfire.models.decoding.sampler import Sampler
+from staticfire.models.decoding.streams import Stream
+from staticfire.models.metrics import Nats
+
+MASK_SIGN = "░"
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    """The prompt, what was added, and the suffix. Of a chat, the answer alone."""
+    completion: str
+    """What was added."""
+    ids: list[int]
+    """Of what was added, with the end token if there was one."""
+    forward_passes: int
+    seconds: float
+
+    @property
+    def new_tokens(self) -> int:
+        return len(self.ids)
+
+    def facts(self) -> Json:
+        speed = {"tokens_per_pass": self.new_tokens / self.forward_passes}
+        speed["tokens_per_second"] = self.new_tokens / self.seconds
+        return dataclasses.asdict(self) | {"new_tokens": self.new_tokens} | speed
+
+
+class LanguageModel(ABC):
+    vocabulary: Vocabulary
+    answers: bool
+    """Whether it was trained to answer prompts."""
+    seq_len: int
+    """Of the rows that it was trained on."""
+    drafter: Callable[[Network], Drafts] | None = None
+    """Loads what train_drafter taught it."""
+
+    @abstractmethod
+    def causal_nats(self, rows: TokenRows, micro_batch: int) -> Nats: ...
+
+    @abstractmethod
+    def causal_logits(self, ids: Sequence[int], last: int) -> Tensor:
+        """After each of the `last` tokens."""
+
+    @abstractmethod
+    def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]:
+        """The positions that this mode has, and whether all of the text must fit them at once."""
+
+    @abstractmethod
+    def require_mode(self, flags: DecodingFlags) -> None: ...
+
+    @abstractmethod
+    def decoder(self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
+        """For tokens that fit the context."""
+
+    def network(self) -> Network | None:
+        """Builds its causal mode for the static cache. Without one, each sequence has passes of its own."""
+        return None
+
+    @functools.cached_property
+    def prepared_network(self) -> Network | None:
+        return self.network()
+
+    @functools.cached_property
+    def prepared_drafter(self) -> tuple[Drafts, dict[int, Pace]] | None:
+        """With what has been measured of its pace, by batch size."""
+        return (self.drafter(self.prepared_network), {}) if self.drafter and self.prepared_network else None
+
+    def with_drafter(self, drafter: Callable[[Network], Drafts]) -> Self:
+        model = copy.copy(self)
+        vars(model).pop("prepared_drafter", None)
+        vars(model)["drafter"] = drafter  # the dataclasses are frozen
+        return model
+
+    def under(self, autocast: Callable[[], AbstractContextManager[object]]) -> Self:
+        """For a model in 16 bits whose caller knows nothing of that: `generate` then enters this by itself."""
+        model = copy.copy(self)
+        vars(model)["autocast"] = autocast
+        return model
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def batcher(self, slots: int | None = None, keep_states: bool = False) -> Batcher:
+        self._drop_stale_network()
+        return Batcher(self, slots, keep_states)
+
+    def _drop_stale_network(self) -> None:
+        if (network := vars(self).get("prepared_network")) and not network.is_current:
+            del vars(self)["prepared_network"]
+            vars(self).pop("prepared_drafter", None)
+
+    @property
+    def default_mode(self) -> Mode:
+        """The best for a caller that names none."""
+        try:
+            self.require_mode(DecodingFlags())
+        except InputError:
+            return "diffusion"
+        return "speculative" if self.drafter else "ar"
+
+    def diffusion_nats(self, rows: TokenRows, micro_batch: int, most_tokens: int) -> Iterator[tuple[int, Nats]]:
+        """Yields each number of tokens that a pass can reveal, with the diffusion bound at that speed."""
+        return iter(())
+
+    @property
+    def drafts(self) -> bool:
+        """Whether the model drafts with a diffusion mode of its own."""
+        return False
+
+    def greedy(
+        self,
+        prompts: Sequence[Sequence[int]],
+        most_tokens: int,
+        is_done: Callable[[int, list[int]], bool] = lambda place, answer: False,
+    ) -> list[list[int]]:
+        """The tokens that follow each prompt, up to an end token, the end of the context or `is_done`."""
+        self.require_mode(DecodingFlags())
+        limit, batcher, places = self.longest_context(DecodingFlags())[0], self.batcher(len(prompts)), {}
+        for place, prompt in enumerate(prompts):
+            flags = DecodingFlags(temperature=0, max_new_tokens=min(most_tokens, limit + 1 - len(prompt)))
+            places[batcher.add(prompt, flags)] = place
+
+        def watch(changed: list[Stream]) -> None:
+            for stream in changed:
+                if is_done(places[stream], stream.ids):
+                    batcher.cancel(stream)
+
+        batcher.finish_all(watch)
+        return [stream.ids for stream in places]
+
+    def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        """For each context and continuation, the latter's log-probability, and whether greedy decoding gives it."""
+        self.require_mode(DecodingFlags())
+        found = []
+        for (_, continuation), logits_TV in zip(pairs, self._logits_of(pairs), strict=True):
+            nats = torch.nn.functional.cross_entropy(logits_TV, torch.tensor(continuation), reduction="sum")
+            found.append((-float(nats), logits_TV.argmax(1).tolist() == continuation))
+        return found
+
+    @torch.no_grad()
+    def _logits_of(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[Tensor]:
+        """Before each token of each continuation. On a static cache, all of them take one pass."""
+        texts, counts = [(context + rest)[:-1] for context, rest in pairs], [len(rest) for _, rest in pairs]
+        self._drop_stale_network()
+        if not (network := self.prepared_network) or max(map(len, texts)) > self.longest_context(DecodingFlags())[0]:
+            return (self.causal_logits(*each).cpu().double() for each in zip(texts, counts, strict=True))
+        logits_SV, mask = network.last_logits(texts, counts), self.vocabulary.special.mask
+        logits_SV[:, mask : mask + 1] = -torch.inf  # as in training, if the head has it
+        return (logits_TV.cpu().double() for logits_TV in logits_SV.split(counts))
+
+    def opening(self, text: str) -> list[int]:
+        """The tokens of a text that is to be continued."""
+        return [self.vocabulary.special.bos, *self.vocabulary.encode(text)]
+
+    def generate(
+        self, prompt: str | Sequence[Turn] = "", on_pass: Callable[[str], None] | None = None, **settings: Any
+    ) -> Generation:
+        """Continue a text or answer a conversation. `settings` are the decoding flags of the generate stage.
+
+        `on_pass` gets the text after each forward pass, with a sign for each masked token.
+        """
+        return self.generate_many([prompt], on_pass, **settings)[0]
+
+    def generate_many(
+        self,
+        prompts: Sequence[str | Sequence[Turn]],
+        on_pass: Callable[[str], None] | None = None,
+        batch: int | None = None,
+        **settings: Any,
+    ) -> list[Generation]:
+        """The same for several prompts, `batch` at a time. Each takes the next seed.
+
+        `on_pass` follows the first that is unfinished. A pass's time is divided among the prompts that were in it.
+        """
+        with self.autocast():
+            return self._generate(prompts, on_pass, batch, build_config(DecodingFlags, settings))
+
+    def _generate(
+        self,
+        prompts: Sequence[str | Sequence[Turn]],
+        on_pass: Callable[[str], None] | None,
+        batch: int | None,
+        flags: DecodingFlags,
+    ) -> list[Generation]:
+        checked, batcher = [self.checked(prompt, flags) for prompt in prompts], self.batcher(batch)
+        shown: dict[Stream, str] = {}
+        for number, (prompt, (context, suffix)) in enumerate(zip(prompts, checked, strict=True)):
+            stream = batcher.add(context, flags.model_copy(update={"seed": (flags.seed + number) % 2**63}), suffix)
+            shown[stream] = "" if self._chats(prompt, flags) else str(prompt)
+        seconds, unfinished, last = dict.fromkeys(shown, 0.0), deque(shown), time.perf_counter()
+
+        def texts(stream: Stream) -> tuple[str, str]:
+            added = self._text_of([*stream.ids, *stream.unsettled], stream.context[-4:] if shown[stream] else [])
+            return shown[stream] + added + (flags.suffix or ""), added
+
+        def after_pass(changed: list[Stream]) -> None:
+            nonlocal last
+            if on_pass and unfinished[0] in changed:
+                on_pass(texts(unfinished[0])[0])
+            while unfinished and unfinished[0].finish:
+                unfinished.popleft()
+            if changed:
+                spent, last = time.perf_counter() - last, time.perf_counter()
+                for stream in changed:
+                    seconds[stream] += spent / len(changed)
+
+        batcher.finish_all(after_pass)
+        return [Generation(*texts(stream), stream.ids, stream.passes, seconds[stream]) for stream in shown]
+
+    def _text_of(self, canvas: Canvas, after: Sequence[int]) -> str:
+        parts = []
+        for masked, run in itertools.groupby(canvas, lambda id_: id_ is None):
+            ids: Any = list(run)
+            parts.append(MASK_SIGN * len(ids) if masked else self.vocabulary.decode(ids, after))
+        return "".join(parts)
+
+    def require_served(self, flags: DecodingFlags) -> None:
+        if not (flags.mode == "speculative" and self.drafter):
+            self.require_mode(flags)
+            if flags.draft_tokens:
+                raise InputError("--draft-tokens needs a train_drafter run. A block run drafts whole blocks: drop it.")
+
+    def checked(self, prompt: str | Sequence[Turn], flags: DecodingFlags) -> tuple[list[int], list[int]]:
+        """The tokens before and after the new ones. Raises if this model cannot serve the request."""
+        self.require_served(flags)
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        for text in (*(turn["content"] for turn in turns), flags.suffix or ""):
+            if text.encode(errors="replace").decode() != text:
+                raise InputError("The prompt or the suffix is not valid Unicode. Check the terminal's encoding.")
+        context = self.vocabulary.prompt(turns) if self._chats(prompt, flags) else self.opening(str(prompt))
+        suffix = self.vocabulary.encode(flags.suffix or "")
+        limit, at_once = self.longest_context(flags)
+        if (room := limit + 1 - len(context) - len(suffix)) < 1:
+            raise TooLongError(
+                f"The prompt{' and the suffix have' if suffix else ' has'} {len(context) + len(suffix):,} tokens, "
+                f"and the model reads {limit:,} at most. Shorten it."
+            )
+        if at_once and (flags.max_new_tokens or 0) > room:
+            what = "A gap and the text around it are" if suffix else "A full-sequence run writes"
+            raise InputError(
+                f"{what} one row of {limit:,} tokens, which leaves room for {room:,} new ones. "
+                f"Lower --max-new-tokens, or {'shorten the text' if suffix else 'use --mode ar'}."
+            )
+        return context, suffix
+
+    @torch.no_grad()
+    def continuation(
+        self,
+        context: Sequence[int],
+        flags: DecodingFlags,
+        suffix: Sequence[int] = (),
+        on_pass: Callable[[Canvas], None] = lambda canvas: None,
+        may_end: bool = True,
+    ) -> tuple[list[int], int]:
+        """The new tokens, and the forward passes that they took. It reads the weights as they are now."""
+        new: Any = []
+        if flags.mode == "speculative" and self.drafter:
+            stream = (batcher := self.batcher(1)).add(context, flags)
+            batcher.finish_all(lambda changed: on_pass(stream.ids))
+            return stream.ids, stream.passes
+        passes = 0
+        for new in self.canvases(context, flags, suffix, may_end):
+            passes += 1
+            on_pass(new)
+        return new, passes
+
+    def canvases(
+        self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int], may_end: bool
+    ) -> Iterator[Canvas]:
+        """The new tokens after each pass of one sequence."""
+        stops, (limit, at_once) = self.vocabulary.stop_ids, self.longest_context(flags)
+        sampler = Sampler(flags, [*self.vocabulary.unspeakable(), *([] if may_end else stops)])
+        count = flags.max_new_tokens or DEFAULT_NEW_TOKENS
+        if at_once:
+            count = min(count, limit + 1 - len(context) - len(suffix))
+        new: list[Any] = []
+        while len(new) < count:
+            recent = restarted(context, new, limit) if new else context
+            before = new
+            for canvas in self.decoder(sampler, recent, min(count - len(new), limit + 1 - len(recent)), suffix):
+                end = next((at + 1 for at, id_ in enumerate(canvas) if id_ in stops), None)
+                yield (new := [*before, *canvas[:end]])
+                if end and None not in new:
+                    return
+
+    def _chats(self, prompt: str | Sequence[Turn], flags: DecodingFlags) -> bool:
+        return not isinstance(prompt, str) or (self.answers if flags.chat is None else flags.chat)

@@ -1,0 +1,292 @@
+"""A run on disk: its record (config.json), metrics, result, checkpoints and model."""
+
+import json
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from staticfire.config.console import take_transcript, warn
+from staticfire.config.errors import InputError
+from staticfire.config.results import Metric
+from staticfire.config.storage import (
+    MANIFEST,
+    DamagedError,
+    Json,
+    is_sealed,
+    read_json,
+    seal,
+    verify,
+    write_atomically,
+    write_json,
+)
+from staticfire.engine.schedule import Schedule
+from staticfire.engine.workload import Layout, Workload
+
+STEP_FOLDER = re.compile(r"step_(\d{12})")
+
+
+def folder_name(step: int) -> str:
+    return f"step_{step:012}"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step_"))
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    root: Path
+
+    def path(self, step: int) -> Path:
+        return self.root / folder_name(step)
+
+    def folders(self) -> list[Path]:
+        """Oldest first, finished or not."""
+        return sorted(path for path in self.root.glob("step_*") if STEP_FOLDER.fullmatch(path.name))
+
+    def steps(self) -> list[int]:
+        """Of the finished checkpoints, without reading them. Oldest first."""
+        return [step_of(folder) for folder in self.folders() if is_sealed(folder)]
+
+    def newest_step(self) -> int:
+        return max(self.steps(), default=0)
+
+    def newest_sound(self) -> Path | None:
+        """Verify from the newest back. Damaged checkpoints are reported and renamed, never deleted."""
+        for folder in reversed(self.folders()):
+            try:
+                verify(folder)
+                return folder
+            except DamagedError as error:
+                warn(f"{error}. Going back to the checkpoint before it.")
+                if is_sealed(folder):
+                    taken = len(list(self.root.glob("damaged_*")))
+                    folder.rename(self.root / f"damaged_{taken}_{folder.name}")
+                else:
+                    shutil.rmtree(folder)
+        return None
+
+    def resume_point(self) -> Path | None:
+        """None only if the run has never had a checkpoint: starting again is the user's decision."""
+        folder = self.newest_sound()
+        if folder is None and any(self.root.glob("damaged_*")):
+            raise InputError(f"Every checkpoint in {self.root} is damaged. Restore one, or start again with --fresh.")
+        return folder
+
+    @contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """Yield an empty folder and seal it. A failure, such as a full disk, touches no other checkpoint."""
+        folder = self.path(step)
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+            seal(folder)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+
+    def prune(self, keep: int, best: int | None = None) -> None:
+        for folder in (folder for folder in self.folders()[:-keep] if step_of(folder) != best):
+            (folder / MANIFEST).unlink(missing_ok=True)  # first, so that half a folder never looks finished
+            shutil.rmtree(folder)
+
+
+def no_checkpoint(name: str, step: int, steps: list[int]) -> InputError:
+    kept = f"It has those of steps {', '.join(map(str, steps))}." if steps else "It has none."
+    return InputError(f"Run {name} has no checkpoint of step {step}. {kept}")
+
+
+RUN_VERSION = 1
+LOG_FILE = "log.txt"
+SCRIPT_FOLDER = "script"
+"""What a run of run_script has in place of checkpoints and a model."""
+
+
+class Timing(BaseModel):
+    """How `--hours` became a target."""
+
+    hours: float
+    seconds_per_step: float
+
+
+class Rollback(BaseModel):
+    step: int
+    lr: float
+
+
+class RunRecord(BaseModel):
+    """config.json."""
+
+    format_version: int = RUN_VERSION
+    stage: str
+    id: str
+    """Tells apart the runs that have had one name. A later start sorts later."""
+    config: Json
+    """Every flag of the recipe, with the defaults filled in."""
+    source: Json
+    """The data flags as they were given, from which the data can be prepared again."""
+    data_name: str
+    data_fingerprint: str
+    train_tokens: int
+    parameters: int
+    flops_per_token: float
+    reading_rules: int = 1
+    """Those by which its files became tokens. It keeps them, so that it resumes on the same tokens."""
+    sources: list[Json] = []
+    """Of a mix or of large data: each source's weight, and how far it has been read."""
+    base: Json | None = None
+    """The model that it started from: its source, its identity, its config, and its copy's name."""
+    row_tokens: float | None = None
+    """The mean length of a row, if rows are examples."""
+    rows: dict[str, int] | None = None
+    """How many examples there are, and how many of them are truncated and dropped."""
+    schedule: Schedule | None = None
+    """None until the timing probe has run."""
+    timing: Timing | None = None
+    execution: Json = {}
+    """How the last attempt ran: its device, precision and layout."""
+    versions: dict[str, str] = {}
+    metrics: list[Metric] = []
+    """Those that its stage declared. A run of the first release has none, and takes its stage's."""
+    unit: str = "token"
+    """What its `tokens` count."""
+    workload: Workload | None = None
+    """As it was measured, for a model that no formula describes."""
+    main_metric: Metric | None = None
+    """The held-out metric by which one checkpoint or run is better than another."""
+    budget: float | None = None
+    """The highest --budget that it has had."""
+    finishing: bool = False
+    """Whether --finish has set its target."""
+    rollback: Rollback | None = None
+    """The last one."""
+    members: list[str] = []
+    """The runs that it consists of: a sweep's trials."""
+
+    def layout(self) -> Layout:
+        stored: Json = {
+            field.name: self.execution[field.name] for field in fields(Layout) if field.name in self.execution
+        }
+        stored["fast_paths"] = tuple(stored.get("fast_paths", ()))
+        return Layout(**stored)
+
+    def passes(self, steps: int) -> dict[str, float]:
+        """By source: how often these steps go over what has been read of it."""
+        weights = sum(source["weight"] for source in self.sources)
+        trained = {each["label"]: steps * self.tokens_per_step * each["weight"] / weights for each in self.sources}
+        return {each["label"]: trained[each["label"]] / each["reads"][-1][1] for each in self.sources}
+
+    @property
+    def data_folders(self) -> list[str]:
+        """The names of those in the workspace's data that its tokens are in."""
+        return list(dict.fromkeys([*(name for each in self.sources for name in each["folders"]), self.data_name]))
+
+    @property
+    def tokens_per_step(self) -> int:
+        return round(self.config.get("batch", 0) * (self.row_tokens or self.config.get("seq_len", 0)))
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{time.time_ns() % 10**9:09}-{uuid.uuid4().hex[:4]}"
+
+
+def read_record(path: Path) -> RunRecord:
+    try:
+        return RunRecord.model_validate(read_json(path, RUN_VERSION))
+    except (DamagedError, ValidationError) as error:
+        cause = error if isinstance(error, DamagedError) else f"{path} is damaged: fields are missing or wrong"
+        raise DamagedError(f"{cause}. Restore it, or start again with --fresh.") from error
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def record(self) -> RunRecord | None:
+        path = self.path / "config.json"
+        return read_record(path) if path.exists() else None
+
+    def write_record(self, record: RunRecord) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.path / "config.json", record.model_dump(mode="json"))
+
+    def result(self) -> Json | None:
+        try:
+            return read_json(self.path / "result.json", RUN_VERSION)
+        except FileNotFoundError:
+            return None
+        except DamagedError as error:
+            warn(f"{error}. The next attempt writes it again.")
+            return None
+
+    def write_result(self, result: Json) -> None:
+        write_json(self.path / "result.json", result)
+
+    def clear_result(self) -> None:
+        (self.path / "result.json").unlink(missing_ok=True)
+
+    def metrics(self) -> list[Json]:
+        path = self.path / "metrics.jsonl"
+        return parse_metrics(path.read_bytes(), str(path)) if path.exists() else []
+
+    def log(self, row: Json) -> None:
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def amend_log(self, step: int, values: Json) -> None:
+        """Add to a step's row, and drop the rows after it: a resume logs those again."""
+        rows = {row["step"]: row for row in self.metrics() if row["step"] <= step}
+        if values:
+            rows[step] = rows.get(step, {"step": step}) | values
+        lines = "".join(json.dumps(row) + "\n" for row in rows.values())
+        write_atomically(self.path / "metrics.jsonl", lines.encode())
+
+    def best_checkpoint(self, metric: Metric | None) -> Json | None:
+        """The row of metrics of the best among the checkpoints that were evaluated."""
+        if not metric:
+            return None
+        steps = self.checkpoints.steps()
+        rows = [row for row in self.metrics() if row["step"] in steps and metric.name in row]
+        return min(reversed(rows), key=lambda row: metric.loss(row[metric.name]), default=None)
+
+    def write_log(self, *more: str) -> None:
+        """Appends what this process has said since the last call."""
+        if lines := [*take_transcript(), *more]:
+            with (self.path / LOG_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(f"{line}\n" for line in lines)
+
+    def set_aside(self) -> Path:
+        stem = f"{self.name}.old-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
+        taken = len(list(self.path.parent.glob(f"{stem}*")))
+        return self.path.rename(self.path.with_name(f"{stem}-{taken}" if taken else stem))
+
+
+def parse_metrics(content: bytes, name: str) -> list[Json]:
+    rows = []
+    # What follows the last line end is a row that a kill cut short.
+    for number, line in enumerate(content.split(b"\n")[:-1], 1):
+        try:
+            row = json.loads(line)
+            rows.append(row | {"step": int(row["step"])})
+        except (ValueError, TypeError, KeyError):
+            warn(f"{name}, line {number} is damaged, and is left out.")
+    return rows

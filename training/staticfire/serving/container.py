@@ -1,0 +1,123 @@
+"""An endpoint's container on Modal: it pays for its time, loads the model, and stops its app when it cannot go on."""
+
+import os
+import threading
+from typing import Any
+
+from staticfire.cloud.calls import Backend, Job
+from staticfire.config.console import say, warn
+from staticfire.config.errors import InputError, RunError, StaticfireError
+from staticfire.config.flags import build_config
+from staticfire.costs.meter import CRASHES_WITHOUT_PROGRESS
+from staticfire.costs.prices import LIVE_RATES, Prices
+from staticfire.costs.watchdog import Watchdog
+from staticfire.serving.endpoints import Endpoint
+from staticfire.serving.engine import Engine, load_engine
+from staticfire.serving.errors import ApiError
+from staticfire.serving.flags import KEY_VARIABLE, ServerFlags
+from staticfire.serving.meter import RENEWAL_SECONDS, EndpointMeter
+from staticfire.train.rented_gpu import on_cuda
+
+JOB_VARIABLE = "STATICFIRE_ENDPOINT"
+_CLOSING_SECONDS = 5  # for the forward pass that is under way
+
+
+def endpoint_app(backend: Backend) -> Any:
+    """The ASGI app of the deployment that the environment describes."""
+    return Container(Job.model_validate_json(os.environ[JOB_VARIABLE]), backend, Watchdog()).app()
+
+
+class Container:
+    def __init__(self, job: Job, backend: Backend, watchdog: Watchdog) -> None:
+        LIVE_RATES.update(job.rates)
+        self._job, self._backend, self._watchdog = job, backend, watchdog
+        self._endpoint = Endpoint.model_validate(job.state)
+        rate = Prices.load().usd_per_second(self._endpoint.gpu, host=job.host)
+        self._meter = EndpointMeter(self._endpoint, rate, backend.runs, backend.shared, watchdog.arm)
+        self._engine: Engine[Any] | None = None
+        self._refusal: ApiError | None = None
+        self._closing = threading.Event()
+        self._paying = threading.Thread(target=self._pay, name="meter", daemon=True)
+
+    def app(self) -> Any:
+        """Modal restarts a container that raises, without end. So only what another container may cure is raised."""
+        self._meter.renew()
+        if self._meter.seconds_left <= 0:
+            self._out_of_money()
+        self._paying.start()
+        try:
+            key = self._key()
+            if not self._refusal:
+                self._load()
+        except (InputError, RunError) as error:
+            self._end_the_endpoint(ApiError(503, str(error)))
+            key = os.environ.get(KEY_VARIABLE) or os.urandom(16).hex()
+        except BaseException:
+            self.close()
+            raise
+
+        from staticfire.serving.app import make_app, refusing_app
+
+        if self._refusal:
+            return refusing_app(self._refusal, key, self.close)
+        assert self._engine
+        return make_app(self._engine, key, self.close)
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._engine:
+            self._engine.close(wait_seconds=_CLOSING_SECONDS)
+        self._paying.join()
+        self._meter.end()
+        self._watchdog.close()
+
+    def _key(self) -> str:
+        if not (key := build_config(ServerFlags, self._job.flags).key()):
+            raise InputError(f"The secret has no {KEY_VARIABLE}.")
+        return key
+
+    def _load(self) -> None:
+        shared, counter = self._backend.shared, f"failed-starts/{self._job.launch}"
+        if (failures := shared.get(counter) or 0) >= CRASHES_WITHOUT_PROGRESS:
+            raise RunError(f"{failures} containers in a row did not get as far as loading the model. See their logs.")
+        shared.put(counter, failures + 1)
+        config, workspace = (
+            on_cuda(build_config(ServerFlags, self._job.flags)),
+            self._backend.workspace(self._job.launch),
+        )
+        engine = load_engine(config, workspace)
+        shared.put(counter, 0)
+        engine.start()
+        self._engine = engine
+        say(f"Serving {config.served_name}, with money for {self._meter.seconds_left:,.0f} seconds.")
+
+    def _pay(self) -> None:
+        while not self._closing.wait(min(RENEWAL_SECONDS, max(self._meter.seconds_left, 0))) and not self._refusal:
+            try:
+                if self._meter.seconds_left > 0:
+                    self._meter.renew()
+                else:
+                    self._out_of_money()
+            except StaticfireError as error:  # the next try may pass, or else the watchdog ends the container
+                warn(f"Could not keep the endpoint's accounts: {error}")
+
+    def _out_of_money(self) -> None:
+        message = (
+            f"It has reached --max-usd {self._endpoint.max_usd:g}. The same command with a higher cap continues it."
+        )
+        self._end_the_endpoint(
+            ApiError(402, f"The endpoint has stopped. {message}", code="insufficient_quota"), message
+        )
+
+    def _end_the_endpoint(self, refusal: ApiError, why: str | None = None) -> None:
+        """Or else each request would start another container, and each is billed."""
+        self._refusal = refusal
+        say(f"error: {refusal}")
+        if self._engine:
+            self._engine.close(refusal, wait_seconds=0)
+        stored = self._endpoint.stored(self._backend.runs)
+        if not stored or stored.launch == self._job.launch:  # a newer deployment has its own cap
+            try:
+                (stored or self._endpoint).but(ended=why or str(refusal)).write(self._backend.runs)
+            finally:
+                self._backend.stop_app(self._endpoint.app)

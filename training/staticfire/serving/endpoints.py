@@ -1,0 +1,127 @@
+"""Endpoints on Modal: the record of each, its dollars, and what the laptop does to see and to stop them."""
+
+import io
+import json
+import re
+import tempfile
+from pathlib import Path
+
+from staticfire.cloud.remote import RemoteVolume, download
+from staticfire.config.console import table
+from staticfire.config.errors import InputError
+from staticfire.config.flags import did_you_mean
+from staticfire.config.results import Record
+from staticfire.config.storage import Json, json_sha256, parse_json
+from staticfire.costs.ledger import OTHER_USES, USES_FILE, Charge, Ledger
+
+PREFIX = "serve:"
+"""Tells `stop` that a name is an endpoint's."""
+_FOLDER, _VERSION = f"{OTHER_USES}/endpoints", 1
+
+
+class Endpoint(Record):
+    """It is a Modal app of its own, so that stopping it stops nothing else."""
+
+    format_version: int = _VERSION
+    name: str
+    model: str
+    """The value of --run or --model."""
+    ledger: str
+    """The folder on the runs volume whose uses.json has its charges."""
+    launch: str
+    gpu: str
+    max_usd: float
+    url: str | None = None
+    ended: str | None = None
+    """Why it stopped itself, if it did."""
+
+    @property
+    def app(self) -> str:
+        label = re.sub(r"[^a-z0-9]+", "-", self.name.lower())[-24:].strip("-")
+        return "staticfire-serve-" + (label if label == self.name else f"{label}-{json_sha256(self.name)[:6]}")
+
+    def is_deployed(self) -> bool:
+        """Modal is asked, because the app may have been stopped on its site."""
+        from staticfire.cloud.on_modal import is_deployed
+
+        return is_deployed(self.app)
+
+    def purpose(self, step: str) -> str:
+        return f"serve {self.name}: {step}"
+
+    def charges(self, ledger: Ledger) -> list[Charge]:
+        """Those of all its deployments."""
+        return [charge for charge in ledger.charges if charge.purpose.rpartition(": ")[0] == f"serve {self.name}"]
+
+    def read_ledger(self, runs: RemoteVolume) -> Ledger:
+        with tempfile.TemporaryDirectory() as scratch:
+            return Ledger.read(download(runs, self.ledger, [USES_FILE], Path(scratch, self.ledger)), USES_FILE)
+
+    def write_ledger(self, ledger: Ledger, runs: RemoteVolume) -> None:
+        _upload(runs, f"{self.ledger}/{USES_FILE}", ledger.model_dump())
+
+    def usd(self, runs: RemoteVolume) -> float:
+        return sum(charge.usd for charge in self.charges(self.read_ledger(runs)))
+
+    def write(self, runs: RemoteVolume) -> None:
+        _upload(runs, f"{_FOLDER}/{self.app}.json", self.model_dump())
+
+    def stored(self, runs: RemoteVolume) -> "Endpoint | None":
+        return _read(runs, f"{self.app}.json")
+
+
+def _upload(runs: RemoteVolume, path: str, value: Json) -> None:
+    runs.upload({path: io.BytesIO(json.dumps(value, indent=2).encode())})
+
+
+def _read(runs: RemoteVolume, file: str) -> Endpoint | None:
+    content = runs.read(path := f"{_FOLDER}/{file}")
+    return None if content is None else Endpoint.model_validate(parse_json(content, path, _VERSION))
+
+
+def endpoints(runs: RemoteVolume) -> list[Endpoint]:
+    return [endpoint for file in runs.names(_FOLDER) if (endpoint := _read(runs, file))]
+
+
+def overviews(runs: RemoteVolume) -> list[Json]:
+    """For `runs`. One whose run has been removed is left out."""
+    return [
+        each.model_dump(include={"name", "model", "url", "gpu", "max_usd", "ended"})
+        | {"status": "serving" if each.is_deployed() else "stopped", "usd": round(each.usd(runs), 6)}
+        for each in endpoints(runs)
+        if each.ledger in runs.names("")
+    ]
+
+
+def overview_lines(found: list[Json]) -> list[str]:
+    rows = [
+        [
+            PREFIX + each["name"],
+            each["status"],
+            each["gpu"],
+            f"{each['usd']:.2f} of {each['max_usd']:g}",
+            str(each["url"]),
+        ]
+        for each in found
+    ]
+    notes = [f"{PREFIX}{each['name']} stopped itself: {each['ended']}" for each in found if each["ended"]]
+    return ["", *table(["Endpoint", "Status", "GPU", "USD", "URL"], rows), *notes] if found else []
+
+
+def stop_endpoint(name: str, runs: RemoteVolume) -> tuple[Json, str]:
+    from staticfire.cloud.on_modal import stop_deployed_app
+
+    if name not in (known := {each.name: each for each in endpoints(runs)}):
+        raise InputError(
+            f"There is no endpoint {name!r} on Modal.{did_you_mean(name, list(known)) or ' `runs` lists them.'}"
+        )
+    if was_running := known[name].is_deployed():
+        stop_deployed_app(known[name].app)
+    text = f"Endpoint {name} {'is stopped' if was_running else 'was not running'}. Its command starts it again."
+    return {"status": "finished", "endpoint": name, "was_running": was_running}, text
+
+
+def serving_run(run: str, runs: RemoteVolume) -> list[str]:
+    """The endpoints that serve a run now, as `stop` takes them."""
+    using = (each for each in endpoints(runs) if each.model.partition("@")[0] == run)
+    return [PREFIX + each.name for each in using if each.is_deployed()]

@@ -1,0 +1,58 @@
+"""The flags of the serve stage."""
+
+import os
+import re
+from typing import Annotated
+
+from pydantic import Field, SecretStr
+
+from staticfire.config.errors import InputError
+from staticfire.config.flags import Count, Flags, Text
+from staticfire.models.decoding.flags import Mode
+from staticfire.train.inference import InferenceFlags
+
+KEY_VARIABLE = "STATICFIRE_API_KEY"
+
+
+class EndpointFlags(Flags):
+    """The endpoint on Modal."""
+
+    idle_seconds: Annotated[int, Field(ge=2, le=1200)] = 60
+    """How long a container waits for another request before it ends. That time is billed."""
+    key_secret: Text | None = None
+    """Take the key from the Modal secret of this name, which holds it as STATICFIRE_API_KEY."""
+    proxy_auth: bool = False
+    """Have Modal ask for one of its proxy tokens too, so that no stranger's request starts a GPU."""
+
+
+class ServerFlags(EndpointFlags, InferenceFlags):
+    """Server."""
+
+    host: Text = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a key."""
+    port: Annotated[int, Field(ge=0, le=65_535)] = 8000
+    """0 takes any free one."""
+    api_key: Annotated[SecretStr | None, Field(exclude=True)] = None
+    """What clients must send as their key. Prefer $STATICFIRE_API_KEY, which `ps` and a shell's history do not show."""
+    name: Text | None = None
+    """What clients call the model. Without it: --run or --model."""
+    mode: Mode | None = None
+    """ar, diffusion or speculative, for a request that names none. Without it: what the model was trained for."""
+    slots: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """The most answers that are written at once, in one batch. Without it: 16, or on CUDA as many as fit, up to 256."""
+    max_queue: Annotated[int, Field(ge=0, le=100_000)] = 128
+    """The most answers that wait for a slot. A request beyond that gets the status 429."""
+    max_request_bytes: Count = 1_000_000
+    """A larger request gets the status 413."""
+
+    @property
+    def served_name(self) -> str:
+        return str(self.name or self.run or self.model)
+
+    def key(self) -> str | None:
+        key = os.environ.get(KEY_VARIABLE) if self.api_key is None else self.api_key.get_secret_value()
+        # An empty one is most likely a variable that was never set, and must not open the server.
+        if key is not None and not re.fullmatch(r"[!-~]+", key):
+            source = KEY_VARIABLE if self.api_key is None else "--api-key"
+            raise InputError(f"{source} is empty, or has a space or a character beyond ASCII. No client can send that.")
+        return key

@@ -1,0 +1,144 @@
+"""Responses that wait for the engine, whole or as server-sent events, and cancel its work if the client leaves."""
+
+import asyncio
+import contextlib
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from fastapi.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from staticfire.config.storage import Json
+from staticfire.serving.engine import Engine, Piece, Work, Writing
+from staticfire.serving.errors import ApiError
+from staticfire.serving.requests import ChatRequest, CompletionRequest, RouteRequest
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def error_response(error: ApiError) -> Response:
+    return JSONResponse(error.body(), error.status, _HEADERS.get(error.status))
+
+
+class EngineResponse(Response):
+    """Starlette's own responses learn that a client has left only when they write, and a queued one does not write."""
+
+    def __init__(self, engine: Engine[Any], works: Sequence[Work]) -> None:
+        super().__init__()
+        self._engine, self._works = engine, works
+        self._events: asyncio.Queue[Any] = asyncio.Queue()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop = asyncio.get_running_loop()
+
+        def report(event: object) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+                loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+        async def answer() -> None:
+            try:
+                self._engine.submit(self._works)
+                await self._answer(scope, receive, send)
+            except ApiError as error:
+                await error_response(error)(scope, receive, send)
+
+        async def client_has_left() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        for work in self._works:
+            work.report = report
+        tasks = [asyncio.create_task(answer()), asyncio.create_task(client_has_left())]
+        try:
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                with contextlib.suppress(OSError):  # a write to a client that has left
+                    task.result()
+        finally:
+            self._engine.cancel(self._works)
+            self._works = ()  # their `report` refers to this response, and a cycle would wait for the collector
+            for task in tasks:
+                task.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
+
+    async def _next_event(self) -> Any:
+        if isinstance(event := await self._events.get(), ApiError):
+            raise event.with_traceback(None)
+        return event
+
+
+class RouteResponse(EngineResponse):
+    def __init__(self, engine: Engine[Any], request: RouteRequest) -> None:
+        super().__init__(engine, [request.work()])
+        self._single = request.query is not None
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        results = await self._next_event()
+        await JSONResponse({"results": results} | (results[0] if self._single else {}))(scope, receive, send)
+
+
+class WritingResponse(EngineResponse):
+    def __init__(self, engine: Engine[Any], request: CompletionRequest | ChatRequest, works: list[Writing]) -> None:
+        super().__init__(engine, works)
+        self._request, self._chats = request, isinstance(request, ChatRequest)
+        prompts = request.prompt if isinstance(request, CompletionRequest) and request.echo else None
+        self._openings = [prompts[work.choice // request.n] if prompts else "" for work in works]
+        self._prompt_tokens = sum(len(work.context) + len(work.suffix) for work in works[:: request.n])
+        self._completion_tokens = 0
+        kind = ("chat.completion" + ".chunk" * request.stream) if self._chats else "text_completion"
+        self._head: Json = {"id": f"{'chat' * self._chats}cmpl-{uuid.uuid4().hex}", "object": kind}
+        self._head |= {"created": int(time.time()), "model": engine.config.served_name}
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._request.stream:
+            return await self._stream(send)
+        texts, finishes = list(self._openings), dict[int, str | None]()
+        async for piece in self._pieces():
+            texts[piece.choice] += piece.text
+            finishes[piece.choice] = piece.finish
+        choices = [self._choice(at, text, finishes[at], "message", first=True) for at, text in enumerate(texts)]
+        return await JSONResponse(self._body(choices, usage=self._usage()))(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        async def event(data: Json | str, more: bool = True) -> None:
+            text = data if isinstance(data, str) else json.dumps(data)
+            await send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": more})
+
+        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        with_usage = self._request.stream_options.include_usage
+        no_usage = {"usage": None} if with_usage else {}
+        for at, text in enumerate(self._openings):
+            if self._chats or text:
+                await event(self._body([self._choice(at, text, None, "delta", first=True)], **no_usage))
+        try:
+            async for piece in self._pieces():
+                await event(self._body([self._choice(piece.choice, piece.text, piece.finish, "delta")], **no_usage))
+        except ApiError as error:  # the status has been sent
+            return await event(error.body(), more=False)
+        if with_usage:
+            await event(self._body([], usage=self._usage()))
+        return await event("[DONE]", more=False)
+
+    async def _pieces(self) -> AsyncIterator[Piece]:
+        unfinished = len(self._openings)
+        while unfinished:
+            yield (piece := await self._next_event())
+            if piece.finish:
+                unfinished, self._completion_tokens = unfinished - 1, self._completion_tokens + piece.tokens
+
+    def _choice(self, index: int, text: str, finish: str | None, key: str, first: bool = False) -> Json:
+        role = {"role": "assistant"} if first else {}
+        said = {key: role | {"content": text}} if self._chats else {"text": text}
+        return {"index": index, **said, "logprobs": None, "finish_reason": finish}
+
+    def _body(self, choices: list[Json], **more: Any) -> Json:
+        return {**self._head, "choices": choices, **more}
+
+    def _usage(self) -> Json:
+        prompt, completion = self._prompt_tokens, self._completion_tokens
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -1,0 +1,125 @@
+"""A conversation in a terminal, or through pipes."""
+
+import contextlib
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING
+
+from staticfire.config.console import counted, printable, say, write_line
+from staticfire.config.errors import InputError
+from staticfire.data.chat.turns import Turn
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.serving.text import TextStream
+
+if TYPE_CHECKING:
+    from staticfire.models.language_model import LanguageModel
+
+ANSWER_TOKENS = 512
+_CLEAR = "/clear"
+
+
+class Conversation:
+    def __init__(self, model: "LanguageModel", flags: DecodingFlags, system: str | None) -> None:
+        self._model, self._flags = model, flags
+        self._system: list[Turn] = [{"role": "system", "content": system}] if system else []
+        self._limit, self._wanted = model.longest_context(flags)[0], flags.max_new_tokens or ANSWER_TOKENS
+        self._batcher = model.batcher(slots=1)
+        self._seen: list[Turn] = []  # what the model still reads
+        self.turns = list(self._system)
+        """All that was said."""
+        self.cut_at: int | None = None
+        """The tokens of the last answer, if it reached its limit."""
+        self._context([{"role": "user", "content": ""}])  # a template may refuse a system message
+
+    def clear(self) -> None:
+        self._seen = []
+
+    def answer(self, message: str) -> Generator[str, None, None]:
+        """Yields the answer as it is written. If that is broken off, the history has it as far as it came."""
+        asked: Turn = {"role": "user", "content": message}
+        context = self._fitting(asked)
+        count = min(self._wanted, self._limit + 1 - len(context))
+        seed = (self._flags.seed + len(self.turns) // 2) % 2**63
+        flags = self._flags.model_copy(update={"max_new_tokens": count, "seed": seed})
+        stream, text = self._batcher.add(context, flags, []), TextStream(self._model.vocabulary)
+        answer = {"role": "assistant", "content": ""}
+        self._seen += [asked, answer]
+        self.turns += [asked, answer]
+        try:
+            while not stream.finish:
+                self._batcher.step()
+                if stream.error:
+                    raise stream.error
+                answer["content"] += (piece := text.read(stream.ids, last=bool(stream.finish)))
+                yield piece
+        finally:
+            self.cut_at = count if stream.finish == "length" else None
+            if not stream.finish:  # Ctrl-C may have come in the middle of a pass
+                self._batcher = self._model.batcher(slots=1)
+
+    def _fitting(self, asked: Turn) -> list[int]:
+        """Forgets the oldest exchanges, until the answer has its room or half of the context."""
+        context = self._context([asked])  # raises if the message is too long by itself, and then nothing is forgotten
+        most, start = self._limit + 1 - min(self._wanted, self._limit // 2), 0
+        while start < len(self._seen):
+            if len(longer := self._model.vocabulary.prompt([*self._system, *self._seen[start:], asked])) <= most:
+                context = longer
+                break
+            start += 2
+        if start:
+            say(f"The model reads {self._limit:,} tokens, so it forgets the oldest {counted(start // 2, 'exchange')}.")
+        self._seen = self._seen[start:]
+        return context
+
+    def _context(self, turns: list[Turn]) -> list[int]:
+        return self._model.checked([*self._system, *turns], self._flags.model_copy(update={"max_new_tokens": None}))[0]
+
+
+def converse(conversation: Conversation) -> None:
+    """Until the input ends. Each line is a message."""
+    if interactive := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - it gives `input` editing keys and a history
+
+        say(f"Ctrl-C stops an answer, {_CLEAR} starts a new conversation, and Ctrl-D leaves.")
+    for message in _messages(interactive):
+        if interactive and message.strip() == _CLEAR:
+            conversation.clear()
+            continue
+        try:
+            _show(conversation.answer(message))
+            if conversation.cut_at:
+                say(f"The answer was cut after {counted(conversation.cut_at, 'token')}.")
+        except InputError as error:
+            if not interactive:
+                raise
+            say(f"error: {error}")
+        except KeyboardInterrupt as interrupt:
+            if not interactive or interrupt.args:  # the runner names SIGTERM there
+                raise
+
+
+def _show(answer: Generator[str, None, None]) -> None:
+    begun = False
+    try:
+        with contextlib.closing(answer):
+            for piece in answer:
+                begun = True
+                write_line(printable(piece), sys.stdout, end="")
+    finally:
+        write_line("", sys.stdout, end="\n" * begun)
+
+
+def _messages(interactive: bool) -> Iterator[str]:
+    while True:
+        if interactive and not sys.stdout.isatty():
+            write_line("> ", sys.stderr, end="")
+        try:
+            line = input("> " if interactive and sys.stdout.isatty() else "").removesuffix("\r")
+        except EOFError:
+            write_line("", sys.stderr, end="\n" * interactive)
+            return
+        except UnicodeDecodeError as error:
+            raise InputError(f"The input is not {error.encoding}: {error.reason}. Convert it.") from None
+        if line.strip():
+            yield line

@@ -1,0 +1,54 @@
+"""From tokens that arrive one by one to text that never has to be taken back."""
+
+from collections.abc import Sequence
+
+from staticfire.data.vocabulary import Vocabulary
+
+_UNFINISHED = "\ufffd"  # how the first bytes of a character decode
+
+
+class TextStream:
+    """Holds back half a character, and whatever may be the beginning of a stop string.
+
+    `after` is the tokens that the text continues, which decide its leading space.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), after: Sequence[int] = ()) -> None:
+        self._vocabulary, self._stops = vocabulary, stops
+        self._before, self._undecoded, self._held = list(after), list[int](), ""
+        self._opening = vocabulary.answer_opening
+        self.tokens = 0
+        """Read so far. None is read after the one that completes a stop string."""
+        self.stopped = False
+
+    def read(self, ids: Sequence[int], last: bool = False) -> str:
+        """Takes all the tokens so far, and returns the text that is new."""
+        pieces = []
+        while self.tokens < len(ids) and not self.stopped:
+            self._undecoded.append(ids[self.tokens])
+            self.tokens += 1
+            if self.tokens >= len(self._opening) or self._undecoded != self._opening[: self.tokens]:
+                pieces.append(self._release(last=False))
+        if last and not self.stopped:
+            pieces.append(self._release(last=True))
+        return "".join(pieces)
+
+    def _release(self, last: bool) -> str:
+        piece = self._vocabulary.decode(self._undecoded, self._before)
+        whole = piece if last else piece.rstrip(_UNFINISHED)
+        text = self._held + whole
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        if whole != piece:
+            return ""
+        # Only the last few tokens are decoded again, so a token costs the same however long the text is.
+        self._before = self._undecoded if piece else self._before + self._undecoded
+        cut = len(text) if last else self._possible_stop(text)
+        self._undecoded, self._held = [], text[cut:]
+        return text[:cut]
+
+    def _possible_stop(self, text: str) -> int:
+        """Where the longest ending starts that a stop string begins with."""
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        return next(starts, len(text))

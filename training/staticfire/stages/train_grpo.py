@@ -1,0 +1,133 @@
+"""Train a model on its own answers to prompts, by GRPO with a built-in reward or your own function."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from staticfire.cloud.workflows import training_stage
+from staticfire.config.flags import Count
+from staticfire.config.results import Metric, Metrics
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.prepare import Needs, is_prepared_name
+from staticfire.engine.workload import Workload
+from staticfire.evaluation.accuracy import RewardKind
+from staticfire.features.rewards.config import AnsweringConfig, TrackingConfig, require_one_device
+from staticfire.grading.corpus import PromptCorpus, stored_functions
+from staticfire.grading.flags import PolicyFlags, Rewards, with_files
+from staticfire.models.causal.workload import Dimensions
+from staticfire.train.causal_config import AdapterConfig
+from staticfire.train.config import Trial
+
+if TYPE_CHECKING:
+    from staticfire.features.rewards.task import RewardTask
+
+_SHARE_OF_LR = 0.2
+_PROMPT_TOKENS = 1024
+
+
+class Config(PolicyFlags, AdapterConfig, TrackingConfig, AnsweringConfig):
+    """Rewards (part of the recipe)."""
+
+    stage: ClassVar[str] = "train_grpo"
+    has_usual_loss: ClassVar[bool] = False
+    traceable: ClassVar[bool] = False
+    other_sources: ClassVar[tuple[str, ...]] = ("reward",)
+
+    reward: Rewards | None = None
+    """exact, number, math or FILE.py:FUNCTION. Several add up, as in "number r.py:brief=0.2". It is needed."""
+    batch: Annotated[Count, Field(le=2**20)] | None = None
+    """Prompts in one optimiser step, each with its --generations answers. Without it: 8."""
+    seq_len: Annotated[Count, Field(ge=2, le=2**17)] | None = None
+    """The most tokens of a prompt and its answer. Without it: up to 1024, and --max-new-tokens more."""
+    eval_tokens: Count = 65_536
+    """An evaluation answers the held-out prompts that have about this many tokens, with the longest answers."""
+
+    @model_validator(mode="after")
+    def _one_device(self) -> Self:
+        require_one_device(self)
+        if self.reward and is_prepared_name(self.data):
+            raise ValueError("Prepared prompts hold the reward that they were prepared with. Give the rows themselves.")
+        return self
+
+    def source(self) -> Json:
+        reward = with_files(self.reward, lambda file: str(Path(file).expanduser().absolute()))
+        return super().source() | ({"reward": reward} if reward else {})
+
+    def defaults(self) -> Json:
+        seq_len = min(Dimensions.of(self.found_start).context, _PROMPT_TOKENS + self.max_new_tokens)
+        return super().defaults() | {"batch": 8, "seq_len": seq_len}
+
+    def default_epochs(self) -> float | None:
+        return 1
+
+    def default_lr(self, workload: Workload) -> float:
+        return float(f"{super().default_lr(workload) * _SHARE_OF_LR:.2g}")
+
+    def needs(self, tokenizing: bool = True) -> Needs:
+        return Needs(super().needs(tokenizing).vocabulary, builder=PromptCorpus(self.reward))
+
+    def longest_answer(self) -> int:
+        return self.max_new_tokens
+
+    def workload(self) -> Workload:
+        """Answers are taken to be of the greatest length. A micro-batch's prompts are answered at once."""
+        work, size = super().workload(), Dimensions.of(self.found_start)
+        row = work.row_tokens or work.seq_len
+        group = row + (self.generations - 1) * min(self.max_new_tokens, row)
+        cached = self.generations * size.layers * 2 * size.matrices.get("k_proj", (0, size.width))[1]
+        sampling = self.generations * 24 * work.vocab_size + 4 * cached * work.seq_len
+        return dataclasses.replace(
+            work,
+            # Drawing and the reference are forward passes, which cost half of what training a frozen base does.
+            flops_per_token=work.flops_per_token * (2 if self.beta else 1.5) * group / row,
+            saved_bytes_per_token={item: max(each, item * cached) for item, each in work.saved_bytes_per_token.items()},
+            serial_passes=self.max_new_tokens + self.generations,
+            other_weight_bytes=sampling + 4 * work.parameters * bool(self.beta and self.all_weights),
+        )
+
+    def own_metrics(self, corpus: Corpus) -> list[Metric]:
+        names = [each.name for each in stored_functions(corpus)]
+        parts = [Metric(f"reward/{each}", "", True, "Each reward", each, held_out=False) for each in names if names[1:]]
+        kl = [Metric("kl", "nats a token", title="KL from the base", held_out=False)] * bool(self.beta)
+        return [*super().own_metrics(corpus), *parts, *kl]
+
+    def build_task(self, corpus: Corpus) -> "RewardTask":
+        from staticfire.features.rewards.task import RewardTask
+
+        return RewardTask(*self.task_arguments(corpus), policy=self, marking=self)
+
+    def trial(self, corpus: Corpus, workspace: Workspace) -> Trial:
+        from staticfire.features.rewards.trial import try_rewards
+
+        return try_rewards(self.found_start, corpus, self.workload().seq_len, self, self.reward_timeout, workspace)
+
+    def shrunk(self) -> Json:
+        return super().shrunk() | {"generations": 2, "max_new_tokens": min(self.max_new_tokens, 8)}
+
+
+def _describe(metrics: Metrics) -> list[str]:
+    if (reward := metrics.get("val_reward")) is None:
+        return ["The reward returned None for every held-out answer."]
+    return [f"Held-out reward: {reward:.3f}, with answers of {metrics['val_length']:.0f} tokens on average."]
+
+
+_METRICS = [
+    Metric("reward", higher_is_better=True, title="Reward", variant="training", held_out=False),
+    Metric("val_reward", higher_is_better=True, title="Reward", variant="held out"),
+    Metric("length", "tokens", title="Length of an answer", variant="training", held_out=False),
+    Metric("val_length", "tokens", title="Length of an answer", variant="held out"),
+    Metric("equal_groups", title="Share that teaches little", variant="groups of equal rewards", held_out=False),
+    Metric("truncated", title="Share that teaches little", variant="answers cut off", held_out=False),
+]
+STAGE = training_stage(
+    Config,
+    __doc__,
+    _METRICS,
+    sample_titles={"answers": "Held-out answers"},
+    describe=_describe,
+    model_kind=RewardKind(),
+)

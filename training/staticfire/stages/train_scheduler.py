@@ -1,0 +1,309 @@
+"""Run the scheduler's whole pipeline under one cap: world model, warm start, GRPO, merge and GGUF."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from staticfire.cloud.calls import Answer, Backend, Job
+from staticfire.cloud.launch import capped, launch_flags
+from staticfire.cloud.paid_calls import CONDUCTOR, EXPORT, PREPARE, spawn_conductor
+from staticfire.cloud.remote import RemoteVolume, download
+from staticfire.cloud.stage import Stage, find_stage, register
+from staticfire.config.console import say
+from staticfire.config.errors import InputError, RunError, StaticfireError
+from staticfire.config.flags import Count, Flags, Positive, Text, build_config, flag
+from staticfire.config.results import Result
+from staticfire.config.storage import MANIFEST, Json, is_sealed, json_sha256
+from staticfire.config.workspace import Workspace
+from staticfire.costs.host import cpu_host
+from staticfire.costs.ledger import LEDGER_FILE, Ledger
+from staticfire.costs.prices import Prices
+from staticfire.engine.flags import TARGETS, Device, Precision, Repo, RunFlags, RunName
+from staticfire.exporting.gguf_file import require_convertible
+from staticfire.features.linux_scheduler.pipeline import TRIAL, TRIAL_SHARE, WORLD_STAGE, Pipeline, failed_trial
+from staticfire.features.linux_scheduler.results import verdict_lines
+from staticfire.features.linux_scheduler.transition_folder import TransitionFolder
+from staticfire.runs.folder import RunFolder
+from staticfire.runs.hub_store import require_writable
+from staticfire.train.cadence import pause_step
+from staticfire.train.dry_run import DryRun
+from staticfire.train.identity import with_start
+from staticfire.train.limits import PUBLISHING_SECONDS
+
+_SHARED = ("data", "base", "seed", "limit", "steps", "epochs", "batch", "gpu", "prices", "device", "precision", "fresh")
+_PIPELINES_OWN: tuple[str, ...] = ("run", "data", "max_usd", "budget", "hours", "dry_run", "nodes", "publish")
+_PIPELINES_OWN += ("world_model", "simulator")
+
+
+def _settings(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not all("=" in word for word in value.split()):
+        raise ValueError('write settings as "steps=100 lr=0.001"')
+    return {name.lstrip("-").replace("-", "_"): text for name, text in (word.split("=", 1) for word in value.split())}
+
+
+Settings = Annotated[Json, BeforeValidator(_settings)]
+
+
+class Config(Flags):
+    """Pipeline."""
+
+    data: Text
+    """A folder of transitions, or hf:OWNER/NAME[@REV] that holds one."""
+    run: Annotated[RunName, Field(max_length=90)] | None = None
+    """The strategist's run. The world model's is NAME-world. Without it, the name derives from the recipe."""
+    base: Text | None = None
+    """The model that both start from. Without it: the one that the data names, or SmolLM2-360M-Instruct."""
+    skip_world_model: bool = False
+    """Train no world model."""
+    skip_strategist: bool = False
+    """Train no strategist. One that the run has already is still exported."""
+    skip_export: bool = False
+    """Do not merge the strategist, and write no GGUF file."""
+    skip_gguf: bool = False
+    """Merge it, and write no GGUF file."""
+    simulator: Literal["auto", "trees", "neighbours", "world-model"] = "auto"
+    """What GRPO trains against. auto takes the best on the validation split. Only world-model trains one that loses."""
+    gguf: Text = "Q4_K_M"
+    """The types of the GGUF files, separated by commas."""
+    publish: Repo | None = None
+    """A private Hub repo, OWNER/NAME, that receives the export."""
+    world_model_flags: Settings | None = None
+    """Settings for train_world_model alone, as in "epochs=1 lora_rank=8". In --config, a table."""
+    strategist_flags: Settings | None = None
+    """The same for train_strategist."""
+    max_usd: Positive | None = None
+    """Pause before both stages together have spent this much. On Modal, without it: 2."""
+    budget: Positive | None = None
+    """Choose both targets so that the pipeline finishes within these USD. The world model gets a third."""
+    hours: Positive | None = None
+    """Pause after both stages together have taken this long."""
+    dry_run: bool = False
+    """Prove and price both stages on this CPU."""
+    fresh: bool = False
+    """Set aside the runs of the stages that are not skipped, and start again."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """For both stages, like all the flags below."""
+    limit: Count | None = None
+    """The most training rows."""
+    steps: Count | None = None
+    """The target in optimiser steps."""
+    epochs: Positive | None = None
+    """The target in passes over the data."""
+    batch: Count | None = None
+    """Rows in one optimiser step."""
+    gpu: Text | None = None
+    """The Modal GPU. Without it, each stage takes its own default."""
+    prices: Text | None = None
+    """A TOML file that overrides the built-in prices."""
+    device: Device | None = None
+    """auto, cpu, mps, cuda or cuda:N."""
+    precision: Precision | None = None
+    """The type of the matrix products: auto, fp32, bf16 or fp16."""
+
+    @model_validator(mode="after")
+    def _has_work(self) -> Self:
+        if self.skip_world_model and self.skip_strategist and self.skip_export:
+            raise ValueError("Every stage is skipped. Drop one of the --skip flags.")
+        if self.budget and self.max_usd and self.budget > self.max_usd:
+            raise ValueError("--budget is above --max-usd. It is a cap itself: drop --max-usd.")
+        if taken := [n for n in _PIPELINES_OWN if n in (self.world_model_flags or {}) | (self.strategist_flags or {})]:
+            raise ValueError(f"{taken[0]} is for the pipeline to set, and not for one stage's flags.")
+        return self
+
+    def chain(
+        self,
+        ledger_of: Callable[[str], Ledger],
+        finished: Callable[[str], bool],
+        rehearsed: bool,
+        result_of: Callable[[str], Json | None] = lambda run: None,
+    ) -> Pipeline:
+        """Every stage's flags are checked here, before any stage runs."""
+        name, waiting, used = self.run or self._derived_name(), [], {}
+        for stage, run, own, skipped in [
+            ("train_world_model", f"{name}-world", self.world_model_flags or {}, self.skip_world_model),
+            ("train_strategist", name, self.strategist_flags or {}, self.skip_strategist),
+        ]:
+            shared = [key for key in _SHARED if key not in TARGETS or not own.keys() & set(TARGETS)]
+            flags = {key: value for key, value in self.given().items() if key in shared} | own | {"run": run}
+            if stage == "train_strategist" and self.simulator in ("trees", "neighbours"):
+                flags["simulator"] = self.simulator
+            config = build_config(find_stage(stage).config, flags)
+            if self.hours and not any(getattr(config, target) for target in TARGETS):
+                flags["epochs"] = 3 if stage == "train_world_model" else 1  # or the first would take all the time
+            waiting += [] if skipped else [(stage, build_config(type(config), flags).given())]
+            ledger = Ledger() if self.fresh and not skipped else ledger_of(run)
+            used[run] = {"max_usd": ledger.usd(rehearsed=rehearsed), "hours": ledger.seconds() / 3600}
+        if not self.skip_export and (not self.skip_strategist or self.skip_world_model or finished(name)):
+            flags = {"run": name, "gguf": None if self.skip_gguf else self.gguf, "publish": self.publish}
+            waiting.append(
+                ("export", build_config(find_stage("export").config, flags | {"keep_current": True}).given())
+            )
+        if self.simulator == "world-model" and self.skip_world_model and not finished(f"{name}-world"):
+            raise InputError(f"--simulator world-model needs the run {name}-world. Drop --skip-world-model.")
+        limits = {"max_usd": self.budget or self.max_usd, "hours": self.hours}
+        pipeline = Pipeline(
+            run=name,
+            waiting=waiting,
+            limits={key: value for key, value in limits.items() if value},
+            used=used,
+            simulator=self.simulator,
+            world_run=f"{name}-world",
+            budgeted=bool(self.budget),
+        )
+        if self.skip_world_model or self.dry_run or self.simulator == "world-model" or "pause_at" in waiting[0][1]:
+            return pipeline
+        return _with_world_trial(pipeline, None if waiting[0][1].get("fresh") else result_of(f"{name}-world"))
+
+    def _derived_name(self) -> str:
+        recipe = {key: getattr(self, key) for key in ("base", "seed", "limit", "steps", "epochs", "batch")}
+        own = [
+            {key: str(value) for key, value in (flags or {}).items() if key not in RunFlags.model_fields}
+            for flags in (self.world_model_flags, self.strategist_flags)
+        ]
+        return f"scheduler-{json_sha256([TransitionFolder.find(self.data).fingerprint(), recipe, own])[:10]}"
+
+
+def _with_world_trial(pipeline: Pipeline, earlier: Json | None) -> Pipeline:
+    """`earlier` is the world model's last result. One that has failed its trial starts no further GPU."""
+    (stage, flags), *rest = pipeline.waiting
+    if earlier and failed_trial(earlier):
+        return pipeline.model_copy(update={"waiting": rest, "results": {stage: earlier}, "world_trial": True})
+    if earlier and earlier.get("steps") and earlier["step"] >= pause_step(TRIAL_SHARE, earlier["steps"]):
+        return pipeline
+    return pipeline.model_copy(update={"waiting": [(stage, TRIAL | flags), *rest], "world_trial": True})
+
+
+class PipelineResult(Result):
+    """`metrics` are those of the last training stage, and the status is that of the last stage."""
+
+    stage: str = "train_scheduler"
+    usd: float
+    stages: dict[str, Json]
+    world_model: Json | None = None
+    """Whether it `beats_neighbours` and `beats_trees` on the held-out wait, was `stopped_early`, and `simulates`."""
+
+    def lines(self) -> list[str]:
+        parts, plans = [], []
+        for name, each in self.stages.items():
+            stage = find_stage(name)
+            result = stage.read(Result.model_validate(each | {"message": ""}))
+            verdict = self.world_model if name == WORLD_STAGE else None
+            lines = [] if verdict and verdict["stopped_early"] else [stage.summary(result)]
+            parts.append("\n".join([f"== {name}", *lines, *(verdict_lines(verdict, each) if verdict else ())]))
+            plans += [plan for plan in result.plans if plan.gpu == result.gpu] if isinstance(result, DryRun) else []
+        if plans:
+            low, high = (sum(plan.usd[end] for plan in plans if plan.usd) for end in (0, 1))
+            parts.append(f"Together, on {' and '.join(plan.gpu for plan in plans)}: {low:.2f} to {high:.2f} USD.")
+            parts.append("On Modal, train_scheduler takes each stage's default GPU unless it is given a --gpu.")
+        elif self.status != "finished":
+            limit = f", with a higher {flag(str(self.reason))}," * (self.reason in ("max_usd", "hours"))
+            parts.append(f"The pipeline is {self.status}. The same command{limit} continues it.")
+        return ["\n\n".join(parts)]
+
+
+def run_pipeline(config: Config, workspace: Workspace) -> PipelineResult:
+    pipeline = config.chain(
+        lambda name: Ledger.read(workspace.runs / name),
+        lambda name: is_sealed(workspace.runs / name / "model"),
+        rehearsed=bool(config.gpu or config.budget),
+        result_of=lambda name: RunFolder(workspace.runs / name).result(),
+    )
+    _require_exportable(pipeline, workspace)
+    if config.dry_run:
+        rehearsals = [(stage, flags | {"dry_run": True}) for stage, flags in pipeline.waiting]
+        pipeline.waiting = [each for each in rehearsals if each[0] != "export"] or rehearsals
+        pipeline.simulator = "neighbours"  # the world model does not exist yet
+    while following := pipeline.next_stage():
+        say(f"== {following[0]}")
+        stage = find_stage(following[0])
+        try:
+            pipeline = pipeline.after(stage(build_config(stage.config, following[1]), workspace).as_json())
+        except StaticfireError as error:
+            pipeline = pipeline.after(error.as_result())
+    return PipelineResult.model_validate(pipeline.result())
+
+
+def launch_chain(
+    config: Config, gpus: Mapping[str, str], data: RemoteVolume, runs: RemoteVolume, home: PurePosixPath
+) -> Pipeline:
+    """Does the laptop's part of a launch on Modal: every stage's checks, estimate and uploads."""
+    config = config.model_copy(update={"max_usd": capped(config.budget or config.max_usd, "the pipeline")})
+    with tempfile.TemporaryDirectory() as scratch:
+        pipeline = config.chain(
+            lambda name: Ledger.read(download(runs, name, [LEDGER_FILE], Path(scratch, name))),
+            lambda name: MANIFEST in runs.names(f"{name}/model"),
+            rehearsed=False,
+            result_of=lambda name: RunFolder(download(runs, name, ["result.json"], Path(scratch, name))).result(),
+        )
+    _require_exportable(pipeline, None)
+    for at, (stage, flags) in enumerate(pipeline.waiting):
+        if stage == "export":
+            pipeline.export_usd = PUBLISHING_SECONDS * Prices.load(config.prices).cpu_usd_per_second(cpu_host())
+        else:
+            asked = build_config(find_stage(stage).config, flags | pipeline.limits | {"budget": config.budget})
+            pipeline.waiting[at] = stage, launch_flags(asked, gpus[stage], data, runs, home)
+    return pipeline
+
+
+class _PipelineStage(Stage[Config, PipelineResult]):
+    """On Modal each of its stages has a conductor, which starts the next one's."""
+
+    def functions(self, config: Config) -> frozenset[str]:
+        skipped = {"train_world_model": config.skip_world_model, "train_strategist": config.skip_strategist}
+        training = [str(find_stage(name).requires.function) for name, skip in skipped.items() if not skip]
+        return frozenset({CONDUCTOR, *training, *[PREPARE] * bool(training), *[EXPORT] * (not config.skip_export)})
+
+    def start(self, config: Config, job: Job, backend: Backend) -> str:
+        names = ("train_world_model", "train_strategist")
+        gpus = {name: backend.default_gpu(str(find_stage(name).requires.function)) for name in names}
+        pipeline = launch_chain(config, gpus, backend.data, backend.runs, backend.home)
+        if not pipeline.waiting:
+            raise InputError(
+                f"{pipeline.world_run} has lost to nearest neighbours, and the other stages are skipped. To train it "
+                "further all the same, give --simulator world-model."
+            )
+        return spawn_conductor(backend, self._next_job(pipeline, job))
+
+    def conduct(self, job: Job, backend: Backend) -> Answer | Job:
+        pipeline = Pipeline(**job.state)
+        stage = find_stage(pipeline.waiting[0][0])
+        try:
+            outcome = stage.conduct(job.but(stage=stage.name), backend)
+        except (InputError, RunError) as error:
+            outcome = Answer(result=Result.of_error(error))
+        if isinstance(outcome, Job):
+            return outcome.but(stage=self.name)
+        assert outcome.result
+        if (pipeline := pipeline.after(outcome.result.as_json())).next_stage():
+            return self._next_job(pipeline, job)
+        return Answer(result=PipelineResult.model_validate(pipeline.result()))
+
+    def _next_job(self, pipeline: Pipeline, job: Job) -> Job:
+        _, flags = pipeline.next_stage() or ("", {})
+        later = [flags for _, flags in pipeline.waiting]
+        return job.but(flags=flags, state=pipeline.model_dump(), later_flags=later, launch=f"{job.launch}+", leg=0)
+
+
+def _require_exportable(pipeline: Pipeline, workspace: Workspace | None) -> None:
+    """Refuses now what the export would refuse after all the training. Modal, with no workspace, has llama.cpp."""
+    flags = dict(pipeline.waiting)
+    if repo := flags.get("export", {}).get("publish"):
+        require_writable(repo, "--publish", create=False)
+    if workspace and (types := flags.get("export", {}).get("gguf")) and "train_strategist" in flags:
+        start = with_start(
+            build_config(find_stage("train_strategist").config, flags["train_strategist"]), workspace
+        ).found_start
+        try:
+            require_convertible(start, types.split(","))
+        except InputError as error:
+            raise InputError(f"{error} In this pipeline, give --skip-gguf or another --gguf.") from error
+
+
+STAGE = register(
+    _PipelineStage(name="train_scheduler", about=__doc__, config=Config, run=run_pipeline, result=PipelineResult)
+)

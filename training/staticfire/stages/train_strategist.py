@@ -1,0 +1,138 @@
+"""Train a model to advise the scheduler: a warm start on a teacher's labels, and then GRPO against a simulator."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from pydantic import model_validator
+
+from staticfire.cloud.workflows import training_stage
+from staticfire.config.console import hushed
+from staticfire.config.results import Metric
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.data.flags import FirstRules
+from staticfire.data.prepare import Needs, is_tokenized, prepare_corpus
+from staticfire.engine.workload import Workload
+from staticfire.features.linux_scheduler.config import GrpoFlags, SchedulerConfig
+from staticfire.features.linux_scheduler.results import SAMPLE_TITLES, StrategistKind, trained_strategist_lines
+from staticfire.features.linux_scheduler.reward import RewardFlags
+from staticfire.features.linux_scheduler.spec import FIRST_METHOD, MethodFlags, RuleFlags
+from staticfire.features.rewards.config import require_one_device
+from staticfire.runs.folder import RunFolder, RunRecord
+from staticfire.train.config import WarmStart
+
+if TYPE_CHECKING:
+    from staticfire.data.corpus.folder import Corpus
+    from staticfire.models.causal.task import CausalTask
+
+
+_GRPO_SHARE_OF_LR = 0.2
+_ANSWER_TOKENS, _WORLD_PROMPT_TOKENS, _WORLD_ANSWER_TOKENS = 6, 95, 80
+
+
+class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
+    stage: ClassVar[str] = "train_strategist"
+    has_usual_loss: ClassVar[bool] = False
+    traceable: ClassVar[bool] = False
+
+    @model_validator(mode="after")
+    def _one_device(self) -> Self:
+        require_one_device(self)
+        return self
+
+    @model_validator(mode="after")
+    def _scales_apply(self) -> Self:
+        if self.objective == "ratios" and (self.exec_scale or self.wait_scale):
+            raise ValueError("--objective ratios has no scales. Drop --exec-scale and --wait-scale.")
+        return self
+
+    def with_recipe(self, recipe: Json) -> Self:
+        return super().with_recipe(FIRST_METHOD | recipe)
+
+    def earlier_data(self, records: Sequence[RunRecord], workspace: Workspace) -> "Corpus | None":
+        if self.given(MethodFlags) or is_tokenized(self.data):
+            return None
+        flags, needs = FirstRules.of(self) or self.only_data(), self.model_copy(update=FIRST_METHOD).needs()
+        with hushed(warnings=True):
+            return prepare_corpus(flags, workspace, self.defaults()["vocab_size"], 2, needs)
+
+    def default_epochs(self) -> float | None:
+        return 1
+
+    def default_lr(self, workload: Workload) -> float:
+        return float(f"{super().default_lr(workload) * _GRPO_SHARE_OF_LR:.2g}")
+
+    def needs(self, tokenizing: bool = True) -> Needs:
+        from staticfire.features.linux_scheduler.corpus import StrategistCorpus
+
+        rule, reward = RuleFlags(**self.given(RuleFlags)), RewardFlags(**self.given(RewardFlags))
+        method = self.model_dump(include=set(MethodFlags.model_fields))
+        if self.teacher == "auto" and rule.given():
+            method["teacher"] = "rule"
+        if self.objective == "auto" and (self.exec_scale or self.wait_scale):
+            method["objective"] = "changes"
+        corpus = StrategistCorpus(rule, reward, self.max_new_tokens, self.world_model, MethodFlags(**method))
+        return Needs(super().needs(tokenizing).vocabulary, builder=corpus)
+
+    def workload(self) -> Workload:
+        """A row is a state with its group of answers. A world model is taken to be of the base's size."""
+        work, group, world = super().workload(), self.generations, bool(self.world_model)
+        row = work.row_tokens or work.seq_len
+        answer, most = (1, 1) if self.prompt == "deciles" else (_ANSWER_TOKENS, self.max_new_tokens)
+        # Drawing and simulating are forward passes, which cost half of what training a frozen base does.
+        tokens = 1.5 * (row + group * answer) + 0.5 * world * group * (_WORLD_PROMPT_TOKENS + _WORLD_ANSWER_TOKENS)
+        written = group * most / work.seq_len
+        saved = {k: v * (1 + written) + 16 * work.vocab_size * written for k, v in work.saved_bytes_per_token.items()}
+        return dataclasses.replace(
+            work,
+            flops_per_token=work.flops_per_token * tokens / row,
+            saved_bytes_per_token=saved,
+            serial_passes=2 + answer + world * _WORLD_ANSWER_TOKENS,
+            other_weight_bytes=world * 4 * work.parameters,
+        )
+
+    def warm_start(self, corpus: "Corpus") -> WarmStart | None:
+        from staticfire.features.linux_scheduler.strategist import WarmStartTask
+
+        def build() -> WarmStartTask:
+            task = WarmStartTask(*self.task_arguments(corpus))
+            task.keep_rows(self.warm_rows)
+            return task
+
+        if not (rows := min(self.warm_rows, len(corpus.sizes("train").lengths))):
+            return None
+        steps = math.ceil(self.warm_epochs * rows / self.workload().batch)
+        return WarmStart(build, steps, self.warm_lr or super().default_lr(self.workload()))
+
+    def build_task(self, corpus: "Corpus") -> "CausalTask":
+        return self.continue_task(corpus, None)
+
+    def continue_task(self, corpus: "Corpus", weights: Path | None) -> "CausalTask":
+        from staticfire.features.linux_scheduler.strategist import GrpoTask
+
+        return GrpoTask(*self.task_arguments(corpus), self, weights)
+
+    def describe_checkpoint(self, corpus: "Corpus", run: RunFolder, folder: Path) -> None:
+        warm = run.path / "warm_start" / "model" / "model.safetensors"
+        self.continue_task(corpus, warm if warm.exists() else None).describe_model(folder)
+
+    def shrunk(self) -> Json:
+        return super().shrunk() | {"warm_rows": min(self.warm_rows, 2), "warm_epochs": 1}
+
+
+_METRICS = [
+    Metric("reward", higher_is_better=True, title="Reward", variant="training", held_out=False),
+    Metric("val_reward", higher_is_better=True, title="Reward", variant="held out"),
+]
+STAGE = training_stage(
+    Config,
+    __doc__,
+    _METRICS,
+    sample_titles=SAMPLE_TITLES,
+    describe=trained_strategist_lines,
+    model_kind=StrategistKind(),
+    packages=("sklearn",),
+)

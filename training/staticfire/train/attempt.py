@@ -1,0 +1,180 @@
+"""One attempt at a prepared run, on the accelerator and under its limits."""
+
+import functools
+import math
+import signal
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from staticfire.config.console import printable, take_transcript, warn
+from staticfire.config.errors import InputError, StaticfireError
+from staticfire.config.results import Result
+from staticfire.config.storage import full_disk_errors
+from staticfire.config.workspace import Workspace
+from staticfire.costs.grace import Grace
+from staticfire.costs.ledger import Ledger
+from staticfire.costs.meter import CRASHES_WITHOUT_PROGRESS, Limits, Meter
+from staticfire.costs.pacing import Pacer, reserve_seconds
+from staticfire.costs.watchdog import Watchdog
+from staticfire.data.corpus.folder import Corpus
+from staticfire.engine.stopping import Stop, deferred_signals
+from staticfire.runs.folder import RunFolder, RunRecord
+from staticfire.runs.hub_store import HubMirror, HubStore
+from staticfire.runs.results import RunResult, run_result, stop_outcome
+from staticfire.train.advice import with_advice
+from staticfire.train.config import AttemptSpec, RunConfig
+from staticfire.train.identity import resumed
+from staticfire.train.limits import limits_of
+from staticfire.train.processes import follow_leader, train_in_processes
+from staticfire.train.rented_gpu import CudaStartError, on_cuda, require_rdma
+from staticfire.train.supervisor import AttemptSupervisor, interruption
+from staticfire.train.targets import most_steps
+from staticfire.train.trackers import trackers
+
+
+def train_run(asked: RunConfig, workspace: Workspace) -> RunResult:
+    """Trains the run that `prepare_run` named. Expected failures are results; a crash is counted and raised."""
+    run = RunFolder(workspace.runs / str(asked.run))
+    with ExitStack() as stack:
+        signals = stack.enter_context(deferred_signals())
+        if workspace.cluster and workspace.cluster.rank:
+            return _assist(asked, run, workspace, signals)
+        stack.enter_context(workspace.claim(f"runs/{run.name}"))
+        if not (record := run.record()):
+            raise InputError(f"{run.path} has gone since it was opened. Repeat the command.")
+        config, _ = resumed(asked, record), take_transcript()
+        meter = stack.enter_context(metering(run, limits_of(config, workspace.rented), workspace))
+        supervisor = AttemptSupervisor(meter, workspace, signals, checkpoints=run.checkpoints, run=run.name)
+        if workspace.grace_seconds:
+            supervisor.grace = Grace(config.workload().checkpoint_bytes, workspace.grace_seconds)
+            supervisor.grace.watch_signals()
+        if config.hf_repo:
+            scratch = stack.enter_context(workspace.scratch(f"runs/{run.name}"))
+            supervisor.mirror = HubMirror(HubStore(config.hf_repo, run.name), record.id, scratch)
+        try:
+            outcome = outcome_of(meter, functools.partial(_train, config, run, record, workspace, supervisor))
+        except BaseException:
+            supervisor.finish_upload()
+            _write_log(run, traceback.format_exc())
+            meter.end("crashed")
+            raise
+        problem = supervisor.finish_upload()
+        record = run.record() or record  # now with the hardware, and perhaps the target
+        try:
+            meter.end(outcome.status)
+            outcome = with_advice(outcome, run, record, meter.ledger, meter.terms)
+            run.write_result((result := run_result(run, record, meter.ledger, meter.terms, outcome)).as_json())
+            _write_log(run, f"error: {result.error}" if result.error else result.lines()[0])
+            workspace.commit()
+        except OSError as error:
+            warn(f"Could not write result.json: {error}")
+        if problem:
+            warn(message := f"{problem} The newest checkpoint is safe in {run.path}; repeat the command to upload it.")
+            outcome = outcome.but(upload_error=message)
+        return run_result(run, record, meter.ledger, meter.terms, outcome)
+
+
+def _write_log(run: RunFolder, last_words: str) -> None:
+    try:
+        run.write_log(printable(last_words))
+    except OSError as error:
+        warn(f"Could not write the log: {error}")
+
+
+@contextmanager
+def metering(run: RunFolder, limits: Limits, workspace: Workspace) -> Iterator[Meter]:
+    """Yields a meter on the run's ledger, with a watchdog that kills this process beyond what the ledger has paid."""
+    ledger = Ledger.read(run.path)
+
+    def store() -> None:
+        ledger.write(run.path)
+        workspace.commit()
+
+    with closing(Watchdog()) as watchdog:
+        yield Meter(ledger, limits, store, watchdog.arm, time.monotonic)
+
+
+def outcome_of(meter: Meter, work: Callable[[], Result]) -> Result:
+    """Turns the expected ways in which an attempt ends early into results."""
+    try:
+        with full_disk_errors("The checkpoints are intact. Free some disk space, and repeat the command."):
+            return work()
+    except Stop as stop:
+        return stop_outcome(stop)
+    except CudaStartError as error:
+        if (containers := meter.earlier_crashes + 1) < CRASHES_WITHOUT_PROGRESS:
+            raise  # so that the platform tries another container
+        return Result.of_error(error.after(containers))
+    except StaticfireError as error:
+        return Result.of_error(error)
+
+
+def _train(
+    config: RunConfig, run: RunFolder, record: RunRecord, workspace: Workspace, supervisor: AttemptSupervisor
+) -> Result:
+    run.clear_result()
+    meter, step = supervisor.meter, run.checkpoints.newest_step()
+    meter.begin(workspace.launch_id or uuid.uuid4().hex, step, time.time(), workspace.call_id)
+    supervisor.require_wanted()
+    if workspace.rented:
+        config = _on_rented_gpus(config, workspace)
+    allowed = min(meter.seconds_left, (config.hours or math.inf) * 3600 - meter.seconds)
+    orders = AttemptSpec(
+        config, run, record, step, workspace.cache, workspace.rented, allowed, _pacer(config, record, meter.terms)
+    )
+    if config.device == "xla":  # the recipe is known by now
+        config.require_xla()
+    corpus = _local_inputs(record, workspace, supervisor.between_files)
+    with trackers(config, run, record, step, workspace) as supervisor.trackers:
+        if config.processes > 1 or workspace.cluster:
+            samples = train_in_processes(orders, corpus, supervisor, workspace)
+        else:
+            # Importing torch takes seconds, which the meter counts by now.
+            from staticfire.engine.distributed import ProcessGroup
+            from staticfire.engine.hardware import choose_hardware
+            from staticfire.train.training import train
+
+            samples = train(
+                orders, corpus, supervisor, choose_hardware(config.device, config.precision), ProcessGroup()
+            )
+    supervisor.upload_inherited()
+    return Result.model_validate({"model": str(run.model), "samples": samples})
+
+
+def _pacer(config: RunConfig, record: RunRecord, limits: Limits) -> Pacer | None:
+    if not (record.schedule and limits.max_usd and limits.usd_per_second and (config.budget or config.finish)):
+        return None
+    if record.finishing:  # whatever is left may go to the decay
+        return Pacer(record.schedule.steps, 0)
+    return Pacer(int(most_steps(config, record.train_tokens)), reserve_seconds(limits))
+
+
+def _on_rented_gpus(config: RunConfig, workspace: Workspace) -> RunConfig:
+    config = on_cuda(config, config.processes)
+    if workspace.cluster and config.device == "cuda":
+        require_rdma()
+    return config
+
+
+def _local_inputs(record: RunRecord, workspace: Workspace, after_each_file: Callable[[], None]) -> Path:
+    """The corpus, with the base beside it."""
+    if record.base:
+        workspace.local_copy(workspace.data / record.base["name"], after_each_file)
+    corpus = Corpus.open(workspace.data / record.data_name)
+    for folder in map(corpus.beside, corpus.other_folders):
+        workspace.local_view(folder, {path.name for path in folder.glob("*.bin")}, after_each_file)
+    return workspace.local_view(corpus.folder, corpus.shard_names, after_each_file)
+
+
+def _assist(config: RunConfig, run: RunFolder, workspace: Workspace, signals: list[signal.Signals]) -> RunResult:
+    """A cluster's other nodes lend their GPUs. The result that counts is the first node's."""
+    record = run.record()
+    assert record
+    _on_rented_gpus(config, workspace)
+    follow_leader(config.processes, _local_inputs(record, workspace, lambda: None), workspace)
+    outcome = stop_outcome(interruption(signals)) if signals else Result()
+    return run_result(run, record, Ledger(), Limits(), outcome)

@@ -1,0 +1,152 @@
+"""What a budget buys: the seconds, the tokens, and with --size auto the model. docs/budgets.md has the rule."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+from staticfire.config.console import counted, say
+from staticfire.config.errors import InputError
+from staticfire.config.workspace import Workspace
+from staticfire.costs.ledger import Ledger
+from staticfire.costs.pacing import seconds_for_steps
+from staticfire.costs.plan import plan_for
+from staticfire.costs.prices import Prices
+from staticfire.data.preview import Preview
+from staticfire.engine.schedule import Schedule
+from staticfire.runs.folder import RunRecord
+from staticfire.runs.results import known_speeds
+from staticfire.train.config import TOKENS_PER_PARAMETER, RunConfig
+from staticfire.train.identity import C
+from staticfire.train.limits import limits_of
+from staticfire.train.targets import SHARE_OF_HOURS_FOR_STEPS, most_steps
+
+SURVEY_SECONDS = 2.0
+"""How long to read the data, to learn its size before it is prepared."""
+# Muennighoff et al. (2023), "Scaling Data-Constrained Language Models": a repeated token is worth less each time.
+_REPEATS_TO_LOSE_ITS_WORTH = 15.4
+_LOSS_EXPONENT = 0.35  # from the same paper, for parameters and for tokens alike
+_FEWEST_TOKENS_PER_PARAMETER = 2  # on a small text, doubling the model past this gained about 1% in held-out loss
+_LOCAL_SHARE_OF_PEAK, _WIDTH_AT_HALF_THAT = 0.6, 96
+
+
+@dataclasses.dataclass(frozen=True)
+class Market:
+    """Where a job would run, as far as that decides what its money buys."""
+
+    tokens_per_second: Callable[[RunConfig], float]
+    """Zero if the job does not fit."""
+    rented: bool
+    usd_spent: float = 0.0
+
+    @classmethod
+    def on_modal(cls, prices: Prices, workspace: Workspace, usd_spent: float = 0.0) -> "Market":
+        speeds = known_speeds(workspace)
+
+        def speed(config: RunConfig) -> float:
+            return sum(plan_for(config.workload(), None, config, prices, speeds).tokens_per_second or ()) / 2
+
+        return cls(speed, True, usd_spent)
+
+    @classmethod
+    def here(cls, config: RunConfig, workspace: Workspace, ledger: Ledger | None = None) -> "Market":
+        """Of the machine that will train a run which is prepared in this workspace."""
+        spent = ledger.usd(rehearsed=not workspace.rented) if ledger else 0.0
+        if workspace.rented:
+            return cls.on_modal(Prices.load(config.prices), workspace, spent)
+        from staticfire.engine.hardware import choose_hardware
+
+        flops = choose_hardware(config.device, config.precision).product_flops() * _LOCAL_SHARE_OF_PEAK
+
+        def speed(config: RunConfig) -> float:
+            work = config.workload()  # narrow products are slow
+            return flops * work.width / (work.width + _WIDTH_AT_HALF_THAT * (work.width > 1)) / work.flops_per_token
+
+        return cls(speed, False, spent)
+
+    def seconds(self, config: RunConfig) -> float:
+        """For steps, within --budget and --hours. The config has its recipe filled in."""
+        seconds = (config.hours or math.inf) * 3600 * SHARE_OF_HOURS_FOR_STEPS
+        if config.budget and config.gpu:
+            return min(seconds, seconds_for_steps(limits_of(config, self.rented), self.usd_spent))
+        return seconds
+
+    def steps(self, config: RunConfig, train_tokens: float, taken: int = 0) -> float:
+        """The target that the limits and the data allow. It is infinite if neither sets an end."""
+        speed = self.tokens_per_second(config) / config.workload().tokens_per_step
+        most = most_steps(config, train_tokens) if config.budget or config.has_target else math.inf
+        return min(taken + (speed and speed * self.seconds(config)), most)
+
+
+def has_choices(asked: RunConfig) -> bool:
+    return bool(asked.shapes() or (asked.budget and not asked.batch and not asked.default_epochs()))
+
+
+def fitted(asked: C, data: Preview, market: Market) -> C:
+    """A new run's config, with the shape and the batch that its budget and its data call for."""
+    if not has_choices(asked):
+        return asked
+    if not (asked.budget or asked.hours or asked.tokens or asked.epochs):
+        raise InputError("--size auto suits the model to a --budget, --hours, --tokens or --epochs. Give one.")
+    candidates = []
+    for shape in asked.shapes() or [{}]:
+        config = asked.choosing(shape)
+        work = (filled := for_data(config, data)).workload()
+        train_tokens = data.trained_tokens(work.seq_len) or math.inf
+        tokens = market.steps(filled, train_tokens) * work.tokens_per_step
+        if 0 < tokens < math.inf:
+            config = config.choosing({"batch": config.default_batch(tokens, round(work.row_tokens or work.seq_len))})
+            rank = _rank(work.parameters, worth(tokens, train_tokens), bool(asked.budget or asked.hours))
+            candidates.append((rank, config))
+    smallest = asked.choosing(next(iter(asked.shapes()), {}))  # what is wrong with it is said where it is priced
+    return min(candidates, key=lambda each: each[0])[1] if candidates else smallest
+
+
+def _rank(parameters: int, tokens: float, paid_for: bool) -> tuple[int, float]:
+    """Lower is better. Without a limit on money or time the largest shape would always win, so the ratio decides."""
+    ratio = tokens / parameters
+    if paid_for and ratio >= _FEWEST_TOKENS_PER_PARAMETER:
+        return 0, parameters**-_LOSS_EXPONENT + (tokens / TOKENS_PER_PARAMETER) ** -_LOSS_EXPONENT
+    return 1, abs(math.log(ratio / TOKENS_PER_PARAMETER))
+
+
+def for_data(config: C, data: Preview) -> C:
+    """For data that was read before its vocabulary was chosen."""
+    return config.for_data(dataclasses.replace(data, vocab_size=config.given().get("vocab_size", data.vocab_size)))
+
+
+def fitted_to_its_data(asked: C, workspace: Workspace, market: Callable[[], Market]) -> C:
+    if not has_choices(asked):
+        return asked
+    config = fitted(asked, asked.preview_data(asked, None, workspace, SURVEY_SECONDS, None), market())
+    if asked.shapes():
+        say(
+            f"--size auto chooses width {config.given()['d_model']} and {counted(config.given()['n_layers'], 'layer')}."
+        )
+    return config
+
+
+def worth(tokens: float, train_tokens: float) -> float:
+    """The number of fresh tokens that teach as much as these, which may repeat."""
+    if tokens <= train_tokens:
+        return tokens
+    repeats = (tokens / train_tokens - 1) / _REPEATS_TO_LOSE_ITS_WORTH
+    return train_tokens * (1 - _REPEATS_TO_LOSE_ITS_WORTH * math.expm1(-repeats))
+
+
+def budgeted(record: RunRecord, config: RunConfig, step: int, market: Market, may_raise: bool = False) -> RunRecord:
+    """The record with a first target for its budget, or for a higher one. The loop corrects that as it goes."""
+    assert config.budget
+    if step and not may_raise and config.budget <= (record.budget or 0):
+        return record
+    most = most_steps(config, record.train_tokens)
+    steps, schedule = max(int(market.steps(config, record.train_tokens, step)), 1), record.schedule
+    changes = {"budget": max(config.budget, record.budget or 0), "timing": None}
+    if not (step and schedule):
+        schedule = Schedule.plan(config, steps)
+    elif steps > schedule.steps:
+        say(f"Raising the target from {schedule.steps:,} to {steps:,} steps.")
+        schedule, changes = schedule.extended(step, steps), changes | {"finishing": False}
+    if steps == most and not config.has_target:
+        passes = counted(config.most_passes(), "pass")
+        say(f"The budget buys more than {passes} over the data, so the run ends there. --epochs sets another ceiling.")
+    return record.model_copy(update=changes | {"schedule": schedule})

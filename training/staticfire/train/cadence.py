@@ -1,0 +1,68 @@
+"""When the loop evaluates, and on how many tokens. None of this changes the weights, so it may read the clock."""
+
+import math
+from dataclasses import dataclass
+
+from staticfire.engine.flags import RunFlags
+
+_LEAST_POINTS, _LEAST_INTERVAL = 10, 10
+# Of the run's tokens. Scoring one for two objectives costs two thirds of training on it.
+_SHARE_FOR_CURVE, _SHARE_FOR_LAST = 0.045, 0.05
+_LEAST_TOKENS = 4096
+_SHARE_OF_TIME = 0.05
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """For a target of `steps`."""
+
+    flags: RunFlags
+    steps: int
+    tokens_per_step: int
+
+    @property
+    def automatic(self) -> bool:
+        return "eval_every" not in self.flags.model_fields_set
+
+    @property
+    def interval(self) -> int:
+        """A round number, so that a small correction of the target does not move it."""
+        if not self.automatic:
+            return self.flags.eval_every
+        most = min(max(self.steps / _LEAST_POINTS, _LEAST_INTERVAL), self.flags.eval_every)
+        unit = 10 ** math.floor(math.log10(most))
+        interval = max(unit * factor for factor in (1, 2, 5) if unit * factor <= most)
+        return interval if self.flags.log_every > most else -(-interval // self.flags.log_every) * self.flags.log_every
+
+    @property
+    def pause_step(self) -> int | None:
+        return pause_step(self.flags.pause_at, self.steps) if self.flags.pause_at else None
+
+    @property
+    def tokens_on_the_way(self) -> int:
+        return self._at_most(_SHARE_FOR_CURVE * self.interval) if self.automatic else self.flags.eval_tokens
+
+    @property
+    def last_tokens(self) -> int:
+        limited = self.flags.budget and "eval_tokens" not in self.flags.model_fields_set
+        return self._at_most(_SHARE_FOR_LAST * self.steps) if limited else self.flags.eval_tokens
+
+    def _at_most(self, steps: float) -> int:
+        """A power of two, so that nearby targets score the same rows."""
+        tokens = max(steps * self.tokens_per_step, _LEAST_TOKENS)
+        return min(2 ** math.floor(math.log2(tokens)), self.flags.eval_tokens)
+
+
+def pause_step(share: float, steps: int) -> int:
+    return max(round(share * steps), 1)
+
+
+@dataclass
+class Overhead:
+    """Holds optional work, whose cost no count of tokens tells, to a share of the time that the steps take."""
+
+    free_seconds: float
+    seconds: float = 0.0
+
+    def allows_more(self, step_seconds: float) -> bool:
+        return self.seconds < self.free_seconds + _SHARE_OF_TIME * step_seconds

@@ -1,0 +1,256 @@
+"""--dry-run: prove a training job on this CPU, and price it."""
+
+import dataclasses
+import functools
+import tempfile
+import textwrap
+from pathlib import Path
+
+from staticfire.config.console import counted, hushed, say, warn
+from staticfire.config.errors import InputError, RunError
+from staticfire.config.flags import build_config, flag
+from staticfire.config.results import Record, Result
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.costs.ledger import Ledger
+from staticfire.costs.plan import Plan
+from staticfire.costs.plan_table import plan_table
+from staticfire.costs.preparing import Preparation
+from staticfire.costs.prices import Host, Prices
+from staticfire.data.chat.showing import CLOSE_MARK, OPEN_MARK, marked_rows
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.preview import READ_SECONDS, Preview
+from staticfire.engine.flags import RunFlags
+from staticfire.engine.workload import Memory, Workload
+from staticfire.models.base import ADAPTER_CONFIG, require_weights
+from staticfire.models.saved import stage_base
+from staticfire.runs.folder import RunFolder
+from staticfire.runs.hub_store import HubStore, require_writable
+from staticfire.train.attempt import train_run
+from staticfire.train.budget import SURVEY_SECONDS, Market, fitted, has_choices
+from staticfire.train.config import RunConfig, Trial
+from staticfire.train.estimate import Progress, best_gpu, disk_warnings, estimate_job, job_config
+from staticfire.train.identity import derived_name, different_data, run_of_earlier_rules, with_pinned_start, with_start
+from staticfire.train.preparation import prepare_run
+from staticfire.train.trackers import require_trackers
+
+_STEPS = 4
+_LARGEST_STEP_FLOPS, _MOST_PARAMETERS = 50e9, 20e6
+_MOST_PRETRAINED_PARAMETERS = 200e6
+_SAMPLE = "sample-000000000000"
+
+
+class Resumes(Record):
+    run: str
+    step: int
+
+
+class DryRun(Result):
+    """What a dry run proved, and what the job would take on each GPU."""
+
+    resumes: Resumes | None
+    parameters: int
+    flops_per_token: int
+    steps: int | None
+    tokens: int | None
+    unit: str = "token"
+    usd: float
+    data: Json
+    gpu: str
+    """The one that a launch would take. `memory` and `host` are for it."""
+    memory: Memory
+    host: Host | None = None
+    checkpoint_bytes: int
+    prices_date: str
+    preparation_usd: float = 0.0
+    preparation: Preparation | None = None
+    rows: list[str] = []
+    """Of conversations: two rows as the model sees them, with what is scored between marks."""
+    trial: str = ""
+    samples: dict[str, str] = {}
+    """Of a stage that tries the real model, which also gives `metrics`."""
+    plans: list[Plan]
+    shrunk: list[str]
+    unproven: list[str]
+    warnings: list[str]
+
+    def lines(self) -> list[str]:
+        shrunk = f"Shrunk for that: {', '.join(self.shrunk)}." if self.shrunk else "Nothing was shrunk."
+        target = "set by --hours"
+        if self.steps and self.tokens:
+            target = f"{counted(self.tokens, self.unit)} in {counted(self.steps, 'step')}"
+        resumes = f" It resumes {self.resumes.run} from step {self.resumes.step:,}." if self.resumes else ""
+        memory = {name: f"{size / 2**30:.2f}" for name, size in dataclasses.asdict(self.memory).items()}
+        peak = memory.pop("peak")
+        paragraphs = [
+            f"Proved on this CPU: read the data, trained, saved, resumed, evaluated and loaded the model. {shrunk}",
+            f"Not proved: {'; '.join(self.unproven)}.",
+            "",
+            f"{self.parameters:,} parameters, {self.flops_per_token / 1e6:,.1f} MFLOPs per {self.unit}. "
+            f"Target: {target}.{resumes}",
+            f"Peak memory on {self.gpu}: {peak} GiB ({', '.join(f'{k} {v}' for k, v in memory.items())}).",
+            *[f"Each machine asks for {self.host}, and is held to that."] * bool(self.host),
+            "",
+        ]
+        shown = [textwrap.indent(row, "  | ", lambda _: True) + "\n" for row in self.rows]
+        return [
+            *[f"The model learns what stands between {OPEN_MARK} and {CLOSE_MARK}:\n"] * bool(shown),
+            *shown,
+            *(f"{title}:\n{textwrap.indent(text, '  | ', lambda _: True)}\n" for title, text in self.samples.items()),
+            *[textwrap.fill(self.trial, 110) + "\n"] * bool(self.trial),
+            *(textwrap.fill(text, 110, break_on_hyphens=False) for text in paragraphs),
+            *plan_table(self.plans, self.unit),
+            f"Prices of {self.prices_date}, with CPU, memory and start-up.",
+            *([self.preparation.line()] if self.preparation else []),
+            "",
+            *(f"{plan.gpu}: {plan.command}" for plan in self.plans if plan.command),
+        ]
+
+
+def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
+    asked = asked.checked()
+    Prices.load(asked.prices)
+    workspace.require_writable()
+    require_trackers(asked)
+    if asked.hf_repo:
+        HubStore(asked.hf_repo, "").require_writable(create=False)
+    if asked.publish:
+        require_writable(asked.publish, "--publish", create=False)
+    with tempfile.TemporaryDirectory(prefix="staticfire-") as folder:
+        progress = _progress(asked, asked.run, workspace)
+        if not progress:
+            asked = _with_choices(with_start(asked, workspace), workspace)
+            if not asked.run and (
+                old := run_of_earlier_rules(asked, workspace, functools.partial(derived_name, asked))
+            ):
+                asked, progress = asked.as_asked(), _progress(asked, old[0], workspace)
+        started = with_pinned_start(asked, progress.name, progress.record, workspace) if progress else asked
+        if started.start:
+            require_weights(started.start)
+        data = started.preview_data(
+            asked, progress.record if progress else None, workspace, READ_SECONDS, Path(folder, "data")
+        )
+        corpus = data.sample
+        assert corpus
+        say(data.note)
+        if data.whole and not (asked.run or progress):
+            progress = _progress(asked, derived_name(asked, corpus), workspace)
+            asked = asked.as_asked() if progress else asked
+        if data.whole and progress and progress.record.data_fingerprint != corpus.fingerprint:
+            raise different_data(progress.name, progress.record)
+        config = job_config(asked, data, progress).having(started.start)
+        config.require_buildable()
+        # By formula first: it refuses a model that is too large even to trace.
+        with hushed():
+            estimate_job(asked, config, config.workload(), data, progress, workspace).chosen()
+
+        workload = _traced(config, corpus) if config.can_trace() else config.workload()
+        estimate = estimate_job(asked, config, workload, data, progress, workspace)
+        plan = estimate.chosen()
+        tried = config.trial(corpus, workspace)
+        shrunk = _rehearse(config, corpus, workspace, Workspace(Path(folder) / "rehearsal"))
+        rows = marked_rows(corpus, workload.seq_len) if data.sizes is not None and not tried else []
+
+    trial = tried or Trial()
+    warnings = estimate.warnings_for(plan) + disk_warnings(estimate, workspace) + trial.warnings
+    for warning in warnings:
+        warn(warning)
+    return DryRun(
+        dry_run=True,
+        resumes=Resumes(run=progress.name, step=progress.step) if progress else None,
+        parameters=workload.parameters,
+        flops_per_token=round(workload.flops_per_token),
+        steps=estimate.steps,
+        tokens=estimate.steps and estimate.steps * workload.tokens_per_step,
+        unit=data.unit,
+        usd=0.0,
+        data=data.facts(),
+        gpu=plan.gpu,
+        memory=plan.memory,
+        host=plan.host,
+        checkpoint_bytes=workload.checkpoint_bytes,
+        prices_date=estimate.prices.date,
+        preparation_usd=estimate.preparation_usd,
+        preparation=estimate.preparation,
+        rows=rows,
+        trial=trial.note,
+        samples=trial.samples,
+        metrics=trial.figures,
+        plans=estimate.plans,
+        shrunk=shrunk,
+        unproven=_unproven(config, data, shrunk) + trial.unproven,
+        warnings=warnings,
+    )
+
+
+def _with_choices(asked: RunConfig, workspace: Workspace) -> RunConfig:
+    """With the GPU, the shape and the batch that a launch would choose. The vocabulary goes with the shape."""
+    if not has_choices(asked):
+        return asked
+    data = asked.preview_data(asked, None, workspace, SURVEY_SECONDS, None)
+    asked = asked.model_copy(update={"gpu": best_gpu(asked, workspace, data)})
+    return fitted(asked, data, Market.on_modal(Prices.load(asked.prices), workspace))
+
+
+def _traced(config: RunConfig, corpus: Corpus) -> Workload:
+    from staticfire.models.tracing import traced_workload
+
+    say("Building the full-size model on fake tensors.")
+    hollow = config.having(config.start and dataclasses.replace(config.start, pretrained=False))
+    return traced_workload(lambda: hollow.build_task(corpus), config.workload())
+
+
+def _progress(asked: RunConfig, name: str | None, workspace: Workspace) -> Progress | None:
+    run = RunFolder(workspace.runs / str(name))
+    if not name or asked.fresh or not (record := run.record()):
+        return None
+    return Progress(name, record, run.checkpoints.newest_step(), Ledger.read(run.path))
+
+
+def _rehearse(config: RunConfig, corpus: Corpus, home: Workspace, workspace: Workspace) -> list[str]:
+    """Runs the real stage: train, pause, save, resume, evaluate and load. Returns what was shrunk for that."""
+    recipe, workload = config.recipe(), config.workload()
+    slow = workload.flops_per_token * workload.tokens_per_step > _LARGEST_STEP_FLOPS
+    small = config.shrunk() if slow or workload.parameters > _MOST_PARAMETERS else {}
+    shrunk = [f"{flag(name)} {recipe[name]} to {value}" for name, value in small.items() if value != recipe[name]]
+    workspace.data.mkdir(parents=True)
+    (workspace.data / _SAMPLE).symlink_to(corpus.folder.absolute())
+    start = config.start
+    if start and workload.parameters > (_MOST_PRETRAINED_PARAMETERS if start.pretrained else _MOST_PARAMETERS):
+        from staticfire.models.miniature import miniature
+
+        start = miniature(start, workspace.home / "miniature", corpus.vocabulary())
+        shrunk.append("the model to a small one of its architecture, with random weights")
+    elif start and (start.folder / ADAPTER_CONFIG).exists():  # its own base is in the real workspace
+        start = stage_base(start, workspace, home)
+    say(f"Training {_STEPS} steps on the CPU, with a pause and a resume.")
+
+    flags = recipe | small | {"data": _SAMPLE, "steps": _STEPS, "tokens": None, "epochs": None, "run": "dry-run"}
+    flags |= {"device": "cpu", "log_every": 1, "eval_tokens": 256 if start else 2048}
+    flags |= {
+        name: value for name, value in config.given(config.run_flags).items() if name not in RunFlags.model_fields
+    }
+    rehearsal = build_config(type(config), flags).having(start)
+    with hushed():
+        for deadline, expected in ((1.0, "paused"), (None, "finished")):
+            workspace.deadline = deadline  # one that has passed pauses the run after its first step
+            result = train_run(prepare_run(rehearsal, workspace).config, workspace)
+            if result.status == "interrupted":
+                raise KeyboardInterrupt(result.reason)
+            if result.status != expected:
+                kind = InputError if result.reason == "diverged" else RunError
+                cause = f"The loss is not finite after a few steps. Lower --lr from {config.lr:g}, or drop it."
+                raise kind(f"The dry run failed. {cause if kind is InputError else result.error}")
+    config.require_stable(result.metrics, corpus)
+    config.load_model(Path(str(result.model)))
+    return shrunk
+
+
+def _unproven(config: RunConfig, data: Preview, shrunk: list[str]) -> list[str]:
+    unproven = ["the GPU's kernels, precision, speed and memory", "that the loss stays stable over the whole run"]
+    if shrunk:
+        unproven.append(f"the full-size model's arithmetic{', which ran on shapes alone' * config.can_trace()}")
+    if not data.all_checked:
+        unproven.append("the data beyond what was read")
+    unproven += [f"uploads to {repo}" for repo in (config.hf_repo, config.publish) if repo]
+    return unproven

@@ -1,0 +1,105 @@
+"""What the stages that use a model share: its flags, finding it, and the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from pydantic import field_validator, model_validator
+
+from staticfire.config.errors import InputError
+from staticfire.config.flags import Count, Flags, Positive, Text, did_you_mean
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.costs.prices import checked_gpus
+from staticfire.engine.flags import Precision, RunName, WritingDevice
+from staticfire.models.of_runs import announce, checkpoint_step, model_of_run
+from staticfire.models.saved import SavedModel
+from staticfire.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from staticfire.engine.hardware import Hardware
+    from staticfire.engine.placement import Placement
+
+
+class ModelFlags(Flags):
+    """Model."""
+
+    run: RunName | None = None
+    """A run: its finished model, or else its newest checkpoint."""
+    model: Text | None = None
+    """Instead, a model's folder, or OWNER/NAME[@REV] on the Hub."""
+    checkpoint: Count | None = None
+    """Use the run's checkpoint of this step."""
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if bool(self.run) == bool(self.model):
+            raise ValueError("Name the model with either --run or --model. `runs` lists the runs.")
+        if self.checkpoint and not self.run:
+            raise ValueError("--checkpoint is a step of a run. Name that with --run.")
+        return self
+
+    def run_folder(self, workspace: Workspace) -> RunFolder | None:
+        if self.run and not (workspace.runs / self.run).is_dir():
+            raise no_such_run(self.run, [run.name for run in workspace.runs.glob("*")])
+        return RunFolder(workspace.runs / self.run) if self.run else None
+
+    def pinned(self, workspace: Workspace) -> Self:
+        """With the checkpoint that is meant now, since the run may be training. It says which that is."""
+        if not (run := self.run_folder(workspace)):
+            return self
+        announce(run.name, folder := model_of_run(run, workspace, self.checkpoint))
+        return self.model_copy(update={"checkpoint": checkpoint_step(folder)})
+
+    def model_name(self, workspace: Workspace) -> str:
+        """--model, or the folder of the run's model."""
+        run = self.run_folder(workspace)
+        return str(model_of_run(run, workspace, self.checkpoint) if run else self.model)
+
+    def finished(self, workspace: Workspace) -> SavedModel:
+        return SavedModel.find(self.model_name(workspace), workspace)
+
+
+class InferenceFlags(ModelFlags):
+    """Hardware."""
+
+    usual_precision: ClassVar[Precision] = "auto"
+
+    device: WritingDevice = "auto"
+    """auto, cpu, mps, cuda or cuda:N. auto takes the first of CUDA, MPS and the CPU."""
+    precision: Precision | None = None
+    """The type of the matrices and the cache. Without it: 16 bits to write text on CUDA, and otherwise fp32."""
+    gpu: Text | None = None
+    """The Modal GPU. Without it: L4."""
+    max_usd: Positive | None = None
+    """On Modal, stop before the command has cost this much. Without it: 1."""
+
+    _known_gpu = field_validator("gpu")(checked_gpus)
+
+    def check_inputs(self) -> None:
+        """Refuse on the laptop what needs no model."""
+
+    def flags_for(self, found: SavedModel) -> Json:
+        """With the model's copy in place of its name, so that a GPU downloads nothing."""
+        return self.given() | ({"model": str(found.base.folder)} if self.model else {})
+
+    def hardware(self) -> "Hardware":
+        from staticfire.engine.hardware import choose_hardware
+
+        return choose_hardware(self.device, self.precision or self.usual_precision)
+
+    @contextmanager
+    def computing(self) -> Iterator["Placement"]:
+        """Yields where to load the model. What is done with it inside has the chosen precision."""
+        from staticfire.engine.placement import Placement
+
+        hardware = self.hardware()
+        advice = "Use a larger GPU, or shorter text."
+        if hardware.precision == "fp32" and hardware.device.type == "cuda":
+            advice = f"--precision auto halves the weights. {advice}"
+        with hardware.needing_memory(advice), hardware.autocast():
+            yield Placement.on(hardware)
+
+
+def no_such_run(name: str, known: list[str]) -> InputError:
+    return InputError(f"There is no run {name!r}.{did_you_mean(name, known) or ' `runs` lists them.'}")

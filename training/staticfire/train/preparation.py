@@ -1,0 +1,206 @@
+"""Prepares a run on a CPU: tokenises the data, and finds, fetches or creates the run's folder."""
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic
+
+from staticfire.config.console import say, warn
+from staticfire.config.errors import InputError, UnreachableError
+from staticfire.config.flags import build_config
+from staticfire.config.results import Metric
+from staticfire.config.storage import DamagedError, verify
+from staticfire.config.workspace import Workspace
+from staticfire.costs.ledger import Ledger
+from staticfire.costs.meter import STARTUP_SECONDS
+from staticfire.data.corpus.folder import Corpus
+from staticfire.data.heads import READING_RULES
+from staticfire.models.saved import stage_base
+from staticfire.runs.folder import RunFolder, RunRecord, new_run_id
+from staticfire.runs.hub_store import HubStore, Listing, require_writable, stage_upload
+from staticfire.runs.results import RunResult, of_trained_result, run_result, stop_outcome
+from staticfire.train.advice import with_advice
+from staticfire.train.budget import Market, budgeted, fitted_to_its_data
+from staticfire.train.identity import (
+    C,
+    derived_name,
+    different_data,
+    name_and_data,
+    require_nothing_to_continue,
+    require_same_recipe,
+    resumed,
+    run_of_earlier_data,
+    with_pinned_start,
+    with_start,
+)
+from staticfire.train.limits import limits_of
+from staticfire.train.reading import is_fixed, with_enough_data, with_exact_size
+from staticfire.train.rollback import rolled_back
+from staticfire.train.targets import first_schedule, retargeted
+
+
+@dataclass(frozen=True)
+class PreparedRun(Generic[C]):
+    config: C
+    """Names the run and gives no recipe, which is in config.json now. Repeating it only ever resumes."""
+    result: RunResult | None
+    """Set if there is nothing to train, so that no GPU need be started."""
+
+
+def prepare_run(config: C, workspace: Workspace, metrics: Sequence[Metric] = ()) -> PreparedRun[C]:
+    """`metrics` are those that the stage declares."""
+    config, corpus = config.checked(), None
+    if config.publish:
+        require_writable(config.publish, "--publish")
+    if not (name := config.run):
+        config = _as_new(config, workspace)
+        name, corpus = name_and_data(config, workspace, functools.partial(derived_name, config))
+    run = RunFolder(workspace.runs / name)
+    with workspace.claim(f"runs/{name}"), workspace.scratch(f"runs/{name}") as scratch:
+        workspace.request_stop(name, False)
+        hub = _reach_hub(config, run)
+        if config.fresh:
+            config = config if corpus else _as_new(config, workspace)
+            corpus = corpus or config.prepare_data(config, None, workspace)
+            record = _create(config, corpus, workspace)  # before anything moves
+            if run.path.exists():
+                say(f"Set the earlier run aside as {run.set_aside()}.")
+        else:
+            if hub:
+                _catch_up(config, run, *hub, scratch)
+            record = _find_or_create(config, run, workspace, corpus)
+        record.metrics = list(dict.fromkeys([*metrics, *record.metrics]))
+        record.main_metric = resumed(config, record).main_metric(record.metrics)
+        run.write_record(record)
+        if hub and (step := run.checkpoints.newest_step()) > max(hub[1].steps(record.id), default=0):
+            say(f"Uploading step {step} to {config.hf_repo}, which does not have it yet.")
+            hub[0].push(record.id, stage_upload(run.checkpoints.path(step), scratch))
+        result = _result_without_training(resumed(config, record), run, record, workspace)
+        workspace.commit()
+    done = {"run": name, "fresh": False, "rollback": None}
+    return PreparedRun(build_config(type(config), config.given(config.run_flags) | done), result)
+
+
+def _as_new(asked: C, workspace: Workspace) -> C:
+    return fitted_to_its_data(with_start(asked, workspace), workspace, lambda: Market.here(asked, workspace))
+
+
+def _find_or_create(asked: C, run: RunFolder, workspace: Workspace, corpus: Corpus | None) -> RunRecord:
+    if record := run.record():
+        return _resume(asked.as_asked(), run, record, workspace, corpus)
+    if run.checkpoints.folders():
+        raise InputError(f"{run.path} has checkpoints but no config.json. Restore it, or start again with --fresh.")
+    require_nothing_to_continue(asked)
+    asked = asked if corpus else _as_new(asked, workspace)
+    record = _create(asked, corpus or asked.prepare_data(asked, None, workspace), workspace)
+    if not asked.run and (earlier := run_of_earlier_data(asked, record, workspace)):
+        warn(
+            f"The data has changed since this command made run {earlier}, so {run.name} starts from the beginning. "
+            f"To go on with the old data instead, give --run {earlier} and no --data. To build on it, give "
+            f"--base {earlier}."
+        )
+    return record
+
+
+def _create(asked: C, corpus: Corpus, workspace: Workspace) -> RunRecord:
+    corpus = with_exact_size(asked, corpus, workspace)
+    config = asked.for_data(data := asked.preview_of(corpus))
+    config.require_buildable()
+    seq_len = config.workload().seq_len
+    train_tokens = int(data.trained_tokens(seq_len) or 0)
+    record = RunRecord(
+        stage=config.stage,
+        id=new_run_id(),
+        config=config.recipe(),
+        source=asked.source(),
+        data_name=corpus.name,
+        data_fingerprint=corpus.fingerprint,
+        train_tokens=train_tokens,
+        reading_rules=READING_RULES,
+        sources=[each | {"whole": each["whole"] or is_fixed(asked)} for each in corpus.meta.get("sources", ())],
+        base=stage_base(config.start, workspace).record() if config.start else None,
+        row_tokens=config.row_tokens,
+        rows=data.sizes.losses(seq_len) if data.sizes else None,
+        parameters=config.workload().parameters,
+        flops_per_token=config.workload().flops_per_token,
+        schedule=None if config.budget else first_schedule(config, train_tokens),
+        metrics=list(config.own_metrics(corpus)),
+        unit=data.unit,
+        workload=config.measured,
+    )
+    market = functools.cache(lambda: Market.here(config, workspace))
+    record = budgeted(record, config, 0, market()) if config.budget else record
+    return with_enough_data(asked, config, record, corpus, 0, market, workspace)
+
+
+def _resume(asked: C, run: RunFolder, record: RunRecord, workspace: Workspace, corpus: Corpus | None) -> RunRecord:
+    require_same_recipe(asked, run.name, record)
+    config = with_pinned_start(asked, run.name, record, workspace)
+    if corpus is None or corpus.fingerprint != record.data_fingerprint:
+        corpus = config.prepare_data(asked, record, workspace)
+    if corpus.fingerprint != record.data_fingerprint:
+        raise different_data(run.name, record)
+    if asked.rollback:
+        run.write_record(record := rolled_back(asked, run, record))
+    run.checkpoints.resume_point()
+    ledger, step, before = Ledger.read(run.path), run.checkpoints.newest_step(), record.config
+    record = retargeted(record, asked, config, record.train_tokens, step, ledger.seconds())
+    market = functools.cache(lambda: Market.here(config, workspace, ledger))
+    if asked.budget and not asked.finish:
+        record = budgeted(record, resumed(asked, record), step, market(), may_raise=record.config != before)
+    record = with_enough_data(asked, resumed(asked, record), record, corpus, step, market, workspace)
+    base = stage_base(config.start, workspace).record() if config.start else None
+    return record.model_copy(update={"base": base})
+
+
+def _reach_hub(config: C, run: RunFolder) -> tuple[HubStore, Listing] | None:
+    if not config.hf_repo:
+        return None
+    store = HubStore(config.hf_repo, run.name)
+    try:
+        store.require_writable()
+        return store, store.listing()
+    except UnreachableError as error:
+        if config.fresh or not run.checkpoints.newest_step():
+            raise UnreachableError(f"{error} The repo may hold this run, so it was not started from zero.") from error
+        warn(f"{error} Going on from the checkpoint that is here.")
+        return None
+
+
+def _catch_up(config: C, run: RunFolder, store: HubStore, listing: Listing, scratch: Path) -> None:
+    """Fetch the run from the Hub, if it has come further there."""
+    if not (ids := listing.ids()):
+        return
+    local, sound = run.record(), run.checkpoints.newest_sound()
+    run_id = ids[-1]
+    if local and (sound or local.id > run_id):
+        if local.id < run_id:
+            warn(f"{store.repo} also holds a later run named {run.name}. Going on with the one that is here.")
+        run_id = local.id
+    step = run.checkpoints.newest_step() if local else 0  # a download that was cut short has no config.json
+    if max(listing.steps(run_id), default=0) <= step:
+        return
+    record = store.record(listing, run_id, scratch)
+    require_same_recipe(config, run.name, record)
+    if not store.pull(listing, record, run, step, scratch) and not sound:
+        raise InputError(f"Every checkpoint of {run.name} on {store.repo} is damaged. Start again with --fresh.")
+
+
+def _result_without_training(config: C, run: RunFolder, record: RunRecord, workspace: Workspace) -> RunResult | None:
+    earlier, ledger, terms = run.result(), Ledger.read(run.path), limits_of(config, workspace.rented)
+    ledger.settle_lost(time.time(), STARTUP_SECONDS)
+    at_target = record.schedule and run.checkpoints.newest_step() == record.schedule.steps
+    if at_target and earlier and earlier["status"] == "finished" and earlier["step"] == run.checkpoints.newest_step():
+        try:
+            verify(run.model)
+            say(f"Run {run.name} has finished already. A higher target with --run {run.name} extends it.")
+            return RunResult.model_validate(of_trained_result(earlier, record.config) | {"model": str(run.model)})
+        except DamagedError as error:
+            warn(f"{error}. Writing the model again from the last checkpoint.")
+    if refusal := terms.refusal(ledger):
+        outcome = with_advice(stop_outcome(refusal), run, record, ledger, terms)
+        run.write_result((result := run_result(run, record, ledger, terms, outcome)).as_json())
+        return result
+    return None

@@ -1,0 +1,136 @@
+"""An attempt's supervisor: it tells the loop when to stop, and makes what the loop saves outlive the machine."""
+
+import signal
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from staticfire.config.storage import Json
+from staticfire.config.workspace import Workspace
+from staticfire.costs.grace import Grace
+from staticfire.costs.meter import Meter
+from staticfire.engine.stopping import Stop
+from staticfire.runs.folder import Checkpoints, step_of
+from staticfire.runs.hub_store import HubMirror
+from staticfire.train.trackers import Tracker
+
+
+@dataclass
+class AttemptSupervisor:
+    """The loop's view of signals, limits and stores."""
+
+    meter: Meter
+    workspace: Workspace
+    signals: list[signal.Signals]
+    mirror: HubMirror | None = None
+    trackers: list[Tracker] = field(default_factory=list)
+    grace: Grace | None = None
+    """Set, with `checkpoints`, where a kill follows a signal."""
+    checkpoints: Checkpoints | None = None
+    run: str | None = None
+    """The name under which `stop` reaches it."""
+
+    def __post_init__(self) -> None:
+        self._step = self._step_when_idle = self._stored_step = 0
+
+    def check(self, step: int) -> None:
+        self._step = step
+        if self.signals:
+            raise interruption(self.signals, save=not self.grace or self.grace.allows_save(self._is_saving()))
+        self.require_wanted()
+        self.meter.check()
+        if step > self.meter.attempt.from_step and self.workspace.deadline and time.time() > self.workspace.deadline:
+            raise Stop("paused", "deadline", "Its container's time is nearly up. It goes on in another.")
+
+    def seconds_used(self) -> float:
+        return self.meter.seconds
+
+    def spare_seconds(self) -> float:
+        return self.meter.spare_seconds
+
+    def require_wanted(self) -> None:
+        if self.run:
+            require_wanted(self.run, self.workspace)
+
+    def keep_alive(self) -> None:
+        self.meter.keep_alive()
+        self._writer_is_idle()
+
+    def between_files(self) -> None:
+        """While a base is copied, which can take longer than a platform waits after its signal."""
+        if self._about_to_be_killed():
+            raise interruption(self.signals)
+        self.meter.keep_alive()
+
+    def logged(self, row: Json) -> Json:
+        row = row | {"seconds": round(self.meter.seconds, 2), "usd": round(self.meter.usd, 6)}
+        for track in self.trackers:
+            track({name: value for name, value in row.items() if name != "samples"})
+        self._writer_is_idle()
+        return row
+
+    def saved(self, checkpoint: Path) -> None:
+        self.meter.attempt.to_step = step_of(checkpoint)
+        self.meter.renew()  # which commits
+        if self.grace:
+            self.grace.saved()
+        self._offer(checkpoint)
+        self._stored_step = step_of(checkpoint)
+
+    def upload_inherited(self) -> None:
+        """A retry that found the last checkpoint saved already offers it, because its predecessor may not have."""
+        attempts = self.meter.ledger.attempts
+        is_retry = len(attempts) > 1 and attempts[-2].launch == attempts[-1].launch
+        if is_retry and not self._stored_step and self.checkpoints and (step := self.checkpoints.newest_step()):
+            self._offer(self.checkpoints.path(step))
+
+    def commit(self) -> None:
+        self.meter.renew()
+
+    def finish_upload(self) -> str | None:
+        """Wait for the Hub until another signal arrives or the money ends. Returns what went wrong.
+
+        A container that is about to be killed does not wait. Its successor uploads in its place.
+        """
+        if not self.mirror:
+            return None
+        if self._about_to_be_killed():
+            self.mirror.close(lambda: False)
+            return "There was no time left for the Hub."
+        signals = len(self.signals)
+
+        def may_wait() -> bool:
+            self.meter.keep_alive()
+            return len(self.signals) == signals and self.meter.seconds_left > 2
+
+        return self.mirror.close(may_wait)
+
+    def _offer(self, checkpoint: Path) -> None:
+        """Queue it for the Hub, unless a kill is coming: staging it copies every byte once more."""
+        if self.mirror and not self._about_to_be_killed():
+            self.mirror.offer(checkpoint)
+
+    def _about_to_be_killed(self) -> bool:
+        return bool(self.grace and self.signals)
+
+    def _writer_is_idle(self) -> None:
+        """The loop's writes and these calls share one thread, so no save is under way during them."""
+        self._step_when_idle = self._step
+        if self.grace:
+            self.grace.writer_is_idle()
+
+    def _is_saving(self) -> bool:
+        # By name, because a listing opens the folder, which would fail the commit of that very save.
+        stored = max(self._stored_step, self.meter.attempt.from_step)
+        steps = range(max(self._step_when_idle, stored + 1), self._step + 1)
+        return any(self.checkpoints.path(step).exists() for step in steps) if self.checkpoints else False
+
+
+def require_wanted(run: str, workspace: Workspace) -> None:
+    if workspace.stop_is_requested(run):
+        raise Stop("paused", "stop", "`stop` has asked for that. The same command continues it.")
+
+
+def interruption(signals: list[signal.Signals], save: bool = True) -> Stop:
+    name, unsaved = signals[0].name, "" if save else ", with too little time left for another checkpoint"
+    return Stop("interrupted", name, f"It received {name}{unsaved}. The same command continues it.", save)
