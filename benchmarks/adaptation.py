@@ -22,9 +22,8 @@ from staticfire.engine.hardware import choose_hardware
 from staticfire.evaluation.language import held_out_prompts
 from staticfire.models.base import Base
 from staticfire.models.decoding.flags import DecodingFlags
-from staticfire.models.hybrid.held_out import hybrid_nats
-from staticfire.models.hybrid.model import HybridModel
-from staticfire.models.hybrid.pretrained import started_from
+from staticfire.models.hybrid.model import HybridModel, hybrid_nats
+from staticfire.models.hybrid.task import started_from
 from staticfire.models.metrics import figures
 from staticfire.runs.folder import RunFolder
 from staticfire.train.causal_config import DEFAULT_BASE

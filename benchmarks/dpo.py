@@ -83,7 +83,7 @@ def quality(base: str, training: list[Json], held_out: list[Json], **flags: Any)
 
 def _prepared(base: Base, rows: list[Json], folder: Path) -> tuple[train_dpo.Config, Corpus]:
     files = _files(folder, rows, [{"prompt": "-", "chosen": "a", "rejected": "b"}])
-    asked = train_dpo.Config(batch=BATCH, lora_rank=RANK, lr=LR, **files).having(base)
+    asked = train_dpo.Config(batch=BATCH, lora_rank=RANK, lr=LR, **files).with_base(base)
     with hushed():
         corpus = asked.prepare_data(asked, None, Workspace(folder))
     return asked.for_data(Preview.of(corpus)), corpus

@@ -42,7 +42,7 @@ TRL_SETTINGS: dict[str, Json] = {
 def ours(base: Base, data: Path, hardware: Hardware, steps: int) -> float:
     reward = write_functions(Function(name, str(EXAMPLE), weight) for name, weight in REWARDS.items())
     sizes: dict[str, Any] = {"batch": PROMPTS, "generations": GENERATIONS, "max_new_tokens": NEW_TOKENS}
-    asked = train_grpo.Config(data=str(data / "train.jsonl"), reward=reward, lora_rank=RANK, **sizes).having(base)
+    asked = train_grpo.Config(data=str(data / "train.jsonl"), reward=reward, lora_rank=RANK, **sizes).with_base(base)
     with hushed():
         corpus = asked.prepare_data(asked, None, Workspace(data / "home"))
     config = asked.for_data(asked.preview_of(corpus))

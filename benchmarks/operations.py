@@ -97,7 +97,7 @@ def lora(hardware: Hardware, folder: Path, toy: bool) -> Json:
     base, examples = with_weights(find_base(str(written), Workspace(folder))), synthetic.conversations(16 * ROWS)
     config, corpus = sft.prepared(base, examples, folder, ROWS)
     full_size = dataclasses.replace(base, config=base.config | synthetic.QWEN2_1_5B)
-    layout = config.having(full_size).workload().layout(L4_BYTES, "cuda", 2, config)
+    layout = config.with_base(full_size).workload().layout(L4_BYTES, "cuda", 2, config)
     assert layout
     plain = sft.PlainLoop(base, examples, hardware, ROWS)
     return {"plain": count(plain.step, hardware.device)} | _ours(config, corpus, hardware, layout)

@@ -20,7 +20,7 @@ from pathlib import Path
 
 _WORDS = (
     "reset open close move share print export renew cancel find merge lock rename copy order track add split sign pay",
-    "my old new team lost annual monthly private late first next spare main foreign local urgent draft joint home test",
+    "my old new group lost annual monthly private late first next spare main foreign local urgent draft joint home test",
     "card invoice folder ticket laptop report contract badge parcel calendar refund licence printer phone desk loan "
     "account receipt server booking payslip visa key form plan",
 )

@@ -24,8 +24,7 @@ from benchmarks.measuring import machine, not_installed, synchronize
 from staticfire.config.console import hushed, table
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
-from staticfire.data.chat.conversations import Conversations
-from staticfire.data.chat.examples import Example, read_examples
+from staticfire.data.chat.examples import Conversations, Example, read_examples
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import prepare_corpus
@@ -69,7 +68,7 @@ def prepared(base: Base, examples: list[Example], folder: Path, batch: int = BAT
         data=synthetic.write_conversations(folder / "rows.jsonl", examples),
         val_data=synthetic.write_conversations(folder / "val.jsonl", held_out),
     )
-    asked = train_sft.Config(batch=batch, lora_rank=RANK, lr=LR).having(base)
+    asked = train_sft.Config(batch=batch, lora_rank=RANK, lr=LR).with_base(base)
     with hushed():
         corpus = prepare_corpus(data, Workspace(folder), 0, 2, asked.needs())
     return asked.for_data(Preview.of(corpus)), corpus

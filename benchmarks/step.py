@@ -19,9 +19,8 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import prepare_corpus
-from staticfire.engine.feed import map_tensors
 from staticfire.engine.hardware import Hardware
-from staticfire.engine.task import Share
+from staticfire.engine.task import Share, map_tensors
 from staticfire.engine.trainer import Trainer
 from staticfire.engine.workload import leanest
 from staticfire.stages.train_diffusion import Config

@@ -207,12 +207,12 @@ def test_a_commit_of_other_files_does_not_keep_a_campaigns_state_from_being_writ
 
 
 def test_a_campaign_frees_what_it_has_outlived_even_after_a_kill(hub, repo, staged, workspace):
-    cargo = Transfers(None, store := HubCampaignStore("me/runs", "c"), workspace)
+    transfers = Transfers(None, store := HubCampaignStore("me/runs", "c"), workspace)
     HubCampaignStore("me/runs", "other").send(staged(2), f"checkpoints/{stored_name(2)}")
     for step in range(1, 7):
         store.send(staged(step), f"checkpoints/{stored_name(step)}")
     store.remove(f"checkpoints/{stored_name(1)}")  # and then that supervisor was killed
-    cargo.prune(state_keeping(4, 5))
+    transfers.prune(state_keeping(4, 5))
     assert store.names("checkpoints") == [stored_name(step) for step in (4, 5, 6)]
     assert (freed(repo), is_whole(repo)) == (["model 1", "optimizer 1", "model 3", "optimizer 3"], True)
 

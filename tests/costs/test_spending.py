@@ -42,18 +42,18 @@ class Platform:
         return Ledger.model_validate_json(self.stored)
 
     def launch(self, cap, name):
-        terms = Limits(None, cap, "L4", self.rate, True, self.save_seconds)
-        if terms.refusal(self.ledger):  # on the CPU, before any GPU starts
+        limits = Limits(None, cap, "L4", self.rate, True, self.save_seconds)
+        if limits.refusal(self.ledger):  # on the CPU, before any GPU starts
             return
         failures = 0
         while failures <= 5:
-            self.events[outcome := self.container(terms, name)] += 1
+            self.events[outcome := self.container(limits, name)] += 1
             if outcome in ("paused", "failed"):
                 return
             failures += outcome != "interrupted"
             self.now += self.random.choice([0, 5, 3000])  # waiting for a GPU is free
 
-    def container(self, terms, launch):
+    def container(self, limits, launch):
         self.kill_at = self.fault_at = math.inf
         self.preempted = False
         self.spend(self.random.uniform(1, STARTUP_SECONDS - 10))
@@ -67,7 +67,7 @@ class Platform:
             self.kill_at = min(self.now + seconds, self.grace_ends)
 
         self.grace_ends = math.inf
-        meter = Meter(ledger, terms, store, arm, lambda: self.now)
+        meter = Meter(ledger, limits, store, arm, lambda: self.now)
         try:
             outcome = self.attempt(meter, launch)
             meter.end(outcome)

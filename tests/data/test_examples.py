@@ -11,8 +11,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from staticfire.config.errors import InputError
-from staticfire.data.chat.conversations import Conversations
-from staticfire.data.chat.examples import read_examples
+from staticfire.data.chat.examples import Conversations, read_examples
 from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import Needs, prepare_corpus
 from staticfire.data.readers.sources import open_sources

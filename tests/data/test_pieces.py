@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from staticfire.config.workspace import Workspace
-from staticfire.data.chat.conversations import Conversations
+from staticfire.data.chat.examples import Conversations
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.order import Read, shuffled, within_reads
 from staticfire.data.corpus.rows import rows_of

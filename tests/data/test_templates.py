@@ -13,9 +13,9 @@ import transformers
 from tokenizers import Tokenizer
 
 from staticfire.config.errors import InputError
-from staticfire.data.chat.conversations import Conversations
+from staticfire.data.chat.examples import Conversations
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.columns import Row
+from staticfire.data.readers.documents import Row
 from staticfire.data.tokenizer import SpecialIds, as_plain_text, id_count
 from staticfire.data.vocabulary import Vocabulary
 from tests.bases import byte_level_tokenizer

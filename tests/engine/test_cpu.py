@@ -115,7 +115,7 @@ def test_attention_in_bf16_has_the_gradients_of_fp32(masked):
 
 def test_compiling_repays_a_long_run_on_text_that_its_limits_let_run():
     text = Config(size="tiny").workload()
-    examples = Config(size="tiny").having(None, row_tokens=50).workload()
+    examples = Config(size="tiny").with_base(None, row_tokens=50).workload()
     cases = [(text, 1465, 2, math.inf), (text, 300, 1, math.inf), (text, 1e6, 1, 60), (examples, 1e6, 1, math.inf)]
     assert [repays_on_cpu(*case) for case in cases] == [True, False, False, False]
 

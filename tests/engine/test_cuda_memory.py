@@ -17,7 +17,7 @@ from staticfire.models.base import find_base, with_weights
 from staticfire.models.causal.loading import load_model
 from staticfire.stages import train_diffusion, train_lm, train_sft
 from staticfire.train.loop import Loop
-from staticfire.train.snapshot import Snapshot
+from staticfire.train.recorder import Snapshot
 from tests.bases import save_base, stage, write_rows
 from tests.running import SMALL_MODEL, call, prose, train, weights
 
@@ -31,7 +31,7 @@ def trainer_for(workspace):
     def build(module, data, layout, base=None, **flags):
         config = module.Config(**flags)
         if base:
-            config = config.having(with_weights(find_base(str(base), workspace)))
+            config = config.with_base(with_weights(find_base(str(base), workspace)))
         corpus = prepare_corpus(DataFlags(data=str(data)), workspace, 300 * (not base), 2, config.needs())
         config = config.for_data(Preview.of(corpus))
         return Trainer.build(lambda: config.build_task(corpus), config, choose_hardware("cuda", "auto"), layout)

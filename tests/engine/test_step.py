@@ -12,12 +12,12 @@ from staticfire.costs.prices import Prices
 from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import prepare_corpus
 from staticfire.engine.hardware import choose_hardware
-from staticfire.engine.optimizer import round_stochastically
+from staticfire.engine.optimizer import _Averages
 from staticfire.engine.trainer import Trainer
 from staticfire.engine.workload import Layout
 from staticfire.runs.folder import RunFolder
 from staticfire.stages.train_diffusion import Config
-from staticfire.train.snapshot import Snapshot
+from staticfire.train.recorder import Snapshot
 from staticfire_kernels import attention
 from tests.running import SMALL_MODEL, logged_steps, summary, train, wait_for, weights
 
@@ -155,10 +155,10 @@ def test_stochastic_rounding_keeps_changes_that_nearest_rounding_drops():
     generator = torch.Generator().manual_seed(0)
     nearest = stochastic = torch.tensor([1.0, -1.0]).repeat(500, 1).bfloat16()
     for _ in range(1000):
-        nearest, stochastic = (
-            (nearest.float() + 3e-4).bfloat16(),
-            round_stochastically(stochastic.float() + 3e-4, generator),
-        )
+        nearest = (nearest.float() + 3e-4).bfloat16()
+        averages = _Averages([stochastic], generator)
+        averages.values[0] += 3e-4
+        averages.store()
     assert nearest.float().mean(0).tolist() == [1, -1]
     assert stochastic.float().mean(0).tolist() == pytest.approx([1.3, -0.7], abs=0.01)
 

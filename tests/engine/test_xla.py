@@ -43,7 +43,7 @@ def test_dense_batches_have_one_shape_and_the_usual_loss_and_gradients(job, work
     stage(job[0], run="r", steps=1, **job[1])
     record = RunFolder(workspace.runs / "r").record()
     config = resumed(build_config(find_stage(job[0]).config, {}), record)
-    config = config.having(record.base and Base.of_record(record.base, workspace.data))
+    config = config.with_base(record.base and Base.of_record(record.base, workspace.data))
     task, outcomes = config.build_task(Corpus.open(workspace.data / record.data_name)), []
     for weight in task.model.parameters():
         weight.data += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from staticfire.costs.plan import gpu_of_device, make_plans
-from staticfire.costs.plan_table import plan_table
+from staticfire.costs.plan import gpu_of_device, make_plans, plan_table
 from staticfire.costs.prices import Prices
 from staticfire.data import preview
 from staticfire.data.flags import DataFlags

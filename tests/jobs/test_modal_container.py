@@ -11,10 +11,9 @@ import pytest
 from staticfire.cloud.calls import Answer, until_cuda_starts
 from staticfire.cloud.launch import inference_seconds
 from staticfire.config.workspace import Cluster
-from staticfire.costs import grace
-from staticfire.costs.grace import Grace
+from staticfire.costs import meter as grace
 from staticfire.costs.ledger import Ledger
-from staticfire.costs.meter import STARTUP_SECONDS
+from staticfire.costs.meter import STARTUP_SECONDS, Grace
 from staticfire.costs.prices import Host, Prices
 from staticfire.engine.stopping import deferred_signals
 from staticfire.runs.folder import RunFolder
@@ -24,8 +23,8 @@ from staticfire.train import rented_gpu
 from staticfire.train.attempt import train_run
 from staticfire.train.limits import LEAST_CPU_USD
 from staticfire.train.preparation import prepare_run
+from staticfire.train.recorder import Snapshot
 from staticfire.train.rented_gpu import CudaStartError, on_cuda
-from staticfire.train.snapshot import Snapshot
 from staticfire.train.supervisor import AttemptSupervisor
 from tests.running import QUICK, SMALL_MODEL, wait_for
 from tests.standins.modal_volumes import container_workspace

@@ -131,14 +131,14 @@ def test_host_memory_follows_the_copies_of_the_model():
 def test_a_base_is_never_whole_on_the_host_unless_it_is_merged_or_sharded_there(tmp_path):
     base = Base("8b", "8b", LLAMA_8B | {"max_position_embeddings": 8192, "rms_norm_eps": 1e-5}, tmp_path)
     causal, hybrid = (
-        host_to_train(config_of(stage, base="8b", lora_rank=16, gpu="L4").having(base).filled(128_256, 512)).gib
+        host_to_train(config_of(stage, base="8b", lora_rank=16, gpu="L4").with_base(base).filled(128_256, 512)).gib
         for stage in ("train_sft", "train_diffusion")
     )
     assert causal < FP32_GIB_OF_8B + 7 < FP32_GIB_OF_8B + causal < hybrid
     replicated, sharded = (
         host_to_train(
             config_of("train_sft", base="8b", all_weights=True, gpu="H200:2", fsdp=fsdp)
-            .having(base)
+            .with_base(base)
             .filled(128_256, 512)
         ).gib
         for fsdp in (False, None)

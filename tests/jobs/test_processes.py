@@ -93,7 +93,7 @@ def test_signals_save_and_a_checkpoint_resumes_on_any_number_of_processes(text_f
 
 
 @slow
-def test_a_kill_leaves_no_worker_and_a_cap_pauses_a_team(text_file, workspace):
+def test_a_kill_leaves_no_worker_and_a_cap_pauses_a_group(text_file, workspace):
     words = training(
         text_file, run="r", steps="1M", no_compile=True, processes=2, device="cpu", gpu="L4:2", low_memory=True
     )
@@ -110,7 +110,7 @@ def test_a_kill_leaves_no_worker_and_a_cap_pauses_a_team(text_file, workspace):
 
 
 @slow
-def test_a_team_that_runs_out_of_memory_starts_again_with_fewer_rows(text_file, workspace, tmp_path, monkeypatch):
+def test_a_group_that_runs_out_of_memory_starts_again_with_fewer_rows(text_file, workspace, tmp_path, monkeypatch):
     Path(tmp_path / "sitecustomize.py").write_text(
         "import os\n"
         "if os.environ.get('RANK') == '1':\n"
@@ -131,6 +131,6 @@ def test_a_team_that_runs_out_of_memory_starts_again_with_fewer_rows(text_file, 
 
 
 @slow
-def test_a_non_finite_loss_stops_a_team(text_file):
+def test_a_non_finite_loss_stops_a_group(text_file):
     ran = finish(start(*training(text_file, steps=20, processes=2, device="cpu", fsdp=True, lr=1e30)))
     assert (ran.status, "not finite" in ran.result["error"], ran.result["step"]) == (1, True, 0)

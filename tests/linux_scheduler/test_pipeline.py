@@ -13,7 +13,7 @@ import local_runner
 from staticfire.features.linux_scheduler.one_pass import halve_weights
 from staticfire.features.linux_scheduler.pipeline import TRIAL, Pipeline
 from staticfire.features.linux_scheduler.transitions import FEATURES
-from staticfire.models.causal.network import CausalNetwork
+from staticfire.models.causal.model import CausalNetwork
 from staticfire.models.decoding.packing import packed
 from staticfire.stages import advise
 from tests.bases import refusal, stage, write_rows

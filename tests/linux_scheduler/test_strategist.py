@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from staticfire.config.storage import DamagedError, seal
-from staticfire.features.linux_scheduler.neighbours import Neighbours
-from staticfire.features.linux_scheduler.policy import Policy
+from staticfire.features.linux_scheduler.advice import Policy
 from staticfire.features.linux_scheduler.reward import Outcomes, RewardFlags
+from staticfire.features.linux_scheduler.simulators import Neighbours
 from staticfire.features.linux_scheduler.spec import FIRST_METHOD, MethodFlags, Rule, RuleFlags, StrategistSpec
 from staticfire.features.linux_scheduler.strategist import GrpoTask, WarmStartTask
 from staticfire.features.linux_scheduler.teaching import choose

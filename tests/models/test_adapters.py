@@ -76,7 +76,7 @@ def task_of(kind, name, workspace, without=()):
     """A run's task. `without` are recipe flags that its config.json is to lack, as that of an earlier release does."""
     record = RunFolder(workspace.runs / name).record()
     record.config = {flag: value for flag, value in record.config.items() if flag not in without}
-    config = resumed(kind.Config.model_construct(), record).having(Base.of_record(record.base, workspace.data))
+    config = resumed(kind.Config.model_construct(), record).with_base(Base.of_record(record.base, workspace.data))
     return config.build_task(Corpus.open(workspace.data / record.data_name))
 
 

@@ -12,7 +12,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.models.base import find_base
 from staticfire.models.hybrid.llama_family import shape_of
 from staticfire.models.hybrid.model import HybridModel
-from staticfire.models.hybrid.pretrained import started_from
+from staticfire.models.hybrid.task import started_from
 from staticfire.models.lora import Lora
 from tests.bases import random_model, refusal, save_base, stage
 from tests.running import arguments, finish, flip_a_bit, start, train, weights

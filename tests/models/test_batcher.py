@@ -22,7 +22,7 @@ from staticfire.models.decoding.pace import Pace
 from staticfire.models.decoding.packing import PackedLinear, packed
 from staticfire.models.hybrid.llama_family import shape_of
 from staticfire.models.hybrid.model import HybridModel
-from staticfire.models.hybrid.pretrained import started_from
+from staticfire.models.hybrid.task import started_from
 from tests.bases import VOCAB_SIZE, random_model
 
 SETTINGS = [{"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.6, "temperature": 1.3}, {"top_k": 9, "top_p": 0.5}]

@@ -12,7 +12,7 @@ from staticfire.data.corpus.rows import TokenRows
 from staticfire.engine.task import Share
 from staticfire.models.decoding.decoders import CachedTransformer, NoisyBlock
 from staticfire.models.hybrid.block_objective import BlockRows
-from staticfire.models.hybrid.held_out import hybrid_nats
+from staticfire.models.hybrid.model import hybrid_nats
 from staticfire.models.hybrid.objective import held_out_rows, hybrid_loss, plain_rows
 from staticfire_kernels import attention, block_attention
 from tests.models.test_objective import SPECIAL, log_probabilities, random_model

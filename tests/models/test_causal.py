@@ -108,7 +108,7 @@ def test_sft_learns_the_answers_and_their_end_and_peft_loads_the_adapter(bases, 
     assert result["steps"] == 57, "57 rows, 8 times over, in batches of 8"
     checkpoint = workspace.runs / "r" / "checkpoints" / "step_000000000057"
     assert all(".lora_" in name for file in checkpoint.glob("*.safetensors") for name in load_file(file))
-    formula = train_sft.Config(lora_rank=8).having(find_base(str(bases(family)), workspace)).workload()
+    formula = train_sft.Config(lora_rank=8).with_base(find_base(str(bases(family)), workspace)).workload()
     assert formula.parameters == json.loads((workspace.runs / "r" / "config.json").read_text())["parameters"]
 
     evaluated = stage("evaluate", run="r").result["metrics"]

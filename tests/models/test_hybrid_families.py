@@ -20,8 +20,8 @@ from staticfire.models.hybrid.dense import DenseHybridBatch
 from staticfire.models.hybrid.llama_family import config_of, shape_of
 from staticfire.models.hybrid.model import HybridModel
 from staticfire.models.hybrid.objective import plain_rows
-from staticfire.models.hybrid.pretrained import started_from
 from staticfire.models.hybrid.shape import ModelShape, hybrid_workload
+from staticfire.models.hybrid.task import started_from
 from staticfire.models.lora import Lora
 from tests.bases import byte_level_tokenizer, random_model, refusal, save_base, stage
 from tests.models.test_bases import IDS, QUICK, causal_logits

@@ -181,7 +181,7 @@ def test_14b_fits_an_l4_in_4_bits_and_the_planner_suggests_that(tmp_path, worksp
     base, data = find_base(str(tmp_path), workspace), Preview(152064, 10**6, True, "")
 
     def configured(**flags):
-        return train_sft.Config(**flags).having(base).for_data(data)
+        return train_sft.Config(**flags).with_base(base).for_data(data)
 
     def planned(**flags):
         config = configured(**flags)

@@ -8,15 +8,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from staticfire.config.errors import InputError
-from staticfire.data.chat.showing import marked_rows
-from staticfire.data.chat.turns import is_scored, sides
+from staticfire.data.chat.template import is_scored, sides
 from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import Needs, prepare_corpus
 from staticfire.data.preview import Preview, preview_data
-from staticfire.data.readers.columns import Row
+from staticfire.data.readers.documents import Row
 from staticfire.data.readers.sources import open_sources
 from staticfire.features.preferences.rows import Pairs
 from staticfire.models.base import find_base
+from staticfire.train.dry_run import marked_rows
 from tests.bases import TEMPLATE, refusal, write_rows
 
 

@@ -276,7 +276,7 @@ def test_cuda_learns_what_the_cpu_does_and_no_step_waits_for_it(bases, data, eac
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Trainer, "advance", watched)
-    monkeypatch.setattr("staticfire.engine.loss_scale._FIRST", 2.0**12)
+    monkeypatch.setattr("staticfire.engine.optimizer._FIRST", 2.0**12)
     ran = stage("train_dpo", run="cuda", device="cuda", **flags)
     assert f"Training on {choose_hardware('cuda', 'auto')}" in ran.stderr
     assert not any(word in ran.stderr for word in ("DOES NOT WORK", "Padding the rows", "plain loss"))

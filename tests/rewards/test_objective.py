@@ -10,11 +10,10 @@ import transformers
 from training._released.grpo import Grpo
 from trl import GRPOConfig, GRPOTrainer
 
-from staticfire.features.rewards.objective import Rollout, advantages, policy_batches, policy_loss, token_weights
+from staticfire.features.rewards.policy import Rollout, advantages, policy_batches, policy_loss, token_weights
 from staticfire.models.causal.batched import complete, greedy_ids, likelihoods
 from staticfire.models.causal.model import CausalModel
-from staticfire.models.causal.scorer import Scorer
-from staticfire.models.causal.token_loss import token_nats
+from staticfire.models.causal.scorer import Scorer, token_nats
 from tests.bases import random_model
 
 PROMPTS = [[1, 5, 6, 7, 8, 9], [1, 5, 20], [1, 5, 6, 30]]

@@ -5,13 +5,13 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.kernel_ridge import KernelRidge
 
-from staticfire.features.routing import linear, ridge
+from staticfire.features.routing import linear
+from staticfire.features.routing import linear as ridge
 from staticfire.features.routing.combination import Combination
 from staticfire.features.routing.evaluation import ranks, refusal_figures, routing_figures
 from staticfire.features.routing.lexical import Lexical, ngrams_of
-from staticfire.features.routing.linear import log_softmax
+from staticfire.features.routing.linear import Ridge, log_softmax
 from staticfire.features.routing.results import verdict
-from staticfire.features.routing.ridge import Ridge
 from tests.routing.encoders import WORDS, routes
 
 

@@ -10,11 +10,10 @@ import pytest
 
 import staticfire
 from staticfire.features.routing.encoder import SentenceEncoder
-from staticfire.features.routing.encoder_files import of_like_length
-from staticfire.features.routing.onnx_encoder import OnnxEncoder
-from staticfire.features.routing.ridge import Ridge
+from staticfire.features.routing.encoder_files import OnnxEncoder, of_like_length
+from staticfire.features.routing.linear import Ridge
 from staticfire.features.routing.router import Router
-from staticfire.features.routing.training_rows import TrainingRows
+from staticfire.features.routing.rows import TrainingRows
 from tests.bases import refusal, stage
 from tests.routing.encoders import WORDS, routes, save_encoder, write_sheet
 from tests.running import ROOT, call, finish, start, summary

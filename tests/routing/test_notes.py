@@ -12,8 +12,7 @@ from staticfire.config.storage import verify
 from staticfire.features.routing import note_index
 from staticfire.features.routing.folder import classifiers_of
 from staticfire.features.routing.note_index import stored_notes
-from staticfire.features.routing.notes import read_notes
-from staticfire.features.routing.query_writing import with_written_queries
+from staticfire.features.routing.notes import read_notes, with_written_queries
 from staticfire.features.routing.router import Router
 from tests.bases import refusal, stage
 from tests.routing.encoders import WORDS, routes, write_sheet

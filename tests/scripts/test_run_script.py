@@ -11,7 +11,7 @@ import pytest
 from staticfire.config.errors import InputError
 from staticfire.features.scripts import config
 from staticfire.features.scripts.environment import read_requirements
-from staticfire.features.scripts.mirror import Mirror, stamps
+from staticfire.features.scripts.process import Mirror, stamps
 from tests.running import ROOT, arguments, call, finish, start, wait_for
 
 slow = pytest.mark.slow

@@ -18,11 +18,10 @@ from staticfire.config.flags import build_config
 from staticfire.costs.ledger import USES_FILE, Charge, Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import Prices
-from staticfire.serving import meter
-from staticfire.serving.container import Container
+from staticfire.serving import container as meter
+from staticfire.serving.container import ENDING_SECONDS, Container, EndpointMeter
 from staticfire.serving.endpoints import Endpoint
 from staticfire.serving.flags import KEY_VARIABLE
-from staticfire.serving.meter import ENDING_SECONDS, EndpointMeter
 from staticfire.train.rented_gpu import CudaStartError
 from tests.bases import stage
 from tests.jobs.test_modal import billed, cloud, launch, result_of  # noqa: F401

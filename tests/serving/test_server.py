@@ -11,7 +11,7 @@ import httpx
 import openai
 import pytest
 
-from staticfire.serving.errors import ApiError
+from staticfire.serving.engine import ApiError
 from staticfire.serving.flags import KEY_VARIABLE
 from tests.bases import refusal, stage
 from tests.routing.encoders import routes, write_sheet

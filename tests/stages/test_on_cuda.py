@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import staticfire
-from staticfire.engine import loss_scale
+from staticfire.engine import optimizer as loss_scale
 from staticfire.engine.hardware import choose_hardware
 from staticfire.engine.stopping import Stop
 from staticfire.engine.task import OnPolicy

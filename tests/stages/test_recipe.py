@@ -11,7 +11,7 @@ from staticfire.data.corpus.rows import TokenRows
 from staticfire.engine.optimizer import POLAR_EXPRESS, MuonAdamW, orthogonalize
 from staticfire.engine.schedule import Schedule
 from staticfire.engine.task import Share, Tuning
-from staticfire.models.hybrid.held_out import hybrid_nats
+from staticfire.models.hybrid.model import hybrid_nats
 from staticfire.models.hybrid.objective import held_out_rows, hybrid_loss, plain_rows
 from staticfire.stages.train_diffusion import Config
 from tests.bases import refusal, stage

@@ -124,7 +124,7 @@ class Cloud:
 
 
 class World:
-    """It is the store and the cargo too. A parcel is a step, and whether it is sound."""
+    """It is the store and the transfers too. A parcel is a step, and whether it is sound."""
 
     def __init__(self, seed):
         self.random = generator = random.Random(seed)
@@ -212,7 +212,7 @@ class World:
             assert after.checkpoints[-1].name.startswith(f"{before.leased.id}/"), "a job without the lease has written"
             assert self.parcels[after.checkpoints[-1].name] == (after.step, True), "a damaged upload counts"
 
-    # The cargo
+    # The transfers
 
     scratch = contextlib.nullcontext
 

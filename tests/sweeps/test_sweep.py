@@ -9,7 +9,7 @@ import staticfire
 from staticfire.config.flags import build_config
 from staticfire.costs.prices import Prices
 from staticfire.sweeps.flags import SweepFlags
-from staticfire.sweeps.halving import Standing, next_turns, rounds_of
+from staticfire.sweeps.running import Standing, next_turns, rounds_of
 from tests.running import (
     QUICK,
     SMALL_MODEL,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from staticfire.campaign import changes
-from staticfire.campaign.context import Context
+from staticfire.campaign.context import Context, report
 from staticfire.campaign.planning import USUAL_QUOTA_HOURS, plan, plan_lines
 from staticfire.campaign.platforms.platform import Platform
 from staticfire.campaign.preparing import in_the_background
@@ -18,7 +18,6 @@ from staticfire.campaign.stores.store import Store
 from staticfire.campaign.supervisor import supervise
 from staticfire.campaign.transfers import Transfers
 from staticfire.campaign.watching import ask_to_stop, reported_progress
-from staticfire.campaign.webhook import report
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, StaticfireError, UnreachableError
 from staticfire.config.hub import RateLimitedError
@@ -74,59 +73,63 @@ def command(action: str, file: Path, poll_seconds: float, workspace: Workspace) 
     campaign = Campaign.load(file)
     if action == "plan" and campaign.spec.stage:
         return (result := _plan(campaign, workspace)), "\n".join(plan_lines(result))
-    site = connect(campaign, workspace, in_cloud=False) if campaign.spec.stage else None
-    once = functools.partial(tick, campaign, site, workspace, "local", run_here(workspace))
+    context = connect(campaign, workspace, in_cloud=False) if campaign.spec.stage else None
+    once = functools.partial(tick, campaign, context, workspace, "local", run_here(workspace))
     if action == "tick":
         return (result := once()), "\n".join(status_lines(result, jobs=False))
-    if site and action == "run":
-        site.store.check()
-        for platform in site.platforms.values():
+    if context and action == "run":
+        context.store.check()
+        for platform in context.platforms.values():
             platform.check()
     if action == "run":
         result = _until_done(once, poll_seconds)
-    elif not site:
+    elif not context:
         names = [job.name for job in campaign.spec.recurring]
         return {
             "status": "finished",
             "jobs": names,
         }, f"{file} is sound. It has only recurring jobs: {', '.join(names)}."
     else:
-        result = _manage(site, action)
+        result = _manage(context, action)
     return result, "\n".join(status_lines(result))
 
 
-def _manage(site: Context, action: str) -> Json:
-    if not (state := site.store.read()):
-        site.store.check()  # a private repo looks empty without its token
+def _manage(context: Context, action: str) -> Json:
+    if not (state := context.store.read()):
+        context.store.check()  # a private repo looks empty without its token
         if action != "status":
-            raise InputError(f"The campaign {site.campaign.spec.name} has not begun, so there is nothing to {action}.")
+            raise InputError(
+                f"The campaign {context.campaign.spec.name} has not begun, so there is nothing to {action}."
+            )
     extra: Json = {"exit_status": 0}  # the command has worked, even if the campaign has failed
     if state and action == "fetch":
-        extra["run"] = str(site.cargo.install(state))
+        extra["run"] = str(context.transfers.install(state))
     elif action == "resume":
-        state = site.update(changes.resuming)
+        state = context.update(changes.resuming)
     elif action == "pause":
-        state = site.update(lambda state: state.but(paused=True))
+        state = context.update(lambda state: state.but(paused=True))
         if job := state.leased:
-            ask_to_stop(site, job)
-    return status_of(site.campaign, state, time.time(), site.platforms) | reported_progress(site, state) | extra
+            ask_to_stop(context, job)
+    return (
+        status_of(context.campaign, state, time.time(), context.platforms) | reported_progress(context, state) | extra
+    )
 
 
-def tick(campaign: Campaign, site: Context | None, workspace: Workspace, on: str, run: Runner) -> Json:
+def tick(campaign: Campaign, context: Context | None, workspace: Workspace, on: str, run: Runner) -> Json:
     """Recurring jobs get their turn whatever becomes of the campaign."""
     result: Json = {"campaign": campaign.spec.name, "status": "waiting", "message": "It has only recurring jobs."}
     try:
-        if site:
+        if context:
             # Ticks would be safe side by side. On one machine they would only do the same work twice.
             with workspace.claim(f"cache/campaign-{campaign.spec.name}", wait=True):
-                began = site.clock()
-                state = supervise(site)
-                result = status_of(campaign, state, time.time(), site.platforms)
-                report(site, state, result)
+                began = context.clock()
+                state = supervise(context)
+                result = status_of(campaign, state, time.time(), context.platforms)
+                report(context, state, result)
                 if state.leased and state.leased.started < began:  # a new job has nothing to report yet
-                    result |= reported_progress(site, state)
+                    result |= reported_progress(context, state)
                 if state.finished and not state.preparing:
-                    result["run"] = str(site.cargo.install(state))
+                    result["run"] = str(context.transfers.install(state))
     finally:
         recurring = tick_recurring(campaign.spec, on, workspace, run)
     return result | ({"recurring": recurring} if recurring else {})

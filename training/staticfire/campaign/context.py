@@ -1,10 +1,14 @@
-"""What a supervisor works with, and the two things that all of its steps do: change the state, and settle a job."""
+"""What a supervisor works with: changing the state, reporting events, and telling a webhook of the campaign's end."""
 
+import json
 import time
+import urllib.request
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from http.client import HTTPException
 
 from staticfire.campaign import changes
+from staticfire.campaign.decide import week_start
 from staticfire.campaign.platforms.platform import Platform
 from staticfire.campaign.spec import Campaign
 from staticfire.campaign.state import Job, State
@@ -21,7 +25,7 @@ _MOST_TRIES = 20
 class Context:
     campaign: Campaign
     store: Store
-    cargo: Transfers
+    transfers: Transfers
     platforms: Mapping[str, Platform]
     """Those that it may use."""
     host: str
@@ -65,3 +69,30 @@ class Context:
             warn(f"Job {job.id} is not cleared yet. {error}")
             return None
         return self.update(lambda state: state.with_job(job.id, cleared=True))
+
+
+def report(context: Context, state: State, status: Json) -> None:
+    """At least once: an event counts as told only after it was received."""
+    spec = context.campaign.spec
+    if status["status"] in ("finished", "failed"):
+        event, occasion = status["status"], str(len(state.jobs))
+    elif status.get("for_money"):
+        event, occasion = "out_of_budget", str(week_start(context.clock()) if status["until"] else spec.max_usd)
+    else:
+        return
+    if spec.webhook and (key := f"{event}/{occasion}") not in state.told:
+        facts = {name: status[name] for name in ("campaign", "tokens", "target_tokens", "usd")}
+        if post(spec.webhook, event, f"Campaign {spec.name}: {event.replace('_', ' ')}. {status['message']}", facts):
+            context.update(lambda state: state.but(told=(*state.told, key)))
+
+
+def post(url: str, event: str, text: str, facts: Json) -> bool:
+    body = json.dumps({"event": event, "text": text} | facts).encode()
+    try:
+        urllib.request.urlopen(
+            urllib.request.Request(url, body, {"Content-Type": "application/json"}), timeout=30
+        ).close()
+    except (OSError, ValueError, HTTPException) as error:  # its URL is a secret, and stays out of the message
+        warn(f"The webhook did not take the event {event} ({getattr(error, 'code', type(error).__name__)}).")
+        return False
+    return True

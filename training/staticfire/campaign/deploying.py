@@ -1,4 +1,4 @@
-"""A campaign under Modal's cron. `modal deploy` puts all that it needs into one secret, and onto the data volume."""
+"""A campaign under Modal's cron: what `modal deploy` gives the cron, what it costs, and ending it with the campaign."""
 
 import dataclasses
 import functools
@@ -10,10 +10,10 @@ from typing import Any
 
 from staticfire.campaign.commands import connect, tick
 from staticfire.campaign.context import Context
-from staticfire.campaign.cron import charge_tick, end_cron, usd_per_second_over_time, why_it_ends
+from staticfire.campaign.decide import UNRECORDED_CRON_USD, week_start
 from staticfire.campaign.planning import plan, plan_lines
 from staticfire.campaign.platforms.kaggle_account import KaggleAccount
-from staticfire.campaign.platforms.on_modal import answer_of
+from staticfire.campaign.platforms.on_modal import LATEST_JOB_KEY, answer_of
 from staticfire.campaign.recurring import Runner
 from staticfire.campaign.spec import Campaign, Recurring
 from staticfire.campaign.state import State
@@ -22,20 +22,67 @@ from staticfire.campaign.transfers import parent_tokens
 from staticfire.cloud.calls import Backend, Job
 from staticfire.cloud.launch import credentials, default_data
 from staticfire.cloud.modal_backend import ModalBackend
+from staticfire.cloud.on_modal import shared_dict, stop_deployed_app
 from staticfire.cloud.paid_calls import spawn_conductor
-from staticfire.cloud.remote import RemoteVolume
 from staticfire.cloud.stage import find_stage
-from staticfire.cloud.uploads import MODEL_FLAGS, upload_inputs
+from staticfire.cloud.uploads import MODEL_FLAGS, RemoteVolume, upload_inputs
 from staticfire.config.console import say
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Flags, build_config
 from staticfire.config.hub import hub_environment
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
-from staticfire.costs.host import host_environment
-from staticfire.costs.prices import parse_gpus
+from staticfire.costs.host import cron_host, host_environment
+from staticfire.costs.meter import STARTUP_SECONDS
+from staticfire.costs.prices import Prices, parse_gpus
 from staticfire.data.flags import DataFlags
 from staticfire.engine.flags import RUN_NAME
+
+_USUAL_TICK_SECONDS = STARTUP_SECONDS + 30
+
+
+def usd_per_second_of_a_tick(campaign: Campaign) -> float:
+    prices = Prices(**{name: usd for name, usd in campaign.prices.items() if name in ("core", "gib")})
+    return prices.host_usd_per_second(cron_host())
+
+
+def usd_per_second_over_time(campaign: Campaign) -> float:
+    from croniter import croniter
+
+    times = croniter(campaign.spec.schedule, start := time.time())
+    span = max(times.get_next(float) for _ in range(100)) - start
+    return 100 * _USUAL_TICK_SECONDS * usd_per_second_of_a_tick(campaign) / span
+
+
+def charge_tick(campaign: Campaign, context: Context | None, seconds: float, last: bool = False) -> None:
+    """Without a `context`, whose store may be what failed, a later tick records it. Only one tick runs at a time."""
+    shared, key = shared_dict(), f"cron-usd/{campaign.spec.name}"
+    usd = (shared.get(key) or 0.0) + (STARTUP_SECONDS + seconds) * usd_per_second_of_a_tick(campaign)
+    shared.put(key, usd)
+    if context and (last or usd >= UNRECORDED_CRON_USD / 2):
+        week = int(week_start(context.clock()))
+        context.update(lambda state: state.but(cron_usd=state.cron_usd | {week: state.cron_usd.get(week, 0) + usd}))
+        shared.put(key, 0.0)
+
+
+def why_it_ends(campaign: Campaign, state: State, status: Json) -> str | None:
+    """Nothing but a person can move such a campaign on."""
+    if campaign.spec.recurring or any(job.outcome == "running" for job in state.jobs):
+        return None
+    if status["status"] in ("finished", "failed", "out_of_budget"):
+        return f"the campaign is {status['status'].replace('_', ' ')}"
+    return None
+
+
+def end_cron(campaign: Campaign, why: str) -> None:
+    """Modal cannot drop only a schedule, so this stops the deployed app, and with it this container."""
+    name, deadline = shared_dict().get(LATEST_JOB_KEY) or ("", 0)
+    if name != campaign.spec.name and deadline > time.time():
+        say(f"The cron stays for now, because campaign {name} may have a job in this app.")
+        return
+    say(f"Stopping the cron, because {why}. `staticfire deploy` starts it again.")
+    stop_deployed_app()
+
 
 FILE_VARIABLE, CAMPAIGN_VARIABLE = "STATICFIRE_CAMPAIGN", "STATICFIRE_DEPLOYED_CAMPAIGN"
 
@@ -78,9 +125,9 @@ def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath)
     flags = [uploaded(_with_gpu(job, gpus), build_config(find_stage(job.stage).config, job.flags)) for job in jobs]
     changes: Json = {"recurring": [job.model_copy(update={"flags": own}) for job, own in zip(jobs, flags, strict=True)]}
     if spec.stage:
-        site = connect(campaign, workspace, in_cloud=True)
-        state = _show_plan(site, workspace)
-        secret.update(_logins(site))
+        context = connect(campaign, workspace, in_cloud=True)
+        state = _show_plan(context, workspace)
+        secret.update(_logins(context))
         unread = state and not all(source["whole"] for source in state.record.get("sources", ()))
         if unread or not (state and state.record):  # or else all its inputs are in the store
             models = {key: name for key, name in spec.flags.items() if key in MODEL_FLAGS}
@@ -95,19 +142,21 @@ def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath)
     return spec.schedule, secret
 
 
-def _show_plan(site: Context, workspace: Workspace) -> State | None:
+def _show_plan(context: Context, workspace: Workspace) -> State | None:
     """Of what the cron will do, and so without the local platform."""
-    if not (usable := [each for each in site.campaign.spec.platforms if each.name in site.platforms]):
+    if not (usable := [each for each in context.campaign.spec.platforms if each.name in context.platforms]):
         raise InputError("The cron skips the local platform, and this campaign has no other. Use `campaign run`.")
-    site.store.check()
-    result = plan(site.campaign.with_spec(platforms=usable), state := site.store.read(), site.platforms, workspace)
+    context.store.check()
+    result = plan(
+        context.campaign.with_spec(platforms=usable), state := context.store.read(), context.platforms, workspace
+    )
     say("\n".join(plan_lines(result)))
     return state
 
 
-def _logins(site: Context) -> dict[str, str]:
-    on_kaggle = any(each.kind == "kaggle" for each in site.campaign.spec.platforms)
-    on_hub = str(site.campaign.spec.store).startswith("hf:")
+def _logins(context: Context) -> dict[str, str]:
+    on_kaggle = any(each.kind == "kaggle" for each in context.campaign.spec.platforms)
+    on_hub = str(context.campaign.spec.store).startswith("hf:")
     return (KaggleAccount().environment() if on_kaggle else {}) | (hub_environment() if on_hub else {})
 
 
@@ -115,17 +164,17 @@ def deployed_tick(workspace: Workspace, run: Runner, prepare: Runner | None = No
     if CAMPAIGN_VARIABLE not in os.environ:
         raise InputError("This app was deployed without a campaign.toml, so there is nothing to tick.")
     campaign = Campaign.model_validate_json(os.environ[CAMPAIGN_VARIABLE])
-    site, began = connect(campaign, workspace, in_cloud=True) if campaign.spec.stage else None, time.monotonic()
-    site = site and dataclasses.replace(site, prepare=prepare)
+    context, began = connect(campaign, workspace, in_cloud=True) if campaign.spec.stage else None, time.monotonic()
+    context = context and dataclasses.replace(context, prepare=prepare)
     try:
-        say("\n".join(status_lines(result := tick(campaign, site, workspace, "modal", run), jobs=False)))
+        say("\n".join(status_lines(result := tick(campaign, context, workspace, "modal", run), jobs=False)))
     except Exception:
-        if site:
+        if context:
             charge_tick(campaign, None, time.monotonic() - began)
         raise
-    if site and (state := site.store.read()):
+    if context and (state := context.store.read()):
         why = why_it_ends(campaign, state, result)
-        charge_tick(campaign, site, time.monotonic() - began, last=bool(why))
+        charge_tick(campaign, context, time.monotonic() - began, last=bool(why))
         if why:
             end_cron(campaign, why)
     return result

@@ -19,9 +19,9 @@ from staticfire.config.errors import InputError, StaticfireError, UnreachableErr
 from staticfire.config.flags import build_config
 from staticfire.config.storage import Json, write_json
 from staticfire.config.workspace import Workspace
+from staticfire.data.assembly import reads_for_rows
 from staticfire.data.corpus.folder import Corpus, Portion
 from staticfire.data.flags import DataFlags
-from staticfire.data.further import reads_for_rows
 from staticfire.data.prepare import is_path, is_tokenized
 from staticfire.data.readers.sources import each_source, open_sources
 from staticfire.runs.folder import RunFolder, RunRecord
@@ -42,28 +42,28 @@ def is_large(config: RunConfig) -> bool:
     return sum(source.contents.size for source in sources) > LARGE_BYTES
 
 
-def prepared_record(site: Context, flags: Json, resumed: RunRecord | None = None) -> RunRecord | None:
+def prepared_record(context: Context, flags: Json, resumed: RunRecord | None = None) -> RunRecord | None:
     """That of a run with these flags, or None while it is being prepared. The state must be in the store."""
-    campaign, workspace = site.campaign, site.cargo.workspace
-    state = site.update(lambda state: state.but(id=state.id or uuid.uuid4().hex[:10]))
+    campaign, workspace = context.campaign, context.transfers.workspace
+    state = context.update(lambda state: state.but(id=state.id or uuid.uuid4().hex[:10]))
     run = RunFolder(workspace.runs / f"campaign-{state.id}-{campaign.recipe[:6]}-{state.step}")
     if resumed and not run.record():
         run.write_record(resumed)
         workspace.commit()
     flags = flags | {"run": run.name}
-    flags |= _cap(site, state) if workspace.rented and site.prepare else {}
-    runner = site.prepare or _within_the_tick(workspace)
+    flags |= _cap(context, state) if workspace.rented and context.prepare else {}
+    runner = context.prepare or _within_the_tick(workspace)
     if (result := runner(str(campaign.spec.stage), flags, f"{run.name}-{state.preparations}")) is None:
-        site.update(lambda state: state.but(preparing=True))
+        context.update(lambda state: state.but(preparing=True))
         return None
 
     def ended(now: State) -> State:
         if now.preparations != state.preparations:  # another supervisor has entered it
             return now
-        spent = now.cron_usd.get(week := int(week_start(site.clock())), 0) + result.get("usd", 0)
+        spent = now.cron_usd.get(week := int(week_start(context.clock())), 0) + result.get("usd", 0)
         return now.but(preparing=False, preparations=now.preparations + 1, cron_usd=now.cron_usd | {week: spent})
 
-    site.update(ended)
+    context.update(ended)
     with workspace.claim(f"runs/{run.name}", wait=True):
         record = run.record()
         shutil.rmtree(run.path, ignore_errors=True)
@@ -74,11 +74,11 @@ def prepared_record(site: Context, flags: Json, resumed: RunRecord | None = None
     return record
 
 
-def _cap(site: Context, state: State) -> Json:
+def _cap(context: Context, state: State) -> Json:
     """What is left of the campaign's money, as the flag that caps the preparing."""
-    spec = site.campaign.spec
+    spec = context.campaign.spec
     in_all = (spec.max_usd or math.inf) - state.usd()
-    this_week = (spec.weekly_usd or math.inf) - state.usd(week_start(site.clock()))
+    this_week = (spec.weekly_usd or math.inf) - state.usd(week_start(context.clock()))
     if in_all < LEAST_CPU_USD and not state.preparing:
         raise InputError("Preparing the data has reached the campaign's max_usd. Raise it; the tokens are kept.")
     if this_week < LEAST_CPU_USD and not state.preparing:
@@ -86,12 +86,12 @@ def _cap(site: Context, state: State) -> Json:
     return {} if math.isinf(left := min(in_all, this_week)) else {"max_usd": max(left, LEAST_CPU_USD)}
 
 
-def data_for_raised_target(site: Context, state: State) -> Json | None:
+def data_for_raised_target(context: Context, state: State) -> Json | None:
     """What changes in the record of a `state` whose target has been raised, or None while that is being prepared."""
     record = RunRecord.model_validate(state.record)
     if all(source["whole"] for source in record.sources):
         return {}
-    *_, corpus = (site.cargo.find_input(name) for name in record.data_folders)
+    *_, corpus = (context.transfers.find_input(name) for name in record.data_folders)
     before, batch = list(map(Portion.of, record.sources)), record.config["batch"]
     reads = reads_for_rows(
         Corpus.open(corpus), before, state.step * batch, state.steps * batch, record.config["seq_len"]
@@ -99,13 +99,13 @@ def data_for_raised_target(site: Context, state: State) -> Json | None:
     if reads == [portion.reads for portion in before]:
         return {}
     record.sources = [source | {"reads": own} for source, own in zip(record.sources, reads, strict=True)]
-    config = site.campaign.spec.config()
+    config = context.campaign.spec.config()
     assert isinstance(config, DataFlags)
     # Files may have moved, as they do when the campaign is deployed. The Hub is read at the commit that was begun with.
     here = any(is_path(each.data) for each in config.ingredients())
-    if not (prepared := prepared_record(site, config.given(DataFlags) if here else {}, record)):
+    if not (prepared := prepared_record(context, config.given(DataFlags) if here else {}, record)):
         return None
-    site.cargo.store_inputs(prepared)
+    context.transfers.store_inputs(prepared)
     return prepared.model_dump(mode="json", include={"data_name", "sources"})
 
 

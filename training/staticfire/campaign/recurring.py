@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from staticfire.campaign.context import post
 from staticfire.campaign.spec import Recurring, Spec
-from staticfire.campaign.webhook import post
 from staticfire.cloud.stage import find_stage
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, RunError, StaticfireError

@@ -1,85 +1,204 @@
-"""One tick: look at the job, carry its work to the store, and launch the next.
+"""One tick of a campaign: look at its job, carry that job's work to the store, and launch the next job.
 
 Only supervisors write to the store, and jobs never do. Any number of supervisors may run at once, or die at any line.
 """
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from staticfire.campaign import changes
 from staticfire.campaign.context import Context
-from staticfire.campaign.decide import Launch, decide
-from staticfire.campaign.launching import launch
+from staticfire.campaign.decide import GRACE_SECONDS, Launch, decide
+from staticfire.campaign.platforms.platform import JobRequest, Platform
 from staticfire.campaign.preparing import data_for_raised_target, is_large, prepared_record
-from staticfire.campaign.spec import Campaign
-from staticfire.campaign.state import State
-from staticfire.campaign.transfers import own_tokens, parent_tokens
+from staticfire.campaign.spec import Campaign, PlatformSpec
+from staticfire.campaign.state import Job, State
+from staticfire.campaign.transfers import input_names, own_tokens, parent_tokens
 from staticfire.campaign.watching import watch
-from staticfire.config.console import hushed, say
-from staticfire.config.errors import InputError
+from staticfire.config.console import hushed, say, warn
+from staticfire.config.errors import InputError, StaticfireError, UnreachableError
+from staticfire.config.hub import StorageFullError
+from staticfire.config.storage import DamagedError
 from staticfire.runs.folder import RunRecord
 from staticfire.train.identity import resumed
 from staticfire.train.targets import retargeted
 
 
-def supervise(site: Context) -> State:
-    state = site.store.read()
-    if not state or not (state.record or (state.failure and state.recipe == site.campaign.recipe)):
-        state = _begin(site, state)
-    require_same_recipe(site.campaign, state)
+def launch(context: Context, on: PlatformSpec) -> State:
+    platform, taken = context.platforms[on.name], list[Job]()
+    try:
+        quota = platform.quota()
+    except StaticfireError as error:
+        return _refused(context, on.name, error)
+
+    def lease(state: State) -> State:
+        """Decided again on the latest state, so that of two supervisors one launches."""
+        taken.clear()
+        state, now = state.with_standing(on.name, quota=quota) if quota else state, context.clock()
+        if state.wants_job and isinstance(offer := decide(context.campaign, state, now, [on.name]), Launch):
+            state = changes.leasing(state, offer, now, context.host if on.kind == "local" else None)
+            taken.append(state.jobs[-1])
+        return state
+
+    state = context.update(lease)
+    if not taken:
+        return state
+    job, order = taken[0], _order(context.campaign, taken[0], state)
+    say(f"Launching job {job.id} on {on.name} from step {job.from_step:,}, for up to {job.seconds / 3600:.3g} hours.")
+    with context.transfers.scratch() as scratch, _beating(context, job):
+        run = _checkpoint(context, job, state, scratch)
+        try:
+            platform.deliver(order, run, context.transfers.find_input)
+        except StaticfireError as error:
+            _unstarted(context, job, error)
+            return _refused(context, on.name, error)
+    state = context.note(job, heartbeat=context.clock())
+    if not changes.holds_lease(state, job):
+        return state
+    return _start(context, platform, order) or state
+
+
+def _checkpoint(context: Context, job: Job, state: State, scratch: Path) -> Path:
+    """If it does not arrive, no platform is at fault and none could do better. The tick ends."""
+    try:
+        run = context.transfers.run_to_continue(state, scratch)
+    except StorageFullError as error:  # the Hub then refuses downloads too
+        _unstarted(context, job, error)
+        context.update(lambda latest: latest.but(failure=latest.job(job.id).note))
+        raise
+    except (DamagedError, UnreachableError) as error:
+        if isinstance(error, DamagedError):
+            damage = str(error)
+            context.update(lambda latest: changes.doubting(latest, state.checkpoints[-1], damage))
+        _unstarted(context, job, error)
+        raise UnreachableError(f"The checkpoint did not arrive, so nothing was launched: {error}") from error
+    if state.checkpoints and state.checkpoints[-1].damage:
+        context.update(lambda latest: changes.trusting(latest, state.checkpoints[-1]))
+    return run
+
+
+def _start(context: Context, platform: Platform, order: JobRequest) -> State | None:
+    """A start that fails may have started the job all the same. It is given up only once it is known to be absent."""
+    job = order.job
+    try:
+        platform.start(order)
+    except StaticfireError as error:
+        try:
+            absent = platform.look(job).phase == "absent"
+        except StaticfireError:
+            absent = False
+        if absent:
+            context.note(job, outcome="lost", note=str(error))
+            state = _refused(context, job.platform, error)
+            return context.settle(state.job(job.id)) or state
+        warn(f"{error} The job may have started all the same.")
+    return None
+
+
+def _unstarted(context: Context, job: Job, error: StaticfireError) -> None:
+    context.note(job, outcome="lost", note=str(error), usd=0.0, seconds=0.0, settled=True)
+
+
+def _refused(context: Context, platform: str, error: StaticfireError) -> State:
+    warn(f"{platform}: {error}")
+    now, lasting = context.clock(), isinstance(error, InputError)
+    return context.update(lambda state: changes.failing(context.campaign, state, platform, str(error), now, lasting))
+
+
+def _order(campaign: Campaign, job: Job, state: State) -> JobRequest:
+    own = campaign.spec.config().run_flags
+    flags = {name: value for name, value in campaign.spec.flags.items() if name in own.model_fields}
+    pause_at = job.deadline - state.save_seconds - min(job.seconds / 10, 600)
+    inputs, hung_seconds = input_names(state.record), 60 * campaign.spec.hung_minutes
+    assembled = state.record["data_name"] if state.record.get("sources") else None
+    return JobRequest(job, str(campaign.spec.stage), flags | {"run": job.id}, pause_at, inputs, hung_seconds, assembled)
+
+
+@contextmanager
+def _beating(context: Context, job: Job) -> Iterator[None]:
+    """Through a long upload, so that no other supervisor takes the launch for a dead one."""
+    over = threading.Event()
+
+    def beat() -> None:
+        while not over.wait(GRACE_SECONDS / 4):
+            try:
+                context.note(job, heartbeat=context.clock())
+            except StaticfireError as error:  # the next may pass, and the lease is checked before the start
+                warn(f"Could not renew the lease: {error}")
+
+    (heart := threading.Thread(target=beat, name="heartbeat", daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        heart.join()
+
+
+def supervise(context: Context) -> State:
+    state = context.store.read()
+    if not state or not (state.record or (state.failure and state.recipe == context.campaign.recipe)):
+        state = _begin(context, state)
+    require_same_recipe(context.campaign, state)
     if job := state.leased:
-        state = watch(site, job, state)
+        state = watch(context, job, state)
     for job in state.jobs:
-        if job.outcome != "running" and not job.cleared and site.sees(job):
-            state = site.settle(job) or state
-    if state.record and state.recipe != site.campaign.recipe and not state.leased:
-        state = _raise_target(site, state)
-    elif state.record and state.preparing and state.recipe == site.campaign.recipe:  # the target was put back
-        state = site.update(lambda state: state.but(preparing=False))
-    for _ in site.platforms:  # each that fails hands over to the next
+        if job.outcome != "running" and not job.cleared and context.sees(job):
+            state = context.settle(job) or state
+    if state.record and state.recipe != context.campaign.recipe and not state.leased:
+        state = _raise_target(context, state)
+    elif state.record and state.preparing and state.recipe == context.campaign.recipe:  # the target was put back
+        state = context.update(lambda state: state.but(preparing=False))
+    for _ in context.platforms:  # each that fails hands over to the next
         if not (
-            state.wants_job and isinstance(offer := decide(site.campaign, state, site.clock(), site.platforms), Launch)
+            state.wants_job
+            and isinstance(offer := decide(context.campaign, state, context.clock(), context.platforms), Launch)
         ):
             break
-        state = launch(site, offer.platform)
+        state = launch(context, offer.platform)
     return state
 
 
-def _begin(site: Context, earlier: State | None) -> State:
+def _begin(context: Context, earlier: State | None) -> State:
     """Bad data is a failure that is stored, or every tick would prepare it again."""
-    site.cargo.require_unused_store()
-    spec, sizes = site.campaign.spec, {"steps": 0, "tokens_per_step": 0, "save_seconds": 0}
-    empty = State.model_validate(sizes | {"id": "", "recipe": site.campaign.recipe, "record": {}})
+    context.transfers.require_unused_store()
+    spec, sizes = context.campaign.spec, {"steps": 0, "tokens_per_step": 0, "save_seconds": 0}
+    empty = State.model_validate(sizes | {"id": "", "recipe": context.campaign.recipe, "record": {}})
     try:
         record = None
         if (earlier and earlier.preparing) or is_large(spec.config()):
             if not earlier:
-                site.store.replace(empty)  # unless another has come first
-            site.update(lambda state: state if state.record else state.but(failure="", recipe=empty.recipe))
-            tokens = own_tokens(spec, parent_tokens(spec, site.cargo.workspace))
+                context.store.replace(empty)  # unless another has come first
+            context.update(lambda state: state if state.record else state.but(failure="", recipe=empty.recipe))
+            tokens = own_tokens(spec, parent_tokens(spec, context.transfers.workspace))
             try:
-                record = prepared_record(site, spec.config().given() | {"tokens": tokens})
+                record = prepared_record(context, spec.config().given() | {"tokens": tokens})
             finally:
-                earlier = site.update(lambda state: state)
+                earlier = context.update(lambda state: state)
             if not record or earlier.record:
                 return earlier
-        state = site.cargo.begin(record) if record else site.cargo.begin()
+        state = context.transfers.begin(record) if record else context.transfers.begin()
     except InputError as error:
         state = empty.but(failure=str(error))
     if earlier:
         kept = {name: getattr(earlier, name) for name in ("cron_usd", "preparations", "paused")}
         state = state.but(revision=earlier.revision + 1, **kept)
     if not (earlier and earlier.record):
-        site.store.replace(state)  # unless another has come first
-    return site.update(lambda state: state)
+        context.store.replace(state)  # unless another has come first
+    return context.update(lambda state: state)
 
 
-def _raise_target(site: Context, seen: State) -> State:
-    if (data := data_for_raised_target(site, with_raised_target(site.campaign, seen))) is None:
-        return site.update(lambda state: state)
+def _raise_target(context: Context, seen: State) -> State:
+    if (data := data_for_raised_target(context, with_raised_target(context.campaign, seen))) is None:
+        return context.update(lambda state: state)
 
     def raised(state: State) -> State:
         if state.leased or (data and (state.step, state.recipe) != (seen.step, seen.recipe)):
             return state
-        return (state := with_raised_target(site.campaign, state)).but(record=state.record | data)
+        return (state := with_raised_target(context.campaign, state)).but(record=state.record | data)
 
-    say(f"The target is raised to {(state := site.update(raised)).steps:,} steps.")
+    say(f"The target is raised to {(state := context.update(raised)).steps:,} steps.")
     return state
 
 

@@ -13,37 +13,37 @@ from staticfire.config.storage import DamagedError, Json
 _OUT_OF_SIGHT_SECONDS = 2 * 3600
 
 
-def watch(site: Context, job: Job, state: State) -> State:
+def watch(context: Context, job: Job, state: State) -> State:
     try:
-        now, sight = site.clock(), site.platform_of(job).look(job)
+        now, sight = context.clock(), context.platform_of(job).look(job)
         if sight.phase == "running":
-            return _running(site, job, sight, state, now)
+            return _running(context, job, sight, state, now)
         if sight.phase == "ended":
-            return _ended(site, job, sight, state)
-        return _give_up(site, job, "Its launch never showed.") if now - job.heartbeat > GRACE_SECONDS else state
+            return _ended(context, job, sight, state)
+        return _give_up(context, job, "Its launch never showed.") if now - job.heartbeat > GRACE_SECONDS else state
     except RateLimitedError:  # the store is at fault and not the job, and it would refuse to note that too
         raise
     except StorageFullError as error:
         # No other platform could do better, so the job keeps its lease, and its work stays on its platform.
         warn(failure := str(error))
-        return site.update(lambda state: state.but(failure=failure) if changes.holds_lease(state, job) else state)
+        return context.update(lambda state: state.but(failure=failure) if changes.holds_lease(state, job) else state)
     except StaticfireError as error:
         warn(str(error))
-        return _out_of_sight(site, job, str(error))
+        return _out_of_sight(context, job, str(error))
 
 
-def ask_to_stop(site: Context, job: Job) -> None:
+def ask_to_stop(context: Context, job: Job) -> None:
     """It saves and ends, where its platform can pass that on. A later tick collects it."""
     try:
-        site.platform_of(job).stop(job, force=False)
+        context.platform_of(job).stop(job, force=False)
     except StaticfireError as error:
         warn(f"{error} A later tick asks it to stop.")
 
 
-def reported_progress(site: Context, state: State | None) -> Json:
+def reported_progress(context: Context, state: State | None) -> Json:
     """What to add to a status: the running job's own word on how far it is, if its platform passes that on."""
     job = state.leased if state else None
-    if not job or not isinstance(platform := site.platforms.get(job.platform), ReportsProgress):
+    if not job or not isinstance(platform := context.platforms.get(job.platform), ReportsProgress):
         return {}
     try:
         progress = platform.progress(job)
@@ -53,38 +53,38 @@ def reported_progress(site: Context, state: State | None) -> Json:
     if not progress:
         return {}
     # Silence does not cost the lease. It may be only the log that is stuck, and the job's work would be thrown away.
-    silent = site.clock() - progress.time > 60 * site.campaign.spec.hung_minutes
+    silent = context.clock() - progress.time > 60 * context.campaign.spec.hung_minutes
     return {"progress": progress._asdict() | {"silent": silent}}
 
 
-def _running(site: Context, job: Job, sight: JobStatus, state: State, now: float) -> State:
-    spec, visible = site.campaign.spec, site.platform_of(job).has_heartbeat
+def _running(context: Context, job: Job, sight: JobStatus, state: State, now: float) -> State:
+    spec, visible = context.campaign.spec, context.platform_of(job).has_heartbeat
     # Seldom, because on the Hub each write is a commit.
     if sight.beat != job.beat and now - job.heartbeat > 60 * spec.hung_minutes / 4:
-        state = site.note(job, heartbeat=now, beat=sight.beat, unreachable_since=None)
+        state = context.note(job, heartbeat=now, beat=sight.beat, unreachable_since=None)
     elif job.unreachable_since:
-        state = site.note(job, unreachable_since=None)
-    hung = is_hung(site.campaign, job := state.job(job.id), now, visible)
+        state = context.note(job, unreachable_since=None)
+    hung = is_hung(context.campaign, job := state.job(job.id), now, visible)
     if visible and (hung or now - job.synced > 60 * spec.sync_minutes):
         try:
-            _carry(site, job, state)
+            _carry(context, job, state)
         except DamagedError as error:  # the job may have pruned it meanwhile
             warn(f"{error}. That copy does not count.")
-        state = site.note(job, synced=now)
+        state = context.note(job, synced=now)
     if hung:
-        return _give_up(site, job, "It hung.")
+        return _give_up(context, job, "It hung.")
     if state.paused:
-        ask_to_stop(site, job)
+        ask_to_stop(context, job)
     return state
 
 
-def _ended(site: Context, job: Job, sight: JobStatus, state: State) -> State:
+def _ended(context: Context, job: Job, sight: JobStatus, state: State) -> State:
     try:
-        _carry(site, job, state)
+        _carry(context, job, state)
     except DamagedError as error:
         warn(f"{error}. The next tick fetches it again, or an earlier checkpoint.")
-        return site.note(job, bad_copies=job.bad_copies + 1)
-    now, result = site.clock(), sight.result or {"status": "interrupted", "message": "It ended without a word."}
+        return context.note(job, bad_copies=job.bad_copies + 1)
+    now, result = context.clock(), sight.result or {"status": "interrupted", "message": "It ended without a word."}
     note, failed = result.get("error") or result.get("message", ""), result["status"] == "failed"
 
     def change(state: State) -> State:
@@ -96,42 +96,44 @@ def _ended(site: Context, job: Job, sight: JobStatus, state: State) -> State:
         if result.get("reason") == "diverged":
             return state.but(failure=note)
         if failed or (state.job(job.id).to_step == job.from_step and not (state.finished or state.paused)):
-            return changes.failing(site.campaign, state, job.platform, note or "It made no progress.", now, failed)
+            return changes.failing(context.campaign, state, job.platform, note or "It made no progress.", now, failed)
         return state
 
     say(f"Job {job.id} on {job.platform} has ended: {result['status']}. {note}".rstrip())
-    return site.update(change)
+    return context.update(change)
 
 
-def _carry(site: Context, job: Job, state: State) -> None:
+def _carry(context: Context, job: Job, state: State) -> None:
     if state.checkpoints:  # a supervisor may have died before it had pruned, and the upload may need that room
-        site.cargo.prune(state)
-    with site.cargo.scratch() as scratch:
-        saved = site.cargo.collect(site.platform_of(job).run_files(job, scratch), job, state, scratch)
+        context.transfers.prune(state)
+    with context.transfers.scratch() as scratch:
+        saved = context.transfers.collect(context.platform_of(job).run_files(job, scratch), job, state, scratch)
     if saved:
-        state = site.update(lambda state: changes.accepting(state, job, saved, site.campaign.spec.keep_checkpoints))
+        state = context.update(
+            lambda state: changes.accepting(state, job, saved, context.campaign.spec.keep_checkpoints)
+        )
         if saved in state.checkpoints:
             say(f"Stored and verified step {saved.step:,} of {state.steps:,}, from {job.platform}.")
-            site.cargo.prune(state)
+            context.transfers.prune(state)
 
 
-def _give_up(site: Context, job: Job, why: str) -> State:
+def _give_up(context: Context, job: Job, why: str) -> State:
     """Unless it has shown life since."""
 
     def change(state: State) -> State:
         silent = changes.holds_lease(state, job) and state.jobs[-1].heartbeat == job.heartbeat
-        return changes.losing(site.campaign, state, job, why, site.clock()) if silent else state
+        return changes.losing(context.campaign, state, job, why, context.clock()) if silent else state
 
-    if (state := site.update(change)).job(job.id).outcome == "lost":
+    if (state := context.update(change)).job(job.id).outcome == "lost":
         warn(f"Job {job.id} on {job.platform} has lost its lease. {why}")
     return state
 
 
-def _out_of_sight(site: Context, job: Job, why: str) -> State:
+def _out_of_sight(context: Context, job: Job, why: str) -> State:
     """Its work is given up only after hours, and only if another platform can take over."""
-    now, platform = site.clock(), site.platforms.get(job.platform)
+    now, platform = context.clock(), context.platforms.get(job.platform)
     overdue = not platform or platform.has_heartbeat or now > job.deadline + GRACE_SECONDS
-    others = [name for name in site.platforms if name != job.platform or not site.sees(job)]
+    others = [name for name in context.platforms if name != job.platform or not context.sees(job)]
 
     def change(state: State) -> State:
         if not changes.holds_lease(state, job):
@@ -141,9 +143,9 @@ def _out_of_sight(site: Context, job: Job, why: str) -> State:
         if (
             overdue
             and now - since > _OUT_OF_SIGHT_SECONDS
-            and isinstance(decide(site.campaign, state, now, others), Launch)
+            and isinstance(decide(context.campaign, state, now, others), Launch)
         ):
-            return changes.losing(site.campaign, state, job, why, now)
+            return changes.losing(context.campaign, state, job, why, now)
         return state
 
-    return site.update(change)
+    return context.update(change)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from staticfire.cloud.remote import RemoteVolume, download
 from staticfire.cloud.stage import Stage, all_stages
+from staticfire.cloud.uploads import RemoteVolume, download
 from staticfire.config.console import duration, table, warn
 from staticfire.config.errors import InputError
 from staticfire.config.flags import did_you_mean

@@ -14,9 +14,8 @@ from typing import Any, NoReturn, TextIO
 
 from staticfire import __version__
 from staticfire.cli import handing_over
-from staticfire.cli.control import ask_to_remove, log_of, remove, stop
+from staticfire.cli.control import OnModal, Place, ask_to_remove, locate, log_of, remove, stop
 from staticfire.cli.listing import fetch_model, list_runs, local_names, runs_lines
-from staticfire.cli.places import OnModal, Place, locate
 from staticfire.cli.report import report_page
 from staticfire.cloud.billing import billed_by_launch
 from staticfire.cloud.stage import all_stages, find_stage

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Protocol
 
-from staticfire.cloud.remote import RemoteVolume
+from staticfire.cloud.uploads import RemoteVolume
 from staticfire.cloud.volume_workspace import SharedDict
 from staticfire.config.console import say
 from staticfire.config.results import Record, Result

@@ -5,8 +5,7 @@ import tempfile
 from pathlib import Path, PurePosixPath
 from typing import cast
 
-from staticfire.cloud.remote import RemoteVolume, download
-from staticfire.cloud.uploads import MODEL_FLAGS, upload_inputs
+from staticfire.cloud.uploads import MODEL_FLAGS, RemoteVolume, download, upload_inputs
 from staticfire.config.console import counted, say, warn
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Flags, did_you_mean
@@ -138,7 +137,7 @@ def _with_start(asked: C, runs: RemoteVolume, scratch: Path) -> C:
         else:
             record = RunFolder(download(runs, name, ["config.json"], scratch / "parent")).record()
             shape = writer_of(name, record).config_of(cast(RunRecord, record))
-        return asked.having(Base(wanted[0], wanted[0], shape, folder, wanted[1]))
+        return asked.with_base(Base(wanted[0], wanted[0], shape, folder, wanted[1]))
     if (config := with_start(asked, Workspace())).start:
         require_weights(config.start)
     return config

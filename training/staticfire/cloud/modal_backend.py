@@ -23,8 +23,8 @@ from staticfire.cloud.on_modal import (
     translated_errors,
     wait_for_answer,
 )
-from staticfire.cloud.remote import RemoteVolume
 from staticfire.cloud.stage import all_stages, find_stage
+from staticfire.cloud.uploads import RemoteVolume
 from staticfire.cloud.volume_workspace import SharedDict, VolumeWorkspace
 from staticfire.config.console import say
 from staticfire.config.errors import InputError, StaticfireError

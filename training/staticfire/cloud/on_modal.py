@@ -198,8 +198,3 @@ class VolumeFiles:
     def remove(self, folder: str) -> None:
         with modal_errors(), suppress(NotFoundError, FileNotFoundError):
             self._volume.remove_file(str(self._root / folder), recursive=True)
-
-
-def runs_volume() -> VolumeFiles | None:
-    """For `runs` and `report`, which need no app. None without a login."""
-    return VolumeFiles("staticfire-runs", create=False) if is_logged_in() else None

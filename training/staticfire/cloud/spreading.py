@@ -19,7 +19,7 @@ from staticfire.costs.host import cpu_host
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.preparing import MOST_CONTAINERS
 from staticfire.costs.watchdog import Watchdog
-from staticfire.data.pieces.runners import on_this_machine
+from staticfire.data.pieces.rest import on_this_machine
 from staticfire.data.pieces.worker import PieceJob, write_pieces
 
 _SECONDS_TO_STOP = 10

@@ -1,15 +1,14 @@
-"""Putting local files on the data volume, once for each content."""
+"""A volume as the laptop sees it, and putting local files on the data volume, once for each content."""
 
 import io
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Protocol
 
-from staticfire.cloud.remote import RemoteVolume
 from staticfire.config.console import say
 from staticfire.config.flags import Flags
 from staticfire.config.storage import Json, is_sealed, json_sha256
 from staticfire.config.workspace import Workspace
-from staticfire.data.chat.template_files import find_template
+from staticfire.data.chat.template import find_template
 from staticfire.data.corpus.folder import Corpus, is_corpus
 from staticfire.data.corpus.pretokenized import FILES, Pretokenized
 from staticfire.data.flags import BUILTIN_SOURCE, parse_mix, write_mix
@@ -20,6 +19,30 @@ from staticfire.data.tokenizer import find_tokenizer
 from staticfire.data.user_code import PythonFile
 from staticfire.grading.flags import FUNCTION_FLAGS, with_files
 from staticfire.models.base import base_folder, model_files
+
+
+class RemoteVolume(Protocol):
+    def names(self, folder: str) -> list[str]:
+        """What is directly in a folder; nothing if it does not exist."""
+
+    def walk(self, folder: str) -> list[str]:
+        """The paths, below a folder, of all files in it."""
+
+    def read(self, path: str) -> bytes | None: ...
+
+    def upload(self, files: dict[str, Any]) -> None:
+        """Store local paths or file objects under these names."""
+
+
+def download(volume: RemoteVolume, folder: str, names: list[str], into: Path) -> Path:
+    """Copy those of a folder's files that exist, in this order."""
+    into.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        if (content := volume.read(f"{folder}/{name}")) is not None:
+            (into / name).parent.mkdir(parents=True, exist_ok=True)
+            (into / name).write_bytes(content)
+    return into
+
 
 MODEL_FLAGS = ("base", "architecture", "model", "world_model", "encoder", "query_writer")
 PATH_FLAGS = (

@@ -13,7 +13,7 @@ from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.storage import copy_folder
 from staticfire.config.workspace import Workspace, in_use
-from staticfire.costs.grace import GRACE_SECONDS
+from staticfire.costs.meter import GRACE_SECONDS
 
 HEARTBEAT_SECONDS = 20.0
 STALE_SECONDS = 180.0

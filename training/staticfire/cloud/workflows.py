@@ -6,6 +6,7 @@ import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from staticfire.cloud.billing import use_live_rates
@@ -26,26 +27,46 @@ from staticfire.config.console import printable, say, warn
 from staticfire.config.errors import InputError
 from staticfire.config.flags import F
 from staticfire.config.results import Metric, Metrics, Result
-from staticfire.config.storage import Json
+from staticfire.config.storage import Json, is_sealed
 from staticfire.config.workspace import Workspace
 from staticfire.costs.host import cpu_host
 from staticfire.costs.ledger import Charge, Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import Prices, parse_gpus
+from staticfire.data.corpus.folder import Corpus
 from staticfire.evaluation.kinds import ModelKind
 from staticfire.exporting.exporting import publish_run
+from staticfire.models.base import reopen_base
 from staticfire.models.of_runs import WRITERS
+from staticfire.models.saved import stage_base
+from staticfire.runs.folder import RunFolder, RunRecord
 from staticfire.runs.results import RunResult
 from staticfire.train.attempt import train_run
-from staticfire.train.checkpoint_models import CheckpointModels
 from staticfire.train.config import RunConfig
 from staticfire.train.dry_run import DryRun, prove_and_price
 from staticfire.train.estimate import best_gpu
-from staticfire.train.identity import C
+from staticfire.train.identity import C, resumed
 from staticfire.train.limits import PUBLISHING_SECONDS, host_of_run, inference_host
 from staticfire.train.preparation import prepare_run
 from staticfire.train.rented_gpu import on_cuda
 from staticfire.train.trackers import require_trackers
+
+
+@dataclass(frozen=True)
+class CheckpointModels:
+    kind: type[RunConfig]
+
+    def config_of(self, record: RunRecord) -> Json:
+        return resumed(self.kind.model_construct(), record).trained_config()
+
+    def write(self, run: RunFolder, record: RunRecord, folder: Path, workspace: Workspace) -> None:
+        if not is_sealed(data := workspace.data / record.data_name):
+            raise InputError(
+                f"A checkpoint needs the tokenizer in its run's prepared data, and {data} is gone. Repeat the "
+                f"training command of {run.name}, which prepares it again."
+            )
+        base = stage_base(reopen_base(record.base, workspace), workspace) if record.base else None
+        resumed(self.kind.model_construct(), record).with_base(base).describe_checkpoint(Corpus.open(data), run, folder)
 
 
 @dataclass(frozen=True, kw_only=True)

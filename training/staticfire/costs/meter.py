@@ -1,4 +1,4 @@
-"""One attempt's limits on time and money.
+"""One attempt's limits on time and money, and whether a checkpoint fits between Modal's signal and its kill.
 
 The cap holds because of one rule: *an attempt never lives past what the stored ledger has charged it.*
 It reserves the next minutes, stores that, and only then moves its watchdog. Killed or hung, it is
@@ -6,6 +6,9 @@ already paid for. Nothing here reads a clock or a file by itself, so tests can s
 """
 
 import math
+import signal
+import threading
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -81,12 +84,12 @@ class Meter:
     def __init__(
         self,
         ledger: Ledger,
-        terms: Limits,
+        limits: Limits,
         store: Callable[[], None],
         arm: Callable[[float], None],
         clock: Callable[[], float],
     ) -> None:
-        self.ledger, self.terms = ledger, terms
+        self.ledger, self.limits = ledger, limits
         self._store, self._arm, self._clock = store, arm, clock
         self._began = clock()
         self._last_check: float | None = None
@@ -99,17 +102,17 @@ class Meter:
         self.ledger.settle_lost(unix_time, STARTUP_SECONDS)  # a run has one writer
         here = [a for a in self.ledger.attempts if a.launch == launch and a.from_step == step]
         self.earlier_crashes = sum(attempt.outcome in ("lost", "crashed") for attempt in here)
-        refusal = self.terms.refusal(self.ledger)
+        refusal = self.limits.refusal(self.ledger)
         self._seconds_before = self.ledger.seconds()
-        self._usd_before = self.ledger.usd(rehearsed=self.terms.rehearsed)
-        self._lifetime = self.terms.seconds_affordable(self.ledger)
+        self._usd_before = self.ledger.usd(rehearsed=self.limits.rehearsed)
+        self._lifetime = self.limits.seconds_affordable(self.ledger)
         self.attempt = Attempt(
             id=uuid.uuid4().hex[:12],
             launch=launch,
             started=unix_time,
-            gpu=self.terms.gpu,
-            usd_per_second=self.terms.usd_per_second,
-            rehearsed=self.terms.rehearsed,
+            gpu=self.limits.gpu,
+            usd_per_second=self.limits.usd_per_second,
+            rehearsed=self.limits.rehearsed,
             from_step=step,
             to_step=step,
             call=call,
@@ -120,7 +123,7 @@ class Meter:
         if self.earlier_crashes >= CRASHES_WITHOUT_PROGRESS:
             raise RunError(
                 f"{self.earlier_crashes} attempts crashed or hung without getting past step {step}, so the run has "
-                f"stopped. Their logs have the cause.{_MEMORY_HINT * self.terms.rented} Launching it again tries "
+                f"stopped. Their logs have the cause.{_MEMORY_HINT * self.limits.rented} Launching it again tries "
                 "afresh."
             )
         self.renew()
@@ -136,7 +139,7 @@ class Meter:
 
     @property
     def usd(self) -> float:
-        return self._usd_before + (self.terms.startup_seconds + self.elapsed) * self.terms.usd_per_second
+        return self._usd_before + (self.limits.startup_seconds + self.elapsed) * self.limits.usd_per_second
 
     @property
     def seconds_left(self) -> float:
@@ -146,8 +149,8 @@ class Meter:
     @property
     def spare_seconds(self) -> float:
         """Until `check` raises, if no wait between two checks is longer than those so far."""
-        by_hours = (self.terms.hours or math.inf) * 3600 - self.seconds
-        return min(self.seconds_left - 2 * self._longest_gap - self.terms.save_seconds, by_hours)
+        by_hours = (self.limits.hours or math.inf) * 3600 - self.seconds
+        return min(self.seconds_left - 2 * self._longest_gap - self.limits.save_seconds, by_hours)
 
     def check(self) -> None:
         """Raise Stop while there is still time to save."""
@@ -155,20 +158,20 @@ class Meter:
         if self._last_check is not None:
             self._longest_gap = max(self._longest_gap, now - self._last_check)
         self._last_check = now
-        if self.seconds_left < 2 * self._longest_gap + self.terms.save_seconds:
-            raise self.terms.out_of_money()
-        if self.terms.hours and self.seconds >= self.terms.hours * 3600:
-            raise self.terms.out_of_time()
+        if self.seconds_left < 2 * self._longest_gap + self.limits.save_seconds:
+            raise self.limits.out_of_money()
+        if self.limits.hours and self.seconds >= self.limits.hours * 3600:
+            raise self.limits.out_of_time()
 
     def keep_alive(self) -> None:
         """Renew the reservation if that is due. On a volume that takes a commit, so it is rarer there."""
-        if self.elapsed - self.attempt.seconds >= (120 if self.terms.rented else REHEARSAL_ENTRY_SECONDS):
+        if self.elapsed - self.attempt.seconds >= (120 if self.limits.rented else REHEARSAL_ENTRY_SECONDS):
             self.renew()
 
     def renew(self) -> None:
         self.attempt.seconds = self.elapsed
-        until = min(self.attempt.seconds + max(RESERVE_SECONDS, 4 * self.terms.save_seconds), self._lifetime)
-        self.attempt.charged_seconds = self.terms.startup_seconds + until
+        until = min(self.attempt.seconds + max(RESERVE_SECONDS, 4 * self.limits.save_seconds), self._lifetime)
+        self.attempt.charged_seconds = self.limits.startup_seconds + until
         self._store()
         if self._lifetime < math.inf:
             self._arm(until - self.elapsed)
@@ -176,5 +179,64 @@ class Meter:
     def end(self, outcome: Outcome) -> None:
         """Give back what was reserved and not used."""
         self.attempt.outcome, self.attempt.seconds = outcome, self.elapsed
-        self.attempt.charged_seconds = self.terms.startup_seconds + self.attempt.seconds
+        self.attempt.charged_seconds = self.limits.startup_seconds + self.attempt.seconds
         self._store()
+
+
+GRACE_SECONDS = 30.0
+"""What Modal allows a container after a preemption, a cancellation or the end of its app."""
+_ENDING_SECONDS = 5.0  # for the ledger, the result and their commits
+# A save copies the state to the host, then writes, hashes and commits it. Neither rate has been measured on Modal.
+_ASSUMED_BYTES_PER_SECOND, _SLOWEST_BYTES_PER_SECOND = 100e6, 20e6
+
+
+def saves_in_time(checkpoint_bytes: int) -> bool:
+    """Whether a checkpoint of this size is expected to be safe before a preempted container is killed."""
+    return Grace(checkpoint_bytes).allows_save(under_way=False)
+
+
+@dataclass
+class Grace:
+    """Times an attempt's periodic saves, so that it knows at a signal whether another would fit."""
+
+    checkpoint_bytes: int
+    seconds: float = GRACE_SECONDS
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        self.save_seconds = self.checkpoint_bytes / _ASSUMED_BYTES_PER_SECOND
+        self._idle_at = self.clock()
+        self._signalled_at: float | None = None
+
+    def watch_signals(self) -> None:
+        """Note when the first one arrives, which may be long before the loop looks. Call it in `deferred_signals`."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, self._noting(signal.getsignal(number)))
+
+    def writer_is_idle(self) -> None:
+        """No save is under way now, so the next one is timed from here."""
+        self._idle_at = self.clock()
+
+    def saved(self) -> None:
+        # The time since the writer was last idle may include a slow step, which must not cost a small checkpoint.
+        self.save_seconds = min(self.clock() - self._idle_at, self.checkpoint_bytes / _SLOWEST_BYTES_PER_SECOND)
+        self.writer_is_idle()
+
+    def allows_save(self, under_way: bool) -> bool:
+        """A save that is `under_way` has to end before another starts."""
+        now = self.clock()
+        used = 0.0 if self._signalled_at is None else now - self._signalled_at
+        waiting = max(self._idle_at + self.save_seconds - now, 0) if under_way else 0.0
+        return used + waiting + self.save_seconds + _ENDING_SECONDS <= self.seconds
+
+    def _noting(self, handler: object) -> Callable[[int, object], None]:
+        assert callable(handler)
+
+        def note(number: int, frame: object) -> None:
+            if self._signalled_at is None:
+                self._signalled_at = self.clock()
+            handler(number, frame)
+
+        return note

@@ -9,16 +9,15 @@ from staticfire.config.errors import InputError
 from staticfire.config.storage import Json, json_sha256, seal
 from staticfire.config.workspace import Workspace
 from staticfire.data.cache import cached_corpus, cached_folder, corpus_key
-from staticfire.data.chat.conversations import Conversations
-from staticfire.data.chat.examples import Example, ExampleFormat, read_examples
-from staticfire.data.chat.template_files import read_template
+from staticfire.data.chat.examples import Conversations, Example, ExampleFormat, read_examples
+from staticfire.data.chat.template import read_template
 from staticfire.data.chat.tokenizing import example_texts, tokenize_examples
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.tokenizing import TOKENIZER_SAMPLE_CHARS, tokenize_text, training_text
 from staticfire.data.flags import DataFlags
 from staticfire.data.pieces.head import Head
 from staticfire.data.pieces.worker import HELD_OUT_KEYS
-from staticfire.data.readers.bad_rows import SKIPPED_FILE, BadRows, skipped_rows, write_skipped
+from staticfire.data.readers.decoding import SKIPPED_FILE, BadRows, skipped_rows, write_skipped
 from staticfire.data.readers.hub_dataset import HubDataset
 from staticfire.data.readers.sources import RowSource, content_sha256, open_sources
 from staticfire.data.tokenizer import TOKENIZER_FILE, load_tokenizer, train_tokenizer

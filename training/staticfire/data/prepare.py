@@ -12,17 +12,15 @@ from staticfire.config.errors import InputError
 from staticfire.config.flags import flag
 from staticfire.config.storage import DamagedError, Json, copy_folder, is_sealed, verify
 from staticfire.config.workspace import Workspace
-from staticfire.data.assembly import Member
+from staticfire.data.assembly import Member, assemble, read_further, reads_for_tokens
 from staticfire.data.cache import cached_corpus, slug_of
-from staticfire.data.chat.conversations import Conversations
-from staticfire.data.chat.examples import ExampleFormat, read_examples
+from staticfire.data.chat.examples import Conversations, ExampleFormat, read_examples
 from staticfire.data.chat.sizes import ExampleSizes
 from staticfire.data.chat.tokenizing import tokenize_examples
 from staticfire.data.corpus.folder import Corpus, is_corpus
 from staticfire.data.corpus.pretokenized import Pretokenized
 from staticfire.data.corpus.tokenizing import tokenize_held_out_text
 from staticfire.data.flags import BUILTIN_SOURCE, DataFlags, FirstRules
-from staticfire.data.further import assemble, read_further, reads_for_tokens
 from staticfire.data.heads import (
     READING_RULES,
     Opened,
@@ -31,7 +29,7 @@ from staticfire.data.heads import (
     require_few_bad_rows,
     shared_vocabulary,
 )
-from staticfire.data.readers.bad_rows import SKIPPED_FILE, write_skipped
+from staticfire.data.readers.decoding import SKIPPED_FILE, write_skipped
 from staticfire.data.readers.folders import split_glob
 from staticfire.data.readers.sources import each_source, open_sources
 from staticfire.data.tokenizer import find_tokenizer

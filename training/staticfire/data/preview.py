@@ -12,18 +12,17 @@ import numpy as np
 from staticfire.config.console import hushed, warn
 from staticfire.config.storage import Json, json_sha256, verify
 from staticfire.config.workspace import Workspace
-from staticfire.data.assembly import Member, describe, write_assembly
+from staticfire.data.assembly import EVERYTHING, Member, describe, write_assembly
 from staticfire.data.cache import slug_of
 from staticfire.data.chat.examples import Example, characters, read_examples
 from staticfire.data.chat.sizes import ExampleSizes
+from staticfire.data.chat.template import is_scored, sides
 from staticfire.data.chat.tokenizing import tokenize_examples
-from staticfire.data.chat.turns import is_scored, sides
 from staticfire.data.corpus.folder import Corpus, is_corpus, require_window
 from staticfire.data.corpus.pretokenized import Pretokenized
 from staticfire.data.corpus.split import HELD_OUT_SHARE
 from staticfire.data.corpus.tokenizing import no_text, tokenize_text
 from staticfire.data.flags import DataFlags
-from staticfire.data.further import EVERYTHING
 from staticfire.data.heads import Opened, TokenizerChoice
 from staticfire.data.prepare import (
     ANY_TEXT,

@@ -16,8 +16,7 @@ from staticfire.config.console import say
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json, json_sha256
 from staticfire.data.chat.first_rules import one_row
-from staticfire.data.chat.template import QUOTED, ChatTemplate, Exchange
-from staticfire.data.chat.turns import Answer, Turn, has_tools, is_scored
+from staticfire.data.chat.template import QUOTED, Answer, ChatTemplate, Exchange, Turn, has_tools, is_scored
 from staticfire.data.tokenizer import SpecialIds, as_plain_text, ensure_special_ids, id_count, without_spare_tokens
 
 _ANCHORS = ("\ufdd1", "\n", ":")  # the first is a noncharacter

@@ -17,8 +17,8 @@ T = TypeVar("T")
 
 
 class ProcessGroup:
-    def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
-        self.rank, self.size, self._store = rank, size, store
+    def __init__(self, rank: int = 0, world_size: int = 1, store: Any = None) -> None:
+        self.rank, self.world_size, self._store = rank, world_size, store
         self._messages = itertools.count()
 
     @classmethod
@@ -40,7 +40,7 @@ class ProcessGroup:
 
         The answer travels through the rendezvous store, so that no device has to synchronise for it.
         """
-        if self.size == 1:
+        if self.world_size == 1:
             return decide()
         key = f"decision/{next(self._messages)}"
         answer: Any
@@ -49,7 +49,7 @@ class ProcessGroup:
                 answer = decide()
             except (Stop, StaticfireError) as error:
                 answer = error
-            for rank in range(1, self.size):
+            for rank in range(1, self.world_size):
                 self._store.set(f"{key}/{rank}", pickle.dumps(answer))
         else:
             answer = pickle.loads(self._store.get(f"{key}/{self.rank}"))
@@ -59,12 +59,12 @@ class ProcessGroup:
         return answer
 
     def sum(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.world_size > 1:
             dist.all_reduce(tensor := tensor.clone())
         return tensor
 
     def broadcast(self, tensor: Tensor) -> None:
-        if self.size > 1:
+        if self.world_size > 1:
             dist.broadcast(tensor, 0)
 
 

@@ -1,4 +1,4 @@
-"""Muon and AdamW as one optimiser. A step never makes the host wait for the device."""
+"""Muon and AdamW as one optimiser, and loss scaling for fp16. Neither ever makes the host wait for the device."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from staticfire.config.console import warn
+from staticfire.config.errors import DivergedError
 from staticfire.engine.distributed import is_sharded, own_part, own_part_of, whole
 from staticfire.engine.hardware import fits, insisting
 from staticfire.engine.task import Tuning
@@ -59,17 +60,15 @@ def _muon_scale(weight: Tensor) -> float:
     return 0.2 * math.sqrt(max(weight.shape))
 
 
-def round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
-    """fp32 to bf16, up or down with the odds that keep the mean. Nearest rounding would drop small changes."""
-    return _rounded_into(_rounding_noise(values, generator), values).bfloat16()
-
-
 def _rounding_noise(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randint(1 << 16, like.shape, dtype=torch.int32, device=like.device, generator=generator)
 
 
 def _rounded_into(noise: Tensor, values: Tensor) -> Tensor:
-    """Still as fp32, and in the noise's own memory."""
+    """Rounds to bf16's precision, up or down with the odds that keep the mean. Nearest rounding drops small changes.
+
+    The result is still fp32, and lies in the noise's own memory.
+    """
     return noise.add_(values.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32)
 
 
@@ -271,3 +270,35 @@ class _Averages:
     def store(self) -> None:
         if self._noise:
             torch._foreach_copy_(self._stored, list(map(_rounded_into, self._noise, self.values)))
+
+
+_GROWTH_INTERVAL = 2000
+_LOWEST, _FIRST, _HIGHEST = 2.0**-10, 2.0**16, 2.0**24
+_MOST_SKIPPED_SHARE = 0.75
+
+
+class LossScale:
+    """Halves after an overflow, which skips the step, and doubles after a long stretch without one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.value = torch.full((), _FIRST, device=device)
+        self.good_steps = torch.zeros((), device=device)
+        self.skipped_steps = torch.zeros((), device=device)
+
+    def update(self, overflowed: Tensor) -> None:
+        """If this runs out of memory, it has changed nothing. It writes in place, as a CUDA graph needs."""
+        good_steps = (self.good_steps + 1) * ~overflowed
+        grows = good_steps >= _GROWTH_INTERVAL
+        value = (self.value * (1 + grows - 0.5 * overflowed)).clamp(_LOWEST, _HIGHEST)
+        updated = [value, good_steps * ~grows, self.skipped_steps + overflowed]
+        torch._foreach_copy_([self.value, self.good_steps, self.skipped_steps], updated)
+
+    def require_progress(self, step: int, last: bool = False) -> None:
+        """Fail a run that overflows at any scale, and one that comes to its `last` step having done little else."""
+        skipped = int(self.skipped_steps.item())
+        if skipped > _MOST_SKIPPED_SHARE * step if last else self.value.item() <= _LOWEST:
+            raise DivergedError(
+                f"The gradients overflowed fp16 in {skipped:,} of {step:,} steps, which were skipped, so the run has "
+                f"stopped. Repeat it{' with --fresh, and' * last} with --precision fp32 or on a GPU that has bf16, "
+                "such as an L4."
+            )

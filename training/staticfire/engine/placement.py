@@ -26,7 +26,7 @@ class Placement:
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     frozen_dtype: torch.dtype = torch.float32
-    team: ProcessGroup = field(default_factory=ProcessGroup)
+    group: ProcessGroup = field(default_factory=ProcessGroup)
     """The processes that are building this model together."""
 
     @classmethod
@@ -34,12 +34,14 @@ class Placement:
         return where if isinstance(where, Placement) else cls(torch.device(where))
 
     @classmethod
-    def on(cls, hardware: Hardware, team: ProcessGroup | None = None, sharded: bool = False) -> "Placement":
+    def on(cls, hardware: Hardware, group: ProcessGroup | None = None, sharded: bool = False) -> "Placement":
         """A model that will be sharded is built by the leader alone, on the host. The others build its shapes."""
-        team = team or ProcessGroup()
+        group = group or ProcessGroup()
         if hardware.static:
             return cls()
-        return cls(torch.device("cpu" if team.leads else "meta") if sharded else hardware.device, hardware.dtype, team)
+        return cls(
+            torch.device("cpu" if group.leads else "meta") if sharded else hardware.device, hardware.dtype, group
+        )
 
     @classmethod
     def current(cls) -> "Placement":
@@ -127,7 +129,7 @@ def own_precision(model: nn.Module) -> AbstractContextManager[object]:
     return autocast(torch.device("cpu") if narrowest.is_meta else narrowest.device, narrowest.dtype)
 
 
-def shard(root: nn.Module, blocks: Iterable[nn.Module], hardware: Hardware, team: ProcessGroup) -> None:
+def shard(root: nn.Module, blocks: Iterable[nn.Module], hardware: Hardware, group: ProcessGroup) -> None:
     """Only the leader's model needs values. It sends a block at a time, and each process keeps its part of that.
 
     Weights are gathered in the type of the products. Their masters, and the sums of gradients, stay fp32.
@@ -135,11 +137,11 @@ def shard(root: nn.Module, blocks: Iterable[nn.Module], hardware: Hardware, team
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh, placement = init_device_mesh(hardware.device.type, (team.size,)), Placement.on(hardware)
+    mesh, placement = init_device_mesh(hardware.device.type, (group.world_size,)), Placement.on(hardware)
     # A CPU's LayerNorm cannot apply 16-bit weights to an fp32 input.
     stays_wide = hardware.device.type == "cpu" and any(isinstance(part, nn.LayerNorm) for part in root.modules())
     gathered = torch.float32 if stays_wide else hardware.dtype
     policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in (*blocks, root):
-        placement.move(module, team.broadcast)
+        placement.move(module, group.broadcast)
         fully_shard(module, mesh=mesh, mp_policy=policy)

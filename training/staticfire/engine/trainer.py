@@ -15,15 +15,13 @@ from staticfire.config.console import warn
 from staticfire.config.errors import DivergedError
 from staticfire.engine import xla
 from staticfire.engine.distributed import ProcessGroup, own_part
-from staticfire.engine.feed import Feed, map_tensors
 from staticfire.engine.flags import RecipeFlags
 from staticfire.engine.graphs import CaptureError
 from staticfire.engine.hardware import Hardware, fits, insisting, is_out_of_memory
-from staticfire.engine.loss_scale import LossScale
-from staticfire.engine.optimizer import MuonAdamW
+from staticfire.engine.optimizer import LossScale, MuonAdamW
 from staticfire.engine.placement import Placement, shard
 from staticfire.engine.step_graphs import StepGraphs
-from staticfire.engine.task import Capturable, HasBuffers, HasFastPaths, OnPolicy, Share, Task, Tuned
+from staticfire.engine.task import Capturable, Feed, HasBuffers, HasFastPaths, OnPolicy, Share, Task, Tuned, map_tensors
 from staticfire.engine.workload import Layout
 
 T = TypeVar("T")
@@ -46,17 +44,17 @@ class _Root(nn.Module):
 
 class Trainer:
     def __init__(
-        self, task: Task, flags: RecipeFlags, hardware: Hardware, layout: Layout, team: ProcessGroup | None = None
+        self, task: Task, flags: RecipeFlags, hardware: Hardware, layout: Layout, group: ProcessGroup | None = None
     ) -> None:
-        self.task, self.flags, self.hardware, self.layout, self.team = (
+        self.task, self.flags, self.hardware, self.layout, self.group = (
             task,
             flags,
             hardware,
             layout,
-            team or ProcessGroup(),
+            group or ProcessGroup(),
         )
         self._root = self._parallel = self._place(_Root(task.model))
-        if self.team.size > 1 and not layout.sharded:
+        if self.group.world_size > 1 and not layout.sharded:
             self._parallel = nn.parallel.DistributedDataParallel(self._root, gradient_as_bucket_view=True)
         self.optimizer = MuonAdamW(
             task.model,
@@ -92,16 +90,16 @@ class Trainer:
         flags: RecipeFlags,
         hardware: Hardware,
         layout: Layout,
-        team: ProcessGroup | None = None,
+        group: ProcessGroup | None = None,
     ) -> "Trainer":
         """With the task's model loaded straight to where it trains, and never whole in fp32 on the way."""
         gc.collect()  # an earlier trainer's model may still hold the device's memory
-        with Placement.on(hardware, team, layout.sharded).active():
-            return cls(build_task(), flags, hardware, layout, team)
+        with Placement.on(hardware, group, layout.sharded).active():
+            return cls(build_task(), flags, hardware, layout, group)
 
     def advance(self, lr: float, check: Callable[[], None] = lambda: None) -> None:
         """Take one step. If `check` raises between two micro-batches, the step leaves no trace."""
-        self.optimizer.prepare(lr, hash((self.flags.seed, self.step, self.team.rank * self.layout.sharded)))
+        self.optimizer.prepare(lr, hash((self.flags.seed, self.step, self.group.rank * self.layout.sharded)))
         if not (self.layout.graphed and self._replayed(check)):
             with self.graphs.warming_up() if self.layout.graphed else contextlib.nullcontext():
                 self._update(*self._fitting(lambda: self._clipped_gradients(check)))
@@ -133,7 +131,9 @@ class Trainer:
     def use_layout(self, layout: Layout) -> None:
         """Between two steps, with the same processes. What this task and device cannot do is left out."""
         task = self.task
-        graphable = self.hardware.device.type == "cuda" and self.team.size == 1 and not isinstance(task, OnPolicy)
+        graphable = (
+            self.hardware.device.type == "cuda" and self.group.world_size == 1 and not isinstance(task, OnPolicy)
+        )
         with self.hardware.autocast():
             graphed = layout.graphed and graphable and isinstance(task, Capturable) and task.can_capture()
         paths = tuple(name for name in self.fast_paths() if layout.compiled and name in layout.fast_paths)
@@ -162,7 +162,7 @@ class Trainer:
         metrics = self._fitting(
             lambda: self.infer(lambda: self.task.evaluate(self.layout.micro_batch, most_tokens, check))
         )
-        if self.team.follow(lambda: not all(map(math.isfinite, metrics.values()))):
+        if self.group.follow(lambda: not all(map(math.isfinite, metrics.values()))):
             raise self._not_finite("held-out loss")
         return metrics
 
@@ -187,13 +187,13 @@ class Trainer:
         try:
             self.insisting(self._require_finite_state)
         except (RuntimeError, MemoryError) as error:
-            if self.team.size > 1 or not is_out_of_memory(error):
+            if self.group.world_size > 1 or not is_out_of_memory(error):
                 raise
             warn(f"There was no memory to check the state of step {self.step}. Saving it unchecked.")
 
     def insisting(self, work: Callable[[], T]) -> T:
         """A second try if `work` runs out of memory, unless other processes are waiting inside it."""
-        return insisting(work, self.graphs.release) if self.team.size == 1 else work()
+        return insisting(work, self.graphs.release) if self.group.world_size == 1 else work()
 
     @property
     def _scale(self) -> Tensor | float:
@@ -203,18 +203,20 @@ class Trainer:
         if self.hardware.static:
             xla.move(root, self.hardware.device)
         elif self.layout.sharded:
-            shard(root, self.task.blocks(), self.hardware, self.team)
+            shard(root, self.task.blocks(), self.hardware, self.group)
         else:
             Placement.on(self.hardware).move(root)
         return root.train()
 
     @property
     def _share(self) -> Share:
-        team, layout = self.team, self.layout
+        group, layout = self.group, self.layout
         if self.hardware.static:
             return Share.on_cores(layout.micro_batch, self.hardware.cores)
-        padded = layout.compiled or team.size > 1
-        return Share(layout.micro_batch, team.rank, team.size, padded, tokens=layout.tokens, few_shapes=layout.graphed)
+        padded = layout.compiled or group.world_size > 1
+        return Share(
+            layout.micro_batch, group.rank, group.world_size, padded, tokens=layout.tokens, few_shapes=layout.graphed
+        )
 
     def _on_host(self) -> list[Any]:
         return self.feed.micro_batches(self.step, self._share)
@@ -278,22 +280,22 @@ class Trainer:
 
     def _seed(self, micro_batch: int) -> None:
         """For dropout."""
-        torch.manual_seed(hash((self.flags.seed, self.step, self.team.rank, micro_batch)))
+        torch.manual_seed(hash((self.flags.seed, self.step, self.group.rank, micro_batch)))
 
     def _backward(self, micro_batch: Any) -> None:
         with self.hardware.autocast():
             loss, totals = self._parallel(lambda: self.task.loss(micro_batch))
         # The loss is a part of the whole batch's mean already, and the processes average theirs.
-        (loss * (self._scale * self.team.size)).backward()
+        (loss * (self._scale * self.group.world_size)).backward()
         self._step_totals += totals.detach()
 
     @torch.no_grad()
     def _clip(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns the step's loss totals, the gradients' norm, and under fp16 whether they overflowed."""
-        totals = self.team.sum(self._step_totals)
+        totals = self.group.sum(self._step_totals)
         gradients = self.optimizer.gradients()
         norm = torch.nn.utils.get_total_norm(gradients)
-        norm = (self.team.sum(norm.square()).sqrt() if self.layout.sharded else norm) / self._scale
+        norm = (self.group.sum(norm.square()).sqrt() if self.layout.sharded else norm) / self._scale
         clipping = ((self.flags.clip or torch.inf) / (norm + 1e-6)).clamp(max=1)
         torch._foreach_mul_(gradients, clipping / self._scale)
         return totals, norm, ~norm.isfinite() if self.hardware.precision == "fp16" else None
@@ -311,7 +313,7 @@ class Trainer:
         results: list[T] = []
         spare_tries = 1  # for when no layout is leaner
         while not fits(lambda: results.append(self._compiled_if_possible(work))):
-            if self.team.size > 1:
+            if self.group.world_size > 1:
                 raise GroupOutOfMemory
             self.optimizer.zero_grad()
             if self.graphs.release():  # eager work cannot use the memory that graphs hold
@@ -323,7 +325,7 @@ class Trainer:
         return results[0]
 
     def _compiled_if_possible(self, work: Callable[[], T]) -> T:
-        if not self.layout.compiled or self.team.size > 1:
+        if not self.layout.compiled or self.group.world_size > 1:
             return work()
         try:
             return work()
@@ -355,7 +357,7 @@ class Trainer:
         self._require_finite("loss", self.infer(lambda: self.task.loss(row)[0]))
 
     def _require_finite(self, what: str, values: Tensor) -> None:
-        if self.team.sum((~values.isfinite()).sum()):
+        if self.group.sum((~values.isfinite()).sum()):
             raise self._not_finite(what)
 
     def _not_finite(self, what: str) -> DivergedError:

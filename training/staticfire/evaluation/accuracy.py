@@ -15,7 +15,7 @@ from staticfire.config.errors import InputError
 from staticfire.config.storage import Json, write_atomically
 from staticfire.config.workspace import Workspace
 from staticfire.data.cache import slug_of
-from staticfire.data.chat.conversations import Conversations
+from staticfire.data.chat.examples import Conversations
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.data.prepare import Needs, prepare_held_out

@@ -10,7 +10,7 @@ from staticfire.config.flags import Count, Positive, Text, build_config, flag
 from staticfire.config.results import Result
 from staticfire.config.storage import Json, verify
 from staticfire.config.workspace import Workspace
-from staticfire.data.chat.conversations import Conversations
+from staticfire.data.chat.examples import Conversations
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import DataFlags, Encoding, RowCount
 from staticfire.data.prepare import Needs, is_path, prepare_held_out

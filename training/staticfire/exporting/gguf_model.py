@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.storage import Json
-from staticfire.models.base import Base
+from staticfire.models.base import MULTIMODAL, Base, text_weights
 from staticfire.models.hybrid.llama_family import LLAMA3_ROPE, config_of, shape_of, yarn_attention_factor, yarn_of
-from staticfire.models.text_weights import MULTIMODAL, text_weights
 
 _ARCHITECTURES = {
     "llama": "llama",

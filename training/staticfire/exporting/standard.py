@@ -1,7 +1,8 @@
-"""A folder that plain transformers loads: an adapter merged, or a hybrid model's causal mode."""
+"""A folder that plain transformers loads: an adapter merged, a hybrid's causal mode, or a base and its drafter."""
 
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,9 +12,24 @@ import transformers
 from staticfire.config.errors import RunError
 from staticfire.config.storage import Json, write_json
 from staticfire.config.workspace import Workspace
-from staticfire.features.drafting.exporting import write_decoder
+from staticfire.features.drafting import custom_generate
 from staticfire.models.base import ABOUT_FILE, DRAFTER_WEIGHTS, MODEL_VERSION
+from staticfire.models.decoding import pace, packing
+from staticfire.models.drafter import network as drafter
 from staticfire.models.saved import SavedModel
+
+_FILES = {"generate": custom_generate, "drafter": drafter, "pace": pace, "packing": packing}
+
+
+def write_decoder(weights: Path, export: Path) -> None:
+    """The code is Staticfire's own, with its imports made relative, so it runs where Staticfire is not installed."""
+    shutil.copyfile(weights, export / weights.name)
+    (folder := export / "custom_generate").mkdir()
+    for name, module in _FILES.items():
+        source = Path(str(module.__file__)).read_text(encoding="utf-8")
+        relative = re.sub(r"^from training\.(?:\w+\.)*(\w+) import", r"from .\1 import", source, flags=re.MULTILINE)
+        (folder / f"{name}.py").write_text(relative, encoding="utf-8")
+
 
 # How a model without a template was shown its conversations.
 _PLAIN_TEMPLATE = (

@@ -17,11 +17,11 @@ from staticfire.config.storage import Json, json_sha256
 from staticfire.config.workspace import Workspace
 from staticfire.data.chat.examples import Example, characters, read_examples
 from staticfire.data.chat.sizes import ExampleSizes
-from staticfire.data.chat.template_files import read_template
+from staticfire.data.chat.template import read_template
 from staticfire.data.chat.tokenizing import tokenize_examples
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import BUILTIN_SOURCE, DataFlags
-from staticfire.data.readers.bad_rows import SKIPPED_FILE, write_skipped
+from staticfire.data.readers.decoding import SKIPPED_FILE, write_skipped
 from staticfire.data.readers.sources import RowSource, open_sources
 from staticfire.data.user_code import PythonFile
 from staticfire.data.vocabulary import Vocabulary

@@ -12,13 +12,12 @@ import numpy as np
 
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
-from staticfire.data.chat.conversations import Conversations
-from staticfire.data.chat.examples import Example, Examples, Parsed
+from staticfire.data.chat.examples import Conversations, Example, Examples, Parsed
 from staticfire.data.chat.messages import RowReader
-from staticfire.data.chat.turns import Turn
+from staticfire.data.chat.template import Turn
 from staticfire.data.corpus.folder import Corpus, SplitName
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.columns import Columns, Number, Row, fold
+from staticfire.data.readers.documents import Columns, Number, Row, fold
 from staticfire.grading.builtin import require_markable
 from staticfire.grading.flags import Function
 

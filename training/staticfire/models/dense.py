@@ -16,8 +16,7 @@ from torch import Tensor
 
 from staticfire.data.corpus.rows import TokenRows
 from staticfire.engine import xla
-from staticfire.engine.feed import map_tensors
-from staticfire.engine.task import Share
+from staticfire.engine.task import Share, map_tensors
 
 
 @dataclass(frozen=True)

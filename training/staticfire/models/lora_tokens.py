@@ -16,8 +16,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from staticfire.data.vocabulary import Vocabulary
-from staticfire.models.base import Base
-from staticfire.models.text_weights import stored_weights
+from staticfire.models.base import Base, stored_weights
 
 # A run's checkpoints hold the rows that these choose, so other values would keep it from resuming.
 _TWIN_DISTANCE, _SMALL_NORM = 0.1, 0.25

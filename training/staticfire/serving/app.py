@@ -14,8 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
-from staticfire.serving.engine import Engine, RoutingEngine, WritingEngine
-from staticfire.serving.errors import ApiError
+from staticfire.serving.engine import ApiError, Engine, RoutingEngine, WritingEngine
 from staticfire.serving.requests import ChatRequest, CompletionRequest, RouteRequest
 from staticfire.serving.responses import RouteResponse, WritingResponse, error_response
 

@@ -6,7 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from staticfire.cloud.remote import RemoteVolume, download
+from staticfire.cloud.uploads import RemoteVolume, download
 from staticfire.config.console import table
 from staticfire.config.errors import InputError
 from staticfire.config.flags import did_you_mean

@@ -1,4 +1,4 @@
-"""The one thread that uses a served model. Requests wait in its queue, and it works on them in batches."""
+"""The one thread that uses a served model, and the errors that it answers with. It works on its queue in batches."""
 
 import threading
 import traceback
@@ -12,7 +12,6 @@ from staticfire.config.errors import InputError, StaticfireError
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.models.decoding.flags import CPU_SLOTS, DecodingFlags, most_slots
-from staticfire.serving.errors import ApiError, shutting_down
 from staticfire.serving.flags import ServerFlags
 from staticfire.serving.text import TextStream
 
@@ -20,6 +19,24 @@ if TYPE_CHECKING:
     from staticfire.features.routing.router import Router
     from staticfire.models.decoding.streams import Stream
     from staticfire.models.language_model import LanguageModel
+
+
+class ApiError(Exception):
+    """An HTTP status, with a body in OpenAI's shape."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def body(self) -> Json:
+        kinds = {402: "insufficient_quota", 429: "rate_limit_error"}
+        kind = "server_error" if self.status >= 500 else kinds.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", code="shutting_down")
+
 
 _QUERIES_IN_A_BATCH = 256
 

@@ -13,8 +13,7 @@ from staticfire.config.console import say
 from staticfire.config.errors import InputError, RunError
 from staticfire.engine.stopping import deferred_signals
 from staticfire.serving.app import is_loopback, make_app
-from staticfire.serving.engine import Engine
-from staticfire.serving.errors import shutting_down
+from staticfire.serving.engine import Engine, shutting_down
 from staticfire.serving.flags import KEY_VARIABLE, ServerFlags
 
 _FINISHING_SECONDS = 10

@@ -9,12 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from staticfire.config.errors import InputError, TooLongError
 from staticfire.config.flags import Share, Text, build_config
 from staticfire.config.storage import Json
-from staticfire.data.chat.turns import Turn
-from staticfire.features.routing.flags import Method, TfidfWeight, WantedPrecision
+from staticfire.data.chat.template import Turn
+from staticfire.features.routing.folder import Method, TfidfWeight, WantedPrecision
 from staticfire.features.routing.rows import plain_query
 from staticfire.models.decoding.flags import DecodingFlags, Mode
-from staticfire.serving.engine import Routing, Writing
-from staticfire.serving.errors import ApiError
+from staticfire.serving.engine import ApiError, Routing, Writing
 from staticfire.serving.text import TextStream
 
 if TYPE_CHECKING:

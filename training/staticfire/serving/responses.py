@@ -12,8 +12,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from staticfire.config.storage import Json
-from staticfire.serving.engine import Engine, Piece, Work, Writing
-from staticfire.serving.errors import ApiError
+from staticfire.serving.engine import ApiError, Engine, Piece, Work, Writing
 from staticfire.serving.requests import ChatRequest, CompletionRequest, RouteRequest
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from staticfire.config.console import counted, printable, say, write_line
 from staticfire.config.errors import InputError
-from staticfire.data.chat.turns import Turn
+from staticfire.data.chat.template import Turn
 from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.serving.text import TextStream
 

@@ -110,9 +110,8 @@ class AdviceResult(Result):
 
 
 def ask(config: Config, workspace: Workspace) -> AdviceResult:
-    from staticfire.features.linux_scheduler.advice import advise
-    from staticfire.features.linux_scheduler.policy import spec_of
-    from staticfire.features.linux_scheduler.procfs import require_process, watch
+    from staticfire.features.linux_scheduler.advice import advise, spec_of
+    from staticfire.features.linux_scheduler.episodes import require_process, watch
 
     if config.pid:
         require_process(config.pid)
@@ -162,8 +161,8 @@ def _of_model(config: Config, found: SavedModel, spec: StrategistSpec, workspace
         return lambda states_NF: list(map(NUMBERS.answer, greedy(spec.reward, trees)(states_NF))), NUMBERS
 
     from staticfire.engine.hardware import choose_hardware
+    from staticfire.features.linux_scheduler.advice import Policy
     from staticfire.features.linux_scheduler.one_pass import OnePass
-    from staticfire.features.linux_scheduler.policy import Policy
     from staticfire.models.causal.model import CausalModel
 
     device = choose_hardware(config.device, "fp32").device
@@ -174,7 +173,7 @@ def _of_model(config: Config, found: SavedModel, spec: StrategistSpec, workspace
 
 def _keep_watching(config: Config, answer: "Texts", prompt: Prompt, window_ms: float | None) -> AdviceResult:
     from staticfire.features.linux_scheduler.advice import each_advice, summed_up
-    from staticfire.features.linux_scheduler.procfs import watching
+    from staticfire.features.linux_scheduler.episodes import watching
 
     assert config.pid
     latest, count = deque[Json](maxlen=_MOST_KEPT), 0

@@ -13,7 +13,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.evaluation.accuracy import AccuracyKind
 from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
 from staticfire.features.routing.encoder_files import files_in_encoder
-from staticfire.features.routing.flags import RouterEvaluationFlags
+from staticfire.features.routing.folder import RouterEvaluationFlags
 from staticfire.models.saved import SavedModel
 from staticfire.runs.results import store_evaluation
 

@@ -21,8 +21,7 @@ from staticfire.data.readers.decoding import MAX_ROW_CHARS, row_too_long
 from staticfire.data.readers.documents import clean_cell
 from staticfire.data.readers.sources import read_prompts
 from staticfire.engine.flags import Precision
-from staticfire.features.routing.flags import CombiningFlags, Method, WantedPrecision
-from staticfire.features.routing.folder import find_router
+from staticfire.features.routing.folder import CombiningFlags, Method, WantedPrecision, find_router
 from staticfire.features.routing.router import Route, Router, uses_language_model
 from staticfire.features.routing.rows import QUERY_COLUMNS, plain_query
 from staticfire.train.inference import InferenceFlags

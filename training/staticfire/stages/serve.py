@@ -17,11 +17,10 @@ from staticfire.costs.ledger import OTHER_USES
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import Host, Prices
 from staticfire.models.decoding.flags import MOST_CUDA_SLOTS
-from staticfire.serving.container import JOB_VARIABLE
+from staticfire.serving.container import ENDING_SECONDS, JOB_VARIABLE, seconds_affordable
 from staticfire.serving.endpoints import PREFIX, Endpoint
 from staticfire.serving.engine import RoutingEngine, load_engine
 from staticfire.serving.flags import KEY_VARIABLE, EndpointFlags, ServerFlags
-from staticfire.serving.meter import ENDING_SECONDS, seconds_affordable
 from staticfire.train.limits import LEAST_CPU_USD
 
 Config = ServerFlags

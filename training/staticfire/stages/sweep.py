@@ -17,10 +17,9 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.grading.flags import FUNCTION_FLAGS
 from staticfire.sweeps.flags import DEFAULT_STAGE, WHOLE_SWEEP, SweepFlags, trial_stage
-from staticfire.sweeps.halving import Turn
 from staticfire.sweeps.pricing import price_sweep
 from staticfire.sweeps.results import SweepDryRun, SweepResult
-from staticfire.sweeps.running import Sweep, prepare_sweep
+from staticfire.sweeps.running import Sweep, Turn, prepare_sweep
 from staticfire.train.attempt import train_run
 from staticfire.train.limits import host_of_run
 from staticfire.train.trackers import require_trackers

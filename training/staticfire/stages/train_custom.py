@@ -125,7 +125,7 @@ class Config(RunConfig):
         has_target = self.hours or self.given().keys() & set(TARGETS)
         defaults = {name: value for name, value in data.defaults.items() if not (has_target and name in TARGETS)}
         given = {name: value for name, value in self.given().items() if name in self.recipe()}
-        return self.with_recipe(_DEFAULTS | defaults | given).having(None, 1.0, data.workload)
+        return self.with_recipe(_DEFAULTS | defaults | given).with_base(None, 1.0, data.workload)
 
     def default_epochs(self) -> float | None:
         return 3

@@ -13,16 +13,15 @@ from staticfire.config.errors import InputError
 from staticfire.config.flags import Count, Positive, Share, flag
 from staticfire.config.results import LANGUAGE_METRICS, LANGUAGE_SAMPLES, Metric, language_lines, of_trained_modes
 from staticfire.config.storage import Json
-from staticfire.data.chat.conversations import Conversations
+from staticfire.data.chat.examples import Conversations
 from staticfire.data.flags import SeqLen
 from staticfire.data.prepare import Needs
 from staticfire.engine.recipe_rules import batch_for, fine_tuning_lr, tuned_batch_for, tuned_lr_for
 from staticfire.engine.workload import Workload
-from staticfire.models.base import HYBRID
+from staticfire.models.base import HYBRID, says_tied
 from staticfire.models.hybrid.llama_family import in_our_names, shape_of
 from staticfire.models.hybrid.shape import LADDER, SIZES, ModelShape, Recipe, Size, SizeName, hybrid_workload
 from staticfire.models.lora import LoraFlags
-from staticfire.models.text_weights import says_tied
 from staticfire.train.text_config import TrainingConfig
 
 if TYPE_CHECKING:

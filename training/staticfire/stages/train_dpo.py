@@ -1,5 +1,6 @@
 """Tune a model to prefer chosen answers to rejected ones, by direct preference optimisation."""
 
+import dataclasses
 from typing import TYPE_CHECKING, ClassVar
 
 from staticfire.cloud.workflows import training_stage
@@ -10,14 +11,44 @@ from staticfire.data.chat.sizes import PairSizes
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.prepare import Needs
 from staticfire.data.preview import Preview
-from staticfire.engine.workload import Workload
+from staticfire.engine.flags import RunFlags
+from staticfire.engine.workload import Layout, Memory, Workload
 from staticfire.features.preferences.results import PREFERENCE_METRICS, PreferenceKind, preference_lines
 from staticfire.features.preferences.rows import Pairs
-from staticfire.features.preferences.workload import PairWorkload
 from staticfire.train.causal_config import AdapterConfig
 
 if TYPE_CHECKING:
     from staticfire.features.preferences.task import PreferenceTask
+
+
+class PairWorkload(Workload):
+    """A row is a pair. Each of its two sides may take `seq_len` tokens, so memory is planned for twice that."""
+
+    @classmethod
+    def of(cls, tuning: Workload) -> "PairWorkload":
+        """From supervised tuning on the same tokens. The reference's pass is counted in every step, as in the first."""
+        lora, head = bool(tuning.frozen_parameters), tuning.vocab_size * tuning.width
+        # A trained head has its logits computed again in the backward pass.
+        besides = 2 * (tuning.hidden_parameters + head) + (0 if lora else 2 * head)
+        changed = dataclasses.replace(
+            tuning,
+            flops_per_token=tuning.flops_per_token + besides,
+            serial_passes=2,
+            other_weight_bytes=0 if lora else 4 * tuning.parameters,
+        )
+        return cls(**vars(changed))
+
+    def memory(self, layout: Layout, device_type: str, item_bytes: int) -> Memory:
+        return self._whole_pairs().memory(layout, device_type, item_bytes)
+
+    def layout(
+        self, memory_bytes: float, device_type: str, item_bytes: int, flags: RunFlags, processes: int = 1
+    ) -> Layout | None:
+        return self._whole_pairs().layout(memory_bytes, device_type, item_bytes, flags, processes)
+
+    def _whole_pairs(self) -> Workload:
+        return dataclasses.replace(Workload(**vars(self)), seq_len=2 * self.seq_len)
+
 
 _SHARE_OF_SUPERVISED_LR = 0.1
 

@@ -15,9 +15,8 @@ from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import BUILTIN_SOURCE
 from staticfire.data.prepare import Needs
 from staticfire.engine.workload import Workload
+from staticfire.features.drafting.config import DrafterFlags, PlainPrompts
 from staticfire.features.drafting.evaluation import DrafterKind
-from staticfire.features.drafting.flags import DrafterFlags
-from staticfire.features.drafting.prompts import PlainPrompts
 from staticfire.features.rewards.config import AnsweringConfig, require_one_device
 from staticfire.grading.rows import StoredRows
 from staticfire.models.base import read_about

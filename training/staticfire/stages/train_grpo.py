@@ -101,7 +101,7 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig, AnsweringConfig):
         return RewardTask(*self.task_arguments(corpus), policy=self, marking=self)
 
     def trial(self, corpus: Corpus, workspace: Workspace) -> Trial:
-        from staticfire.features.rewards.trial import try_rewards
+        from staticfire.features.rewards.task import try_rewards
 
         return try_rewards(self.found_start, corpus, self.workload().seq_len, self, self.reward_timeout, workspace)
 

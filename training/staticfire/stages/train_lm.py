@@ -9,7 +9,7 @@ from staticfire.config.errors import InputError
 from staticfire.config.flags import Text
 from staticfire.config.results import CAUSAL_METRICS, LANGUAGE_SAMPLES, language_lines
 from staticfire.config.storage import Json
-from staticfire.data.chat.conversations import Conversations
+from staticfire.data.chat.examples import Conversations
 from staticfire.data.prepare import Needs
 from staticfire.train.causal_config import CausalConfig
 

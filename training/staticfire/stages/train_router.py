@@ -13,8 +13,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.exporting.exporting import publish_run
 from staticfire.features.routing.config import RouterConfig
 from staticfire.features.routing.note_index import update_index
-from staticfire.features.routing.notes import Notes, read_notes
-from staticfire.features.routing.query_writing import DEFAULT_WRITTEN_QUERIES, with_written_queries
+from staticfire.features.routing.notes import DEFAULT_WRITTEN_QUERIES, Notes, read_notes, with_written_queries
 from staticfire.features.routing.results import HIT_AT_1, RouterKind, trained_router_lines
 from staticfire.runs.folder import RunFolder
 from staticfire.runs.hub_store import require_writable

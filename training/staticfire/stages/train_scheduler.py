@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from staticfire.cloud.calls import Answer, Backend, Job
 from staticfire.cloud.launch import capped, launch_flags
 from staticfire.cloud.paid_calls import CONDUCTOR, EXPORT, PREPARE, spawn_conductor
-from staticfire.cloud.remote import RemoteVolume, download
 from staticfire.cloud.stage import Stage, find_stage, register
+from staticfire.cloud.uploads import RemoteVolume, download
 from staticfire.config.console import say
 from staticfire.config.errors import InputError, RunError, StaticfireError
 from staticfire.config.flags import Count, Flags, Positive, Text, build_config, flag

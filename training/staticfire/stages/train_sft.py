@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, ClassVar, cast
 
 from staticfire.cloud.workflows import training_stage
 from staticfire.config.results import CAUSAL_METRICS, LANGUAGE_SAMPLES, language_lines
-from staticfire.data.chat.conversations import Conversations
+from staticfire.data.chat.examples import Conversations
 from staticfire.data.prepare import Needs
 from staticfire.features.rewards.config import TrackingConfig
 from staticfire.train.causal_config import AdapterConfig

@@ -10,8 +10,8 @@ from staticfire.config.storage import Json, json_sha256
 from staticfire.config.workspace import Workspace
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.sweeps.flags import SweepFlags
-from staticfire.sweeps.halving import rounds_of
 from staticfire.sweeps.results import SweepDryRun
+from staticfire.sweeps.running import rounds_of
 from staticfire.train.dry_run import DryRun, prove_and_price
 from staticfire.train.estimate import modal_command
 

@@ -15,9 +15,8 @@ from staticfire.config.errors import InputError, StaticfireError
 from staticfire.config.results import Result
 from staticfire.config.storage import full_disk_errors
 from staticfire.config.workspace import Workspace
-from staticfire.costs.grace import Grace
 from staticfire.costs.ledger import Ledger
-from staticfire.costs.meter import CRASHES_WITHOUT_PROGRESS, Limits, Meter
+from staticfire.costs.meter import CRASHES_WITHOUT_PROGRESS, Grace, Limits, Meter
 from staticfire.costs.pacing import Pacer, reserve_seconds
 from staticfire.costs.watchdog import Watchdog
 from staticfire.data.corpus.folder import Corpus
@@ -25,13 +24,12 @@ from staticfire.engine.stopping import Stop, deferred_signals
 from staticfire.runs.folder import RunFolder, RunRecord
 from staticfire.runs.hub_store import HubMirror, HubStore
 from staticfire.runs.results import RunResult, run_result, stop_outcome
-from staticfire.train.advice import with_advice
 from staticfire.train.config import AttemptSpec, RunConfig
 from staticfire.train.identity import resumed
 from staticfire.train.limits import limits_of
 from staticfire.train.processes import follow_leader, train_in_processes
 from staticfire.train.rented_gpu import CudaStartError, on_cuda, require_rdma
-from staticfire.train.supervisor import AttemptSupervisor, interruption
+from staticfire.train.supervisor import AttemptSupervisor, interruption, with_advice
 from staticfire.train.targets import most_steps
 from staticfire.train.trackers import trackers
 
@@ -66,8 +64,8 @@ def train_run(asked: RunConfig, workspace: Workspace) -> RunResult:
         record = run.record() or record  # now with the hardware, and perhaps the target
         try:
             meter.end(outcome.status)
-            outcome = with_advice(outcome, run, record, meter.ledger, meter.terms)
-            run.write_result((result := run_result(run, record, meter.ledger, meter.terms, outcome)).as_json())
+            outcome = with_advice(outcome, run, record, meter.ledger, meter.limits)
+            run.write_result((result := run_result(run, record, meter.ledger, meter.limits, outcome)).as_json())
             _write_log(run, f"error: {result.error}" if result.error else result.lines()[0])
             workspace.commit()
         except OSError as error:
@@ -75,7 +73,7 @@ def train_run(asked: RunConfig, workspace: Workspace) -> RunResult:
         if problem:
             warn(message := f"{problem} The newest checkpoint is safe in {run.path}; repeat the command to upload it.")
             outcome = outcome.but(upload_error=message)
-        return run_result(run, record, meter.ledger, meter.terms, outcome)
+        return run_result(run, record, meter.ledger, meter.limits, outcome)
 
 
 def _write_log(run: RunFolder, last_words: str) -> None:
@@ -123,24 +121,22 @@ def _train(
     if workspace.rented:
         config = _on_rented_gpus(config, workspace)
     allowed = min(meter.seconds_left, (config.hours or math.inf) * 3600 - meter.seconds)
-    orders = AttemptSpec(
-        config, run, record, step, workspace.cache, workspace.rented, allowed, _pacer(config, record, meter.terms)
+    spec = AttemptSpec(
+        config, run, record, step, workspace.cache, workspace.rented, allowed, _pacer(config, record, meter.limits)
     )
     if config.device == "xla":  # the recipe is known by now
         config.require_xla()
     corpus = _local_inputs(record, workspace, supervisor.between_files)
     with trackers(config, run, record, step, workspace) as supervisor.trackers:
         if config.processes > 1 or workspace.cluster:
-            samples = train_in_processes(orders, corpus, supervisor, workspace)
+            samples = train_in_processes(spec, corpus, supervisor, workspace)
         else:
             # Importing torch takes seconds, which the meter counts by now.
             from staticfire.engine.distributed import ProcessGroup
             from staticfire.engine.hardware import choose_hardware
             from staticfire.train.training import train
 
-            samples = train(
-                orders, corpus, supervisor, choose_hardware(config.device, config.precision), ProcessGroup()
-            )
+            samples = train(spec, corpus, supervisor, choose_hardware(config.device, config.precision), ProcessGroup())
     supervisor.upload_inherited()
     return Result.model_validate({"model": str(run.model), "samples": samples})
 

@@ -89,15 +89,15 @@ def fitted(asked: C, data: Preview, market: Market) -> C:
         raise InputError("--size auto suits the model to a --budget, --hours, --tokens or --epochs. Give one.")
     candidates = []
     for shape in asked.shapes() or [{}]:
-        config = asked.choosing(shape)
+        config = asked.with_chosen(shape)
         work = (filled := for_data(config, data)).workload()
         train_tokens = data.trained_tokens(work.seq_len) or math.inf
         tokens = market.steps(filled, train_tokens) * work.tokens_per_step
         if 0 < tokens < math.inf:
-            config = config.choosing({"batch": config.default_batch(tokens, round(work.row_tokens or work.seq_len))})
+            config = config.with_chosen({"batch": config.default_batch(tokens, round(work.row_tokens or work.seq_len))})
             rank = _rank(work.parameters, worth(tokens, train_tokens), bool(asked.budget or asked.hours))
             candidates.append((rank, config))
-    smallest = asked.choosing(next(iter(asked.shapes()), {}))  # what is wrong with it is said where it is priced
+    smallest = asked.with_chosen(next(iter(asked.shapes()), {}))  # what is wrong with it is said where it is priced
     return min(candidates, key=lambda each: each[0])[1] if candidates else smallest
 
 

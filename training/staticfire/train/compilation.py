@@ -38,7 +38,7 @@ class Compilation:
         self,
         config: RunConfig,
         hardware: Hardware,
-        team: ProcessGroup,
+        group: ProcessGroup,
         cache: Path,
         machine: object,
         seconds_allowed: float = math.inf,
@@ -46,7 +46,7 @@ class Compilation:
         """`machine` is whatever else than the model decides which kernels are built."""
         self._config = config
         self._hardware = hardware
-        self._team = team
+        self._group = group
         self._deadline = time.monotonic() + seconds_allowed
         key = json_sha256([machine, repr(config.workload())])[:24]
         self._kernels_file = cache / "compiled" / key
@@ -65,12 +65,12 @@ class Compilation:
 
     def begin(self, trainer: Trainer) -> None:
         """Before a trainer's first step. Several processes cannot time the fast paths, and take them all."""
-        if trainer.layout.compiled and self._team.size > 1 and trainer.fast_paths():
+        if trainer.layout.compiled and self._group.world_size > 1 and trainer.fast_paths():
             trainer.use_layout(dataclasses.replace(trainer.layout, fast_paths=trainer.fast_paths()))
 
     def load_cache(self, layout: Layout) -> None:
         wanted = self._cached and (layout.compiled or self._hardware.device.type == "cuda")
-        if content := self._team.follow(lambda: self._kernels_file.read_bytes() if wanted else None):
+        if content := self._group.follow(lambda: self._kernels_file.read_bytes() if wanted else None):
             load_compile_cache(content)
 
     def settle(
@@ -80,7 +80,7 @@ class Compilation:
         if self._hardware.device.type != "cuda" or self._config.deterministic:
             return
         undecided = self._config.compile is None and trainer.can_compile and not trainer.layout.compiled
-        compiles = undecided and self._team.follow(lambda: self._pays(steps, seconds_per_step))
+        compiles = undecided and self._group.follow(lambda: self._pays(steps, seconds_per_step))
         if not self._times_paths or isinstance(trainer.task, OnPolicy):
             if compiles:
                 say(f"Compiling from step {trainer.step + 1}: the rest of the run repays that.")
@@ -121,7 +121,7 @@ class Compilation:
 
     @property
     def _times_paths(self) -> bool:
-        return self._hardware.device.type == "cuda" and self._team.size == 1 and not self._config.deterministic
+        return self._hardware.device.type == "cuda" and self._group.world_size == 1 and not self._config.deterministic
 
     def _candidates(self, trainer: Trainer, compiles: bool) -> list[Layout]:
         """The plainest first."""
@@ -153,10 +153,10 @@ class Compilation:
         workload, device = self._config.workload(), self._hardware.device.type
         allowed = math.inf if self._config.deterministic else self._deadline - time.monotonic()
         if device == "cpu":
-            share = math.inf if steps is None else steps / self._team.size
+            share = math.inf if steps is None else steps / self._group.world_size
             return repays_on_cpu(workload, share, torch.get_num_threads(), allowed) and cpu.has_compiler()
         if seconds_per_step is None or steps is None:
-            seconds = seconds_at_least(workload, steps, self._hardware.name) / self._team.size
+            seconds = seconds_at_least(workload, steps, self._hardware.name) / self._group.world_size
         else:
             seconds = steps * seconds_per_step
         cached = self._cached and not self._config.deterministic

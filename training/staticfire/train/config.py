@@ -15,8 +15,8 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.pacing import Pacer
 from staticfire.costs.prices import checked_gpus
+from staticfire.data.assembly import Reads
 from staticfire.data.corpus.folder import Corpus
-from staticfire.data.further import Reads
 from staticfire.data.preview import Preview
 from staticfire.engine.flags import RecipeFlags, RunFlags
 from staticfire.engine.recipe_rules import batch_for
@@ -252,13 +252,13 @@ class RunConfig(RecipeFlags, RunFlags):
         """The workload of a model that no formula describes."""
         return self._measured
 
-    def having(self, start: Base | None, row_tokens: float | None = None, measured: Workload | None = None) -> Self:
+    def with_base(self, start: Base | None, row_tokens: float | None = None, measured: Workload | None = None) -> Self:
         config = self.model_copy()
         config._start, config._row_tokens = start, row_tokens or self.row_tokens
         config._measured = measured or self.measured
         return config
 
-    def choosing(self, flags: Json) -> Self:
+    def with_chosen(self, flags: Json) -> Self:
         """With values for those of these flags that the user left open."""
         chosen = {name: value for name, value in flags.items() if name not in self.given()}
         config = self.model_copy(update=chosen)
@@ -266,7 +266,7 @@ class RunConfig(RecipeFlags, RunFlags):
         return config
 
     def as_asked(self) -> Self:
-        """Without what `choosing` added, which depends on speeds and prices, and so must not name a run."""
+        """Without what `with_chosen` added, which depends on speeds and prices, and so must not name a run."""
         config = self.model_copy(update=dict.fromkeys(self._chosen))
         config._chosen = frozenset()
         return config
@@ -274,7 +274,7 @@ class RunConfig(RecipeFlags, RunFlags):
     def with_recipe(self, recipe: Json) -> Self:
         """Returns a config with these limits and this hardware, and another recipe."""
         config = build_config(type(self), recipe | self.given(self.run_flags))
-        return config.having(self.start, self.row_tokens, self.measured)
+        return config.with_base(self.start, self.row_tokens, self.measured)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""--dry-run: prove a training job on this CPU, and price it."""
+"""--dry-run: prove a training job on this CPU, show its rows as the model will see them, and price it."""
 
 import dataclasses
 import functools
+import itertools
 import tempfile
 import textwrap
 from pathlib import Path
@@ -13,11 +14,10 @@ from staticfire.config.results import Record, Result
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
-from staticfire.costs.plan import Plan
-from staticfire.costs.plan_table import plan_table
+from staticfire.costs.plan import Plan, plan_table
 from staticfire.costs.preparing import Preparation
 from staticfire.costs.prices import Host, Prices
-from staticfire.data.chat.showing import CLOSE_MARK, OPEN_MARK, marked_rows
+from staticfire.data.chat.sizes import PAIRS
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.preview import READ_SECONDS, Preview
 from staticfire.engine.flags import RunFlags
@@ -33,6 +33,40 @@ from staticfire.train.estimate import Progress, best_gpu, disk_warnings, estimat
 from staticfire.train.identity import derived_name, different_data, run_of_earlier_rules, with_pinned_start, with_start
 from staticfire.train.preparation import prepare_run
 from staticfire.train.trackers import require_trackers
+
+OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
+_LONGEST_STRETCH = 400
+
+
+def marked_rows(corpus: Corpus, seq_len: int, count: int = 2) -> list[str]:
+    """The first training row and the one with the most to it, with what is scored between marks.
+
+    Of preference pairs, it gives both rows of the first.
+    """
+    sizes, tokenizer, rows = corpus.sizes("train"), corpus.tokenizer(), []
+    kept, starts = sizes.kept(seq_len), (sizes.lengths + 1).cumsum() - sizes.lengths - 1
+    longest = kept[sizes.kept_lengths(seq_len).argmax()]
+    titles = dict.fromkeys(list(dict.fromkeys([kept[0], longest, *kept[:count]]))[:count], "")
+    if corpus.examples == PAIRS:
+        titles = {kept[0]: "Chosen, which becomes more likely:\n", kept[1]: "Rejected, which becomes less likely:\n"}
+    for index, title in titles.items():
+        span = int(starts[index]), 1 + min(int(sizes.lengths[index]), seq_len)
+        ids, scored = corpus.stream("train").read(*span).tolist(), corpus.scored("train").read(*span).tolist()
+        text, end, before = title, 0, ""
+        for is_scored, stretch in itertools.groupby(scored):
+            # Decoded with what precedes it, because some tokenizers drop a leading space.
+            so_far = tokenizer.decode(ids[: (end := end + len(list(stretch)))], skip_special_tokens=False)
+            part, before = _shortened(so_far[len(before) :]), so_far
+            text += f"{OPEN_MARK}{part}{CLOSE_MARK}" if is_scored else part
+        rows.append(text + f" [cut at {seq_len:,} tokens]" * bool(sizes.lengths[index] > seq_len))
+    return rows
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= 2 * _LONGEST_STRETCH:
+        return text
+    return f"{text[:_LONGEST_STRETCH]}[{len(text) - 2 * _LONGEST_STRETCH:,} more characters]{text[-_LONGEST_STRETCH:]}"
+
 
 _STEPS = 4
 _LARGEST_STEP_FLOPS, _MOST_PARAMETERS = 50e9, 20e6
@@ -138,7 +172,7 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
             asked = asked.as_asked() if progress else asked
         if data.whole and progress and progress.record.data_fingerprint != corpus.fingerprint:
             raise different_data(progress.name, progress.record)
-        config = job_config(asked, data, progress).having(started.start)
+        config = job_config(asked, data, progress).with_base(started.start)
         config.require_buildable()
         # By formula first: it refuses a model that is too large even to trace.
         with hushed():
@@ -196,7 +230,7 @@ def _traced(config: RunConfig, corpus: Corpus) -> Workload:
     from staticfire.models.tracing import traced_workload
 
     say("Building the full-size model on fake tensors.")
-    hollow = config.having(config.start and dataclasses.replace(config.start, pretrained=False))
+    hollow = config.with_base(config.start and dataclasses.replace(config.start, pretrained=False))
     return traced_workload(lambda: hollow.build_task(corpus), config.workload())
 
 
@@ -230,7 +264,7 @@ def _rehearse(config: RunConfig, corpus: Corpus, home: Workspace, workspace: Wor
     flags |= {
         name: value for name, value in config.given(config.run_flags).items() if name not in RunFlags.model_fields
     }
-    rehearsal = build_config(type(config), flags).having(start)
+    rehearsal = build_config(type(config), flags).with_base(start)
     with hushed():
         for deadline, expected in ((1.0, "paused"), (None, "finished")):
             workspace.deadline = deadline  # one that has passed pauses the run after its first step

@@ -11,12 +11,10 @@ from staticfire.config.flags import flag
 from staticfire.config.hub import FREE_ACCOUNT_BYTES
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
-from staticfire.costs.grace import GRACE_SECONDS, saves_in_time
 from staticfire.costs.ledger import Ledger
-from staticfire.costs.meter import STARTUP_SECONDS
+from staticfire.costs.meter import GRACE_SECONDS, STARTUP_SECONDS, saves_in_time
 from staticfire.costs.pacing import BESIDES_STEPS
-from staticfire.costs.plan import Plan, make_plans, plan_for
-from staticfire.costs.plan_table import plan_table
+from staticfire.costs.plan import Plan, make_plans, plan_for, plan_table
 from staticfire.costs.preparing import HEAD_TOKENS, Preparation
 from staticfire.costs.prices import Prices, gpus_label, parse_gpus
 from staticfire.data.preview import Preview
@@ -29,7 +27,7 @@ from staticfire.train.budget import SURVEY_SECONDS, Market, fitted, for_data, ha
 from staticfire.train.config import RunConfig
 from staticfire.train.identity import C, require_nothing_to_continue, require_same_recipe, resumed, with_start
 from staticfire.train.limits import host_weights, limits_of
-from staticfire.train.reading import SPARE_FOR_SPEED
+from staticfire.train.preparation import SPARE_FOR_SPEED
 from staticfire.train.targets import most_steps, retargeted, target_steps
 
 DEFAULT_MAX_USD = 2.0
@@ -210,7 +208,7 @@ def estimate_job(
             if progress:
                 on_card = resumed(on_card, progress.record).model_copy(update=asked.given(RecipeFlags))
             else:
-                on_card = for_data(fitted(on_card.having(config.start), data, market), data)
+                on_card = for_data(fitted(on_card.with_base(config.start), data, market), data)
             work = workload if on_card.workload() == config.workload() else on_card.workload()
             plans[at] = _bought(on_card, work, train_tokens, step, market, prices, workspace)
         _mark_best(plans, config)

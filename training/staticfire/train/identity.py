@@ -67,7 +67,7 @@ def _records(workspace: Workspace, pattern: str) -> Iterator[tuple[str, RunRecor
 def resumed(config: C, record: RunRecord) -> C:
     """Returns the run's own recipe under this command's limits. Its base has yet to be located."""
     start = Base.of_record(record.base, Path()) if record.base else None
-    return config.with_recipe(record.config).having(start, record.row_tokens, record.workload)
+    return config.with_recipe(record.config).with_base(start, record.row_tokens, record.workload)
 
 
 def require_same_recipe(config: RunConfig, name: str, record: RunRecord) -> None:
@@ -135,7 +135,7 @@ def with_start(asked: C, workspace: Workspace) -> C:
     if not found.pretrained:  # an architecture's tokenizer is only the default
         own = found.has_tokenizer and not asked.brings_tokenizer()
         found = dataclasses.replace(found, own_tokenizer=own)
-    return asked.having(found)
+    return asked.with_base(found)
 
 
 def with_pinned_start(asked: C, name: str, record: RunRecord, workspace: Workspace) -> C:
@@ -148,5 +148,5 @@ def with_pinned_start(asked: C, name: str, record: RunRecord, workspace: Workspa
         if wanted[1] != pinned["pretrained"] or (found and found.identity != pinned["identity"]):
             raise different_recipe(name, f"it started from {pinned['source']} as it was then, and not from {wanted[0]}")
         if found and not (workspace.data / pinned["name"]).exists():  # it may be in another place on this machine
-            return resumed(asked, record).having(dataclasses.replace(found, own_tokenizer=pinned["own_tokenizer"]))
-    return resumed(asked, record).having(reopen_base(record.base, workspace) if record.base else None)
+            return resumed(asked, record).with_base(dataclasses.replace(found, own_tokenizer=pinned["own_tokenizer"]))
+    return resumed(asked, record).with_base(reopen_base(record.base, workspace) if record.base else None)

@@ -15,8 +15,7 @@ from staticfire.engine.task import Finishes, KeepsSamples
 from staticfire.engine.trainer import Trainer
 from staticfire.train.cadence import Cadence, Overhead
 from staticfire.train.divergence import DivergenceWatch
-from staticfire.train.recorder import Recorder
-from staticfire.train.snapshot import Snapshot
+from staticfire.train.recorder import Recorder, Snapshot
 
 
 @dataclass
@@ -85,7 +84,7 @@ class Loop:
                     self.after_first_step()
                     self._logged_step, self._logged_at = first, time.monotonic()  # tokens/s leaves compiling out
                 metrics = self._evaluate(self._cadence.tokens_on_the_way) if evaluating else None
-                if trainer.team.follow(lambda: self._checkpoint_is_due(metrics)):  # noqa: B023
+                if trainer.group.follow(lambda: self._checkpoint_is_due(metrics)):  # noqa: B023
                     self._save()
 
     def _advance(self) -> float:
@@ -103,7 +102,7 @@ class Loop:
     def _pace(self, pacer: Pacer) -> None:
         step, before = self.trainer.step, self.schedule.steps
         closing = min(self._cadence.last_tokens / self.trainer.task.tokens_per_step * 2 / 3, before / 10)
-        steps = self.trainer.team.follow(lambda: pacer.target(step, before, self.supervisor.spare_seconds(), closing))
+        steps = self.trainer.group.follow(lambda: pacer.target(step, before, self.supervisor.spare_seconds(), closing))
         if steps != before:
             self.schedule = self.schedule.corrected(step, steps)
             self.after_correction(self.schedule)
@@ -118,7 +117,7 @@ class Loop:
             self.recorder.poll()
             self.supervisor.check(self.trainer.step)
 
-        self.trainer.team.follow(check)
+        self.trainer.group.follow(check)
 
     def _log(self, lr: float) -> str:
         step, task = self.trainer.step, self.trainer.task
@@ -141,7 +140,7 @@ class Loop:
         cadence, step = self._cadence, self.trainer.step
         if step == cadence.pause_step or step % cadence.interval:
             return step == cadence.pause_step
-        return not cadence.automatic or self.trainer.team.follow(
+        return not cadence.automatic or self.trainer.group.follow(
             lambda: self._evaluating.allows_more(self._step_seconds)
         )
 
@@ -186,7 +185,7 @@ class Loop:
             return
         started = time.monotonic()
         self.trainer.require_sound()
-        self.trainer.team.follow(self.recorder.wait)  # one snapshot in memory at a time
+        self.trainer.group.follow(self.recorder.wait)  # one snapshot in memory at a time
         extra = {"schedule": dataclasses.asdict(self.schedule)}
         self.recorder.checkpoint(self.trainer.insisting(lambda: Snapshot.take(self.trainer, extra)))
         self._saved_step, self._saved_at = self.trainer.step, time.monotonic()

@@ -1,13 +1,15 @@
-"""Prepares a run on a CPU: tokenises the data, and finds, fetches or creates the run's folder."""
+"""Prepares a run on a CPU: reads the data that its target needs, and finds, fetches, rolls back or creates its folder."""
 
 import functools
+import math
+import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
-from staticfire.config.console import say, warn
+from staticfire.config.console import hushed, say, warn
 from staticfire.config.errors import InputError, UnreachableError
 from staticfire.config.flags import build_config
 from staticfire.config.results import Metric
@@ -15,14 +17,16 @@ from staticfire.config.storage import DamagedError, verify
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
-from staticfire.data.corpus.folder import Corpus
+from staticfire.data.assembly import reads_for_rows, reads_for_tokens
+from staticfire.data.corpus.folder import Corpus, Portion
 from staticfire.data.heads import READING_RULES
+from staticfire.data.prepare import is_tokenized
 from staticfire.models.saved import stage_base
-from staticfire.runs.folder import RunFolder, RunRecord, new_run_id
+from staticfire.runs.folder import Rollback, RunFolder, RunRecord, new_run_id, no_checkpoint, step_of
 from staticfire.runs.hub_store import HubStore, Listing, require_writable, stage_upload
-from staticfire.runs.results import RunResult, of_trained_result, run_result, stop_outcome
-from staticfire.train.advice import with_advice
+from staticfire.runs.results import EVALUATIONS_FILE, RunResult, of_trained_result, run_result, stop_outcome
 from staticfire.train.budget import Market, budgeted, fitted_to_its_data
+from staticfire.train.config import RunConfig
 from staticfire.train.identity import (
     C,
     derived_name,
@@ -36,9 +40,86 @@ from staticfire.train.identity import (
     with_start,
 )
 from staticfire.train.limits import limits_of
-from staticfire.train.reading import is_fixed, with_enough_data, with_exact_size
-from staticfire.train.rollback import rolled_back
-from staticfire.train.targets import first_schedule, retargeted
+from staticfire.train.supervisor import with_advice
+from staticfire.train.targets import first_schedule, most_steps, retargeted
+
+SPARE_FOR_SPEED = 2.0
+"""Where --budget or --hours sets the target, the machine may prove this much faster than it was estimated to be."""
+
+
+def with_exact_size(asked: RunConfig, corpus: Corpus, workspace: Workspace) -> Corpus:
+    """Reads all of it, if the target is a pass or more over all of it."""
+    if not corpus.is_assembled or all(portion.whole for portion in corpus.portions) or is_fixed(asked):
+        return corpus
+    size = sum(portion.size for portion in corpus.portions)
+    with hushed():
+        config = asked.for_data(asked.preview_of(corpus))
+    targets = [config.target_tokens(config.workload().parameters, each) for each in (size, 2 * size)]
+    if targets[0] == targets[1] or (targets[0] or 0) < size:
+        return corpus
+    return asked.read_further(asked, None, corpus, reads_for_tokens(corpus, None), workspace)
+
+
+def is_fixed(asked: RunConfig) -> bool:
+    """Data that is given as prepared has what it has."""
+    return "data" in (given := asked.given()) and is_tokenized(given["data"])
+
+
+def with_enough_data(
+    asked: RunConfig,
+    config: RunConfig,
+    record: RunRecord,
+    corpus: Corpus,
+    step: int,
+    market: Callable[[], Market],
+    workspace: Workspace,
+) -> RunRecord:
+    """The record of a run at `step`, whose recipe is `config`, with data that lasts until its target."""
+    before = list(map(Portion.of, record.sources))
+    reads = [portion.reads for portion in before]
+    if not all(portion.whole for portion in before):
+        work, spare = config.workload(), 1.0
+        steps = record.schedule.steps if record.schedule else market().steps(config, record.train_tokens)
+        if (config.budget and not record.finishing) or not record.schedule:
+            most = most_steps(config, record.train_tokens) if config.budget else math.inf
+            spare = max(min(SPARE_FOR_SPEED, most / max(steps, 1)), 1)
+        reads = reads_for_rows(corpus, before, step * work.batch, math.ceil(steps) * work.batch, work.seq_len, spare)
+    if before and reads != [portion.reads for portion in corpus.portions]:
+        corpus = config.read_further(asked, record, corpus, reads, workspace)
+        record = record.model_copy(update={"sources": corpus.meta["sources"]})
+    return record.model_copy(update={"data_name": corpus.name})
+
+
+def rolled_back(asked: RunConfig, run: RunFolder, record: RunRecord) -> RunRecord:
+    """Repeating a rollback that has been made resumes the run, unless it has diverged again."""
+    assert asked.rollback and record.schedule
+    step, rollback = asked.rollback, Rollback(step=asked.rollback, lr=asked.lr or record.config["lr"])
+    if rollback == record.rollback and (run.result() or {}).get("reason") != "diverged":
+        say(f"The run was rolled back to step {step:,} already, and goes on from where it is now.")
+        return record
+    if step not in (steps := run.checkpoints.steps()):
+        raise no_checkpoint(run.name, step, steps)
+    verify(run.checkpoints.path(step))
+
+    (aside := run.path / f"rolled_back_{len(list(run.path.glob('rolled_back_*')))}").mkdir()
+    for name in ("config.json", "metrics.jsonl"):
+        if (run.path / name).exists():
+            shutil.copyfile(run.path / name, aside / name)
+    later = [folder for folder in reversed(run.checkpoints.folders()) if step_of(folder) > step]
+    ended = [run.path / "result.json", run.model, run.path / EVALUATIONS_FILE]
+    for path in ended + later:
+        if path.exists():
+            path.rename(aside / path.name)
+    run.amend_log(step, {})
+    say(f"Rolled back to step {step:,}, with a peak learning rate of {rollback.lr:g}. What came later is in {aside}.")
+
+    schedule = record.schedule.before(step + 1)
+    if not record.finishing and (target := record.schedule.steps) > schedule.steps:  # it was raised later
+        schedule = schedule.extended(step, target)
+    finishing = record.finishing and schedule == record.schedule
+    # Under a new id, so that a store's later checkpoints are not taken for this run's.
+    changes = {"id": new_run_id(), "rollback": rollback, "schedule": schedule, "finishing": finishing}
+    return record.model_copy(update=changes | {"config": record.config | {"lr": rollback.lr}})
 
 
 @dataclass(frozen=True)
@@ -189,7 +270,7 @@ def _catch_up(config: C, run: RunFolder, store: HubStore, listing: Listing, scra
 
 
 def _result_without_training(config: C, run: RunFolder, record: RunRecord, workspace: Workspace) -> RunResult | None:
-    earlier, ledger, terms = run.result(), Ledger.read(run.path), limits_of(config, workspace.rented)
+    earlier, ledger, limits = run.result(), Ledger.read(run.path), limits_of(config, workspace.rented)
     ledger.settle_lost(time.time(), STARTUP_SECONDS)
     at_target = record.schedule and run.checkpoints.newest_step() == record.schedule.steps
     if at_target and earlier and earlier["status"] == "finished" and earlier["step"] == run.checkpoints.newest_step():
@@ -199,8 +280,8 @@ def _result_without_training(config: C, run: RunFolder, record: RunRecord, works
             return RunResult.model_validate(of_trained_result(earlier, record.config) | {"model": str(run.model)})
         except DamagedError as error:
             warn(f"{error}. Writing the model again from the last checkpoint.")
-    if refusal := terms.refusal(ledger):
-        outcome = with_advice(stop_outcome(refusal), run, record, ledger, terms)
-        run.write_result((result := run_result(run, record, ledger, terms, outcome)).as_json())
+    if refusal := limits.refusal(ledger):
+        outcome = with_advice(stop_outcome(refusal), run, record, ledger, limits)
+        run.write_result((result := run_result(run, record, ledger, limits, outcome)).as_json())
         return result
     return None

@@ -27,27 +27,25 @@ _CLUSTER_PORTS = {"rendezvous": 29500, "supervisor": 29501}
 _RENDEZVOUS_SECONDS = 120
 
 
-def train_in_processes(
-    orders: AttemptSpec, corpus: Path, supervisor: Supervisor, workspace: Workspace
-) -> dict[str, str]:
+def train_in_processes(spec: AttemptSpec, corpus: Path, supervisor: Supervisor, workspace: Workspace) -> dict[str, str]:
     cluster = workspace.cluster
     while True:
         key = str(workspace.launch_id) if cluster else secrets.token_hex()
         address = (cluster.addresses[0], _CLUSTER_PORTS["supervisor"]) if cluster else ("127.0.0.1", 0)
-        with contextlib.closing(_Desk(orders, supervisor, address, key)) as desk:
-            status = _torchrun(orders.config.processes, corpus, desk.address, key, cluster)
+        with contextlib.closing(_Desk(spec, supervisor, address, key)) as desk:
+            status = _torchrun(spec.config.processes, corpus, desk.address, key, cluster)
         if isinstance(desk.outcome, dict):
             return desk.outcome
         if desk.outcome is not None:
             raise desk.outcome
-        record = orders.run.record()
+        record = spec.run.record()
         if desk.out_of_memory and record:
             record.execution |= dataclasses.asdict(record.layout().leaner())
-            orders.run.write_record(record)
+            spec.run.write_record(record)
         if not (desk.out_of_memory and record) or cluster:  # the platform starts a whole cluster again
             raise RuntimeError(f"torchrun ended with status {status}; its output has the cause")
-        config = orders.config.model_copy(update=dict.fromkeys(["micro_batch", "grad_ckpt", "fsdp"]))
-        orders = dataclasses.replace(orders, config=config, record=record)
+        config = spec.config.model_copy(update=dict.fromkeys(["micro_batch", "grad_ckpt", "fsdp"]))
+        spec = dataclasses.replace(spec, config=config, record=record)
 
 
 def follow_leader(processes: int, corpus: Path, workspace: Workspace) -> None:
@@ -84,8 +82,8 @@ def _torchrun(processes: int, corpus: Path, desk: tuple[str, int], key: str, clu
 class _Desk:
     """Answers the workers' calls, each connection on a thread."""
 
-    def __init__(self, orders: AttemptSpec, supervisor: Supervisor, address: tuple[str, int], key: str) -> None:
-        self._orders, self._supervisor, self._key = orders, supervisor, key.encode()
+    def __init__(self, spec: AttemptSpec, supervisor: Supervisor, address: tuple[str, int], key: str) -> None:
+        self._spec, self._supervisor, self._key = spec, supervisor, key.encode()
         self._listener = Listener(address, backlog=256, authkey=self._key)
         self.address: Any = self._listener.address
         self.outcome: dict[str, str] | Exception | None = None
@@ -99,8 +97,8 @@ class _Desk:
         self._acceptor.join()
         self._listener.close()
 
-    def orders(self) -> AttemptSpec:
-        return self._orders
+    def spec(self) -> AttemptSpec:
+        return self._spec
 
     def report(self, outcome: dict[str, str] | Exception) -> None:
         self.outcome = outcome

@@ -14,9 +14,9 @@ from staticfire.config.flags import Count, Flags, Text, build_config
 from staticfire.config.results import Metric, Metrics, of_source
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
+from staticfire.data.assembly import Reads, read_further
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import DataFlags, FirstRules, write_mix
-from staticfire.data.further import Reads, read_further
 from staticfire.data.heads import READING_RULES, require_few_bad_rows
 from staticfire.data.prepare import Needs, is_path, is_tokenized, prepare_corpus, was_prepared_as
 from staticfire.data.preview import Preview, preview_data
@@ -145,7 +145,7 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
         if data.sizes is not None and "seq_len" not in self.given():
             seq_len = min(seq_len, -(-data.longest_example() // 32) * 32)
         data.require_window(seq_len)
-        config = self if data.sizes is None else self.having(self.start, data.row_tokens(seq_len))
+        config = self if data.sizes is None else self.with_base(self.start, data.row_tokens(seq_len))
         config = config.filled(data.vocab_size, seq_len, data.trained_tokens(seq_len))
         config.require_consistent()
         return config

@@ -35,8 +35,7 @@ from staticfire.train.config import AttemptSpec, WarmStart
 from staticfire.train.cpu_settings import set_for_cpu
 from staticfire.train.divergence import DivergenceWatch
 from staticfire.train.loop import Loop
-from staticfire.train.recorder import Recorder
-from staticfire.train.snapshot import restore
+from staticfire.train.recorder import Recorder, restore
 from staticfire.train.targets import timed_steps
 
 
@@ -69,10 +68,10 @@ class _Quiet:
 
 
 def warm_weights(
-    warm: WarmStart, orders: AttemptSpec, supervisor: Supervisor, hardware: Hardware, layout: Layout
+    warm: WarmStart, spec: AttemptSpec, supervisor: Supervisor, hardware: Hardware, layout: Layout
 ) -> Path:
     """Train or resume it, unless it is finished. A run that came from the Hub has none, and trains it again."""
-    config, run = orders.config, RunFolder(orders.run.path / "warm_start")
+    config, run = spec.config, RunFolder(spec.run.path / "warm_start")
     try:
         if is_sealed(run.model) and verify(run.model):
             return run.model / "model.safetensors"
@@ -86,7 +85,7 @@ def warm_weights(
         restore(trainer, checkpoint)
         say(f"Resuming it from step {trainer.step}.")
     with closing(Recorder(run, quiet, config.keep_checkpoints, True)) as recorder:
-        recorder.write_log = orders.run.write_log
+        recorder.write_log = spec.run.write_log
         unpaused = config.model_copy(update={"pause_at": None})  # which is a share of the run's own steps
         Loop(trainer, Schedule.plan(config, warm.steps), warm.lr, unpaused, quiet, recorder).train()
     shutil.rmtree(run.checkpoints.root)
@@ -98,13 +97,13 @@ _PROBE_STEPS, _PROBE_SECONDS = 10, 10.0
 
 
 def train(
-    orders: AttemptSpec, corpus_folder: Path, supervisor: Supervisor, hardware: Hardware, team: ProcessGroup
+    spec: AttemptSpec, corpus_folder: Path, supervisor: Supervisor, hardware: Hardware, group: ProcessGroup
 ) -> dict[str, str]:
     """Train to the target, and return samples."""
     advice = "Its checkpoints are intact. Use a larger GPU, --low-memory, a smaller model or a shorter --seq-len."
-    config, record = orders.config, orders.record
+    config, record = spec.config, spec.record
     if record.base:
-        config = config.having(Base.of_record(record.base, corpus_folder.parent))
+        config = config.with_base(Base.of_record(record.base, corpus_folder.parent))
     if record.execution.get("deterministic") and "deterministic" not in config.given():
         config = config.model_copy(update={"deterministic": True})
     steps = record.schedule.steps if record.schedule else None
@@ -114,26 +113,26 @@ def train(
         hardware.needing_memory(advice),
     ):
         try:
-            return _train(dataclasses.replace(orders, config=config), corpus_folder, supervisor, hardware, team)
+            return _train(dataclasses.replace(spec, config=config), corpus_folder, supervisor, hardware, group)
         except (RuntimeError, MemoryError) as error:
-            if team.size > 1 and is_out_of_memory(error):
+            if group.world_size > 1 and is_out_of_memory(error):
                 raise GroupOutOfMemory from error
             raise
 
 
 def _train(
-    orders: AttemptSpec, corpus_folder: Path, supervisor: Supervisor, hardware: Hardware, team: ProcessGroup
+    spec: AttemptSpec, corpus_folder: Path, supervisor: Supervisor, hardware: Hardware, group: ProcessGroup
 ) -> dict[str, str]:
-    config, run, record = orders.config, orders.run, orders.record
+    config, run, record = spec.config, spec.run, spec.record
     assert config.lr
-    if orders.rented and hardware.device.type != "cuda" and team.leads:
+    if spec.rented and hardware.device.type != "cuda" and group.leads:
         warn(f"This container is billed for a {config.gpu}, but trains on {hardware}.")
     verify(corpus_folder, hashes=False)  # preparing the run has checked those
     corpus = Corpus.open(corpus_folder)
-    team.follow(lambda: _wait_for_memory(orders, hardware, team.size, supervisor))
-    compilation = Compilation(config, hardware, team, orders.cache, machine_of(hardware), orders.seconds_allowed)
-    layout = team.follow(lambda: _choose_layout(orders, hardware, team.size, compilation))
-    if _ran_here(record, hardware, team.size):
+    group.follow(lambda: _wait_for_memory(spec, hardware, group.world_size, supervisor))
+    compilation = Compilation(config, hardware, group, spec.cache, machine_of(hardware), spec.seconds_allowed)
+    layout = group.follow(lambda: _choose_layout(spec, hardware, group.world_size, compilation))
+    if _ran_here(record, hardware, group.world_size):
         compilation.timings = dict(record.execution.get("timings", {}))
 
     def describe(layout: Layout) -> None:
@@ -145,10 +144,10 @@ def _train(
 
     def write_record(layout: Layout) -> None:
         describe(layout)
-        team.follow(lambda: run.write_record(record))
+        group.follow(lambda: run.write_record(record))
 
     def new_trainer() -> Trainer:
-        trainer = Trainer.build(lambda: config.continue_task(corpus, weights), config, hardware, layout, team)
+        trainer = Trainer.build(lambda: config.continue_task(corpus, weights), config, hardware, layout, group)
         compilation.begin(trainer)
         return trainer
 
@@ -156,7 +155,7 @@ def _train(
         @contextmanager
         def cache(writing: bool) -> Iterator[Path]:
             recorder.wait()  # its thread may be committing, and no file may be open then
-            yield orders.cache
+            yield spec.cache
             if writing:
                 recorder.submit(supervisor.commit)
 
@@ -165,15 +164,15 @@ def _train(
         return trainer
 
     def new_recorder() -> closing[Recorder]:
-        return closing(Recorder(run, supervisor, config.keep_checkpoints, team.leads))
+        return closing(Recorder(run, supervisor, config.keep_checkpoints, group.leads))
 
     write_record(layout)
     compilation.load_cache(layout)
     warm = config.warm_start(corpus)
-    weights = warm_weights(warm, orders, supervisor, hardware, layout) if warm else None
+    weights = warm_weights(warm, spec, supervisor, hardware, layout) if warm else None
     if record.schedule is None:
         with new_recorder() as recorder:
-            layout = _set_timed_target(orders, with_cache(new_trainer(), recorder), compilation, supervisor, recorder)
+            layout = _set_timed_target(spec, with_cache(new_trainer(), recorder), compilation, supervisor, recorder)
         write_record(layout)
     assert record.schedule
 
@@ -193,15 +192,15 @@ def _train(
     say(f"Training on {hardware}, with {layout}.")
     if layout.compiled:
         say("The first step compiles, which can take a minute.")
-    if checkpoint := team.follow(run.checkpoints.resume_point):
+    if checkpoint := group.follow(run.checkpoints.resume_point):
         restore(trainer, checkpoint)
         say(f"Resuming from step {trainer.step}.")
 
     with new_recorder() as recorder:
         with_cache(trainer, recorder)
-        loop = Loop(trainer, record.schedule, config.lr, config, supervisor, recorder, pacer=orders.pacer)
+        loop = Loop(trainer, record.schedule, config.lr, config, supervisor, recorder, pacer=spec.pacer)
         loop.unit, loop.shown = record.unit, [metric.name for metric in record.metrics]
-        _watch(loop, orders, corpus.vocab_size)
+        _watch(loop, spec, corpus.vocab_size)
 
         def store_layout() -> None:
             describe(trainer.layout)
@@ -215,9 +214,9 @@ def _train(
                 store_layout()
 
 
-def _watch(loop: Loop, orders: AttemptSpec, vocab_size: int) -> None:
+def _watch(loop: Loop, spec: AttemptSpec, vocab_size: int) -> None:
     """Has the loop keep its best checkpoint, stop if it diverges, and stay within its budget."""
-    run, record, metric, trainer = orders.run, orders.record, orders.record.main_metric, loop.trainer
+    run, record, metric, trainer = spec.run, spec.record, spec.record.main_metric, loop.trainer
 
     def is_best(metrics: dict[str, float]) -> bool:
         if not metric or metric.name not in metrics:
@@ -231,10 +230,10 @@ def _watch(loop: Loop, orders: AttemptSpec, vocab_size: int) -> None:
         loop.recorder.submit(functools.partial(run.write_record, record.model_copy()))
 
     loop.recorder.best_by, loop.is_best, loop.after_correction = metric, is_best, store
-    if orders.config.stop_diverged:
+    if spec.config.stop_diverged:
         loop.divergence = DivergenceWatch(trainer.task.loss_names, vocab_size)
         loop.divergence.replay(
-            trainer.team.follow(lambda: [row for row in run.metrics() if row["step"] <= trainer.step])
+            trainer.group.follow(lambda: [row for row in run.metrics() if row["step"] <= trainer.step])
         )
 
 
@@ -251,23 +250,23 @@ def _ran_here(record: RunRecord, hardware: Hardware, processes: int) -> bool:
     return (_machine(hardware) | {"processes": processes}).items() <= record.execution.items()
 
 
-def _wait_for_memory(orders: AttemptSpec, hardware: Hardware, processes: int, supervisor: Supervisor) -> None:
+def _wait_for_memory(spec: AttemptSpec, hardware: Hardware, processes: int, supervisor: Supervisor) -> None:
     if hardware.device.type != "cuda":
         return
-    config, workload = orders.config, orders.config.workload()
+    config, workload = spec.config, spec.config.workload()
 
     def fits(memory_bytes: int) -> bool:
         return workload.layout(memory_bytes, "cuda", hardware.dtype.itemsize, config, processes) is not None
 
     def meanwhile() -> None:
         supervisor.keep_alive()
-        supervisor.check(orders.step)
+        supervisor.check(spec.step)
 
     hardware.wait_for_memory(fits, meanwhile)
 
 
-def _choose_layout(orders: AttemptSpec, hardware: Hardware, processes: int, compilation: Compilation) -> Layout:
-    config, earlier, workload = orders.config, orders.record.execution, orders.config.workload()
+def _choose_layout(spec: AttemptSpec, hardware: Hardware, processes: int, compilation: Compilation) -> Layout:
+    config, earlier, workload = spec.config, spec.record.execution, spec.config.workload()
     device, item_bytes = hardware.device.type, hardware.dtype.itemsize
     fixed: Json = {"micro_batch": config.micro_batch, "grad_ckpt": config.grad_ckpt, "sharded": config.fsdp}
     fixed = {name: value for name, value in fixed.items() if value is not None and (name != "sharded" or processes > 1)}
@@ -282,8 +281,8 @@ def _choose_layout(orders: AttemptSpec, hardware: Hardware, processes: int, comp
         return Layout(fixed.get("micro_batch") or (each.micro_batch if each else 1) * hardware.cores)
 
     layout: Layout | None
-    if _ran_here(orders.record, hardware, processes):
-        layout = orders.record.layout()  # the same sums in the same order give the same bits
+    if _ran_here(spec.record, hardware, processes):
+        layout = spec.record.layout()  # the same sums in the same order give the same bits
     else:
         # Processes on a CPU share its memory.
         memory = hardware.memory_bytes() / (1 if device == "cuda" else processes)
@@ -296,37 +295,37 @@ def _choose_layout(orders: AttemptSpec, hardware: Hardware, processes: int, comp
                 "try regardless with --micro-batch 1."
             )
 
-    schedule = orders.record.schedule
-    steps = round(schedule.steps * (config.pause_at or 1)) - orders.step if schedule else None
+    schedule = spec.record.schedule
+    steps = round(schedule.steps * (config.pause_at or 1)) - spec.step if schedule else None
     compiled = compilation.from_the_start(steps, earlier.get("device") == device and earlier["compiled"])
-    timed = _ran_here(orders.record, hardware, processes) and earlier.get("timings")
+    timed = _ran_here(spec.record, hardware, processes) and earlier.get("timings")
     graphed = device == "cuda" and config.cuda_graphs and (earlier["graphed"] if timed else True)
     return dataclasses.replace(layout or leanest(config, processes), compiled=compiled, graphed=graphed, **fixed)
 
 
 def _set_timed_target(
-    orders: AttemptSpec, trainer: Trainer, compilation: Compilation, supervisor: Supervisor, recorder: Recorder
+    spec: AttemptSpec, trainer: Trainer, compilation: Compilation, supervisor: Supervisor, recorder: Recorder
 ) -> Layout:
     """Times a few steps of a trainer that is then thrown away, and returns the layout that it has settled on."""
-    record, team = orders.record, trainer.team
+    record, group = spec.record, trainer.group
 
     def check() -> None:
-        team.follow(lambda: supervisor.check(0))
+        group.follow(lambda: supervisor.check(0))
 
     if trainer.hardware.device.type == "cuda":
         trainer.advance(0.0, check)
         compilation.settle(trainer, None, check)
     seconds: list[float] = []  # the first step warms up
-    while team.follow(lambda: len(seconds) < 2 or (len(seconds) < _PROBE_STEPS and sum(seconds[1:]) < _PROBE_SECONDS)):
+    while group.follow(lambda: len(seconds) < 2 or (len(seconds) < _PROBE_STEPS and sum(seconds[1:]) < _PROBE_SECONDS)):
         started = time.monotonic()
         trainer.advance(0.0, check)
         trainer.take_losses()  # waits for the device
-        team.follow(recorder.poll)
+        group.follow(recorder.poll)
         seconds.append(time.monotonic() - started)
-    assert orders.config.hours
-    timing = Timing(hours=orders.config.hours, seconds_per_step=statistics.median(seconds[1:]))
-    record.timing, steps = team.follow(lambda: (timing, timed_steps(timing, supervisor.seconds_used())))
-    record.schedule = Schedule.plan(orders.config, steps)
+    assert spec.config.hours
+    timing = Timing(hours=spec.config.hours, seconds_per_step=statistics.median(seconds[1:]))
+    record.timing, steps = group.follow(lambda: (timing, timed_steps(timing, supervisor.seconds_used())))
+    record.schedule = Schedule.plan(spec.config, steps)
     say(f"A step takes {timing.seconds_per_step:.3g} s, so the target is {counted(steps, 'step')}.")
     return trainer.layout
 

@@ -44,7 +44,7 @@ class _Remote:
 
 def main(host: str, port: str, corpus: str) -> None:
     attempt: Any = _Remote((host, int(port)))
-    orders, leads = attempt.orders(), os.environ["RANK"] == "0"
+    spec, leads = attempt.spec(), os.environ["RANK"] == "0"
 
     from staticfire.engine.distributed import ProcessGroup
     from staticfire.engine.hardware import choose_hardware
@@ -52,11 +52,11 @@ def main(host: str, port: str, corpus: str) -> None:
     from staticfire.train.training import train
 
     outcome: dict[str, str] | Exception
-    config = orders.config
+    config = spec.config
     try:
         hardware = choose_hardware(config.device, config.precision, config.processes, int(os.environ["LOCAL_RANK"]))
         with contextlib.nullcontext() if leads else hushed():
-            outcome = train(orders, Path(corpus), attempt, hardware, ProcessGroup.join(hardware.device))
+            outcome = train(spec, Path(corpus), attempt, hardware, ProcessGroup.join(hardware.device))
     except (Stop, StaticfireError) as error:
         outcome = error
     except GroupOutOfMemory:

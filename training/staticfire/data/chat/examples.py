@@ -1,18 +1,19 @@
-"""Examples: rows that hold a conversation, of which the model learns the answers."""
+"""Examples, which are rows that hold a conversation whose answers the model learns, and the layouts of such rows."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
-from staticfire.data.chat.turns import Turn
+from staticfire.data.chat.messages import MEDIA_FIELDS, THINKING_FIELDS, RowReader
+from staticfire.data.chat.template import Turn, is_scored
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.bad_rows import BadRows
-from staticfire.data.readers.columns import Columns, Row
+from staticfire.data.readers.decoding import BadRows
+from staticfire.data.readers.documents import Columns, Row, fold
 from staticfire.data.readers.sources import RowSource
 
 Example = list[Turn]
@@ -131,3 +132,126 @@ def read_examples(
         if count == limit:
             break
     reader.report(name, count)
+
+
+_PAIRS = ["prompt+response", "prompt+completion", "instruction+output", "instruction+response"]
+_LAYOUTS = [layout.split("+") for layout in (*_PAIRS, "instruction+instances", "messages", "conversations")]
+_PART_OF_THE_PROMPT = ["input", "context", "system"]
+_VERDICTS = ("label", "kto_tag", "weight")
+_NOT_TRAINED = ("chosen", "rejected", "documents", *MEDIA_FIELDS)
+_MEANINGFUL = [
+    *("tools", "functions", "history", "chat_template_kwargs"),
+    *(*_VERDICTS, *THINKING_FIELDS, *_NOT_TRAINED),
+]
+
+
+@dataclass(frozen=True)
+class Conversations:
+    kind: ClassVar[str] = "conversations"
+
+    def columns(self, flags: DataFlags) -> Columns:
+        layouts = [flags.text_field.split("+")] if flags.text_field else _LAYOUTS
+        optional = _PART_OF_THE_PROMPT * (not flags.text_field) + _MEANINGFUL * (not flags.first_rules)
+        advice = "--text-field PROMPT+RESPONSE, or give rows of chosen and rejected answers to train_dpo"
+        return Columns(layouts, advice, optional, exact_numbers=True)
+
+    def parse(self, row: Row, flags: DataFlags) -> list[Example]:
+        read, named = RowReader(row.where, flags), [fold(name) for name in (flags.text_field or "").split("+")]
+        cells: dict[str, Any] = {fold(name): value for name, value in row.cells.items()}
+        extra = {name: cells.pop(name) for name in self.columns(flags).optional if name in cells and name not in named}
+        extra = {name: value for name, value in extra.items() if value not in (None, "", [], "[]")}
+        if not flags.text_field and (refused := extra.keys() & _NOT_TRAINED):
+            pairs = " Preference pairs are for train_dpo." * bool(refused & {"chosen", "rejected"})
+            raise read.refuse(
+                f"it has {min(refused)!r}, which is not trained on.{pairs} To ignore that, give --text-field."
+            )
+        if (rejection := _rejection(read, extra)) is not None:
+            return Parsed(left_out=rejection)
+        opening = [{"role": "system", "content": read.text("system", extra.pop("system", None))}]
+        opening += history_turns(read, extra.pop("history", None))
+        about, thinking = template_inputs(read, extra), read.thinking(extra)
+        found = []
+        for turns in _exchanges(read, cells, extra):
+            if thinking and turns and turns[-1]["role"] == "assistant":
+                if turns[-1].get("reasoning_content", thinking["reasoning_content"]) != thinking["reasoning_content"]:
+                    raise read.refuse("its last answer has thinking, and the row has other thinking. Keep one.")
+                turns[-1] |= thinking
+            if turns := up_to_last_answer(read, opening + turns):
+                found.append([turns[0] | about, *turns[1:]])
+        return Parsed(found, unused=read.unused | extra.keys())
+
+    def indispensable(self, examples: Examples) -> list[Example]:
+        return []
+
+    def add_files(self, folder: Path, training: Examples | None, held_out: Examples) -> None:
+        pass
+
+
+def _exchanges(read: RowReader, cells: dict[str, Any], extra: dict[str, Any]) -> list[list[Turn]]:
+    """The turns that the row's layout holds. Self-Instruct's has several such lists."""
+    *asked, (name, answer) = cells.items()
+    if not asked:
+        return [read.messages(name, answer)]
+    if isinstance(asked[0][1], list):
+        plain = isinstance(answer, str) and not isinstance(read.parsed(answer), list)
+        answers = [{"role": "assistant", "content": answer}] if plain else answer
+        # In trl's layout the prompt is context, and so are the answers within it.
+        context = {"weight": 0} if not read.flags.first_rules else {}
+        prompt = [turn | context if is_scored(turn) else turn for turn in read.messages(*asked[0])]
+        return [prompt + read.messages(name, answers)]
+    given = {key: extra.pop(key, None) for key in ("input", "context")} | {"output": answer}
+    exchanges = []
+    for instance in read.objects(name, answer) if name == "instances" else [given]:
+        if "output" not in instance:
+            raise read.refuse("an entry of 'instances' has no 'output'. Correct that row.")
+        parts = [*asked, *((key, instance.get(key)) for key in ("input", "context"))]
+        prompt_text = "\n\n".join(filter(None, (read.text(*part) for part in parts)))
+        exchanges.append(_pair(prompt_text, read.text(name, instance["output"])))
+    return exchanges
+
+
+def _pair(prompt: str, answer: str) -> list[Turn]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+
+def history_turns(read: RowReader, value: object) -> list[Turn]:
+    """Alpaca's pairs of a prompt and its answer, or messages."""
+    history = read.parsed(value) or []
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        return [turn for pair in history for turn in _pair(*(read.text("history", text) for text in pair))]
+    if isinstance(history, list) and all(isinstance(message, dict) for message in history):
+        return read.messages("history", history)
+    raise read.refuse("'history' must be a list of [prompt, answer] pairs, or of messages.")
+
+
+def template_inputs(read: RowReader, extra: dict[str, Any]) -> Turn:
+    """What the template takes beside the messages."""
+    tools = [tool for name in ("tools", "functions") for tool in read.tools(name, extra.pop(name, None))]
+    options = read.plain_data(name := "chat_template_kwargs", read.parsed(extra.pop(name, {})))
+    if not isinstance(options, dict):
+        raise read.refuse(f"{name!r} must be an object.")
+    options = {key: value for key, value in options.items() if value is not None}
+    return {key: value for key, value in (("tools", tools), (name, options)) if value}
+
+
+def _rejection(read: RowReader, extra: dict[str, Any]) -> str | None:
+    """Why the row is not to be taught, if it says so. A label that is a word is a category, and no verdict."""
+    for name in (name for name in _VERDICTS if isinstance(extra.get(name), str | int | float)):
+        label = read.text(name, extra[name]).strip().lower().removesuffix(".0")
+        # Beside columns that the user has named, a label of 0 or 1 is as likely to be a class.
+        if label in ("true", "false") or (label in ("0", "1") and (name == "weight" or not read.flags.text_field)):
+            del extra[name]
+            if label in ("false", "0"):
+                return f"whose {name} is {'0' if name == 'weight' else 'false'}"
+        elif label.lstrip("-").replace(".", "", 1).isdecimal() and not read.flags.text_field:
+            raise read.refuse(f"{name!r} is {label}, which is neither true nor false. To ignore it, give --text-field.")
+    return None
+
+
+def up_to_last_answer(read: RowReader, turns: list[Turn]) -> Example:
+    turns = [turn for turn in turns if turn["content"] or turn["role"] != "system"]
+    while turns and not (is_scored(turns[-1]) and (turns[-1]["content"] or "tool_calls" in turns[-1])):
+        turns.pop()
+    if turns and turns[0]["role"] == "assistant":
+        raise read.refuse("the conversation begins with an answer. Put a user message before it.")
+    return turns if any(turn["content"] for turn in turns if turn["role"] != "assistant") else []

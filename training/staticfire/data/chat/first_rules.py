@@ -6,8 +6,7 @@ It takes each answer to end at one and the same token, and refuses a template th
 from collections.abc import Callable, Sequence
 
 from staticfire.config.errors import InputError
-from staticfire.data.chat.template import QUOTED, ChatTemplate
-from staticfire.data.chat.turns import Turn
+from staticfire.data.chat.template import QUOTED, ChatTemplate, Turn
 
 Encoder = Callable[[str], tuple[list[int], list[int]]]
 """Gives the ids of a rendered text, and the character at which each ends."""

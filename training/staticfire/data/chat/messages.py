@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staticfire.config.errors import InputError
-from staticfire.data.chat.turns import Turn
+from staticfire.data.chat.template import Turn
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.columns import Number, Row, fold
-from staticfire.data.readers.documents import cleaned_cells
+from staticfire.data.readers.documents import Number, Row, cleaned_cells, fold
 
 THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")

@@ -1,4 +1,4 @@
-"""A chat template as text: the prompt that inference gives an answer, and the answer as it follows that prompt.
+"""A conversation's turns, and the chat template that writes them: finding it, its prompts and its answers.
 
 Templates differ in where they want thinking and tool calls, and many write an answer differently once it is history.
 So nothing here knows a template by name: each is asked, by rendering a few probes. transformers' own assistant mask
@@ -11,11 +11,59 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from staticfire.config.errors import InputError
+from staticfire.config.hub import download_snapshot, parse_reference
 from staticfire.config.storage import Json
-from staticfire.data.chat.turns import CLOSE_THINKING, OPEN_THINKING, Answer, Turn, is_scored
+from staticfire.data.readers.decoding import DataFile
+from staticfire.data.readers.folders import existing_path
+
+Turn = dict[str, Any]
+"""A `role` and its `content`, as in transformers' chat templates.
+
+An answer may have `reasoning_content`, `tool_calls`, and a `weight` of 0, which makes it context only. A tool's reply
+may have its `name` and `tool_call_id`. The first turn carries the conversation's `tools` and `chat_template_kwargs`.
+In a preference pair, the first scored answer carries under `rejected` the turns that could stand from there on instead.
+"""
+
+OPEN_THINKING, CLOSE_THINKING = "<think>", "</think>"
+_INLINE = re.compile(rf"(\s*{OPEN_THINKING}|)(.*?)({CLOSE_THINKING}\n*)(.*)", re.DOTALL)
+
+
+class Answer(NamedTuple):
+    """Joined, these are its content with the thinking inline."""
+
+    opening: str
+    thinking: str
+    closing: str
+    text: str
+
+    @classmethod
+    def of(cls, turn: Turn, *, may_lack_opening: bool = False) -> "Answer":
+        """Where the prompt opens the block, data that such a model wrote has only the closing tag."""
+        if thinking := turn.get("reasoning_content"):
+            return cls(OPEN_THINKING, f"\n{thinking}\n", f"{CLOSE_THINKING}\n\n", turn["content"])
+        if CLOSE_THINKING in turn["content"] and (match := _INLINE.fullmatch(turn["content"])):
+            found = cls(*match.groups())
+            if found.opening or (may_lack_opening and OPEN_THINKING not in found.thinking):
+                return found
+        return cls("", "", "", turn["content"])
+
+
+def is_scored(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and turn.get("weight") != 0
+
+
+def sides(turns: Sequence[Turn]) -> list[Sequence[Turn]]:
+    """The conversation, and after it the rejected one if it is a preference pair."""
+    return [turns, *([*turns[:at], *turn["rejected"]] for at, turn in enumerate(turns) if "rejected" in turn)]
+
+
+def has_tools(turns: Sequence[Turn]) -> bool:
+    return any(turn["role"] == "tool" or "tool_calls" in turn or "tools" in turn for turn in turns)
+
 
 QUOTED = "\ufdd0"
 """A noncharacter. It marks the special tokens that a user merely wrote, on their way through a template."""
@@ -259,3 +307,33 @@ def _holds(rendered: str, text: str) -> bool:
         return True
     escaped = (json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text))
     return any(each[1:-1] in rendered for each in escaped)
+
+
+_FILES = ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"]
+
+
+def find_template(value: str) -> Path:
+    """The file itself, or that of the model which a folder or hf:OWNER/NAME holds."""
+    if value.startswith("hf:"):
+        repo, revision = parse_reference(value)
+        path = download_snapshot(f"download the chat template of {repo}", repo, revision, allow_patterns=_FILES)
+    elif (path := existing_path(value)).is_file():
+        return path
+    if not (found := [path / name for name in _FILES if (path / name).is_file()]):
+        raise InputError(f"--chat-template {value} has none of {', '.join(_FILES)}. Give a Jinja file.")
+    return found[0]
+
+
+def read_template(value: str) -> str:
+    text = "".join(DataFile(path := find_template(value)).blocks())
+    if path.suffix.lower() != ".json":
+        return text
+    try:
+        template = json.loads(text)["chat_template"]
+        if isinstance(template, list):
+            template = {each["name"]: each["template"] for each in template}["default"]
+    except (ValueError, KeyError, TypeError):
+        template = None
+    if not isinstance(template, str):
+        raise InputError(f"--chat-template {value} has no chat_template. Give a Jinja file, or a chat model.")
+    return template

@@ -12,12 +12,11 @@ from staticfire.config.console import progress, say, warn
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
 from staticfire.data.chat.examples import Example, ExampleFormat, Examples, Located, SplitOff
-from staticfire.data.chat.template import in_common
-from staticfire.data.chat.turns import sides
+from staticfire.data.chat.template import in_common, sides
 from staticfire.data.corpus.folder import EXAMPLE_PARTS, CorpusWriter, Finishing
 from staticfire.data.corpus.shards import ShardWriter
 from staticfire.data.corpus.split import HELD_OUT_SHARE, essence
-from staticfire.data.readers.bad_rows import BadRows
+from staticfire.data.readers.decoding import BadRows
 from staticfire.data.tokenizer import load_tokenizer, train_tokenizer
 from staticfire.data.vocabulary import Vocabulary
 

@@ -10,7 +10,7 @@ from staticfire.config.console import hushed
 from staticfire.data.chat.examples import Example, ExampleFormat, ExampleReader, characters
 from staticfire.data.corpus.order import permute
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.bad_rows import BadRows
+from staticfire.data.readers.decoding import BadRows
 from staticfire.data.readers.documents import Document
 from staticfire.data.readers.files import File, Files
 from staticfire.data.readers.sources import RowSource

@@ -1,27 +1,75 @@
-"""What follows a source's head, tokenised as far as it is wanted.
+"""What follows a source's head, tokenised as far as it is wanted, on all cores of this machine.
 
 Each time that more is wanted, the new pieces go into a new folder, which is sealed and never changes again.
 """
 
 import math
+import os
 import shutil
+import signal
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
 from staticfire.config.console import duration, progress, say, warn
-from staticfire.config.errors import InputError
-from staticfire.config.storage import DamagedError, json_sha256, read_json, seal, verify, write_json
+from staticfire.config.errors import InputError, RunError
+from staticfire.config.storage import DamagedError, Json, json_sha256, read_json, seal, verify, write_json
 from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import DataFlags
 from staticfire.data.pieces.head import Cursor, parts_of
-from staticfire.data.pieces.runners import do_job, on_this_machine
-from staticfire.data.pieces.worker import Note, PieceJob, finished_pieces, piece_chars
+from staticfire.data.pieces.worker import Note, PieceJob, finished_pieces, piece_chars, write_pieces
 from staticfire.data.readers.files import File
 from staticfire.data.readers.sources import RowSource
+
+
+def on_this_machine(jobs: Sequence[Json], workers: int | None) -> Iterator[None]:
+    """Yields about every second. The tokenizer has threads for all cores, so processes are for the reading."""
+    if len(jobs) == 1 and not workers:
+        yield from (None for _ in write_pieces(PieceJob.model_validate(jobs[0])))
+        return
+    import loky
+
+    processes = min(workers or loky.cpu_count(), len(jobs))
+    threads = math.ceil(workers / processes) if workers else loky.cpu_count()
+    environment = {"RAYON_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": str(threads > 1).lower()}
+    pool = loky.ProcessPoolExecutor(processes, initializer=_end_with, initargs=(os.getpid(),), env=environment)
+    try:
+        running = {pool.submit(do_job, job) for job in jobs}
+        while running:
+            done, running = wait(running, 1, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            yield
+    except BrokenExecutor as error:
+        raise RunError(
+            "A process that was tokenising was killed, perhaps for want of memory. Repeat the command, which keeps "
+            "the finished pieces, with fewer --workers."
+        ) from error
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def do_job(job: Json) -> None:
+    for _ in write_pieces(PieceJob.model_validate(job)):
+        pass
+
+
+def _end_with(parent: int) -> None:
+    import psutil
+
+    def watch() -> None:
+        while psutil.Process().ppid() == parent and psutil.pid_exists(parent):
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends this process
+    threading.Thread(target=watch, daemon=True).start()
+
 
 PIECES_FILE = "pieces.json"
 PIECES_VERSION = 1

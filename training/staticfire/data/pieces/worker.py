@@ -20,15 +20,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from staticfire.config.storage import Json, file_sha256, write_atomically
-from staticfire.data.chat.conversations import Conversations
-from staticfire.data.chat.examples import ExampleReader, characters
+from staticfire.data.chat.examples import Conversations, ExampleReader, characters
 from staticfire.data.chat.tokenizing import ExampleEncoder, prompt_key
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.split import Piece, opening_key, text_key
 from staticfire.data.corpus.tokenizing import encode_text, encoded_ahead
 from staticfire.data.flags import DataFlags
 from staticfire.data.pieces.head import Cursor
-from staticfire.data.readers.bad_rows import BadRows
+from staticfire.data.readers.decoding import BadRows
 from staticfire.data.readers.files import File, Files
 
 HELD_OUT_KEYS = "held_out_keys.bin"

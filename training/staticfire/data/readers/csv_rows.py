@@ -10,8 +10,8 @@ from typing import Any
 
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError
-from staticfire.data.readers.columns import Row, Wanted, find_columns, no_text_column, unused_columns
 from staticfire.data.readers.decoding import MAX_ROW_CHARS, DataFile, row_too_long
+from staticfire.data.readers.documents import Row, Wanted, find_columns, no_text_column, unused_columns
 
 HEADER_SEARCH_LINES = 50
 _SEPARATORS = ",;\t|"

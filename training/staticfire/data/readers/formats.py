@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from staticfire.data.readers.columns import Row, Wanted
 from staticfire.data.readers.csv_rows import read_csv
 from staticfire.data.readers.decoding import DataFile
+from staticfire.data.readers.documents import Row, Wanted
 from staticfire.data.readers.json_rows import read_json_rows
-from staticfire.data.readers.tables import read_arrow, read_parquet
-from staticfire.data.readers.workbooks import read_workbook
+from staticfire.data.readers.tables import read_arrow, read_parquet, read_workbook
 
 _FIRST_FORMATS = {
     ".txt": "text",

@@ -10,12 +10,10 @@ from typing import Any
 from staticfire.config.hub import hub_call, parse_reference
 from staticfire.config.storage import json_sha256
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.bad_rows import BadRows
-from staticfire.data.readers.columns import Row, Wanted
-from staticfire.data.readers.documents import Document
-from staticfire.data.readers.files import WHOLE_DATASET, File, Files
+from staticfire.data.readers.decoding import BadRows
+from staticfire.data.readers.documents import Document, Row, Wanted
+from staticfire.data.readers.files import WHOLE_DATASET, File, Files, with_datasets
 from staticfire.data.readers.formats import file_format
-from staticfire.data.readers.hub_access import with_datasets
 
 _READ_BY_FILE = ("json", "parquet", "arrow")
 _REQUEST_BYTES = (1 << 16, 1 << 24)
@@ -27,9 +25,6 @@ class HubDataset:
     commit: str
     subset: str | None
     split: str
-    _rows_read: int = 0
-    _rows_in_all: int | None = None
-    """Neither is used. They keep the places of the first release's arguments."""
     first_rules: bool = False
     bad_rows: BadRows = field(default_factory=BadRows)
 

@@ -6,8 +6,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from staticfire.config.errors import InputError
-from staticfire.data.readers.columns import Columns, Number, Row, Wanted, find_columns, require_columns, unused_columns
 from staticfire.data.readers.decoding import MAX_ROW_CHARS, DataFile, row_too_long
+from staticfire.data.readers.documents import (
+    Columns,
+    Number,
+    Row,
+    Wanted,
+    find_columns,
+    require_columns,
+    unused_columns,
+)
 
 MAX_NESTING = 32
 

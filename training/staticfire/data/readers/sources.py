@@ -11,10 +11,8 @@ from staticfire.config.console import hushed
 from staticfire.config.errors import InputError
 from staticfire.config.storage import file_sha256, json_sha256
 from staticfire.data.flags import BUILTIN_SOURCE, DataFlags
-from staticfire.data.readers.bad_rows import BadRows
-from staticfire.data.readers.columns import Columns, Row
-from staticfire.data.readers.decoding import DataFile
-from staticfire.data.readers.documents import Document, clean_cell, cleaned_cells, text_document
+from staticfire.data.readers.decoding import BadRows, DataFile
+from staticfire.data.readers.documents import Columns, Document, Row, clean_cell, cleaned_cells, text_document
 from staticfire.data.readers.files import File, Files
 from staticfire.data.readers.folders import Listing
 from staticfire.data.readers.formats import PLAIN_TEXT, file_format
@@ -115,8 +113,6 @@ def content_sha256(path: Path) -> str:
 class LocalFiles:
     root: Path
     files: list[Path]
-    _opened: object = None
-    """Not used. It keeps the place of an argument of the first release."""
     first_rules: bool = False
     bad_rows: BadRows = field(default_factory=BadRows)
 

@@ -1,4 +1,4 @@
-"""The base's greedy answers, with its hidden states. They are generated in batches, when training first needs them.
+"""The base's greedy answers with their hidden states, generated in batches when training first needs them.
 
 Each batch is a file in the workspace's cache, named by the base and the prompts. So a run that is interrupted loses one
 batch at most, and another run on the same prompts pays for none.
@@ -21,7 +21,7 @@ from staticfire.config.storage import file_sha256, full_disk_errors, json_sha256
 from staticfire.data.corpus.order import permute
 from staticfire.engine.task import CacheAccess
 from staticfire.grading.rows import PromptRow
-from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.decoding.flags import DecodingFlags, Mode
 from staticfire.models.decoding.streams import Stream
 from staticfire.models.language_model import LanguageModel
 
@@ -118,3 +118,18 @@ def _write(streams: Sequence[Stream], path: Path) -> None:
     states = torch.cat([stream.states for stream in streams if stream.states is not None])
     assert len(states) == len(tokens)
     save_file({"tokens": torch.tensor(tokens), "states": states, "bounds": torch.tensor(bounds)}, path)
+
+
+class Timed(NamedTuple):
+    ids: list[int]
+    passes: int
+    seconds: float
+    """With the pass that reads the prompt."""
+
+
+def timed(model: LanguageModel, prompt: Sequence[int], mode: Mode, most_tokens: int) -> Timed:
+    batcher = model.batcher(1)
+    stream = batcher.add(prompt, DecodingFlags(mode=mode, temperature=0, max_new_tokens=most_tokens))
+    started = time.perf_counter()
+    batcher.finish_all()
+    return Timed(stream.ids, stream.passes, time.perf_counter() - started)

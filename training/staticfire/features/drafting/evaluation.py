@@ -8,7 +8,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.data.prepare import Needs
 from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
-from staticfire.features.drafting.prompts import PlainPrompts
+from staticfire.features.drafting.config import PlainPrompts
 from staticfire.grading.rows import StoredRows
 from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.models.drafter.files import DRAFTS
@@ -45,8 +45,7 @@ class DrafterKind(ModelKind):
         return Needs(found.vocabulary, builder=PlainPrompts(None, trains=False))
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
-        from staticfire.features.drafting.answers import prompt_ids
-        from staticfire.features.drafting.timing import timed
+        from staticfire.features.drafting.answers import prompt_ids, timed
 
         corpus, plain, drafted = self.held_out(config, found, workspace), [], []
         with config.computing() as placement, progress("prompt", 1) as show:

@@ -23,7 +23,7 @@ from staticfire.data.corpus.order import shuffled
 from staticfire.engine.placement import Placement
 from staticfire.engine.task import CacheAccess, Share
 from staticfire.features.drafting.answers import Answer, Answers
-from staticfire.features.drafting.flags import ANCHORS, DrafterFlags
+from staticfire.features.drafting.config import ANCHORS, DrafterFlags
 from staticfire.grading.rows import StoredRows
 from staticfire.models.drafter.files import write_model
 from staticfire.models.drafter.network import Drafter, DrafterShape, Tables, candidates, first_places

@@ -14,19 +14,18 @@ from staticfire.config.console import progress, say
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.engine.placement import Where
+from staticfire.features.linux_scheduler.advice import Policy, is_valid, spec_of
 from staticfire.features.linux_scheduler.episodes import episode
-from staticfire.features.linux_scheduler.neighbours import Neighbours
-from staticfire.features.linux_scheduler.policy import Policy, is_valid, spec_of
 from staticfire.features.linux_scheduler.prompts import ACTIONS
 from staticfire.features.linux_scheduler.reward import Outcomes, Reward, applied
 from staticfire.features.linux_scheduler.simulators import (
+    Neighbours,
     Simulator,
     action_rewards,
     earned,
     fitted,
     fitted_trees,
     greedy,
-    of_outcomes,
 )
 from staticfire.features.linux_scheduler.transitions import WAIT, Numbers, TransitionSet
 from staticfire.features.linux_scheduler.trees import Trees
@@ -42,17 +41,9 @@ def always(action: float) -> Answering:
     return lambda states_NF: np.full(len(states_NF), float(action))
 
 
-def best_constant(reward: Reward, simulator: Neighbours, states_NF: Numbers) -> float:
-    """Chosen in the simulator that judges it, which favours it."""
-    return _best_constant(reward, of_outcomes(reward, simulator), states_NF)
-
-
 def _best_constant(reward: Reward, simulator: Simulator, states_NF: Numbers) -> float:
+    """Chosen in the simulator that judges it, which favours it."""
     return float(ACTIONS[action_rewards(reward, simulator, states_NF).mean(0).argmax()])
-
-
-def simulated(policies: Mapping[str, Answering], reward: Reward, simulator: Neighbours, states_NF: Numbers) -> Json:
-    return _simulated(policies, reward, of_outcomes(reward, simulator), states_NF, simulator)
 
 
 def _simulated(

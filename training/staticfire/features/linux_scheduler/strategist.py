@@ -19,18 +19,16 @@ from staticfire.data.corpus.rows import evenly_spaced, examples_of, shuffled
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.engine.placement import Placement
 from staticfire.engine.task import Share
+from staticfire.features.linux_scheduler.advice import Policy, is_valid
 from staticfire.features.linux_scheduler.config import GrpoFlags
-from staticfire.features.linux_scheduler.neighbours import Neighbours
-from staticfire.features.linux_scheduler.policy import Policy, is_valid
 from staticfire.features.linux_scheduler.prompts import action_text, state_text
 from staticfire.features.linux_scheduler.reward import EFFECTS, TERMS, RatioReward, applied
-from staticfire.features.linux_scheduler.simulators import Simulator, earned, fitted, greedy, of_outcomes
+from staticfire.features.linux_scheduler.simulators import Neighbours, Simulator, earned, fitted, greedy, of_outcomes
 from staticfire.features.linux_scheduler.spec import SPEC_FILE, WARM_START_FILE, WORLD_FOLDER, StrategistSpec
 from staticfire.features.linux_scheduler.transitions import Numbers, TransitionSet
 from staticfire.features.linux_scheduler.trees import TREES_FILE, Trees
 from staticfire.features.linux_scheduler.world_model import WorldModel, WorldSimulator
-from staticfire.features.rewards.objective import sharing_rows
-from staticfire.features.rewards.policy import Groups, PolicyTask, Questions
+from staticfire.features.rewards.policy import Groups, PolicyTask, Questions, sharing_rows
 from staticfire.grading.flags import PolicyFlags
 from staticfire.models.base import Base
 from staticfire.models.causal.batched import answer_text

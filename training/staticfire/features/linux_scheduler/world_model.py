@@ -10,9 +10,9 @@ import numpy as np
 
 from staticfire.config.console import warn
 from staticfire.data.vocabulary import Vocabulary
-from staticfire.features.linux_scheduler.neighbours import Neighbours
 from staticfire.features.linux_scheduler.prompts import asking_outcome, parse_outcome
 from staticfire.features.linux_scheduler.reward import Outcomes
+from staticfire.features.linux_scheduler.simulators import Neighbours
 from staticfire.features.linux_scheduler.transitions import FEATURES, WAIT, Numbers, Transitions, TransitionSet
 from staticfire.features.linux_scheduler.trees import Trees
 from staticfire.models.causal.batched import greedy_answers

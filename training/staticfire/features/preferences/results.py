@@ -79,7 +79,7 @@ class PreferenceKind(ModelKind):
         return flags
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
-        from staticfire.features.preferences.evaluation import preference_figures
+        from staticfire.features.preferences.task import preference_figures
 
         if config.response_only is not None:
             return super().measure(config, found, workspace)

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from staticfire.config.errors import InputError
-from staticfire.data.chat.conversations import Conversations, history_turns, template_inputs, up_to_last_answer
-from staticfire.data.chat.examples import Example, Parsed
+from staticfire.data.chat.examples import (
+    Conversations,
+    Example,
+    Parsed,
+    history_turns,
+    template_inputs,
+    up_to_last_answer,
+)
 from staticfire.data.chat.messages import MEDIA_FIELDS, RowReader
 from staticfire.data.chat.sizes import PAIRS
-from staticfire.data.chat.template import in_common
-from staticfire.data.chat.turns import Turn, is_scored
+from staticfire.data.chat.template import Turn, in_common, is_scored
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.columns import Columns, Row, fold
+from staticfire.data.readers.documents import Columns, Row, fold
 
 _ADVICE = "--text-field PROMPT+CHOSEN+REJECTED"
 _PROMPTS = ("prompt", "question", "instruction", "conversations", "messages")

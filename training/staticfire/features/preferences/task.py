@@ -1,4 +1,8 @@
-"""Direct preference optimisation (Rafailov et al. 2023), as a task for the loop.
+"""Direct preference optimisation (Rafailov et al. 2023): micro-batches of pairs, their metrics, and the loop's task.
+
+Shapes: P pairs, R rows (two for each pair, the chosen one first), S scored tokens, T positions.
+
+Shapes: P pairs, each with its chosen and then its rejected answer.
 
 The reference scores a pair in the step that first trains on it, in the same layout as the model. A table in the
 checkpoints keeps the result, so that neither a later pass nor a resume computes it again.
@@ -7,7 +11,9 @@ Shapes: B pairs in a batch, P in a micro-batch, F that a step is the first to ha
 """
 
 import copy
-from collections.abc import Callable, Iterator
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,21 +22,170 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from safetensors.torch import load, save_file
 from torch import Tensor, nn
 
-from staticfire.config.storage import write_json
+from staticfire.config.console import warn
+from staticfire.config.storage import Json, write_json
+from staticfire.config.workspace import Workspace
+from staticfire.data.chat.sizes import PairSizes
+from staticfire.data.corpus.folder import Corpus, SplitName
 from staticfire.data.corpus.order import shuffled
+from staticfire.data.corpus.rows import TokenRows, evenly_spaced
 from staticfire.engine.placement import Placement
-from staticfire.engine.task import Share
-from staticfire.features.preferences.batches import PairBatch, PairSplit, pair_batches
-from staticfire.features.preferences.evaluation import answer_nats, pair_nats, preference_metrics
-from staticfire.models.base import ABOUT_FILE, read_about
+from staticfire.engine.task import Share, map_tensors
+from staticfire.models.base import ABOUT_FILE, Base, read_about
 from staticfire.models.causal.fusing import fuse_norms
 from staticfire.models.causal.loading import blocks_of, load_model
-from staticfire.models.causal.scorer import Scorer
+from staticfire.models.causal.packing import CausalBatch, causal_batches, in_few_shapes
+from staticfire.models.causal.scorer import Scorer, token_nats
 from staticfire.models.causal.task import CausalTask
+from staticfire.models.causal.workload import used_in_4bit
 from staticfire.models.lora import adapter_off
+from staticfire.models.metrics import Nats
+from staticfire.models.saved import SavedModel
+
+
+class PairSplit:
+    """The pairs of one split that differ within `seq_len` tokens, cut to that length."""
+
+    def __init__(self, corpus: Corpus, split: SplitName, seq_len: int) -> None:
+        self.sizes, self._seq_len = PairSizes(**vars(corpus.sizes(split))), seq_len
+        self._tokens, self._scored, self._pad = corpus.stream(split), corpus.scored(split), corpus.special_ids.pad
+        lengths, kept = self.sizes.lengths, self.sizes.kept(seq_len)
+        self._starts_P2 = (np.cumsum(lengths + 1) - lengths - 1)[kept].reshape(-1, 2)
+        self._lengths_P2 = 1 + lengths[kept].clip(max=seq_len).reshape(-1, 2)
+
+    def __len__(self) -> int:
+        return len(self._starts_P2)
+
+    def rows(self, pairs: Sequence[int]) -> TokenRows:
+        starts_R, lengths_R = (each[list(pairs)].ravel().tolist() for each in (self._starts_P2, self._lengths_P2))
+        # Packing looks for shared tokens only if some row has padding.
+        tokens = np.full((len(starts_R), max(lengths_R) + 1), self._pad, np.int64)
+        scored = np.zeros(tokens.shape, bool)
+        for row, span in enumerate(zip(starts_R, lengths_R, strict=True)):
+            tokens[row, : span[1]], scored[row, : span[1]] = self._tokens.read(*span), self._scored.read(*span)
+        return TokenRows(tokens[:, 1:], tokens[:, 0], scored[:, 1:])
+
+    def sample(self, most_tokens: int) -> list[int]:
+        """All of them, or evenly spaced ones with about so many tokens."""
+        return evenly_spaced(len(self), max(int(most_tokens / self.sizes.kept_lengths(self._seq_len).mean()), 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairBatch(CausalBatch):
+    places_P: Tensor
+    """Each pair's place in the whole batch."""
+    slots_S: Tensor
+    """Each scored token's place in a table with a line of `longest` for each row. Padding lies behind it."""
+    longest: int
+    counts: bool
+    """False for what a process reads only to take part in the step."""
+
+    def summed(self, nats_S: Tensor) -> Tensor:
+        """By pair and side. Adding by index would give other bits each time on a GPU."""
+        table = nats_S.new_zeros(2 * len(self.places_P) * self.longest + 1).index_copy(0, self.slots_S, nats_S)
+        return table[:-1].view(-1, 2, self.longest).sum(2)
+
+
+def pair_batches(rows: TokenRows, share: Share, packed: bool, seq_len: int | None = None) -> Iterator[PairBatch]:
+    """`share` counts pairs as rows. If `packed`, all that a pair's rows begin with alike is read once."""
+    lengths_P2 = rows.lengths_B.reshape(-1, 2)
+    lengths_P = lengths_P2.sum(1) if packed else 2 * lengths_P2.max(1)
+    order = np.arange(len(lengths_P)) if packed else np.argsort(lengths_P, kind="stable")
+    for part in share.filled(order, lengths_P, packed):
+        counts = bool((part >= 0).any())
+        places_P: NDArray[np.intp] = part[part >= 0] if counts else lengths_P.argmin(keepdims=True)
+        own = rows[np.arange(len(rows)).reshape(-1, 2)[places_P].ravel()]
+        (batch,) = causal_batches(own, Share(len(own)), packed)
+        longest = int(lengths_P2[places_P].max())
+        if share.few_shapes:
+            longest = seq_len or longest
+            batch = in_few_shapes(batch, longest, share.tokens)
+        positions_S = batch.positions_BT.expand_as(batch.ids_BT).flatten()[batch.scored_S]
+        slots_S = batch.rows_S * longest + positions_S
+        if batch.real_S is not None:
+            slots_S[batch.real_S == 0] = len(own) * longest
+        yield PairBatch(
+            **vars(batch), places_P=torch.from_numpy(places_P), slots_S=slots_S, longest=longest, counts=counts
+        )
+
+
+_TOKENS_A_PASS = 4096
+
+
+def answer_nats(scorer: Scorer, batch: PairBatch) -> Tensor:
+    """Minus the log-probability of each answer, as (P, 2), with its gradient."""
+    return batch.summed(token_nats(scorer, batch))
+
+
+@torch.no_grad()
+def pair_nats(scorer: Scorer, rows: TokenRows, share: Share, check: Callable[[], None] = lambda: None) -> Nats:
+    nats_P2 = np.zeros((len(rows) // 2, 2))
+    for batch in pair_batches(rows, share, scorer.packed):
+        check()
+        on_device = map_tensors(batch, lambda tensor: tensor.to(scorer.model.device))
+        nats_P2[batch.places_P.numpy()] = answer_nats(scorer, on_device).cpu().numpy()
+    return nats_P2
+
+
+def per_pair(nats_P2: Nats, reference_P2: Nats | None, beta: float) -> dict[str, Nats]:
+    """Each metric is the mean of these. In an accuracy, a tie counts half."""
+
+    def wins(lead_P: Nats) -> Nats:
+        return (np.sign(lead_P) + 1) / 2
+
+    found = {"likelihood_accuracy": wins(nats_P2[:, 1] - nats_P2[:, 0])}
+    if reference_P2 is None:
+        return found
+    chosen_P, rejected_P = (reference_P2 - nats_P2).T
+    margins_P = beta * (chosen_P - rejected_P)
+    return found | {
+        "preference_accuracy": wins(margins_P),
+        "reward_margin": margins_P,
+        "chosen_drift": chosen_P,
+        "rejected_drift": rejected_P,
+        "dpo_val_loss": np.logaddexp(0, -margins_P),
+        "base_likelihood_accuracy": wins(reference_P2[:, 1] - reference_P2[:, 0]),
+    }
+
+
+def preference_metrics(nats_P2: Nats, reference_P2: Nats | None, beta: float, rows: TokenRows) -> dict[str, float]:
+    means = {name: float(values.mean()) for name, values in per_pair(nats_P2, reference_P2, beta).items()}
+    return means | {"ar_val_loss": float(nats_P2[:, 0].sum() / rows.scored_BT[::2].sum())}
+
+
+def preference_figures(
+    found: SavedModel,
+    reference: Base | None,
+    corpus: Corpus,
+    most_tokens: int,
+    micro_batch: int | None,
+    placement: Placement,
+    workspace: Workspace,
+) -> Json:
+    """The model and its reference are loaded one after the other."""
+    split, beta = PairSplit(corpus, "val", found.seq_len), found.about.get("beta", 0.0)
+    split.sizes.require_scored(found.seq_len, "held-out")
+    if warning := split.sizes.warning(found.seq_len, adjustable=False):
+        warn(warning)
+    rows = split.rows(split.sample(most_tokens))
+
+    def nats_of(base: Base) -> Nats:
+        gc.collect()
+        scorer = Scorer(load_model(base.folder, workspace, placement, used_in_4bit(found)).eval(), found.seq_len)
+        return pair_nats(scorer, rows, Share(micro_batch or 1, tokens=None if micro_batch else _TOKENS_A_PASS))
+
+    nats_P2, reference_P2 = nats_of(found.base), nats_of(reference) if reference else None
+    errors = {
+        f"{name}_se": float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else None
+        for name, values in per_pair(nats_P2, reference_P2, beta).items()
+    }
+    metrics = preference_metrics(nats_P2, reference_P2, beta, rows) | errors
+    return {"metrics": metrics, "rows": len(nats_P2), "tokens": int(rows.scored_BT.sum())}
+
 
 REFERENCE_TABLE = "reference_nats"
 
@@ -49,7 +204,7 @@ class PreferenceTask(CausalTask):
     def __init__(self, *arguments: Any, beta: float) -> None:
         super().__init__(*arguments)
         self.beta, where = beta, Placement.current()
-        self._team = where.team
+        self._group = where.group
         self.pairs, self._held_out = (PairSplit(self.corpus, split, self._seq_len) for split in ("train", "val"))
         self._held_out_reference_N2 = np.full((len(self._held_out), 2), np.nan)
         # As a buffer, it goes wherever the engine puts the model.
@@ -57,7 +212,7 @@ class PreferenceTask(CausalTask):
         self.model.register_buffer(REFERENCE_TABLE, table_N2, persistent=False)
         _without_dropout(self.model)
         self._frozen: Any = None
-        shapes_only = not self._base.pretrained or (where.hollow and where.team.size == 1)
+        shapes_only = not self._base.pretrained or (where.hollow and where.group.world_size == 1)
         if not (self._adapter or shapes_only):
             self._frozen = load_model(self._base.folder, None, replace(where, device=_holding(where))).eval()
             fuse_norms(blocks_of(self._frozen.requires_grad_(False)))
@@ -106,7 +261,7 @@ class PreferenceTask(CausalTask):
             nats_P2 = answer_nats(scorer, batch)
         # Every process has as many micro-batches, and each keeps the whole table.
         found_B2 = table_N2.new_zeros(self._batch, 2).index_copy(0, batch.places_P, nats_P2 * batch.counts)
-        found_F2 = self._team.sum(found_B2)[: len(batch.new_F)]
+        found_F2 = self._group.sum(found_B2)[: len(batch.new_F)]
         table_N2.index_copy_(0, batch.new_F, found_F2.where(found_F2 != 0, table_N2[batch.new_F]))
         return nats_P2
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from staticfire.config.errors import InputError
 from staticfire.config.storage import read_json, write_json
-from staticfire.features.routing.flags import ROUTER_VERSION, TFIDF_WEIGHT, WEIGHTS_WITH_PROBE
+from staticfire.features.routing.folder import ROUTER_VERSION, TFIDF_WEIGHT, WEIGHTS_WITH_PROBE
 from staticfire.features.routing.linear import Scores, log_softmax
 
 COMBINATION_FILE = "combination.json"

@@ -22,11 +22,9 @@ from staticfire.data.prepare import Needs, is_tokenized, prepare_corpus
 from staticfire.data.preview import Preview, preview_data
 from staticfire.engine.workload import Workload
 from staticfire.features.routing.encoder_files import DEFAULT_ENCODER, ENCODER_FOLDER, EncoderFiles, files_in_encoder
-from staticfire.features.routing.notes import note_files
+from staticfire.features.routing.notes import DEFAULT_WRITTEN_QUERIES, note_files
 from staticfire.features.routing.preparing import NoteSource, RouterRows
-from staticfire.features.routing.query_writing import DEFAULT_WRITTEN_QUERIES
-from staticfire.features.routing.rows import Routes
-from staticfire.features.routing.training_rows import ROWS_FILE, TrainingRows
+from staticfire.features.routing.rows import ROWS_FILE, Routes, TrainingRows
 from staticfire.models.base import ROUTER_MODEL
 from staticfire.models.lora import Lora
 from staticfire.runs.folder import RunFolder, RunRecord
@@ -191,7 +189,7 @@ class RouterConfig(AdapterConfig):
         frozen = EncoderFiles(str(staged if staged and staged.is_dir() else self.encoder or DEFAULT_ENCODER)).workload()
         slugs = corpus.meta["slugs"] if corpus else 0
         measured = dataclasses.replace(frozen, parameters=frozen.parameters + slugs * frozen.width)
-        return AdapterConfig.for_data(self.having(None, None, measured), data)
+        return AdapterConfig.for_data(self.with_base(None, None, measured), data)
 
     def filled(self, vocab_size: int, seq_len: int | None, train_tokens: float | None = None) -> Self:
         return (AdapterConfig if self.start else TrainingConfig).filled(self, vocab_size, seq_len, train_tokens)

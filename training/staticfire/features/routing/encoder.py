@@ -22,10 +22,17 @@ from staticfire.config.console import hushed
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.storage import write_json
 from staticfire.data.tokenizer import as_plain_text
-from staticfire.features.routing.encoder_files import ENCODER_FOLDER, TextReader, of_like_length
-from staticfire.features.routing.flags import ROUTER_VERSION
+from staticfire.features.routing.encoder_files import (
+    ENCODER_FOLDER,
+    INPUTS,
+    ONNX_FILE,
+    SETTINGS_FILE,
+    OnnxEncoder,
+    TextReader,
+    of_like_length,
+)
+from staticfire.features.routing.folder import ROUTER_VERSION
 from staticfire.features.routing.linear import Vectors
-from staticfire.features.routing.onnx_encoder import INPUTS, ONNX_FILE, SETTINGS_FILE, OnnxEncoder
 from staticfire.models.lora import Lora, add_lora
 
 _CHANGES_FILE = "encoder_changes.safetensors"

@@ -1,25 +1,29 @@
-"""The sentence encoder that `--encoder` names: its files, its size, and how it reads a text. No torch here."""
+"""The sentence encoder that `--encoder` names: its files, its size, and running it under onnxruntime. No torch here."""
 
 import functools
 import json
+import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from staticfire.config.console import warn
 from staticfire.config.errors import InputError
 from staticfire.config.hub import download_snapshot
-from staticfire.config.storage import Json, json_sha256
+from staticfire.config.storage import Json, json_sha256, read_json
 from staticfire.data.flags import SMALLEST_VOCAB_SIZE
 from staticfire.data.readers.folders import existing_path
 from staticfire.data.readers.sources import content_sha256
 from staticfire.data.tokenizer import TOKENIZER_FILE, load_tokenizer
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.engine.workload import Workload
+from staticfire.features.routing.folder import ROUTER_VERSION
+from staticfire.features.routing.linear import Vectors
 from staticfire.models.base import hub_reference
 
 DEFAULT_ENCODER = "sentence-transformers/all-mpnet-base-v2"
@@ -153,3 +157,44 @@ def of_like_length(rows: Sequence[Sequence[int]], most_tokens: int, slack: float
             groups.append([])
         groups[-1].append(at)
     return groups
+
+
+ONNX_FILE, SETTINGS_FILE = "onnx/encoder.onnx", "encoder.json"
+INPUTS = ("input_ids", "attention_mask")
+_TOKENS_AT_ONCE, _MOST_THREADS = 1024, 8
+_REMOTE_PROVIDER = "AzureExecutionProvider"
+
+
+def _options(provider: str) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    if hasattr(os, "sched_getaffinity"):  # its own count includes cores that this process may not use
+        options.intra_op_num_threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    options.enable_mem_pattern = provider != "DmlExecutionProvider"  # which DirectML does not support
+    return options
+
+
+class OnnxEncoder:
+    def __init__(self, folder: Path, on_cpu: bool = True) -> None:
+        """Unless `on_cpu`, it takes the first provider that onnxruntime lists, which is its fastest."""
+        import onnxruntime
+
+        settings = read_json(folder / SETTINGS_FILE, ROUTER_VERSION)
+        self._read = TextReader(load_tokenizer(folder / ENCODER_FOLDER / TOKENIZER_FILE), **settings["text"])
+        self._pad = settings["pad_id"]
+        available = [each for each in onnxruntime.get_available_providers() if each != _REMOTE_PROVIDER]
+        providers = ["CPUExecutionProvider"] if on_cpu else available
+        self._session = onnxruntime.InferenceSession(folder / ONNX_FILE, _options(providers[0]), providers)
+
+    def encode(self, texts: Sequence[str], check: Callable[[], None] = lambda: None) -> Vectors:
+        rows, order, parts = self._read(texts), [], []
+        for group in of_like_length(rows, _TOKENS_AT_ONCE, 1.2):
+            check()
+            lengths_B = np.array([len(rows[at]) for at in group])
+            mask_BT = np.arange(lengths_B.max()) < lengths_B[:, None]
+            ids_BT = np.full(mask_BT.shape, self._pad, np.int64)
+            ids_BT[mask_BT] = np.concatenate([rows[at] for at in group])
+            parts.append(self._session.run(None, dict(zip(INPUTS, (ids_BT, mask_BT.astype(np.int64)), strict=True)))[0])
+            order += group
+        return np.concatenate(parts)[np.argsort(order)]

@@ -23,12 +23,13 @@ from staticfire.data.corpus.order import shuffled
 from staticfire.engine.task import Share
 from staticfire.features.routing.combination import Combination
 from staticfire.features.routing.encoder import SentenceEncoder
-from staticfire.features.routing.encoder_files import ENCODER_FOLDER, of_like_length
+from staticfire.features.routing.encoder_files import ENCODER_FOLDER, OnnxEncoder, of_like_length
 from staticfire.features.routing.evaluation import held_out_sample, routing_metrics, sample_routes
 from staticfire.features.routing.folder import FROZEN_FILE, WITHOUT_HELD_OUT, copy_router_files
 from staticfire.features.routing.lexical import FILES, Lexical
 from staticfire.features.routing.linear import (
     CENTROID_SCALE,
+    Ridge,
     Scores,
     Vectors,
     in_fp32,
@@ -38,12 +39,9 @@ from staticfire.features.routing.linear import (
     write_arrays,
 )
 from staticfire.features.routing.note_index import stored_notes, write_index
-from staticfire.features.routing.onnx_encoder import OnnxEncoder
 from staticfire.features.routing.preparing import ALL_ROWS_FOLDER, CENTROIDS_FILE, CROSS_VALIDATED_FILE, cross_validated
-from staticfire.features.routing.ridge import Ridge
 from staticfire.features.routing.router import Router
-from staticfire.features.routing.rows import Routes, held_out_routes
-from staticfire.features.routing.training_rows import TrainingRows
+from staticfire.features.routing.rows import Routes, TrainingRows, held_out_routes
 from staticfire.models.base import ABOUT_FILE, MODEL_VERSION, ROUTER_MODEL
 from staticfire.models.lora import Lora, adapter_off
 

@@ -14,11 +14,10 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.rows import evenly_spaced
-from staticfire.features.routing.baseline import Baseline, own_baseline
+from staticfire.features.routing.baseline import OFF_TOPIC, Baseline, own_baseline
 from staticfire.features.routing.combination import Combination
 from staticfire.features.routing.folder import WITHOUT_HELD_OUT, classifiers_of
 from staticfire.features.routing.linear import log_softmax
-from staticfire.features.routing.off_topic import OFF_TOPIC
 from staticfire.features.routing.preparing import ALL_ROWS_FOLDER
 from staticfire.features.routing.router import Router
 from staticfire.features.routing.rows import held_out_routes

@@ -9,13 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from staticfire.config.storage import read_json, reseal, write_json
-from staticfire.features.routing.flags import ROUTER_VERSION
-from staticfire.features.routing.folder import EMBEDDINGS_FILE, NOTES_FILE, UPDATE_FOLDER, classifiers_of
+from staticfire.features.routing.encoder_files import OnnxEncoder
+from staticfire.features.routing.folder import (
+    EMBEDDINGS_FILE,
+    NOTES_FILE,
+    ROUTER_VERSION,
+    UPDATE_FOLDER,
+    classifiers_of,
+)
 from staticfire.features.routing.lexical import Lexical
-from staticfire.features.routing.linear import Vectors, read_arrays, write_arrays
+from staticfire.features.routing.linear import Ridge, Vectors, read_arrays, write_arrays
 from staticfire.features.routing.notes import Note, Notes
-from staticfire.features.routing.onnx_encoder import OnnxEncoder
-from staticfire.features.routing.ridge import Ridge
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A folder of Markdown or text notes as training queries: each note's title, headings and passages."""
+"""A folder of notes as training queries: titles, headings and passages, and questions that a model writes for them."""
 
 import re
 import unicodedata
@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from staticfire.config.console import warn
+from staticfire.config.console import progress, warn
 from staticfire.config.errors import InputError
+from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.data.readers.decoding import DataFile
 from staticfire.data.readers.folders import existing_path, visible_files
 from staticfire.features.routing.rows import LONGEST_SLUG, plain_query, slug_words
+from staticfire.models.saved import SavedModel
 
 SUFFIXES = (".md", ".markdown", ".txt")
 _MOST_CHARACTERS = 200_000
@@ -103,3 +106,36 @@ def _passages_in(block: str) -> Iterator[str]:
 def _is_short(words: list[str]) -> bool:
     """Some scripts put no space between words."""
     return len(words) < _FEWEST_WORDS and sum(map(len, words)) < (20 if "".join(words).isascii() else 8)
+
+
+DEFAULT_WRITTEN_QUERIES = 3
+_PROMPT = 'A note about "{title}" says:\n\n{passage}\n\nWrite one short question that this note answers.'
+_NOTES_AT_ONCE, _MOST_TOKENS = 8, 32
+
+
+def with_written_queries(notes: Notes, writer: str, count: int, workspace: Workspace) -> Notes:
+    """Up to `count` for each note, each from another passage. Decoding is greedy, so a note always gets the same."""
+    model, slugs, found = SavedModel.find(writer, workspace).load("cpu", workspace), list(notes), {}
+    with progress(f"Writing queries with {Path(writer).name}", len(slugs)) as show:
+        for start in range(0, len(slugs), _NOTES_AT_ONCE):
+            prompts = {slug: _prompts(notes[slug], count) for slug in slugs[start : start + _NOTES_AT_ONCE]}
+            chats = [[{"role": "user", "content": prompt}] for own in prompts.values() for prompt in own]
+            answers = iter(model.generate_many(chats, max_new_tokens=_MOST_TOKENS, temperature=0))
+            for slug, own in prompts.items():
+                written = dict.fromkeys(_first_question(next(answers).completion) for _ in own)
+                found[slug] = Note(notes[slug].passages, [q for q in written if q and q not in notes[slug].passages])
+            show(len(found), f"{len(found):,} of {len(slugs):,} notes")
+    return found
+
+
+def _prompts(note: Note, count: int) -> list[str]:
+    *passages, title = note.passages
+    longest = sorted(passages, key=len, reverse=True)[: max(count, len(passages) // 2)] or [title]
+    return [_PROMPT.format(title=title, passage=longest[at]) for at in evenly_spaced(len(longest), count)]
+
+
+def _first_question(answer: str) -> str:
+    """Or else its first line. A small model may announce its question first."""
+    lines = [line for line in answer.splitlines() if line.strip()]
+    line = next((line[: line.index("?") + 1] for line in lines if "?" in line), lines[0] if lines else "")
+    return plain_query(line.rpartition(": ")[2].strip("\"'*“” "))

@@ -19,7 +19,7 @@ from staticfire.data.chat.sizes import ExampleSizes
 from staticfire.data.chat.tokenizing import tokenize_examples
 from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.columns import Row
+from staticfire.data.readers.documents import Row
 from staticfire.data.readers.sources import open_sources
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.features.routing.encoder_files import ENCODER_FOLDER, EncoderFiles
@@ -35,10 +35,15 @@ from staticfire.features.routing.linear import (
     write_arrays,
 )
 from staticfire.features.routing.note_index import write_notes
-from staticfire.features.routing.notes import Note, Notes, read_notes
-from staticfire.features.routing.query_writing import with_written_queries
-from staticfire.features.routing.rows import Routes, pairs_of, require_distinct, slug_words, write_held_out
-from staticfire.features.routing.training_rows import TrainingRows
+from staticfire.features.routing.notes import Note, Notes, read_notes, with_written_queries
+from staticfire.features.routing.rows import (
+    Routes,
+    TrainingRows,
+    pairs_of,
+    require_distinct,
+    slug_words,
+    write_held_out,
+)
 
 if TYPE_CHECKING:
     from staticfire.features.routing.encoder import SentenceEncoder

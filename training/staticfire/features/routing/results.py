@@ -15,13 +15,11 @@ from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import Needs
 from staticfire.data.readers.sources import read_prompts
 from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
-from staticfire.features.routing.baseline import fitted_baseline
+from staticfire.features.routing.baseline import OFF_TOPIC, fitted_baseline
 from staticfire.features.routing.encoder_files import DEFAULT_ENCODER, ENCODER_FOLDER, EncoderFiles
 from staticfire.features.routing.evaluation import router_figures
-from staticfire.features.routing.flags import RouterEvaluationFlags
-from staticfire.features.routing.folder import find_router, is_encoder_alone
+from staticfire.features.routing.folder import RouterEvaluationFlags, find_router, is_encoder_alone
 from staticfire.features.routing.lexical import Lexical
-from staticfire.features.routing.off_topic import OFF_TOPIC
 from staticfire.features.routing.router import Router, uses_language_model
 from staticfire.features.routing.rows import QUERY_COLUMNS, Routes
 from staticfire.models.saved import SavedModel

@@ -16,13 +16,10 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.features.routing.combination import Combination
-from staticfire.features.routing.encoder_files import ENCODER_FOLDER
-from staticfire.features.routing.flags import Method
-from staticfire.features.routing.folder import classifiers_of, is_encoder_alone
+from staticfire.features.routing.encoder_files import ENCODER_FOLDER, SETTINGS_FILE, OnnxEncoder
+from staticfire.features.routing.folder import Method, classifiers_of, is_encoder_alone
 from staticfire.features.routing.lexical import FILES, Lexical
-from staticfire.features.routing.linear import Probe, Scores, Vectors, log_softmax
-from staticfire.features.routing.onnx_encoder import SETTINGS_FILE, OnnxEncoder
-from staticfire.features.routing.ridge import Ridge
+from staticfire.features.routing.linear import Probe, Ridge, Scores, Vectors, log_softmax
 from staticfire.features.routing.rows import plain_query
 
 if TYPE_CHECKING:

@@ -14,16 +14,14 @@ from staticfire.data.corpus.order import shuffled
 from staticfire.data.corpus.rows import TokenRows, evenly_spaced, examples_of
 from staticfire.engine.task import Share
 from staticfire.features.routing.combination import Combination
+from staticfire.features.routing.encoder_files import OnnxEncoder
 from staticfire.features.routing.evaluation import held_out_sample, routing_metrics, sample_routes
 from staticfire.features.routing.folder import ENCODER_FILES, FROZEN_FILE, copy_router_files
 from staticfire.features.routing.lexical import FILES, Lexical
-from staticfire.features.routing.linear import Probe
-from staticfire.features.routing.onnx_encoder import OnnxEncoder
+from staticfire.features.routing.linear import RIDGE_FILE, Probe, Ridge
 from staticfire.features.routing.preparing import cross_validated
-from staticfire.features.routing.ridge import RIDGE_FILE, Ridge
 from staticfire.features.routing.router import Router
-from staticfire.features.routing.rows import as_answer
-from staticfire.features.routing.training_rows import ROWS_FILE, TrainingRows
+from staticfire.features.routing.rows import ROWS_FILE, TrainingRows, as_answer
 from staticfire.models.causal.packing import CausalBatch
 from staticfire.models.causal.task import CausalTask
 from staticfire.models.dense import DenseBatch

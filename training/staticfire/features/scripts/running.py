@@ -25,8 +25,7 @@ from staticfire.data.readers.sources import content_sha256
 from staticfire.engine.stopping import Stop, deferred_signals
 from staticfire.features.scripts.config import STORING_SECONDS, ScriptFlags
 from staticfire.features.scripts.environment import python_for
-from staticfire.features.scripts.mirror import Mirror
-from staticfire.features.scripts.process import CODE, FILES, OUTPUT, ScriptProcess
+from staticfire.features.scripts.process import CODE, FILES, OUTPUT, Mirror, ScriptProcess
 from staticfire.runs.folder import RUN_VERSION, SCRIPT_FOLDER, RunFolder, RunRecord, new_run_id
 from staticfire.runs.results import stop_outcome
 from staticfire.train.attempt import metering, outcome_of
@@ -147,8 +146,8 @@ def _supervise(
             raise interruption(signals)
         require_wanted(run.name, workspace)
         meter.check()
-        if meter.seconds_left < meter.terms.save_seconds + mirror.bytes / _STORED_BYTES_PER_SECOND:
-            raise meter.terms.out_of_money()
+        if meter.seconds_left < meter.limits.save_seconds + mirror.bytes / _STORED_BYTES_PER_SECOND:
+            raise meter.limits.out_of_money()
         if workspace.deadline and time.time() > workspace.deadline:
             raise Stop("paused", "deadline", "Its container's time is nearly up. It goes on in another.")
 

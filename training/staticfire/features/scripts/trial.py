@@ -14,8 +14,7 @@ from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import LEG_SECONDS, Prices, gpus_label, parse_gpus
 from staticfire.features.scripts.config import ScriptFlags
 from staticfire.features.scripts.environment import python_for
-from staticfire.features.scripts.mirror import stamps
-from staticfire.features.scripts.process import FILES
+from staticfire.features.scripts.process import FILES, stamps
 from staticfire.features.scripts.running import copy_code, failure, start_script
 from staticfire.train.estimate import DEFAULT_MAX_USD, modal_command
 

@@ -1,9 +1,14 @@
-"""A transformers model's loss on rows, by the fastest path that is exact for it.
+"""A transformers model's loss on rows, by the fastest path that is exact for it: in all, by token, and for its experts.
+
+transformers takes it over whichever rows share a pass. Here it is taken for each row alone and then averaged, so that
+neither the micro-batch nor padding nor packing changes it.
+
+Shapes: N tokens of a pass, B rows, T positions, E experts.
 
 Shapes: S scored tokens, D width, V vocabulary.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,15 +21,27 @@ from torch import Tensor, nn
 
 from staticfire.config.console import say
 from staticfire.data.corpus.rows import TokenRows
-from staticfire.engine.feed import map_tensors
 from staticfire.engine.placement import Placement, own_precision
-from staticfire.engine.task import Share
-from staticfire.models.causal.balance import balance_losses
+from staticfire.engine.task import Share, map_tensors
 from staticfire.models.causal.packing import CausalBatch, RowwiseBatch, causal_batches, packed_attention
 from staticfire.models.dense import DenseBatch, dense_causal_batches, static_share, summed_nats
 from staticfire.models.lora_tokens import AdaptedHead
 from staticfire.models.metrics import Nats
 from staticfire_kernels import linear_cross_entropy
+from staticfire_kernels.cross_entropy import token_cross_entropies
+
+
+def balance_losses(router_logits: Sequence[Tensor], active: int, batch: RowwiseBatch) -> Tensor:
+    """For each row: E times the sum, over the experts, of their share of its tokens times their mean probability."""
+    probabilities = [logits.flatten(0, -2).float().softmax(1) for logits in router_logits]
+    chosen = [torch.zeros_like(each).scatter_(1, each.topk(active).indices, 1.0) for each in probabilities]
+
+    def mean_of_each_row(layers: list[Tensor]) -> Tensor:
+        values_NE = sum(layers[1:], layers[0]) / len(layers)
+        return (values_NE[batch.places_BT] * batch.shares_BT[..., None]).sum(1)
+
+    return (mean_of_each_row(chosen) * mean_of_each_row(probabilities)).sum(1) * probabilities[0].shape[1]
+
 
 _PACKED = "staticfire_packed"
 transformers.AttentionInterface.register(_PACKED, packed_attention)
@@ -39,8 +56,8 @@ class Scorer:
         training = model.training
         with torch.no_grad(), torch.random.fork_rng(devices=[]), own_precision(model):
             model.eval()
-            team = Placement.current().team  # only its leader is sure to have the weights
-            not_fused, not_packed = team.follow(lambda: (self._why_not_fused(), self._why_not_packed(seq_len)))
+            group = Placement.current().group  # only its leader is sure to have the weights
+            not_fused, not_packed = group.follow(lambda: (self._why_not_fused(), self._why_not_packed(seq_len)))
         model.train(training)
         self.fused, self.packed = not not_fused, not not_packed
         self._attend(self.packed)
@@ -212,3 +229,14 @@ def continue_reading(
 
 def _agree(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and bool((first - second).abs().max() <= 1e-4 * first.abs().max())
+
+
+def token_nats(scorer: Scorer, batch: CausalBatch, temperature: float = 1.0) -> Tensor:
+    """Minus the log-probability of each scored token."""
+    if not scorer.fused:
+        return F.cross_entropy(scorer.logits(batch).float() / temperature, batch.targets_S, reduction="none")
+    hidden_SD, head = scorer.hidden(batch) / temperature, scorer.model.get_output_embeddings()
+    if not (isinstance(head, AdaptedHead) and torch.is_grad_enabled()):
+        return token_cross_entropies(hidden_SD, head.weight, batch.targets_S)
+    nats_S = token_cross_entropies(hidden_SD, head_VD := head.weight.detach(), batch.targets_S)
+    return nats_S + head.gradient_term(hidden_SD, head_VD, batch.targets_S, nats_S.detach())

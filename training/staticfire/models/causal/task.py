@@ -64,7 +64,7 @@ class CausalTask:
     def _with_untrained_tokens(self, lora: Lora, base: Base) -> Lora:
         if not (lora.finds_tokens and base.pretrained and (ids := untrained_tokens(base, self.vocabulary))):
             return lora
-        if Placement.current().team.leads:
+        if Placement.current().group.leads:
             names = ", ".join(str(self.vocabulary.tokenizer.id_to_token(id_)) for id_ in ids)
             say(f"The base never learnt {names}, and an adapter cannot teach a token. Training those rows too.")
         return dataclasses.replace(lora, tokens=ids)

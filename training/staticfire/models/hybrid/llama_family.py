@@ -6,10 +6,9 @@ import re
 
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
-from staticfire.models.base import Base
+from staticfire.models.base import HEAD, MULTIMODAL, Base, says_tied, text_weights
 from staticfire.models.hybrid.shape import ModelShape
 from staticfire.models.lora import Lora
-from staticfire.models.text_weights import HEAD, MULTIMODAL, says_tied, text_weights
 
 _MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16_384}
 _DEFAULTS: dict[str, Json] = {

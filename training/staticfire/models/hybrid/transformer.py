@@ -109,10 +109,10 @@ class Block(nn.Module):
         return self._forward(x_BTD, rotation, attention)
 
     def _forward(self, x_BTD: Tensor, rotation: tuple[Tensor, ...], attention: Attention) -> Tensor:
-        # The mode reaches attention alone, which has its own kernels. So the halves around it compile
+        # The mode reaches attention alone, which has its own kernels. So the parts around it compile
         # once, for every block and every mix of modes. Evaluation has other shapes, and stays eager.
         steady = self.compiled and torch.is_grad_enabled()
-        before, after = _compiled_halves() if steady else _HALVES
+        before, after = _compiled_around_attention() if steady else _AROUND_ATTENTION
         q, k, v = before(self, x_BTD, *rotation)
         with sdpa_kernel(_FOR_STEADY_SHAPES) if steady and q.is_cuda else contextlib.nullcontext():
             attended = attention(q, k, v)
@@ -142,14 +142,14 @@ _FOR_STEADY_SHAPES = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
-_HALVES: tuple[Any, Any] = Block.before_attention, Block.after_attention
+_AROUND_ATTENTION: tuple[Any, Any] = Block.before_attention, Block.after_attention
 
 
 @functools.cache
-def _compiled_halves() -> tuple[Any, Any]:
+def _compiled_around_attention() -> tuple[Any, Any]:
     torch._dynamo.config.optimize_ddp = False  # it would cut graphs that are smaller than a bucket already
     torch._dynamo.config.recompile_limit = 64  # each lower micro-batch after running out of memory is a new shape
-    before, after = (torch.compile(half, fullgraph=True, dynamic=False) for half in _HALVES)
+    before, after = (torch.compile(part, fullgraph=True, dynamic=False) for part in _AROUND_ATTENTION)
     return before, after
 
 

@@ -1,12 +1,20 @@
-"""The flags of train_drafter, and what a step of it costs. No torch here."""
+"""The flags of train_drafter, what a step of it costs, and its prompts as prepared data. No torch here."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
 
 from staticfire.config.flags import Count
+from staticfire.data.chat.examples import Example
+from staticfire.data.flags import DataFlags
+from staticfire.data.readers.documents import Columns, Row
+from staticfire.data.readers.sources import LocalFiles, RowSource, is_plain_text, text_lines
 from staticfire.engine.flags import RecipeFlags
 from staticfire.engine.workload import Workload
+from staticfire.grading.corpus import PromptCorpus
+from staticfire.grading.flags import Function
 from staticfire.models.hybrid.shape import ModelShape
 
 ANCHORS = 64
@@ -69,3 +77,20 @@ class DrafterFlags(RecipeFlags):
             serial_passes=1 + round(self.max_new_tokens * batch / self.answer_batch / passes),
             other_weight_bytes=int(4 * (base.parameters + self.answer_batch * cached)),
         )
+
+
+class _Lines(LocalFiles):
+    def rows(self, flags: DataFlags, columns: Columns) -> Iterator[Row]:
+        return (Row(where, {"prompt": line}) for where, line in text_lines(self, flags) if line)
+
+
+@dataclass(frozen=True)
+class PlainPrompts(PromptCorpus):
+    @property
+    def functions(self) -> list[Function]:
+        return []
+
+    def _read(self, source: RowSource, name: str, flags: DataFlags, limit: int | None) -> Iterator[Example]:
+        if isinstance(source, LocalFiles) and is_plain_text(source) and not flags.text_field:
+            source = _Lines(source.root, source.files, bad_rows=source.bad_rows)
+        return super()._read(source, name, flags, limit)
