@@ -42,7 +42,8 @@ EVERY_FUNCTION: dict[str, Any] = {
 }
 # A job replaces these cores and this memory by what it needs.
 with errors_end_the_command():
-    WITH_A_GPU, WITH_A_CPU = beside_gpus(1) | EVERY_FUNCTION, cpu_host().options() | EVERY_FUNCTION
+    WITH_A_GPU = beside_gpus(1) | EVERY_FUNCTION
+    WITH_A_CPU = cpu_host().options() | EVERY_FUNCTION
     SCRIPT_IMAGE = images.script_image(backend.command.flags.get("requirements"))
 
 

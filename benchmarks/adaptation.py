@@ -46,16 +46,15 @@ def train(source: Path, workspace: Workspace) -> None:
 
 
 def measure(workspace: Workspace, prompts: int, new_tokens: int) -> None:
-    hardware, record = choose_hardware("auto", "fp32"), RunFolder(workspace.runs / "block").record()
+    hardware = choose_hardware("auto", "fp32")
+    record = RunFolder(workspace.runs / "block").record()
     assert record and record.base
     after, causal = (HybridModel.load(workspace.runs / name / "model", hardware.device) for name in RUNS)
     untrained = started_from(Base.of_record(record.base, workspace.data), after.transformer.shape, None, 0)
     before = dataclasses.replace(after, transformer=untrained.to(hardware.device))
     rows = rows_of(Corpus.open(workspace.data / record.data_name), after.seq_len).held_out(10**9)
-    tokens, models = (
-        rows.scored_BT.sum(1),
-        {"Before": before, "Causal-only fine-tune": causal, "Block diffusion": after},
-    )
+    tokens = rows.scored_BT.sum(1)
+    models = {"Before": before, "Causal-only fine-tune": causal, "Block diffusion": after}
     print(f"\n{machine(hardware)}\n{tokens.sum():,} response tokens in {len(rows)} held-out rows", flush=True)
 
     def loss(nats: np.ndarray) -> str:
@@ -100,7 +99,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="A folder of JSONL files of instructions.")
     parser.add_argument("--prompts", type=int, default=26)
     parser.add_argument("--new-tokens", type=int, default=48)
-    arguments, workspace = parser.parse_args(), Workspace()
+    arguments = parser.parse_args()
+    workspace = Workspace()
     train(arguments.data, workspace)
     measure(workspace, arguments.prompts, arguments.new_tokens)
 

@@ -22,7 +22,9 @@ Table = tuple[list[str], list[list[str]]]
 
 
 def run(stage: str, **flags: Any) -> Json:
-    words = [word for name, value in flags.items() for word in [flag(name), *[str(value)] * (value is not True)]]
+    words = [
+        word for name, value in flags.items() for word in [flag(name), *([str(value)] if value is not True else [])]
+    ]
     ran = subprocess.run(
         [sys.executable, "-m", "local_runner", stage, *words, "--json"], capture_output=True, text=True
     )
@@ -72,7 +74,8 @@ def sizes(data: str, arguments: argparse.Namespace) -> Table:
 
 def sweeping(data: str, arguments: argparse.Namespace) -> Table:
     flags: Json = {"data": data, "vary": RATES, "tokens": arguments.tokens, "gpu": "L4"}
-    halved, full = run("sweep", run="halved", **flags), run("sweep", run="full", no_halving=True, **flags)
+    halved = run("sweep", run="halved", **flags)
+    full = run("sweep", run="full", no_halving=True, **flags)
     status = {trial["values"]["lr"]: f"{trial['status']} at step {trial['step']}" for trial in halved["trials"]}
     status[halved["trials"][0]["values"]["lr"]] += ", best"
     trials = sorted(full["trials"], key=lambda trial: trial["values"]["lr"])

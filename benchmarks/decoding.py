@@ -29,7 +29,8 @@ _QUESTIONS = (
 
 def measure(model: str, hardware: Hardware, new_tokens: int, rounds: int, many: int = 16) -> Json:
     """Tokens a second for one prompt and for `many`, and whether all give the first prompt the same answer."""
-    workspace, placement = Workspace(), Placement.on(hardware)
+    workspace = Workspace()
+    placement = Placement.on(hardware)
     found = SavedModel.find(model, workspace)
     ours, theirs = found.load(placement, workspace), load_model(found.base.folder, workspace, placement)
     questions = [question.format(part) for question in _QUESTIONS for part in _PARTS]

@@ -109,7 +109,8 @@ def trl(base: Base, rows: list[Json], hardware: Hardware, folder: Path, settings
 
     def timed(work: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            started, result = clock(hardware), work(*arguments)
+            started = clock(hardware)
+            result = work(*arguments)
             seconds.append(clock(hardware) - started)
             return result
 
@@ -174,7 +175,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help=f"To time, of {BATCH} pairs.")
     parser.add_argument("--rounds", type=int, default=3)
     asked = parser.parse_args()
-    hardware, pairs = choose_hardware(asked.device, "auto"), banking_pairs(asked.data / "train.csv")
+    hardware = choose_hardware(asked.device, "auto")
+    pairs = banking_pairs(asked.data / "train.csv")
     print(machine(hardware))
     if asked.only != "speed":
         held_out = (pairs if asked.tuning else banking_pairs(asked.data / "test.csv"))[-asked.held_out :]

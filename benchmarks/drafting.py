@@ -73,7 +73,8 @@ def main() -> int:
             found[name].append((*write(prompt, arguments.new_tokens), clock(hardware) - started))
         say(f"{number}/{len(prompts)}")
 
-    rows, (plain_ids, _, plain_seconds) = [], zip(*found[_PLAIN], strict=True)
+    rows = []
+    (plain_ids, _, plain_seconds) = zip(*found[_PLAIN], strict=True)
     for name, results in found.items():
         answers, passes, seconds = zip(*results, strict=True)
         speed = (tokens := sum(map(len, answers))) / sum(seconds)

@@ -162,7 +162,8 @@ def _run(name: str, device: str, seconds: float, add: Callable[[Json], None]) ->
     started = time.monotonic()
     measured: Json = {}
     with tempfile.TemporaryDirectory() as folder:
-        figures, log = Path(folder, "figures.json"), Path(folder, "log")
+        figures = Path(folder, "figures.json")
+        log = Path(folder, "log")
         command = _command(name, device) + ([] if PARTS[name].tests else ["--out", str(figures)])
         # Not a pipe, which the compiler's workers would hold open.
         with log.open("wb") as file, _started(command, file.fileno()) as process:
@@ -183,7 +184,8 @@ def _measure(name: str, device: str, out: Path | None) -> None:
     from benchmarks.card_parts import MEASURES
     from staticfire.engine.hardware import choose_hardware
 
-    hardware, results = choose_hardware(device, "auto"), {}
+    hardware = choose_hardware(device, "auto")
+    results = {}
     for key, result in MEASURES[name](hardware, hardware.device.type != "cuda"):
         results[key] = result
         if out:

@@ -31,7 +31,10 @@ from staticfire.stages import train_grpo
 from staticfire.train.causal_config import DEFAULT_BASE
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "largest.py"
-PROMPTS, GENERATIONS, NEW_TOKENS, LR = 8, 8, 24, 1e-6
+PROMPTS = 8
+GENERATIONS = 8
+NEW_TOKENS = 24
+LR = 1e-6
 REWARDS = {"correct": 1.0, "brief": 0.5}
 TRL_SETTINGS: dict[str, Json] = {
     "TRL, no checkpointing": {"gradient_checkpointing": False},
@@ -58,7 +61,8 @@ def trl(base: Base, data: Path, hardware: Hardware, steps: int, settings: dict[s
     import datasets
     from trl import GRPOConfig, GRPOTrainer
 
-    tokenizer, example = transformers.AutoTokenizer.from_pretrained(base.folder), runpy.run_path(str(EXAMPLE))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base.folder)
+    example = runpy.run_path(str(EXAMPLE))
     rows = list(map(json.loads, (data / "train.jsonl").read_text().splitlines()))
     for row in rows:  # TRL applies the template only to messages, and these rewards take text
         turns = [{"role": "user", "content": row["prompt"]}]
@@ -79,7 +83,8 @@ def trl(base: Base, data: Path, hardware: Hardware, steps: int, settings: dict[s
         disable_tqdm=True,
         **{name: hardware.precision == name for name in ("bf16", "fp16")} | settings,
     )
-    model, functions = their_model(base, hardware), [example[name] for name in REWARDS]
+    model = their_model(base, hardware)
+    functions = [example[name] for name in REWARDS]
     trainer = GRPOTrainer(
         model, functions, arguments, datasets.Dataset.from_list(rows), None, tokenizer, peft_config=their_lora()
     )
@@ -128,7 +133,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     asked = parser.parse_args()
-    hardware, base = choose_hardware(asked.device, "auto"), with_weights(find_base(asked.base, Workspace()))
+    hardware = choose_hardware(asked.device, "auto")
+    base = with_weights(find_base(asked.base, Workspace()))
     *_, result = measure(base, hardware, asked.steps, asked.rounds)
     print(machine(hardware), *lines(result), sep="\n")
 

@@ -35,7 +35,8 @@ def peers(hardware: Hardware) -> dict[str, Loss]:
 
 def measure(hardware: Hardware, rows: int, width: int, vocab_size: int, rounds: int) -> Json:
     """With no rounds, it measures memory alone."""
-    generator, device = torch.Generator().manual_seed(0), hardware.device
+    generator = torch.Generator().manual_seed(0)
+    device = hardware.device
     hidden = torch.randn(rows, width, generator=generator).to(device, hardware.dtype)
     weight = (torch.randn(vocab_size, width, generator=generator) / width**0.5).to(device, hardware.dtype)
     targets = torch.randint(vocab_size, (rows,), generator=generator).to(device)
@@ -66,7 +67,8 @@ def measure(hardware: Hardware, rows: int, width: int, vocab_size: int, rounds: 
 
 
 def lines(result: Json) -> list[str]:
-    plain, rows = result["losses"]["plain"], []
+    plain = result["losses"]["plain"]
+    rows = []
     for name, row in result["losses"].items():
         timing = ["-"] * 3
         if seconds := row["seconds"]:

@@ -46,7 +46,8 @@ def _status_bytes(field: str) -> int:
 def measure(flags: Json, count_tensors: bool) -> tuple[int, int, int]:
     """Predicted, tensors and resident. Counting tensors fragments the heap."""
     config = Config(**flags)
-    hardware, layout = choose_hardware("cpu", config.precision), Layout(flags["micro_batch"], bool(config.grad_ckpt))
+    hardware = choose_hardware("cpu", config.precision)
+    layout = Layout(flags["micro_batch"], bool(config.grad_ckpt))
     with tempfile.TemporaryDirectory() as home, hushed():
         corpus = prepare_corpus(DataFlags(), Workspace(home), 1024, 2)
         train = functools.partial(_two_steps, config, corpus, hardware, layout)

@@ -43,7 +43,8 @@ _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "is_pinned")
 class _Counter(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.operations, self._device_type = 0, device.type
+        self.operations = 0
+        self._device_type = device.type
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
@@ -94,7 +95,8 @@ def _ours(config: RunConfig, corpus: Corpus, hardware: Hardware, layout: Layout)
 def lora(hardware: Hardware, folder: Path, toy: bool) -> Json:
     """A narrow model with the layers of Qwen2.5-1.5B, in the micro-batches that the real one would have on an L4."""
     written = synthetic.write_base(folder / "base", synthetic.TOY if toy else synthetic.NARROW)
-    base, examples = with_weights(find_base(str(written), Workspace(folder))), synthetic.conversations(16 * ROWS)
+    base = with_weights(find_base(str(written), Workspace(folder)))
+    examples = synthetic.conversations(16 * ROWS)
     config, corpus = sft.prepared(base, examples, folder, ROWS)
     full_size = dataclasses.replace(base, config=base.config | synthetic.QWEN2_1_5B)
     layout = config.with_base(full_size).workload().layout(L4_BYTES, "cuda", 2, config)

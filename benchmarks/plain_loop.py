@@ -96,7 +96,8 @@ class PlainLoop:
         assert isinstance(batch, Scoring)
         weights_S = batch.weights_S / batch.all_tokens
         if isinstance(batch, BlockBatch):
-            inputs_BL, layout = batch.inputs_BL, [batch.positions_BL, batch.horizons_BL, batch.blocks_BL]
+            inputs_BL = batch.inputs_BL
+            layout = [batch.positions_BL, batch.horizons_BL, batch.blocks_BL]
             weights_S = weights_S * torch.tensor(batch.mode_weights())[batch.noisy_S.long()]
         else:
             inputs_BL = vars(batch)["inputs_BT"]

@@ -83,7 +83,9 @@ def prepare(data: Path, home: Path, cores: int, killed_after: float | None = Non
         str(data),
         "--json",
     ]
-    run, started, used = Run(), time.monotonic(), dict[int, float]()
+    run = Run()
+    started = time.monotonic()
+    used = dict[int, float]()
     left_over = set(home.glob(_PARTIAL))
     process = psutil.Popen(command, env=os.environ | {"STATICFIRE_HOME": str(home)}, stdout=subprocess.PIPE)
     while process.poll() is None:
@@ -116,7 +118,9 @@ def measure(folder: Path, words: list[str], suffix: str, files: int, megabytes: 
     home, data, tenth = folder / "home", folder / f"all{suffix}", folder / f"tenth{suffix}"
     write_input(data, words, megabytes, files)
     write_input(tenth, words, megabytes // 10, files)
-    small, one, two = afresh(tenth, 2), afresh(data, 1), afresh(data, 2)
+    small = afresh(tenth, 2)
+    one = afresh(data, 1)
+    two = afresh(data, 2)
     inputs = sorted(data.iterdir()) if files > 1 else [data]
     command = [sys.executable, "-c", _BASELINE, str(next(home.glob("data/*/tokenizer.json"))), *map(str, inputs)]
     alone = float(subprocess.check_output(command))
@@ -144,7 +148,8 @@ def main() -> None:
     parser.add_argument("--words", type=Path, help="A text to draw words from. Default: Python's documentation.")
     parser.add_argument("--megabytes", type=int, default=1000)
     given = parser.parse_args()
-    words, rows = (given.words.read_text(encoding="utf-8") if given.words else PythonDocs().text()).split(), []
+    words = (given.words.read_text(encoding="utf-8") if given.words else PythonDocs().text()).split()
+    rows = []
     for suffix, files in ((".txt", 1), (".jsonl", 16)):
         with tempfile.TemporaryDirectory() as folder:
             rows.append(measure(Path(folder), words, suffix, files, given.megabytes))

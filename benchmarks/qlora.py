@@ -36,7 +36,8 @@ def finish(process: "subprocess.Popen[bytes]") -> Json:
 
 
 def measure(home: Path, name: str, flags: list[str]) -> float:
-    run, first = RunFolder(home / "runs" / name), start(home, "train_sft", "--run", name, *flags)
+    run = RunFolder(home / "runs" / name)
+    first = start(home, "train_sft", "--run", name, *flags)
     while run.checkpoints.newest_step() < KILLED_AFTER_STEP:
         if first.poll() is not None:
             sys.exit(f"{name} ended before step {KILLED_AFTER_STEP}, where it was to be killed.")
@@ -53,7 +54,8 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     lines = [line for path in sorted(arguments.data.glob("*.jsonl")) for line in path.read_bytes().splitlines()]
     with tempfile.TemporaryDirectory() as folder:
-        home, held_out = Path(folder), lines[7::8]
+        home = Path(folder)
+        held_out = lines[7::8]
         del lines[7::8]
         for flag, rows in (("data", lines), ("val-data", held_out)):
             (path := home / f"{flag}.jsonl").write_bytes(b"\n".join(rows))

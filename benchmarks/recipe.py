@@ -56,12 +56,16 @@ def trainer(common: list[str], home: Path) -> Train:
         words = ["train_diffusion", *common, "--precision", "fp32", "--fresh", "--json"]
         for name, value in flags.items():
             words += [flag(name if value else f"no_{name}")] if isinstance(value, bool) else [flag(name), str(value)]
-        out, err, started = io.StringIO(), io.StringIO(), time.process_time()
+        out = io.StringIO()
+        err = io.StringIO()
+        started = time.process_time()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             if local_runner.main(words):
                 sys.exit(err.getvalue())
-        seconds, result = time.process_time() - started, json.loads(out.getvalue())
-        metrics, record = result["metrics"], read_json(home / "runs" / result["run"] / "config.json", sys.maxsize)
+        seconds = time.process_time() - started
+        result = json.loads(out.getvalue())
+        metrics = result["metrics"]
+        record = read_json(home / "runs" / result["run"] / "config.json", sys.maxsize)
         return Run(metrics["ar_val_loss"], metrics.get("diffusion_val_loss"), seconds, record)
 
     return train
@@ -74,11 +78,12 @@ def rung(width: int) -> Json:
 
 def line(title: str, runs: list[Run]) -> str:
     def mean(values: list[Any], digits: int) -> str:
-        each = f" ({', '.join(f'{value:.{digits}f}' for value in values)})" * (len(values) > 1)
+        each = f" ({', '.join(f'{value:.{digits}f}' for value in values)})" if len(values) > 1 else ""
         return f"{statistics.mean(values):.{digits}f}{each}"
 
     bound = f", diffusion bound {mean([run.diffusion for run in runs], 3)}" if runs[0].diffusion else ""
-    causal, seconds = mean([run.causal for run in runs], 3), mean([run.seconds for run in runs], 0)
+    causal = mean([run.causal for run in runs], 3)
+    seconds = mean([run.seconds for run in runs], 0)
     return f"{title}: causal {causal}{bound}, {seconds} s"
 
 
@@ -127,7 +132,8 @@ def suffix_use(model_folder: Path, data_folder: Path, rows: int = 64) -> Iterato
     model = HybridModel.load(model_folder)
     texts = rows_of(Corpus.open(data_folder), model.seq_len).held_out(rows * model.seq_len).inputs_BT.tolist()
     for gap in (1, 2, 4):
-        flags, shares = DecodingFlags(mode="diffusion", temperature=0, max_new_tokens=gap), []
+        flags = DecodingFlags(mode="diffusion", temperature=0, max_new_tokens=gap)
+        shares = []
         for after in (0, 16):
             right = 0
             for ids in texts:
@@ -138,7 +144,8 @@ def suffix_use(model_folder: Path, data_folder: Path, rows: int = 64) -> Iterato
 
 
 def suffix(train: Train, arguments: argparse.Namespace) -> Iterator[str]:
-    record, workspace = train(run="suffix", size="tiny", tokens=arguments.tokens or 1_024_000).record, Workspace()
+    record = train(run="suffix", size="tiny", tokens=arguments.tokens or 1_024_000).record
+    workspace = Workspace()
     return suffix_use(workspace.runs / "suffix" / "model", workspace.data / record["data_name"])
 
 

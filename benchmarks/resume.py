@@ -26,13 +26,15 @@ def measure(hardware: Hardware, flags: Json) -> Json:
             environment = os.environ | {"STATICFIRE_HOME": str(Path(home, run))}
             return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
-        whole, killed = start("whole"), start("killed")
+        whole = start("whole")
+        killed = start("killed")
         checkpoints = RunFolder(Path(home, "killed", "runs", "killed")).checkpoints
         while killed.poll() is None and not checkpoints.newest_step():
             time.sleep(0.01)
         killed.kill()
         killed.wait()
-        step, started = checkpoints.newest_step(), time.monotonic()
+        step = checkpoints.newest_step()
+        started = time.monotonic()
         resumed = _weights(start("killed"))
         seconds = time.monotonic() - started
         same = resumed == _weights(whole)

@@ -19,8 +19,10 @@ from pathlib import Path
 import local_runner
 from staticfire.config.workspace import Workspace
 
-_TRAINING_ROWS, _DEV_ROWS = 10, 20
-_LATE_SLUG, _LATE_QUERY = "pet_insurance", "is my dog's operation covered"
+_TRAINING_ROWS = 10
+_DEV_ROWS = 20
+_LATE_SLUG = "pet_insurance"
+_LATE_QUERY = "is my dog's operation covered"
 _LATE_NOTE = "# Insuring a pet\n\nOur policy pays the vet's bills for cats and dogs. Claim within thirty days.\n"
 
 
@@ -30,7 +32,8 @@ def write_splits(source: Path, folder: Path) -> None:
         header, *rows = csv.reader(file)
     for row in rows:
         by_slug[row[1]].append(row)
-    generator, unused = random.Random(1), (rows[_TRAINING_ROWS:] for rows in by_slug.values())
+    generator = random.Random(1)
+    unused = (rows[_TRAINING_ROWS:] for rows in by_slug.values())
     splits = {
         "train": [row for rows in by_slug.values() for row in rows[:_TRAINING_ROWS]],
         "dev": [row for rows in unused for row in generator.sample(rows, min(_DEV_ROWS, len(rows)))],

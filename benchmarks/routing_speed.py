@@ -20,7 +20,7 @@ from pathlib import Path
 
 _WORDS = (
     "reset open close move share print export renew cancel find merge lock rename copy order track add split sign pay",
-    "my old new group lost annual monthly private late first next spare main foreign local urgent draft joint home test",
+    "my old new team lost annual monthly private late first next spare main foreign local urgent draft joint home test",
     "card invoice folder ticket laptop report contract badge parcel calendar refund licence printer phone desk loan "
     "account receipt server booking payslip visa key form plan",
 )
@@ -49,7 +49,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as home:
 
         def run(*words: str) -> float:
-            started, environment = time.monotonic(), os.environ | {"STATICFIRE_HOME": home}
+            started = time.monotonic()
+            environment = os.environ | {"STATICFIRE_HOME": home}
             subprocess.run([sys.executable, *words], check=True, cwd=arguments.checkout, env=environment)
             return time.monotonic() - started
 

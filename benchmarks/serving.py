@@ -56,7 +56,8 @@ async def _ask(client: openai.AsyncOpenAI, number: int, arguments: argparse.Name
 async def _measure(url: str, key: str, server: psutil.Process, arguments: argparse.Namespace) -> bool:
     async def keep_asking(client: openai.AsyncOpenAI, generator: random.Random) -> None:
         while (began := time.monotonic()) < started + arguments.seconds:
-            number, stream = generator.randrange(len(own)), generator.random() < 0.5
+            number = generator.randrange(len(own))
+            stream = generator.random() < 0.5
             try:
                 text, tokens = await _ask(client, number, arguments, stream)
             except openai.OpenAIError as error:
@@ -64,7 +65,8 @@ async def _measure(url: str, key: str, server: psutil.Process, arguments: argpar
                 continue
             tally.tokens += tokens
             tally.seconds.append(time.monotonic() - began)
-            tally.wrong += [(number, text)] * (text != own[number])
+            if text != own[number]:
+                tally.wrong.append((number, text))
 
     clients = [openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0) for _ in range(arguments.clients)]
     await _ask(clients[0], 0, arguments, False)
@@ -104,7 +106,8 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--new-tokens", type=int, default=16)
     parser.add_argument("--sampled", action="store_true", help="For a model whose greedy answers are all alike.")
-    (arguments, others), key = parser.parse_known_args(), secrets.token_hex()
+    (arguments, others) = parser.parse_known_args()
+    key = secrets.token_hex()
     runner = [sys.executable, str(Path(__file__).parents[1] / "local_runner.py")]
     command = [*runner, "serve", "--model", arguments.model, "--name", "m", "--port", "0", *others]
     with subprocess.Popen(command, env=os.environ | {KEY_VARIABLE: key}, stderr=subprocess.PIPE, text=True) as server:

@@ -37,7 +37,9 @@ from staticfire.models.base import Base, find_base, with_weights
 from staticfire.stages import train_sft
 from staticfire.train.causal_config import DEFAULT_BASE
 
-BATCH, RANK, LR = 16, 16, 2e-4
+BATCH = 16
+RANK = 16
+LR = 2e-4
 """train_sft's defaults."""
 OURS = "Ours"
 _STEPS_OF_A_JOB = 3000
@@ -100,7 +102,8 @@ class PlainLoop:
         self.model = peft.get_peft_model(their_model(base, hardware), their_lora()).train()
         self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], LR)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self.hardware, rows = hardware, [base.vocabulary.conversation(example) for example in examples]
+        self.hardware = hardware
+        rows = [base.vocabulary.conversation(example) for example in examples]
         self.batches = (self._padded(rows[at : at + batch]) for at in range(0, len(rows), batch))
 
     def step(self) -> None:
@@ -222,8 +225,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help=f"Of {BATCH} rows, which are spread evenly over the data.")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    hardware, base = choose_hardware(arguments.device, "auto"), with_weights(find_base(arguments.base, Workspace()))
-    flags, count = DataFlags(data=arguments.data), arguments.steps * BATCH
+    hardware = choose_hardware(arguments.device, "auto")
+    base = with_weights(find_base(arguments.base, Workspace()))
+    flags = DataFlags(data=arguments.data)
+    count = arguments.steps * BATCH
     every = list(read_examples(open_sources(flags)[0], flags.data, flags, Conversations(), None))
     examples = [every[row * len(every) // count] for row in range(count)]
     lengths = [len(base.vocabulary.conversation(example)[0]) for example in examples]

@@ -10,7 +10,8 @@ from staticfire.engine.hardware import Hardware, choose_hardware
 
 
 def measure_loss(hardware: Hardware, rounds: int, toy: bool = False) -> Json:
-    results, on_gpu = {}, hardware.device.type == "cuda"
+    results = {}
+    on_gpu = hardware.device.type == "cuda"
     for name, rows, timed in [("loss", 2048, rounds), ("large_loss", 16_384, rounds * on_gpu)]:
         results[name] = loss.measure(hardware, *((64, 32, 1024) if toy else (rows, 512, 32_768)), timed)
         print("", *loss.lines(results[name]), sep="\n", flush=True)

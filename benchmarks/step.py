@@ -50,7 +50,8 @@ def decided(flags: Json) -> tuple[Config, int]:
 def measure(hardware: Hardware, flags: Json, rounds: int, compiled: bool = True) -> Json:
     """Times a few steps of the job that the flags describe. Without `compiled`, the plain loop is eager."""
     config, steps = decided(flags)
-    workload, on_card = config.workload(), hardware.device.type == "cuda"
+    workload = config.workload()
+    on_card = hardware.device.type == "cuda"
     in_a_round = 3 if on_card else 1  # so that a host can run ahead of its device
     chosen = default_hardware(config, hardware, steps)
     rows: dict[str, Json] = {}
@@ -112,7 +113,8 @@ def _time(builders: dict[str, Callable[[], PlainLoop | Trainer]], hardware: Hard
         for _ in range(count):
             loop.advance(LR)
 
-    rows, turns = {}, {}
+    rows = {}
+    turns = {}
     for name, build in builders.items():
         started = time.monotonic()
         loop = build()
@@ -136,7 +138,8 @@ def _first_loss(config: Config, corpus: Corpus, hardware: Hardware) -> float:
 
 
 def lines(result: Json) -> list[str]:
-    loops, tokens = result["loops"], result["speed"]["tokens_per_step"]
+    loops = result["loops"]
+    tokens = result["speed"]["tokens_per_step"]
     rows = [
         [
             name,

@@ -61,7 +61,8 @@ def offline_base(device: torch.device, toy: bool = False, **changes: int) -> Ite
 
 def conversations(count: int) -> list[Example]:
     """As uneven as instruction data is: about 180 tokens on average, and a few of nearly 1,000."""
-    generator, letters = np.random.default_rng(0), list(string.ascii_lowercase)
+    generator = np.random.default_rng(0)
+    letters = list(string.ascii_lowercase)
     lengths = generator.lognormal(4.0, 0.9, (count, 2)).clip(1, 490).astype(int)
     return [
         [

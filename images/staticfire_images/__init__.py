@@ -86,5 +86,5 @@ def script_image(requirements_file: str | None) -> modal.Image:
 # Only a checkout has the tests. `modal deploy` builds every image, so an installed copy must not name them.
 IN_A_CHECKOUT = (_VERSIONS_FILE.parents[2] / "benchmarks" / "gpu_check.py").is_file()
 CHECK_IMAGE = _with_sources(
-    _install(_WITH_CUDA, "pytest", cuda=True), *["tests", "benchmarks", "local_runner"] * IN_A_CHECKOUT
+    _install(_WITH_CUDA, "pytest", cuda=True), *(["tests", "benchmarks", "local_runner"] if IN_A_CHECKOUT else [])
 )

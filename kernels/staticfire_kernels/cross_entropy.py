@@ -51,7 +51,8 @@ def linear_cross_entropy(
         chunk_rows: Rows whose logits exist at once. None takes `default_chunk_rows`.
     """
     _check_shapes(hidden, weight, targets, token_weights)
-    hidden_ND, targets_N = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1).long()
+    hidden_ND = hidden.reshape(-1, hidden.shape[-1])
+    targets_N = targets.reshape(-1).long()
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     wide = torch.promote_types(dtype, torch.float32)
@@ -63,12 +64,15 @@ def linear_cross_entropy(
     rows: Tensor | slice = slice(None)
     if not all_scored:
         rows = (targets_N != IGNORE_INDEX).nonzero().squeeze(1)
-        hidden_ND, targets_N, weights_N = hidden_ND[rows], targets_N[rows], weights_N[rows]
+        hidden_ND = hidden_ND[rows]
+        targets_N = targets_N[rows]
+        weights_N = weights_N[rows]
         if bool(((targets_N < 0) | (targets_N >= len(weight))).any()):
             raise ValueError(f"every target must be {IGNORE_INDEX} or an id from 0 to {len(weight) - 1}")
 
     if not torch.is_grad_enabled():
-        hidden_ND, weight = hidden_ND.detach(), weight.detach()
+        hidden_ND = hidden_ND.detach()
+        weight = weight.detach()
     softmax_loss = _choose_softmax_loss(backend, hidden.device, dtype, len(weight))
     chunk_rows = chunk_rows or default_chunk_rows(len(weight), device)
     with torch.autocast(device, enabled=False):
@@ -90,7 +94,8 @@ def token_cross_entropies(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tenso
     device = hidden_ND.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden_ND.dtype
     if not torch.is_grad_enabled():
-        hidden_ND, weight_VD = hidden_ND.detach(), weight_VD.detach()
+        hidden_ND = hidden_ND.detach()
+        weight_VD = weight_VD.detach()
     in_chunks = functools.partial(
         _in_chunks,
         dtype=dtype,
@@ -134,7 +139,9 @@ def checked_on_first_use(fast: SoftmaxLoss, device: torch.device, dtype: torch.d
         logits = (3 * torch.randn(5, vocab_size, generator=torch.Generator().manual_seed(0))).to(device, dtype)
         targets = torch.full((5,), vocab_size - 1, device=device)
         for with_gradient in (False, True):
-            ours, plain, banned_id = logits.clone(), logits.clone(), 0 if vocab_size > 1 else None
+            ours = logits.clone()
+            plain = logits.clone()
+            banned_id = 0 if vocab_size > 1 else None
             losses = fast(ours, targets, banned_id, with_gradient)
             expected = _softmax_loss(plain, targets, banned_id, with_gradient)
             torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-4)

@@ -61,7 +61,9 @@ class _LoraLinear(torch.autograd.Function):
         up_OR: Tensor,
         scale: float,
     ) -> Tensor:
-        ctx.scale, ctx.master_dtype, ctx.has_dropout = scale, down_RI.dtype, dropped is not None
+        ctx.scale = scale
+        ctx.master_dtype = down_RI.dtype
+        ctx.has_dropout = dropped is not None
         down_RI, up_OR = _cast_together([down_RI, up_OR], x.dtype)
         seen_NI = (x if dropped is None else dropped).reshape(-1, x.shape[-1])
         narrow_NR = _scaled_product(seen_NI, down_RI.T, scale)
@@ -75,7 +77,8 @@ class _LoraLinear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
         seen_NI, narrow_NR, weight_OI, down_RI, up_OR = ctx.saved_tensors
-        grad_NO, shape = y_grad.reshape(-1, len(weight_OI)), (*y_grad.shape[:-1], seen_NI.shape[1])
+        grad_NO = y_grad.reshape(-1, len(weight_OI))
+        shape = (*y_grad.shape[:-1], seen_NI.shape[1])
         narrow_grad_NR = _scaled_product(grad_NO, up_OR, ctx.scale)
         x_grad = dropped_grad = None
         if ctx.needs_input_grad[0]:

@@ -124,7 +124,7 @@ class Cloud:
 
 
 class World:
-    """It is the store and the transfers too. A parcel is a step, and whether it is sound."""
+    """It stands in for the store and the transfers too. A parcel is a step, and whether it is sound."""
 
     def __init__(self, seed):
         self.random = generator = random.Random(seed)

@@ -34,11 +34,14 @@ class StageFunction(Generic[R]):
     """
 
     def __init__(self, stage: Stage[Any, R]) -> None:
-        self.stage, self.__name__, fields = stage, stage.name, stage.config.model_fields
+        self.stage = stage
+        self.__name__ = stage.name
+        fields = stage.config.model_fields
         self.__doc__ = "\n".join(
             [str(stage.about), "", *(f"{name}: {help_text(each)}" for name, each in fields.items())]
         )
-        keyword, parameters = inspect.Parameter.KEYWORD_ONLY, []
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters = []
         for name, field in fields.items():
             kind: Any = field.annotation | Path if name in _PATHS else field.annotation
             kind = kind | Sequence[Any] if name in (*_ROWS, *_JOINED, *REPEATABLE) else kind
@@ -79,7 +82,8 @@ def load(name: str | os.PathLike[str], device: str = "auto", precision: Precisio
     A language model has `generate`, a router has `route`, and a train_custom run is its own torch module.
     `precision` is a language model's. Without it, one on CUDA has 16 bits.
     """
-    name, workspace = os.fspath(name), Workspace()
+    name = os.fspath(name)
+    workspace = Workspace()
     flags = build_config(InferenceFlags, {"model": name, "device": device, "precision": precision})
     if folder := base_folder(name, workspace):
         about = read_about(folder)

@@ -11,7 +11,8 @@ from staticfire.campaign.spec import Campaign
 from staticfire.campaign.state import Job, Saved, State
 
 MOST_REFUSALS = MOST_BAD_COPIES = 3
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 300, 6 * 3600
+_FIRST_BACKOFF_SECONDS = 300
+_LONGEST_BACKOFF_SECONDS = 6 * 3600
 
 
 def holds_lease(state: State, job: Job) -> bool:

@@ -137,7 +137,9 @@ def tick(campaign: Campaign, context: Context | None, workspace: Workspace, on: 
 
 def _plan(campaign: Campaign, workspace: Workspace) -> Json:
     """A price needs no account. What cannot be reached is named, and the plan does without it."""
-    unchecked, state, platforms = [], None, {}
+    unchecked = []
+    state = None
+    platforms = {}
     try:
         (store := store_of(campaign.spec, in_cloud=False)).check()
     except StaticfireError as error:

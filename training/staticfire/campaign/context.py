@@ -75,9 +75,11 @@ def report(context: Context, state: State, status: Json) -> None:
     """At least once: an event counts as told only after it was received."""
     spec = context.campaign.spec
     if status["status"] in ("finished", "failed"):
-        event, occasion = status["status"], str(len(state.jobs))
+        event = status["status"]
+        occasion = str(len(state.jobs))
     elif status.get("for_money"):
-        event, occasion = "out_of_budget", str(week_start(context.clock()) if status["until"] else spec.max_usd)
+        event = "out_of_budget"
+        occasion = str(week_start(context.clock()) if status["until"] else spec.max_usd)
     else:
         return
     if spec.webhook and (key := f"{event}/{occasion}") not in state.told:

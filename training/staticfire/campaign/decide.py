@@ -60,10 +60,14 @@ def shortest_session(campaign: Campaign, state: State) -> float:
 
 
 def _offer(campaign: Campaign, state: State, now: float, platform: PlatformSpec) -> Launch | Wait:
-    spec, standing, monday = campaign.spec, state.standing(platform.name), week_start(now)
-    rate, own = campaign.usd_per_second[platform.name], [job for job in state.jobs if job.platform == platform.name]
+    spec = campaign.spec
+    standing = state.standing(platform.name)
+    monday = week_start(now)
+    rate = campaign.usd_per_second[platform.name]
+    own = [job for job in state.jobs if job.platform == platform.name]
     # The cron ticks on beside a job, and what that costs reaches the state a little late.
-    cron, late = campaign.cron_usd_per_second, UNRECORDED_CRON_USD * bool(campaign.cron_usd_per_second)
+    cron = campaign.cron_usd_per_second
+    late = UNRECORDED_CRON_USD * bool(campaign.cron_usd_per_second)
     # Each limit: the seconds that it leaves, and what to say if they are too few.
     limits = [(platform.session_seconds, Wait(math.inf, "has sessions too short to save in"))]
     if rate and spec.max_usd is not None:

@@ -56,7 +56,8 @@ def usd_per_second_over_time(campaign: Campaign) -> float:
 
 def charge_tick(campaign: Campaign, context: Context | None, seconds: float, last: bool = False) -> None:
     """Without a `context`, whose store may be what failed, a later tick records it. Only one tick runs at a time."""
-    shared, key = shared_dict(), f"cron-usd/{campaign.spec.name}"
+    shared = shared_dict()
+    key = f"cron-usd/{campaign.spec.name}"
     usd = (shared.get(key) or 0.0) + (STARTUP_SECONDS + seconds) * usd_per_second_of_a_tick(campaign)
     shared.put(key, usd)
     if context and (last or usd >= UNRECORDED_CRON_USD / 2):
@@ -84,7 +85,8 @@ def end_cron(campaign: Campaign, why: str) -> None:
     stop_deployed_app()
 
 
-FILE_VARIABLE, CAMPAIGN_VARIABLE = "STATICFIRE_CAMPAIGN", "STATICFIRE_DEPLOYED_CAMPAIGN"
+FILE_VARIABLE = "STATICFIRE_CAMPAIGN"
+CAMPAIGN_VARIABLE = "STATICFIRE_DEPLOYED_CAMPAIGN"
 
 
 def cron_options(backend: ModalBackend) -> Json:
@@ -109,8 +111,10 @@ def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath)
     if named == "none" or not (named or Path("campaign.toml").exists()):
         say("No campaign.toml is used, so nothing is scheduled.")
         return None
-    campaign, workspace = Campaign.load(Path(named or "campaign.toml")), Workspace()
-    spec, secret = campaign.spec, host_environment()
+    campaign = Campaign.load(Path(named or "campaign.toml"))
+    workspace = Workspace()
+    spec = campaign.spec
+    secret = host_environment()
 
     def uploaded(flags: Json, config: Flags) -> Json:
         """A path on the volume stays as it is."""
@@ -164,7 +168,8 @@ def deployed_tick(workspace: Workspace, run: Runner, prepare: Runner | None = No
     if CAMPAIGN_VARIABLE not in os.environ:
         raise InputError("This app was deployed without a campaign.toml, so there is nothing to tick.")
     campaign = Campaign.model_validate_json(os.environ[CAMPAIGN_VARIABLE])
-    context, began = connect(campaign, workspace, in_cloud=True) if campaign.spec.stage else None, time.monotonic()
+    context = connect(campaign, workspace, in_cloud=True) if campaign.spec.stage else None
+    began = time.monotonic()
     context = context and dataclasses.replace(context, prepare=prepare)
     try:
         say("\n".join(status_lines(result := tick(campaign, context, workspace, "modal", run), jobs=False)))

@@ -105,7 +105,8 @@ def storage_line(storage: Json) -> str:
     )
 
 
-_TPU_FLOPS, _ASSUMED_UTILISATION = 8 * 197e12, {"tpu": 0.15, "local": 0.4}
+_TPU_FLOPS = 8 * 197e12
+_ASSUMED_UTILISATION = {"tpu": 0.15, "local": 0.4}
 USUAL_QUOTA_HOURS = {"kaggle": 30, "kaggle-tpu": 20}
 _LONGEST_PLAN_SECONDS = 520 * WEEK
 
@@ -127,10 +128,13 @@ def plan(
         warn(warning)
     speeds = {each.name: _speed(campaign, each, config, state, workspace) for each in campaign.spec.platforms}
     for each in campaign.spec.platforms:
-        hours, platform = USUAL_QUOTA_HOURS.get(each.name, 0), platforms.get(each.name)
+        hours = USUAL_QUOTA_HOURS.get(each.name, 0)
+        platform = platforms.get(each.name)
         usual = Quota(seconds_left=3600 * hours, seconds_a_week=3600 * hours, resets=time.time() + WEEK)
         state = state.with_standing(each.name, quota=platform.quota() if platform else usual if hours else None)
-    spent, verified, earlier = state.usd(), state.tokens, len(state.jobs)
+    spent = state.usd()
+    verified = state.tokens
+    earlier = len(state.jobs)
     state, now, obstacle = _play(campaign, state, {name: speed for name, (speed, _) in speeds.items()}, time.time())
     shares = []
     for name, (speed, basis) in speeds.items():
@@ -207,7 +211,8 @@ def _job(
     sizes: Json = {"steps": target_steps(config, math.inf), "tokens_per_step": config.workload().tokens_per_step}
     save_seconds = limits_of(config, rented=False).save_seconds
     state = State(id="plan", recipe="", record={}, parent_tokens=parent, save_seconds=save_seconds, **sizes)
-    tokens, prices = _tokens_read(config, data.train_tokens) * (not data.prepared), Prices.load(spec.prices)
+    tokens = _tokens_read(config, data.train_tokens) * (not data.prepared)
+    prices = Prices.load(spec.prices)
     facts = data.vocab_size, data.sizes is not None, data.files, config.given().get("workers"), prices
     is_large = tokens > HEAD_TOKENS and data.unit == "token"
     return config, state, data.train_tokens, Preparation.of(tokens, *facts) if is_large else None
@@ -230,7 +235,8 @@ def _speed(
     campaign: Campaign, platform: PlatformSpec, config: RunConfig, state: State, workspace: Workspace
 ) -> tuple[float, str]:
     """Tokens a second, and how that is known. Refuses a platform that the job cannot run on."""
-    workload, on_xla = config.workload(), platform.accelerator == "tpu" or platform.device == "xla"
+    workload = config.workload()
+    on_xla = platform.accelerator == "tpu" or platform.device == "xla"
     if on_xla:
         config.require_xla()
     gpu = platform.gpu or ("T4:2" if platform.kind == "kaggle" and not on_xla else None)
@@ -253,7 +259,8 @@ def _speed(
 def _gpu_speed(campaign: Campaign, gpu: str, config: RunConfig, workspace: Workspace) -> tuple[float, str]:
     if gpu.startswith("T4") and config.precision == "bf16":
         raise InputError("A T4 has no bf16 arithmetic. Remove precision from [flags].")
-    flags, prices = config.model_copy(update={"gpu": gpu}), Prices.load(campaign.spec.prices)
+    flags = config.model_copy(update={"gpu": gpu})
+    prices = Prices.load(campaign.spec.prices)
     (on_gpu,) = (p for p in make_plans(config.workload(), 1, flags, prices, known_speeds(workspace)) if p.gpu == gpu)
     if not on_gpu.tokens_per_second:
         raise InputError(f"The job needs {on_gpu.peak_gib:,.1f} GiB, and {gpu} has {on_gpu.usable_gib:g}.")
@@ -262,7 +269,8 @@ def _gpu_speed(campaign: Campaign, gpu: str, config: RunConfig, workspace: Works
 
 def _play(campaign: Campaign, state: State, speeds: Mapping[str, float], now: float) -> tuple[State, float, str | None]:
     """The final state, the time then, and what keeps it from finishing."""
-    state, horizon = changes.resuming(state), now + _LONGEST_PLAN_SECONDS
+    state = changes.resuming(state)
+    horizon = now + _LONGEST_PLAN_SECONDS
     if job := state.leased:  # as if it ended now, with what is verified
         lived = min(now, job.deadline) - job.started
         state = changes.settling(state.with_job(job.id, outcome="ended"), job, job.usd * lived / job.seconds, lived)
@@ -274,10 +282,12 @@ def _play(campaign: Campaign, state: State, speeds: Mapping[str, float], now: fl
                 return state, now, offer.reason
             now = max(offer.until, now + 1)
             continue
-        name, idle = offer.platform.name, min(STARTUP_SECONDS + state.save_seconds, offer.seconds / 2)
+        name = offer.platform.name
+        idle = min(STARTUP_SECONDS + state.save_seconds, offer.seconds / 2)
         step_seconds = state.tokens_per_step / speeds[name]
         steps = min(max(int((offer.seconds - idle) / step_seconds), 1), state.steps - state.step)
-        seconds, job = idle + steps * step_seconds, (state := changes.leasing(state, offer, now, None)).jobs[-1]
+        seconds = idle + steps * step_seconds
+        job = (state := changes.leasing(state, offer, now, None)).jobs[-1]
         state = changes.accepting(state, job, Saved(name=job.id, step=state.step + steps), 1)
         usd = min(seconds * campaign.usd_per_second[name], offer.usd)
         state = changes.settling(state.with_job(job.id, outcome="ended"), job, usd, seconds)

@@ -32,7 +32,8 @@ from staticfire.train.processes import import_environment
 
 LARGE_BYTES = 64_000_000
 """Data that is stored in fewer is prepared within the tick."""
-_ORDER, _RESULT = "order.json", "result.json"
+_ORDER = "order.json"
+_RESULT = "result.json"
 
 
 def is_large(config: RunConfig) -> bool:
@@ -44,7 +45,8 @@ def is_large(config: RunConfig) -> bool:
 
 def prepared_record(context: Context, flags: Json, resumed: RunRecord | None = None) -> RunRecord | None:
     """That of a run with these flags, or None while it is being prepared. The state must be in the store."""
-    campaign, workspace = context.campaign, context.transfers.workspace
+    campaign = context.campaign
+    workspace = context.transfers.workspace
     state = context.update(lambda state: state.but(id=state.id or uuid.uuid4().hex[:10]))
     run = RunFolder(workspace.runs / f"campaign-{state.id}-{campaign.recipe[:6]}-{state.step}")
     if resumed and not run.record():
@@ -92,7 +94,8 @@ def data_for_raised_target(context: Context, state: State) -> Json | None:
     if all(source["whole"] for source in record.sources):
         return {}
     *_, corpus = (context.transfers.find_input(name) for name in record.data_folders)
-    before, batch = list(map(Portion.of, record.sources)), record.config["batch"]
+    before = list(map(Portion.of, record.sources))
+    batch = record.config["batch"]
     reads = reads_for_rows(
         Corpus.open(corpus), before, state.step * batch, state.steps * batch, record.config["seq_len"]
     )

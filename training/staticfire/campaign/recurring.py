@@ -56,7 +56,8 @@ def _tick(spec: Spec, job: Recurring, workspace: Workspace, run: Runner) -> str:
     with workspace.claim(f"data/recurring-{spec.name}.{job.name}"):
         last: Json = read_json(path, RECURRING_VERSION) if path.exists() else {"count": 0, "status": None}
         if last["status"] != "running":
-            data, settings = _fingerprint(job.flags), json_sha256([job.stage, job.flags])
+            data = _fingerprint(job.flags)
+            settings = json_sha256([job.stage, job.flags])
             if (data, settings) == (last.get("data"), last.get("settings")):
                 return f"its data is unchanged since it {last['status']}"
             say(f"Running {job.name}, because its data or its flags are new.")

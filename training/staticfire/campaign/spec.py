@@ -112,7 +112,7 @@ class PlatformSpec(_Table):
 
     @property
     def name(self) -> str:
-        return "-".join(filter(None, [self.kind, self.gpu, "tpu" * (self.accelerator == "tpu")]))
+        return "-".join(filter(None, [self.kind, self.gpu, "tpu" if self.accelerator == "tpu" else ""]))
 
     @property
     def session_seconds(self) -> float:
@@ -220,7 +220,8 @@ class Campaign(BaseModel):
         spec = written.model_copy(update=located)
         if any(each.gpu for each in spec.platforms):
             use_live_rates()
-        prices, own = Prices.load(spec.prices), read_settings(Path(spec.prices), "prices") if spec.prices else {}
+        prices = Prices.load(spec.prices)
+        own = read_settings(Path(spec.prices), "prices") if spec.prices else {}
         rates = {each.name: prices.usd_per_second(each.gpu) if each.gpu else 0.0 for each in spec.platforms}
         own = {name: usd for name, usd in (LIVE_RATES | own).items() if name != "date"}
         parts = _recipe(spec, written.flags) if spec.stage else []

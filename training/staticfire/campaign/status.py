@@ -90,8 +90,10 @@ def _progress_line(progress: Json, steps: int) -> str:
     doing = {"installing": "installing packages"}.get(progress["phase"], progress["phase"])
     if progress["step"]:
         doing = f"at step {progress['step']:,} of {steps:,}"
-        doing += f", at {progress['tokens_per_second']:,.0f} tokens/s" if progress["tokens_per_second"] else ""
-        doing += f", and had saved step {progress['saved_step']:,}" if progress["saved_step"] else ""
+        if progress["tokens_per_second"]:
+            doing += f", at {progress['tokens_per_second']:,.0f} tokens/s"
+        if progress["saved_step"]:
+            doing += f", and had saved step {progress['saved_step']:,}"
     after = "It has been silent since, and keeps its lease until its deadline."
     return f"At {when(progress['time'])} the job was {doing}. " + (
         after if progress["silent"] else "Its work is collected and verified when it ends."
@@ -115,14 +117,15 @@ def status_lines(result: Json, jobs: bool = True) -> list[str]:
             *(
                 f"{job['seconds'] / 3600:.2f}",
                 f"{job['usd']:.2f}",
-                job["outcome"] + ", reserved" * (not job["settled"]),
+                job["outcome"] + ("" if job["settled"] else ", reserved"),
             ),
         ]
         for job in result.get("jobs", [])[-_JOBS_SHOWN:]
     ]
-    lines += ["", *table(["Job", "Platform", "Started", "Steps", "Hours", "USD", ""], rows)] * bool(jobs and rows)
+    if jobs and rows:
+        lines += ["", *table(["Job", "Platform", "Started", "Steps", "Hours", "USD", ""], rows)]
     for job in result.get("jobs", [])[-2:] if jobs else []:
         if job["note"].rstrip(".") not in result.get("message", ""):
             lines.append(f"Job {job['id']}: {job['note']}")
     lines += [f"Recurring job {name}: {outcome}." for name, outcome in result.get("recurring", {}).items()]
-    return lines + [f"Run: {result.get('run')}"] * ("run" in result)
+    return lines + ([f"Run: {result.get('run')}"] if "run" in result else [])

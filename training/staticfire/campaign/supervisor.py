@@ -27,7 +27,8 @@ from staticfire.train.targets import retargeted
 
 
 def launch(context: Context, on: PlatformSpec) -> State:
-    platform, taken = context.platforms[on.name], list[Job]()
+    platform = context.platforms[on.name]
+    taken = list[Job]()
     try:
         quota = platform.quota()
     except StaticfireError as error:
@@ -36,7 +37,8 @@ def launch(context: Context, on: PlatformSpec) -> State:
     def lease(state: State) -> State:
         """Decided again on the latest state, so that of two supervisors one launches."""
         taken.clear()
-        state, now = state.with_standing(on.name, quota=quota) if quota else state, context.clock()
+        state = state.with_standing(on.name, quota=quota) if quota else state
+        now = context.clock()
         if state.wants_job and isinstance(offer := decide(context.campaign, state, now, [on.name]), Launch):
             state = changes.leasing(state, offer, now, context.host if on.kind == "local" else None)
             taken.append(state.jobs[-1])
@@ -45,7 +47,8 @@ def launch(context: Context, on: PlatformSpec) -> State:
     state = context.update(lease)
     if not taken:
         return state
-    job, order = taken[0], _order(context.campaign, taken[0], state)
+    job = taken[0]
+    order = _order(context.campaign, taken[0], state)
     say(f"Launching job {job.id} on {on.name} from step {job.from_step:,}, for up to {job.seconds / 3600:.3g} hours.")
     with context.transfers.scratch() as scratch, _beating(context, job):
         run = _checkpoint(context, job, state, scratch)
@@ -111,7 +114,8 @@ def _order(campaign: Campaign, job: Job, state: State) -> JobRequest:
     own = campaign.spec.config().run_flags
     flags = {name: value for name, value in campaign.spec.flags.items() if name in own.model_fields}
     pause_at = job.deadline - state.save_seconds - min(job.seconds / 10, 600)
-    inputs, hung_seconds = input_names(state.record), 60 * campaign.spec.hung_minutes
+    inputs = input_names(state.record)
+    hung_seconds = 60 * campaign.spec.hung_minutes
     assembled = state.record["data_name"] if state.record.get("sources") else None
     return JobRequest(job, str(campaign.spec.stage), flags | {"run": job.id}, pause_at, inputs, hung_seconds, assembled)
 
@@ -163,7 +167,8 @@ def supervise(context: Context) -> State:
 def _begin(context: Context, earlier: State | None) -> State:
     """Bad data is a failure that is stored, or every tick would prepare it again."""
     context.transfers.require_unused_store()
-    spec, sizes = context.campaign.spec, {"steps": 0, "tokens_per_step": 0, "save_seconds": 0}
+    spec = context.campaign.spec
+    sizes = {"steps": 0, "tokens_per_step": 0, "save_seconds": 0}
     empty = State.model_validate(sizes | {"id": "", "recipe": context.campaign.recipe, "record": {}})
     try:
         record = None
@@ -223,10 +228,8 @@ def with_raised_target(campaign: Campaign, state: State) -> State:
     require_same_recipe(campaign, state)
     if not state.record or state.recipe == campaign.recipe:
         return state
-    record, asked = (
-        RunRecord.model_validate(state.record),
-        campaign.spec.config(tokens=own_tokens(campaign.spec, state.parent_tokens)),
-    )
+    record = RunRecord.model_validate(state.record)
+    asked = campaign.spec.config(tokens=own_tokens(campaign.spec, state.parent_tokens))
     with hushed():
         record = retargeted(record, asked, resumed(asked, record), record.train_tokens, state.step, 0)
     assert record.schedule

@@ -27,7 +27,8 @@ from staticfire.train.identity import resumed
 from staticfire.train.limits import limits_of
 from staticfire.train.preparation import prepare_run
 
-CHECKPOINTS, INPUTS = "checkpoints", "inputs"
+CHECKPOINTS = "checkpoints"
+INPUTS = "inputs"
 _OF_THE_TARGET = ("schedule", "config", "data_name", "sources")
 
 
@@ -103,7 +104,8 @@ class Transfers:
         if state.checkpoints:
             fetch_sealed(self.store, f"{CHECKPOINTS}/{state.checkpoints[-1].name}", run.path)
             (run.path / MANIFEST).unlink()
-        record, stored = RunRecord.model_validate(state.record), run.record()
+        record = RunRecord.model_validate(state.record)
+        stored = run.record()
         if not stored:
             run.write_record(record)
         elif stored.schedule != record.schedule:  # the target has been raised since
@@ -119,13 +121,13 @@ class Transfers:
         )
         steps = [step for step in steps if MANIFEST in files.names(f"{CHECKPOINTS}/{folder_name(step)}")]
         whole = steps[:1] == [state.steps] and MANIFEST in files.names("model") and "result.json" in files.names("")
-        ranks = [(state.steps, True)] * whole + [(step, False) for step in steps]
+        ranks = ([(state.steps, True)] if whole else []) + [(step, False) for step in steps]
         step, finished = next(iter(ranks[job.bad_copies // 2 :]), (0, False))
         if (step, finished) <= state.rank:
             return None
         run = RunFolder(scratch / "parcel")
         fetch_sealed(files, f"{CHECKPOINTS}/{folder_name(step)}", run.checkpoints.path(step))
-        for name in ("config.json", "metrics.jsonl", *["result.json"] * finished):
+        for name in ("config.json", "metrics.jsonl", *(["result.json"] if finished else [])):
             if not files.fetch(name, run.path / name):
                 raise DamagedError(f"The job's {name} is missing")
         if finished:
@@ -152,7 +154,8 @@ class Transfers:
         """Make the newest checkpoint an ordinary run of this workspace, under the campaign's name."""
         if not state.checkpoints:
             raise InputError("The campaign has no checkpoint yet.")
-        run, record = RunFolder(self.workspace.runs / self.campaign.spec.name), RunRecord.model_validate(state.record)
+        run = RunFolder(self.workspace.runs / self.campaign.spec.name)
+        record = RunRecord.model_validate(state.record)
         with self.workspace.claim(f"runs/{run.name}"), self.scratch() as scratch:
             if (
                 (there := run.record())
@@ -191,7 +194,8 @@ def parent_tokens(spec: Spec, workspace: Workspace) -> int:
     """Those of the run that the base is, and of that run's own parents."""
     if spec.parent_tokens is not None or "base" not in spec.flags:
         return spec.parent_tokens or 0
-    folder, total = base_folder(spec.flags["base"], workspace), 0
+    folder = base_folder(spec.flags["base"], workspace)
+    total = 0
     while folder and folder.name == "model" and (result := RunFolder(folder.parent).result()):
         total += result["tokens"]
         base = (record := RunFolder(folder.parent).record()) and record.base

@@ -15,7 +15,8 @@ _OUT_OF_SIGHT_SECONDS = 2 * 3600
 
 def watch(context: Context, job: Job, state: State) -> State:
     try:
-        now, sight = context.clock(), context.platform_of(job).look(job)
+        now = context.clock()
+        sight = context.platform_of(job).look(job)
         if sight.phase == "running":
             return _running(context, job, sight, state, now)
         if sight.phase == "ended":
@@ -58,7 +59,8 @@ def reported_progress(context: Context, state: State | None) -> Json:
 
 
 def _running(context: Context, job: Job, sight: JobStatus, state: State, now: float) -> State:
-    spec, visible = context.campaign.spec, context.platform_of(job).has_heartbeat
+    spec = context.campaign.spec
+    visible = context.platform_of(job).has_heartbeat
     # Seldom, because on the Hub each write is a commit.
     if sight.beat != job.beat and now - job.heartbeat > 60 * spec.hung_minutes / 4:
         state = context.note(job, heartbeat=now, beat=sight.beat, unreachable_since=None)
@@ -84,7 +86,8 @@ def _ended(context: Context, job: Job, sight: JobStatus, state: State) -> State:
     except DamagedError as error:
         warn(f"{error}. The next tick fetches it again, or an earlier checkpoint.")
         return context.note(job, bad_copies=job.bad_copies + 1)
-    now, result = context.clock(), sight.result or {"status": "interrupted", "message": "It ended without a word."}
+    now = context.clock()
+    result = sight.result or {"status": "interrupted", "message": "It ended without a word."}
     note, failed = result.get("error") or result.get("message", ""), result["status"] == "failed"
 
     def change(state: State) -> State:

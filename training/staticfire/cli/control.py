@@ -84,7 +84,9 @@ class OnModal:
     def __init__(self, workspace: Workspace) -> None:
         from staticfire.cloud import on_modal
 
-        self._workspace, self._errors, self._shared = workspace, on_modal.modal_errors, on_modal.shared_dict()
+        self._workspace = workspace
+        self._errors = on_modal.modal_errors
+        self._shared = on_modal.shared_dict()
         self.runs = on_modal.VolumeFiles("staticfire-runs", create=False)
         self._models = on_modal.VolumeFiles("staticfire-cache", MODELS_FOLDER, create=False)
 
@@ -138,13 +140,15 @@ def log_of(place: Place, name: str, follow: bool) -> Iterator[str]:
     history = place.history(name)
     logs = [(run, LOG_FILE) for run in history.record.members or [name]]
     logs = [(name, f"{SCRIPT_FOLDER}/{OUTPUT}")] if history.record.stage == "run_script" else logs
-    read, decoder, shown = dict.fromkeys(logs, 0), codecs.getincrementaldecoder("utf-8")("backslashreplace"), name
+    read = dict.fromkeys(logs, 0)
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    shown = name
     while True:
         going_on = follow and place.is_running(name)  # asked first, so that its last words are not missed
         for (run, file), start in read.items():
             read[run, file] += len(more := place.read(run, file, start))
             if more:
-                yield f"== {run}\n" * (run != shown) + decoder.decode(more)
+                yield (f"== {run}\n" if run != shown else "") + decoder.decode(more)
                 shown = run
         if not going_on:
             break
@@ -167,8 +171,8 @@ def stop(place: Place, name: str) -> tuple[Json, str]:
             raise RunError(f"Run {name} has not stopped in {_STOP_SECONDS // 60} minutes. `logs {name}` shows why.")
         time.sleep(_pause(place))
     facts = place.history(name).overview()
-    state = f"{facts['status']}" + f" at step {facts['step']:,}" * bool(facts["step"])
-    text = f"Run {name} is {state}." + " Its command continues it." * (facts["status"] == "paused")
+    state = f"{facts['status']}" + (f" at step {facts['step']:,}" if facts["step"] else "")
+    text = f"Run {name} is {state}." + (" Its command continues it." if facts["status"] == "paused" else "")
     result = {"status": "finished", "run": name, "was_running": was_running, "run_status": facts["status"]}
     return result | {"step": facts["step"]}, text if was_running else f"Run {name} was not running. It is {state}."
 

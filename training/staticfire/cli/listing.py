@@ -150,7 +150,8 @@ def list_runs(
     billed_since: Callable[[float], dict[str, float]] | None = None,
 ) -> Json:
     """The last two ask Modal: whether a run is being written, and for the USD of each launch since a Unix time."""
-    found, on_modal = [], []
+    found = []
+    on_modal = []
     places = [(name, None) for name in local_names(workspace)]
     for name, remote in [*places, *((name, volume) for name in (remote_names(volume) if volume else []))]:
         try:
@@ -162,7 +163,8 @@ def list_runs(
         if remote and history.result:
             remember_speed(history.result, workspace)
         found.append(history.overview())
-        on_modal += [(history, found[-1])] * bool(remote)
+        if remote:
+            on_modal.append((history, found[-1]))
     if billed_since and on_modal:
         _add_bills(on_modal, billed_since)
     other = _other_usd(volume) if volume else 0
@@ -172,10 +174,8 @@ def list_runs(
 def _add_bills(runs: list[tuple[History, Json]], billed_since: Callable[[float], dict[str, float]]) -> None:
     """Modal bills a launch as a whole. Its runs share that in the proportions of their ledgers."""
     entries = [entry for run, _ in runs for entry in run.paid_entries()]
-    billed, totals = (
-        billed_since(min(entry.started for entry in entries)) if entries else {},
-        defaultdict[str, float](float),
-    )
+    billed = billed_since(min(entry.started for entry in entries)) if entries else {}
+    totals = defaultdict[str, float](float)
     for entry in entries:
         totals[entry.launch.rstrip("+")] += entry.usd  # a pipeline adds + for each of its stages
     for run, overview in runs:
@@ -221,13 +221,27 @@ def fetch_model(name: str, out: Path, volume: RemoteVolume | None, export: bool 
 def runs_lines(result: Json) -> list[str]:
     if not result["runs"]:
         return ["No runs yet."]
-    runs, billed = result["runs"], any(run.get("billed_usd") for run in result["runs"])
-    header = ["Run", "Where", "Status", "Progress", "Latest", "LR", "Started", "Left", "USD", *["Billed"] * billed]
+    runs = result["runs"]
+    billed = any(run.get("billed_usd") for run in result["runs"])
+    header = [
+        "Run",
+        "Where",
+        "Status",
+        "Progress",
+        "Latest",
+        "LR",
+        "Started",
+        "Left",
+        "USD",
+        *(["Billed"] if billed else []),
+    ]
     lines = table(header, [[run["run"], run["where"], run["status"], *_figures(run)][: len(header)] for run in runs])
     notes = [f"{run['run']} on Modal: {run['dashboard']}" for run in runs if run.get("dashboard")]
-    notes += [f"Commands that belong to no run: {result.get('other_usd', 0):.2f} USD."] * ("other_usd" in result)
-    notes += ["USD is the ledger's estimate. Billed is Modal's figure, up to the last whole hour."] * billed
-    return lines + ["", *notes] * bool(notes)
+    if "other_usd" in result:
+        notes.append(f"Commands that belong to no run: {result.get('other_usd', 0):.2f} USD.")
+    if billed:
+        notes.append("USD is the ledger's estimate. Billed is Modal's figure, up to the last whole hour.")
+    return lines + (["", *notes] if notes else [])
 
 
 def _figures(run: Json) -> list[str]:

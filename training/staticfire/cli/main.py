@@ -95,7 +95,8 @@ def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv, text = sys.argv[1:] if argv is None else argv, ""
+    argv = sys.argv[1:] if argv is None else argv
+    text = ""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # samples may hold what the locale cannot
     exit_quickly()
@@ -160,7 +161,7 @@ def _runs(arguments: argparse.Namespace) -> Answer:
     if arguments.fetch:
         if not (modal := OnModal.if_logged_in(workspace)):
             raise InputError("--fetch needs a Modal login. Run `modal setup`.")
-        out = arguments.out or workspace.home / "models" / (arguments.fetch + "-export" * arguments.export)
+        out = arguments.out or workspace.home / "models" / (arguments.fetch + ("-export" if arguments.export else ""))
         result = fetch_model(arguments.fetch, out, modal.runs, arguments.export)
         return result, f"Model: {result['model']}"
     modal = None

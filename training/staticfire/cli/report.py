@@ -16,8 +16,12 @@ from staticfire.sweeps.results import SweepResult
 
 Point = tuple[float, float]
 
-_WIDTH, _HEIGHT = 560, 290
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 544, 40, 246
+_WIDTH = 560
+_HEIGHT = 290
+_LEFT = 58
+_RIGHT = 544
+_TOP = 40
+_BOTTOM = 246
 _MOST_POINTS = 400
 
 
@@ -50,8 +54,10 @@ def chart(title: str, x_label: str, lines: Sequence[Line], marks: Sequence[Mark]
 
     thinned = [_thin(line.points) for line in lines]
     xs, ys = zip(*(point for points in thinned for point in points), strict=True)
-    x_ticks, y_ticks = _ticks(0, max(xs)), _ticks(0 if from_zero else min(ys), max(ys))
-    to_x, to_y = _scale(x_ticks, _LEFT, _RIGHT), _scale(y_ticks, _BOTTOM, _TOP)
+    x_ticks = _ticks(0, max(xs))
+    y_ticks = _ticks(0 if from_zero else min(ys), max(ys))
+    to_x = _scale(x_ticks, _LEFT, _RIGHT)
+    to_y = _scale(y_ticks, _BOTTOM, _TOP)
     for tick in y_ticks:
         parts.append(f'<path d="M{_LEFT} {to_y(tick)}H{_RIGHT}" stroke="#e6e6e6"/>')
         parts.append(f'<text x="{_LEFT - 8}" y="{to_y(tick) + 4}" text-anchor="end">{_number(tick)}</text>')
@@ -64,7 +70,9 @@ def chart(title: str, x_label: str, lines: Sequence[Line], marks: Sequence[Mark]
             f'stroke-width="1.5" opacity=".7"><title>{escape(mark.label)}</title></path>'
         )
     for index, (line, points) in enumerate(zip(lines, thinned, strict=True)):
-        stroke = f'fill="none" stroke="{line.color}" stroke-width="2"' + ' stroke-dasharray="6 4"' * line.dashed
+        stroke = f'fill="none" stroke="{line.color}" stroke-width="2"' + (
+            ' stroke-dasharray="6 4"' if line.dashed else ""
+        )
         parts.append(f'<polyline points="{" ".join(f"{to_x(x)},{to_y(y)}" for x, y in points)}" {stroke}/>')
         for x, y in points if len(points) <= 20 else []:
             fill = "#fff" if line.dashed else line.color
@@ -162,14 +170,14 @@ def charts(runs: Sequence[History]) -> list[str]:
             siblings = [other for other in run.metrics if other.heading == metric.heading]
             label = ", ".join(filter(None, [run.name, metric.variant]))
             line = Line(label, color, _series(run, metric.name), dashed=metric != siblings[0])
-            declared.setdefault(metric.heading + f" ({metric.unit})" * bool(metric.unit), []).append(line)
+            declared.setdefault(metric.heading + (f" ({metric.unit})" if metric.unit else ""), []).append(line)
     units = " or ".join(dict.fromkeys(f"{run.record.unit}s" for run in runs))
 
     def one(name: str) -> list[Line]:
         return [Line(run.name, color, _series(run, name)) for run, color in colored]
 
     spend = [
-        Line(run.name + " (rehearsed)" * (not run.ledger.usd()), color, _series(run, "usd"))
+        Line(run.name + ("" if run.ledger.usd() else " (rehearsed)"), color, _series(run, "usd"))
         for run, color in colored
         if run.latest("usd")
     ]
@@ -195,7 +203,8 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]], differing: S
 
 
 def _overview(runs: Sequence[History]) -> str:
-    rows, shown = [], {metric.label: metric.name for run in runs for metric in run.metrics if metric.held_out}
+    rows = []
+    shown = {metric.label: metric.name for run in runs for metric in run.metrics if metric.held_out}
     for run in runs:
         facts = run.overview()
         figures = map(run.latest, shown.values())
@@ -247,7 +256,7 @@ def _attempts(runs: Sequence[History]) -> str:
         [
             *(run.name, _utc(attempt.started), attempt.gpu),
             *(f"{attempt.from_step:,} to {attempt.to_step:,}", duration(attempt.seconds), attempt.outcome),
-            f"{attempt.usd:.4f}" + " rehearsed" * attempt.rehearsed,
+            f"{attempt.usd:.4f}" + (" rehearsed" if attempt.rehearsed else ""),
         ]
         for run in runs
         for attempt in run.ledger.attempts
@@ -267,7 +276,8 @@ def _utc(unix_time: float) -> str:
 def _samples(runs: Sequence[History]) -> str:
     blocks = []
     for run in runs:
-        titles, logged = run.stage.sample_titles if run.stage else {}, [row for row in run.rows if "samples" in row]
+        titles = run.stage.sample_titles if run.stage else {}
+        logged = [row for row in run.rows if "samples" in row]
         texts = {f"step {logged[at]['step']:,}": logged[at]["samples"] for at in evenly_spaced(len(logged), _MOMENTS)}
         texts |= {titles.get(mode, mode): text for mode, text in (run.result or {}).get("samples", {}).items()}
         blocks += [

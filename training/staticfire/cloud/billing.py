@@ -12,7 +12,8 @@ from staticfire.config.console import warn
 from staticfire.config.errors import StaticfireError, UnreachableError
 from staticfire.costs.prices import LIVE_RATES
 
-APP_TAGS, LAUNCH_TAG = {"product": "staticfire"}, "staticfire-launch"
+APP_TAGS = {"product": "staticfire"}
+LAUNCH_TAG = "staticfire-launch"
 _PATIENCE_SECONDS = 10
 _RATE_KEYS = {"core": "cpu_hour_cost", "gib": "mem_gib_hour_cost"} | {
     gpu: f"gpu_hour_cost_{key}"
@@ -46,8 +47,10 @@ def use_live_rates() -> None:
 
 def billed_by_launch(since: float) -> dict[str, float]:
     """USD, up to the last whole hour. `since` is a Unix time."""
-    now, start = datetime.datetime.now(datetime.UTC), datetime.datetime.fromtimestamp(since, datetime.UTC)
-    today, billed = now.replace(hour=0, minute=0, second=0, microsecond=0), defaultdict[str, float](float)
+    now = datetime.datetime.now(datetime.UTC)
+    start = datetime.datetime.fromtimestamp(since, datetime.UTC)
+    today = now.replace(hour=0, minute=0, second=0, microsecond=0)
+    billed = defaultdict[str, float](float)
     for first, end, resolution in ((start, today, "d"), (today, now, "h")):
         span = {"start": first, "end": end, "resolution": resolution, "tag_names": [LAUNCH_TAG]}
         try:

@@ -136,7 +136,8 @@ def until_cuda_starts(seconds: int, call: Callable[[int, int], Answer]) -> Answe
     """
     number = 0
     while (answer := call(number, seconds)).no_cuda:
-        seconds, number = int(seconds - STARTUP_SECONDS - answer.seconds), number + 1
+        seconds = int(seconds - STARTUP_SECONDS - answer.seconds)
+        number = number + 1
         if number == CRASHES_WITHOUT_PROGRESS or seconds < STARTUP_SECONDS:
             return Answer(result=Result.of_error(CudaStartError(answer.no_cuda).after(number)))
         say(f"{answer.no_cuda} Trying another.")

@@ -40,7 +40,8 @@ class Command:
 
     def require_declared(self, stage: Stage[F, Any], config: F) -> None:
         """Checks the flags, as Modal parsed them, against what was declared."""
-        missing, flags = [name for name in stage.functions(config) if not self.declares(name)], config.given()
+        missing = [name for name in stage.functions(config) if not self.declares(name)]
+        flags = config.given()
         if flags.get("nodes", 1) > 1 and (flags["nodes"], flags["gpu"]) != (self.nodes, self.gpus):
             missing.append("a cluster of this size and GPU")
         if flags.get("requirements") != self.flags.get("requirements"):
@@ -60,7 +61,8 @@ def read_command(words: Sequence[str], stages: Mapping[str, Stage[Any, Any]]) ->
     detached = any(_DETACH.fullmatch(word) for word in words[:at])
     if target == "gpu_check":
         return Command(frozenset({"check_on_gpu"}), detached)
-    stage, words = stages[target], words[at + 1 :]
+    stage = stages[target]
+    words = words[at + 1 :]
     values = _values(iter(words), groups := stage.flag_groups(words))
     repeated = {name: value for name, value in values.items() if isinstance(value, list)}
     idle = Command(frozenset(), detached, flag_groups={target: groups}, repeated=repeated)

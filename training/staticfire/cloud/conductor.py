@@ -87,7 +87,8 @@ def _work(
             backend.shared.put(job.only_call, backend.call_id(), skip_if_exists=True)
             if backend.shared.get(job.only_call) != backend.call_id():
                 raise RunError("Its campaign had given this job up before it started.")
-        workspace, config = backend.workspace(job.launch, job.deadline), build_config(stage.config, job.flags)
+        workspace = backend.workspace(job.launch, job.deadline)
+        config = build_config(stage.config, job.flags)
         workspace.cluster = cluster
         workspace.spread = Spreader(job, backend, workspace, watchdog) if watchdog else None
         answer = Answer(result=stage.on_gpu(config, workspace)) if on_gpu else stage.on_cpu(config, workspace)

@@ -118,7 +118,8 @@ def _training_flags(
         is_remote_run(flags[name], runs)
     if config.start_asked_for() or not progress:
         config = _with_start(config, runs, scratch)
-    started, preview = resumed(config, progress.record) if progress else config, None
+    started = resumed(config, progress.record) if progress else config
+    preview = None
     if progress and not flags.keys() & {"data", "mix"}:
         preview = Preview(0, progress.record.train_tokens, True, "", unit=progress.record.unit)
     elif isinstance(started, TrainingConfig) and isinstance(config, DataFlags):

@@ -49,7 +49,9 @@ def errors_end_the_command() -> Iterator[None]:
 
 class ModalBackend:
     def __init__(self, app: modal.App, home: PurePosixPath, volumes: Mapping[str, modal.Volume], shared: Any) -> None:
-        self.app, self.home, self._volumes = app, home, volumes
+        self.app = app
+        self.home = home
+        self._volumes = volumes
         self.shared: SharedDict = shared
         self.data: RemoteVolume = VolumeFiles(str(volumes["data"].name))
         self.runs: RemoteVolume = VolumeFiles(str(volumes["runs"].name))
@@ -82,7 +84,8 @@ class ModalBackend:
                 raise InputError(f"Modal has no secret {name!r} with {variable}: {error} {advice}.") from error
 
     def deploy(self, function: str, web: WebFunction) -> str:
-        (make_app, options), app = self._web[function], modal.App(web.app, tags=APP_TAGS | {LAUNCH_TAG: web.launch})
+        (make_app, options) = self._web[function]
+        app = modal.App(web.app, tags=APP_TAGS | {LAUNCH_TAG: web.launch})
         secrets = [modal.Secret.from_dict(dict(web.env)), *map(modal.Secret.from_name, filter(None, [web.secret]))]
         options = options | web.host.options() | {"gpu": web.gpu, "secrets": secrets}
         options |= {"single_use_containers": False, "max_containers": 1, "scaledown_window": web.idle_seconds}

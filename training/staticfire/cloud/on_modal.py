@@ -28,7 +28,8 @@ ENDINGS = (
 )
 """What asking for a call's answer raises when Modal has ended that call."""
 NETWORK_ERRORS = (exception.ConnectionError, exception.ServiceError, exception.InternalError, StreamTerminatedError)
-_POLL_SECONDS, _SECONDS_BETWEEN_TRIES = 50, 3
+_POLL_SECONDS = 50
+_SECONDS_BETWEEN_TRIES = 3
 
 
 class ConnectionLostError(UnreachableError):
@@ -112,7 +113,8 @@ def _crashed(error: Exception) -> Json:
     return {"result": RunError(f"The job crashed with {error!r}. Its log has the traceback.").as_result()}
 
 
-APP, SHARED_DICT = "staticfire", "staticfire-state"
+APP = "staticfire"
+SHARED_DICT = "staticfire-state"
 
 
 def is_logged_in() -> bool:
@@ -153,7 +155,8 @@ class VolumeFiles:
     """A volume through the client's API, which works alike on a laptop and in a container."""
 
     def __init__(self, name: str, root: str = "", create: bool = True) -> None:
-        self._volume, self._root = modal.Volume.from_name(name, create_if_missing=create), PurePosixPath("/", root)
+        self._volume = modal.Volume.from_name(name, create_if_missing=create)
+        self._root = PurePosixPath("/", root)
 
     def names(self, folder: str) -> list[str]:
         with modal_errors(), suppress(NotFoundError, FileNotFoundError):

@@ -17,7 +17,10 @@ from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import CONDUCTOR_HOST, Host, Prices
 from staticfire.train.limits import LEAST_CPU_SECONDS, host_on_cpu
 
-CONDUCTOR, PREPARE, EXPORT, CLUSTER = "conduct", "prepare_on_cpu", "export_on_cpu", "train_on_cluster"
+CONDUCTOR = "conduct"
+PREPARE = "prepare_on_cpu"
+EXPORT = "export_on_cpu"
+CLUSTER = "train_on_cluster"
 """Functions in modal_app.py that several stages share."""
 TOKENIZE = "tokenize_on_cpu"
 """The one that PREPARE maps over large data."""
@@ -80,9 +83,11 @@ class PaidCall:
     step: str
 
     def on_cpu(self, function: str, most_usd: float = math.inf) -> tuple[Answer, Charge]:
-        job, workspace = self.job, self.backend.workspace(self.job.launch)
+        job = self.job
+        workspace = self.backend.workspace(self.job.launch)
         host = host_on_cpu(build_config(find_stage(job.stage).config, job.flags), workspace)
-        rate, started = Prices.load(job.flags.get("prices")).cpu_usd_per_second(host), self._started()
+        rate = Prices.load(job.flags.get("prices")).cpu_usd_per_second(host)
+        started = self._started()
         say(f"The CPU's part of {job.stage} has {host}, at {3600 * rate:.2f} USD an hour.")
         if most_usd < math.inf:  # a container that is killed at that time is followed by one that says why
             job = job.but(paid_until=started + max(most_usd / rate - STARTUP_SECONDS, LEAST_CPU_SECONDS))
@@ -91,7 +96,8 @@ class PaidCall:
         return answer, self._charge(started, rate, math.inf, helpers)
 
     def on_gpu(self, function: str, host: Host | None, timeout: int) -> tuple[Answer, Charge]:
-        gpu, started = self.job.flags["gpu"], self._started()
+        gpu = self.job.flags["gpu"]
+        started = self._started()
         call_id = spawn_once(self.backend, function, self.job, self.step, host, gpu, timeout)
         answer = self.backend.wait(call_id, "It reached --max-usd before its end. Raise that, or give it less.")
         # The wait for a free GPU is not billed.

@@ -69,7 +69,8 @@ class Spreader:
 def tokenize_in_container(arguments: Json, backend: Backend) -> Json:
     """A failure is an answer, and makes the jobs that have yet to start return at once."""
     job = Job.model_validate(arguments)
-    pieces, until = PieceJob.model_validate(job.state), job.paid_until or math.inf
+    pieces = PieceJob.model_validate(job.state)
+    until = job.paid_until or math.inf
     failed = f"failed/{job.launch}/{Path(pieces.folder).name}"
     if (first := backend.shared.get(failed)) is not None and first < pieces.start.part:
         return Answer().as_json()

@@ -90,13 +90,15 @@ def _is_here(flag: str, value: str) -> bool:
 
 def _upload(flag: str, value: str, volume: RemoteVolume, mounted_at: PurePosixPath, config: Flags | None) -> str:
     if value == BUILTIN_SOURCE:
-        top, docs = f"{PythonDocs.label}.txt", PythonDocs()
+        top = f"{PythonDocs.label}.txt"
+        docs = PythonDocs()
         return str(
             mounted_at / _store(volume, value, docs.fingerprint(), {top: io.BytesIO(docs.text().encode())}) / top
         )
     finders = {"tokenizer": find_tokenizer, "chat_template": find_template}
     if flag in MODEL_FLAGS:
-        root, pattern = base_folder(value, Workspace()) or existing_path(value), None
+        root = base_folder(value, Workspace()) or existing_path(value)
+        pattern = None
     else:
         root, pattern = (finders[flag](value), None) if flag in finders else split_glob(value)
     top = root.absolute().name if root.is_file() else root.resolve().name

@@ -32,7 +32,10 @@ class Lease:
     """`owner` is the same for a call's retries, which therefore need not wait for a dead attempt's lease."""
 
     def __init__(self, shared: SharedDict, key: str, owner: str, clock: Callable[[], float] = time.time) -> None:
-        self._shared, self._key, self._owner, self._clock = shared, f"lease/{key}", owner, clock
+        self._shared = shared
+        self._key = f"lease/{key}"
+        self._owner = owner
+        self._clock = clock
         self._token = uuid.uuid4().hex
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
@@ -114,8 +117,11 @@ class VolumeWorkspace(Workspace):
         deadline: float | None,
     ) -> None:
         super().__init__(home)
-        self.launch_id, self.deadline = launch_id, deadline
-        self._volumes, self._shared, self.call_id = volumes, shared, call_id
+        self.launch_id = launch_id
+        self.deadline = deadline
+        self._volumes = volumes
+        self._shared = shared
+        self.call_id = call_id
         self._stops: dict[str, threading.Event] = {}
         self._leases: dict[str, Lease] = {}
         self._local = Path(tempfile.mkdtemp(prefix="staticfire-"))  # goes with the container

@@ -102,7 +102,8 @@ def _charged(answer: Answer, charges: list[Charge], job: Job, backend: Backend) 
 
 def prepare_on_cpu(job: Job, backend: Backend) -> Answer:
     """Prepares a run within its cap, and leaves the price of a GPU container that finds the money gone."""
-    workspace, prices = backend.workspace(job.launch), Prices.load(job.flags.get("prices"))
+    workspace = backend.workspace(job.launch)
+    prices = Prices.load(job.flags.get("prices"))
     named = None if job.flags.get("fresh") else job.flags.get("run")
     spent = Ledger.read(workspace.runs / named).usd() if named else 0
     rate = 0 if job.prepare_only else prices.usd_per_second(job.flags["gpu"], job.flags.get("nodes", 1))
@@ -182,7 +183,8 @@ class ResumableStage(Stage[F, R]):
             spent = result.as_json()["usd"]
             answer, charge = PaidCall(backend, export, "publish").on_cpu(EXPORT, max(_cap(job) - spent, kept))
             enter(charge, backend, result.run, under_its_cap=True)
-            result, exported = result.but(usd=round(spent + charge.usd, 6)), answer.result
+            result = result.but(usd=round(spent + charge.usd, 6))
+            exported = answer.result
             assert exported
             result = result.but(upload_error=exported.error) if exported.error else result.but(published=repo)
         return Answer(result=result)
@@ -217,7 +219,7 @@ class TrainingStage(ResumableStage[C, RunResult | DryRun]):
         if config.nodes > 1 and config.device == "cpu":
             raise InputError("With --device cpu, gradients would cross a network that may be metered. Drop it.")
         trains = CLUSTER if config.nodes > 1 else str(self.requires.function)
-        return frozenset({CONDUCTOR, PREPARE, trains, *[EXPORT] * bool(config.publish)})
+        return frozenset({CONDUCTOR, PREPARE, trains, *([EXPORT] if config.publish else [])})
 
     def start(self, config: C, job: Job, backend: Backend) -> str:
         gpu = backend.default_gpu(str(self.requires.function))

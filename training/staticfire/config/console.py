@@ -32,7 +32,8 @@ def printable(text: str) -> str:
 @contextmanager
 def hushed(*, warnings: bool = False) -> Iterator[None]:
     """Leave out the running commentary of a rehearsal. Hush its `warnings` only where they will be given again."""
-    token, other = _HUSHED.set(True), _WARNINGS_HUSHED.set(warnings or _WARNINGS_HUSHED.get())
+    token = _HUSHED.set(True)
+    other = _WARNINGS_HUSHED.set(warnings or _WARNINGS_HUSHED.get())
     try:
         yield
     finally:

@@ -150,7 +150,8 @@ def no_such_flag(word: str, known: Iterable[str]) -> InputError:
 
 def closest_flag(typed: str, known: Iterable[str]) -> str | None:
     """The flag that `typed` misspells, extends or shortens, or that other trainers call so."""
-    names, typed = sorted(known, key=len), _OTHER_TRAINERS_NAMES.get(typed, typed)
+    names = sorted(known, key=len)
+    typed = _OTHER_TRAINERS_NAMES.get(typed, typed)
     candidates = [
         *difflib.get_close_matches(typed, names, n=1, cutoff=0.75),
         *(name for name in reversed(names) if typed.startswith(f"{name}_")),
@@ -179,7 +180,7 @@ def _explain(kind: type[Flags], problem: Any) -> str:
         return f"{flag(name)} is needed. {kind.model_fields[name].description}"
     if problem["type"] == "extra_forbidden":
         close = closest_flag(name, kind.model_fields)
-        return f"There is no setting {name!r}." + f" Did you mean {close}?" * bool(close)
+        return f"There is no setting {name!r}." + (f" Did you mean {close}?" if close else "")
     if name in REPEATABLE and isinstance(problem["input"], list) and problem["type"] != "value_error":
         return f"This stage takes one {flag(name)}, and not {len(problem['input'])}. Give a folder that holds them all."
     return f"{flag(name)} {problem['input']!r}: {message.replace('Input should', 'it should', 1).rstrip('.')}."

@@ -112,7 +112,8 @@ def _asked_wait(response: Any) -> float:
     from huggingface_hub.utils import parse_ratelimit_headers
 
     headers = getattr(response, "headers", {})
-    limit, asked = parse_ratelimit_headers(headers), headers.get("Retry-After", "")
+    limit = parse_ratelimit_headers(headers)
+    asked = headers.get("Retry-After", "")
     reset = limit.reset_in_seconds if limit and response.status_code == 429 and not limit.remaining else 0
     return max(reset, float(asked) if asked.isdecimal() else 0)
 
@@ -143,7 +144,7 @@ def diagnose(purpose: str, error: Exception) -> tuple[str, float]:
         response = getattr(link, "response", None)
         if status := getattr(response, "status_code", None):
             if status in (408, 412, 429) or status >= 500:
-                return f"the Hub answered {status}{', its rate limit' * (status == 429)}", _asked_wait(response)
+                return f"the Hub answered {status}{', its rate limit' if status == 429 else ''}", _asked_wait(response)
             raise InputError(f"Could not {purpose}: the Hub answered {status}. {_advice(status, link)}") from error
         kinds = {kind.__name__ for kind in type(link).__mro__}
         if kinds & {"TransportError", "ConnectionError", "TimeoutError"}:

@@ -142,7 +142,8 @@ def files_in(root: Path, hidden: bool = True) -> list[Path]:
     """A file itself, or a folder's files. Python's and git's own folders are left out, and so is the workspace."""
     if root.is_file():
         return [root]
-    home, found = Workspace().home.resolve(), []
+    home = Workspace().home.resolve()
+    found = []
     for folder, folders, files in os.walk(root, followlinks=True):
         here = Path(folder)
         folders[:] = [

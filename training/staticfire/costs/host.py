@@ -30,7 +30,8 @@ _MARGIN = 1.25  # on tensors, for what the allocator keeps
 
 def training_host(workload: Workload, flags: RunFlags, gpu: Gpu, count: int, weights: HostWeights) -> Host:
     """For each machine of a job that trains on `count` of this GPU."""
-    fp32, processes = 4 * workload.parameters, count * flags.nodes
+    fp32 = 4 * workload.parameters
+    processes = count * flags.nodes
     if weights == "drawn":
         # A job that might run under DDP is sized for that, because the layout is only settled on the GPU.
         lean_ddp = workload.memory(Layout(1, True, processes), "cuda", 2).peak

@@ -100,7 +100,8 @@ class Ledger(BaseModel):
                     if attempt.rehearsed
                     else startup_seconds + lived
                 )
-                attempt.charged_seconds, attempt.outcome = min(attempt.charged_seconds, lived), "lost"
+                attempt.charged_seconds = min(attempt.charged_seconds, lived)
+                attempt.outcome = "lost"
 
     def merge(self, other: "Ledger") -> None:
         """Add another copy's attempts. Of two entries for one attempt, the later one counts."""

@@ -89,8 +89,11 @@ class Meter:
         arm: Callable[[float], None],
         clock: Callable[[], float],
     ) -> None:
-        self.ledger, self.limits = ledger, limits
-        self._store, self._arm, self._clock = store, arm, clock
+        self.ledger = ledger
+        self.limits = limits
+        self._store = store
+        self._arm = arm
+        self._clock = clock
         self._began = clock()
         self._last_check: float | None = None
         self._longest_gap = 0.0
@@ -123,7 +126,8 @@ class Meter:
         if self.earlier_crashes >= CRASHES_WITHOUT_PROGRESS:
             raise RunError(
                 f"{self.earlier_crashes} attempts crashed or hung without getting past step {step}, so the run has "
-                f"stopped. Their logs have the cause.{_MEMORY_HINT * self.limits.rented} Launching it again tries "
+                f"stopped. Their logs have the cause.{_MEMORY_HINT if self.limits.rented else ''} "
+                "Launching it again tries "
                 "afresh."
             )
         self.renew()
@@ -187,7 +191,8 @@ GRACE_SECONDS = 30.0
 """What Modal allows a container after a preemption, a cancellation or the end of its app."""
 _ENDING_SECONDS = 5.0  # for the ledger, the result and their commits
 # A save copies the state to the host, then writes, hashes and commits it. Neither rate has been measured on Modal.
-_ASSUMED_BYTES_PER_SECOND, _SLOWEST_BYTES_PER_SECOND = 100e6, 20e6
+_ASSUMED_BYTES_PER_SECOND = 100e6
+_SLOWEST_BYTES_PER_SECOND = 20e6
 
 
 def saves_in_time(checkpoint_bytes: int) -> bool:

@@ -136,7 +136,9 @@ def _plan(
     speeds: Sequence[Json],
     weights: HostWeights,
 ) -> Plan:
-    label, processes, size = gpus_label(gpu.name, count), count * flags.nodes, item_bytes(flags)
+    label = gpus_label(gpu.name, count)
+    processes = count * flags.nodes
+    size = item_bytes(flags)
     layout = workload.layout(gpu.usable_gib * 2**30, "cuda", size, flags, processes)
     memory = workload.memory(layout or leanest(flags, processes), "cuda", size)
     host = training_host(workload, flags, gpu, count, weights)
@@ -144,7 +146,9 @@ def _plan(
     plan = Plan(label, bool(layout), round(memory.peak / 2**30, 2), gpu.usable_gib, rate, memory, host=host)
     if not layout:
         return plan
-    plan.micro_batch, plan.grad_ckpt, plan.fsdp = layout.micro_batch, layout.grad_ckpt, layout.sharded
+    plan.micro_batch = layout.micro_batch
+    plan.grad_ckpt = layout.grad_ckpt
+    plan.fsdp = layout.sharded
     plan.micro_batch_tokens = layout.tokens
     measured = _measured_step_seconds(workload, gpu, processes, speeds)
     fast, slow = measured or _assumed_step_seconds(workload, gpu, layout, size)
@@ -154,7 +158,8 @@ def _plan(
     plan.utilisation = at_peak / slow, at_peak / fast
     low = high = flags.hours or 0.0
     if steps is not None:
-        low, high = steps * fast * _BESIDES_STEPS[0] / 3600, steps * slow * _BESIDES_STEPS[1] / 3600
+        low = steps * fast * _BESIDES_STEPS[0] / 3600
+        high = steps * slow * _BESIDES_STEPS[1] / 3600
     low, high = (hours + (1 + hours * 3600 // LEG_SECONDS) * STARTUP_SECONDS / 3600 for hours in (low, high))
     plan.hours, plan.usd = (low, high), (low * rate, high * rate)
     return plan
@@ -203,9 +208,11 @@ def _measured_step_seconds(workload: Workload, gpu: Gpu, processes: int, speeds:
 def plan_table(plans: Sequence[Plan], unit: str = "token") -> list[str]:
     bought = any(plan.parameters for plan in plans)
     header = ["GPU", "Fits", "Micro-batch", "Peak GiB", "Utilisation"]
-    header += [*["Parameters", f"{unit.capitalize()}s", "Passes"] * bought, "Hours", "USD", ""]
+    header += [*(["Parameters", f"{unit.capitalize()}s", "Passes"] if bought else []), "Hours", "USD", ""]
     rows = [_row(plan, bought) for plan in plans]
-    return table(header, [row + ["-"] * (len(header) - len(row) - 1) + [""] * (len(row) < len(header)) for row in rows])
+    return table(
+        header, [row + ["-"] * (len(header) - len(row) - 1) + ([""] if len(row) < len(header) else []) for row in rows]
+    )
 
 
 def _row(plan: Plan, bought: bool) -> list[str]:
@@ -217,12 +224,19 @@ def _row(plan: Plan, bought: bool) -> list[str]:
     size = f"{plan.micro_batch_tokens:,} tokens" if plan.micro_batch_tokens else str(plan.micro_batch)
     passes = "-" if plan.passes is None else f"{plan.passes:,.0f}" if plan.passes >= 100 else f"{plan.passes:.2g}"
     return [
-        *(plan.gpu, "yes", size + ", recomputing" * plan.grad_ckpt + ", FSDP2" * plan.fsdp, memory),
+        *(
+            plan.gpu,
+            "yes",
+            size + (", recomputing" if plan.grad_ckpt else "") + (", FSDP2" if plan.fsdp else ""),
+            memory,
+        ),
         f"{plan.utilisation[0]:.0%}-{plan.utilisation[1]:.0%} {plan.basis}",
-        *[_short(plan.parameters or 0), _short(plan.tokens or 0), passes] * bought,
+        *([_short(plan.parameters or 0), _short(plan.tokens or 0), passes] if bought else []),
         *(_span(plan.hours), _span(plan.usd)),
         ", ".join(
-            ["cheapest"] * plan.cheapest + ["fastest"] * plan.fastest + ["best value"] * (bought and plan.best_value)
+            (["cheapest"] if plan.cheapest else [])
+            + (["fastest"] if plan.fastest else [])
+            + (["best value"] if bought and plan.best_value else [])
         ),
     ]
 

@@ -13,7 +13,8 @@ HEAD_TOKENS = 16_000_000
 MOST_CONTAINERS = 32
 """That tokenise side by side, unless --workers says otherwise."""
 # Of a container of four cores, from this project's own two. Modal's have not been measured.
-_TEXT_TOKENS_PER_SECOND, _CHAT_TOKENS_PER_SECOND = 2_000_000, 100_000
+_TEXT_TOKENS_PER_SECOND = 2_000_000
+_CHAT_TOKENS_PER_SECOND = 100_000
 _TOKENS_WORTH_A_CONTAINER = 60_000_000
 
 

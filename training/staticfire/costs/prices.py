@@ -11,8 +11,10 @@ from staticfire.config.errors import InputError
 from staticfire.config.flags import did_you_mean, read_settings
 
 # The least that a job asks for beside each GPU, and the host of the function that waits on it.
-CORES_PER_GPU, GIB_PER_GPU = 2.0, 16
-CONDUCTOR_CORES, CONDUCTOR_GIB = 0.125, 0.5
+CORES_PER_GPU = 2.0
+GIB_PER_GPU = 16
+CONDUCTOR_CORES = 0.125
+CONDUCTOR_GIB = 0.5
 LEG_SECONDS = 23 * 3600  # after which a run pauses, and goes on in new containers
 
 
@@ -66,7 +68,8 @@ LIVE_RATES: dict[str, Any] = {}
 def gpu_name(value: str) -> str:
     """Modal's spelling of a GPU. Whole names only: A10 is a part of A100, and L4 of L40S."""
     name = value.strip().upper()
-    name, known = _OTHER_NAMES.get(name, name), [gpu.name for gpu in _GPUS]
+    name = _OTHER_NAMES.get(name, name)
+    known = [gpu.name for gpu in _GPUS]
     if name not in known:
         raise InputError(f"There is no GPU {value!r}.{did_you_mean(name, known)} Choose from {', '.join(known)}.")
     return name
@@ -118,12 +121,14 @@ class Prices:
         return prices._overridden(read_settings(Path(path), "--prices"), path) if path else prices
 
     def _overridden(self, overrides: Mapping[str, Any], path: str = "") -> "Prices":
-        values, gpus = dict(overrides), dict(self.gpus)
+        values = dict(overrides)
+        gpus = dict(self.gpus)
         date = str(values.pop("date", f"an unstated date, from {Path(path).name}"))
         for name, usd in values.items():
             if type(usd) not in (int, float) or not math.isfinite(usd) or not 0 < usd < 0.05:
                 raise InputError(f"--prices {path}: {name} is {usd!r}. Give USD a second, such as 0.000222.")
-        core, gib = values.pop("core", self.core), values.pop("gib", self.gib)
+        core = values.pop("core", self.core)
+        gib = values.pop("gib", self.gib)
         for key, usd in values.items():
             gpu = gpus[gpu_name(key.replace("_", "-"))]
             gpus[gpu.name] = dataclasses.replace(gpu, usd_per_second=usd, always_listed=gpu.always_listed or bool(path))

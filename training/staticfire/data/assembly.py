@@ -66,11 +66,13 @@ class Member:
 
 def describe(members: Sequence[Member], shares_held_out: bool) -> Json:
     """Its corpus.json. With `shares_held_out`, all sources were prepared with the same held-out data."""
-    first, weights = members[0].head, [member.weight or member.size for member in members]
-    labels, seen = [], Counter[str]()
+    first = members[0].head
+    weights = [member.weight or member.size for member in members]
+    labels = []
+    seen = Counter[str]()
     for member in members:
         seen[member.label] += 1
-        labels.append(member.label + f"-{seen[member.label]}" * (seen[member.label] > 1))
+        labels.append(member.label + (f"-{seen[member.label]}" if seen[member.label] > 1 else ""))
     portions = list(map(Member.portion, members, labels, weights))
     if shares_held_out:
         portions[1:] = [dataclasses.replace(portion, val_tokens=0) for portion in portions[1:]]
@@ -100,7 +102,8 @@ def write_assembly(meta: Json, members: Sequence[Member], destination: Path) -> 
 
 
 def _stream(members: Sequence[Member], name: str) -> Json:
-    shards, tokens = [], 0
+    shards = []
+    tokens = 0
     for member in members:
         shards += [f"../{member.head.name}/{shard}" for shard in member.head.meta[name]["shards"]]
         tokens += member.tokens if name == "train" else member.head.meta[name]["tokens"]
@@ -125,9 +128,11 @@ def reads_for_rows(
     corpus: Corpus, before: Sequence[Portion], taken: int, rows: int, seq_len: int, spare: float = 1
 ) -> Reads:
     """For a run that has `taken` some of its `rows`. A source that falls short is read `spare` times as far."""
-    mixer, found = Mixer([portion.weight for portion in before]), []
+    mixer = Mixer([portion.weight for portion in before])
+    found = []
     for portion, done, count in zip(before, mixer.taken(taken), mixer.taken(rows), strict=True):
-        reads, row_tokens = list(portion.reads), float(seq_len)
+        reads = list(portion.reads)
+        row_tokens = float(seq_len)
         if not portion.whole:
             if (head := Corpus.open(corpus.beside(portion.folders[0]))).examples:
                 row_tokens = _SPARE_EXAMPLES * head.train_tokens / max(len(head.sizes("train").kept(seq_len)), 1)

@@ -18,8 +18,8 @@ def cached_corpus(workspace: Workspace, label: str, content: object, build: Buil
     folder, built = cached_folder(workspace, label, corpus_key(content), build)
     corpus = Corpus.open(folder)
     if built and announce:
-        training = f"{corpus.train_tokens:,} training tokens, " * bool(corpus.train_tokens)
-        which = "the beginning of " * ("rest" in corpus.meta)
+        training = f"{corpus.train_tokens:,} training tokens, " if corpus.train_tokens else ""
+        which = "the beginning of " if "rest" in corpus.meta else ""
         say(f"Prepared {which}{corpus.name}: {training}{corpus.val_tokens:,} held out.")
     return corpus
 

@@ -41,7 +41,9 @@ class Ingredient(NamedTuple):
 
 def parse_mix(text: str) -> list[Ingredient]:
     words = shlex.shlex(re.sub(r"(=[\d.]+%?),", r"\1 ", text), posix=True)
-    words.whitespace_split, words.escape, words.commenters = True, "", ""  # a backslash is part of a Windows path
+    words.whitespace_split = True
+    words.escape = ""
+    words.commenters = ""  # a backslash is part of a Windows path
     found = []
     for word in words:
         match = re.fullmatch(r"(.+)=([-+\d.e]*)%?", word, re.DOTALL)
@@ -57,7 +59,7 @@ def parse_mix(text: str) -> list[Ingredient]:
 
 def write_mix(ingredients: Iterable[Ingredient]) -> str:
     return " ".join(
-        shlex.quote(data) + ("=" * ("=" in data) if weight is None else f"={weight:.12g}")
+        shlex.quote(data) + (("=" if "=" in data else "") if weight is None else f"={weight:.12g}")
         for data, weight in ingredients
     )
 
@@ -110,7 +112,8 @@ class DataFlags(Flags):
         """A repeated --data becomes a --mix, so that there is one form, which every command line can carry."""
         if not isinstance(values, dict) or not (values.get("mix") or isinstance(values.get("data"), list | tuple)):
             return values
-        data, mix = values.get("data") or [], values.get("mix")
+        data = values.get("data") or []
+        mix = values.get("mix")
         sources = [str(each) for each in (data if isinstance(data, list | tuple) else [data])]
         rest = {name: value for name, value in values.items() if name not in ("data", "mix")}
         if len(sources) == 1 and not mix:

@@ -49,9 +49,11 @@ class Opened:
         return read_template(self.flags.chat_template) if self.flags.chat_template else None
 
     def key(self, tokenizer: object) -> list[object]:
-        flags, held_out = self.flags, self.held_out and self.held_out.fingerprint()
+        flags = self.flags
+        held_out = self.held_out and self.held_out.fingerprint()
         content = [self.source.fingerprint(), held_out, tokenizer, flags.text_field, flags.encoding, flags.limit]
-        content += [repr(self.kind)] * bool(self.kind)
+        if self.kind:
+            content.append(repr(self.kind))
         return content if flags.first_rules else [*content, READING_RULES, flags.verbatim, self.template()]
 
     def name_suffix(self, tokenizer: TokenizerChoice) -> str:
@@ -75,7 +77,8 @@ class Opened:
 
 
 def prepare_head(opened: Opened, tokenizer: TokenizerChoice, seq_len: int, workspace: Workspace) -> Corpus:
-    source, flags = opened.source, opened.flags
+    source = opened.source
+    flags = opened.flags
 
     def build(destination: Path, scratch: Path) -> None:
         head = opened.head()
@@ -131,7 +134,8 @@ def shared_vocabulary(sources: Sequence[Opened], size: int, workspace: Workspace
 
 def require_few_bad_rows(corpus: Corpus, flags: DataFlags) -> None:
     """What was prepared with a higher --skip-bad-rows serves only a command that allows as much."""
-    allowed, found = BadRows(flags.skip_bad_rows or 0), skipped_rows(corpus.folder)
+    allowed = BadRows(flags.skip_bad_rows or 0)
+    found = skipped_rows(corpus.folder)
     for row in found:
         allowed.add(row)
     if found:

@@ -102,7 +102,7 @@ def prepare_corpus(
         corpus = cached_corpus(
             workspace,
             label,
-            [content, vocabulary.sha256(), *[READING_RULES] * (not flags.first_rules)],
+            [content, vocabulary.sha256(), *([] if flags.first_rules else [READING_RULES])],
             lambda to, _: builder.build(flags, vocabulary, workspace, to),
         )
     elif folder and (given := Pretokenized.find(folder)):
@@ -120,7 +120,8 @@ def prepare_corpus(
 
 def prepare_held_out(flags: DataFlags, workspace: Workspace, needs: Needs) -> Corpus:
     """All of `--data` as a held-out split. Data that is prepared already gives the one that it has."""
-    vocabulary, examples = needs.vocabulary, needs.examples
+    vocabulary = needs.vocabulary
+    examples = needs.examples
     assert vocabulary
     if is_tokenized(flags.data):
         return prepare_corpus(flags, workspace, vocabulary.size, 0, needs)
@@ -135,7 +136,8 @@ def prepare_held_out(flags: DataFlags, workspace: Workspace, needs: Needs) -> Co
             return {}
 
         if examples:
-            rows, bad = read_examples(source, flags.data, flags, examples, flags.limit), source.bad_rows
+            rows = read_examples(source, flags.data, flags, examples, flags.limit)
+            bad = source.bad_rows
             tokenize_examples(None, rows, vocabulary, examples, destination, scratch, bad_rows=bad, finishing=finishing)
         else:
             tokenize_held_out_text(source, vocabulary, flags, destination, scratch, finishing)

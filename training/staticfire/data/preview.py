@@ -57,7 +57,9 @@ class Survey:
         cls, source: Source, name: str, flags: DataFlags, limit: int | None, seconds: float, chars: int | None = None
     ) -> "Survey":
         """Read, with every check, a sample of so many characters, and on to the end of the source or of the time."""
-        survey, deadline, chars = cls(source.label), time.monotonic() + seconds, chars or SAMPLE_CHARS
+        survey = cls(source.label)
+        deadline = time.monotonic() + seconds
+        chars = chars or SAMPLE_CHARS
         for document in source.documents(flags):
             before = survey.chars_read
             kept: list[str] = []
@@ -187,11 +189,13 @@ def preview_data(
         if preview.sample:
             needs.require_met(preview.sample, flags.data)
         return preview
-    sources, vocab_size = open_each(flags, needs), flags.vocab_size or default_vocab_size
+    sources = open_each(flags, needs)
+    vocab_size = flags.vocab_size or default_vocab_size
     tokenizer = needs.tokenizer(flags, vocab_size)
     if isinstance(tokenizer, Path):
         vocab_size = id_count(load_tokenizer(tokenizer))
-    read, previews = _of_examples if needs.examples else _of_text, []
+    read = _of_examples if needs.examples else _of_text
+    previews = []
     for number, opened in enumerate(sources):
         own = sample_in and sample_in.with_name(f"source-{number:012}") if sources[1:] else sample_in
         if own:
@@ -212,7 +216,9 @@ def preview_data(
 
 def _of_mix(flags: DataFlags, sources: list[Opened], previews: list[Preview], sample_in: Path | None) -> Preview:
     """Its sample has the first source's tokenizer, if one is trained, so its figures are estimates."""
-    labels, sample, sizes = [slug_of(opened.source.label) for opened in sources], None, previews[0].sizes
+    labels = [slug_of(opened.source.label) for opened in sources]
+    sample = None
+    sizes = previews[0].sizes
     if sample_in:
         facts = zip(labels, previews, flags.ingredients(), strict=True)
         members = [Member(label, p.sample, each.weight or p.train_tokens) for label, p, each in facts if p.sample]
@@ -226,7 +232,8 @@ def _of_mix(flags: DataFlags, sources: list[Opened], previews: list[Preview], sa
         sizes = ExampleSizes(np.concatenate([s.lengths for s in every]), np.concatenate([s.prompts for s in every]))
     counts = [preview.train_tokens for preview in previews]
     note = "\n".join(f"{label}: {preview.note}" for label, preview in zip(labels, previews, strict=True))
-    tokens, checked = sum(filter(None, counts)) if all(counts) else None, all(p.all_checked for p in previews)
+    tokens = sum(filter(None, counts)) if all(counts) else None
+    checked = all(p.all_checked for p in previews)
     return Preview(previews[0].vocab_size, tokens, False, note, None, sample, checked, sizes)
 
 
@@ -249,7 +256,8 @@ def _of_tokens(tokens: Pretokenized, sample_in: Path | None) -> Preview:
 def _of_text(
     opened: Opened, tokenizer: TokenizerChoice, vocab_size: int, seconds: float, chars: int, sample_in: Path | None
 ) -> Preview:
-    flags, held_out = opened.flags, opened.held_out
+    flags = opened.flags
+    held_out = opened.held_out
     data = Survey.take(opened.source, flags.data, flags, flags.limit, seconds, chars)
     val = Survey.take(held_out, flags.held_out_name, flags, None, seconds / 4, chars) if held_out else None
 
@@ -258,7 +266,8 @@ def _of_text(
         with hushed():
             tokenize_text(data, val, tokenizer, flags, 2, sample_in, sample_in.parent)
         sample = Corpus.open(sample_in)
-        vocab_size, tokens_per_char = sample.vocab_size, sample.train_tokens / data.sample_chars
+        vocab_size = sample.vocab_size
+        tokens_per_char = sample.train_tokens / data.sample_chars
     else:
         tokens_per_char = _usual_tokens_per_char(vocab_size)
 
@@ -289,7 +298,10 @@ def _of_examples(
 
     def survey(source: RowSource, name: str, limit: int | None) -> tuple[list[Example], int, float | None]:
         """The first examples, how many were checked, and what share of all those are."""
-        kept, chars, count, deadline = [], 0, 0, time.monotonic() + seconds
+        kept = []
+        chars = 0
+        count = 0
+        deadline = time.monotonic() + seconds
         for count, example in enumerate(read_examples(source, name, flags, kind, limit), 1):
             if chars < most_chars:
                 kept.append(example)
@@ -306,7 +318,8 @@ def _of_examples(
         with hushed():
             tokenize_examples(rows, val, tokenizer, kind, sample_in, sample_in.parent, **options)
         sample = Corpus.open(sample_in)
-        vocab_size, sizes = sample.vocab_size, sample.sizes("train")
+        vocab_size = sample.vocab_size
+        sizes = sample.sizes("train")
     else:
         chars = np.array([each for row in rows for each in _characters_of_rows(row)])
         sizes = ExampleSizes(*(1 + chars.T * _usual_tokens_per_char(vocab_size)).astype(np.int64))

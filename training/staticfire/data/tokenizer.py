@@ -89,7 +89,8 @@ def id_count(tokenizer: Tokenizer) -> int:
 
 def without_spare_tokens(tokenizer: Tokenizer, size: int, needed_by: str) -> Tokenizer:
     """Without added tokens that have an id from `size` up, unless this text has them. Their text is spelt out."""
-    stored, added = json.loads(tokenizer.to_str()), tokenizer.get_added_tokens_decoder()
+    stored = json.loads(tokenizer.to_str())
+    added = tokenizer.get_added_tokens_decoder()
     spare = {token.content for id_, token in added.items() if id_ >= size and token.content not in needed_by}
     stored["added_tokens"] = [token for token in stored["added_tokens"] if token["content"] not in spare]
     if isinstance(vocab := stored["model"]["vocab"], dict):

@@ -42,7 +42,8 @@ class Vocabulary:
     @classmethod
     def of(cls, tokenizer: Tokenizer, size: int | None) -> "Vocabulary":
         """For a new model. The tokenizer gets the special tokens that it lacks."""
-        special, needed = ensure_special_ids(tokenizer), id_count(tokenizer)
+        special = ensure_special_ids(tokenizer)
+        needed = id_count(tokenizer)
         # Matrix products on a GPU want a multiple of 64.
         return cls(tokenizer, special, size if size and size >= needed else -(-needed // 64) * 64)
 
@@ -104,7 +105,8 @@ class Vocabulary:
         def written(ids: Sequence[int]) -> str:
             return self.tokenizer.decode([id_ for id_ in ids if id_ not in hidden], skip_special_tokens=not inner)
 
-        before, text = written(after), written([*after, *ids])
+        before = written(after)
+        text = written([*after, *ids])
         return text[len(before) :] if text.startswith(before) else written(ids)
 
     @property
@@ -191,13 +193,15 @@ class Vocabulary:
     def _plain(self, turns: Sequence[Turn]) -> ScoredRow:
         if has_tools(turns):
             raise InputError("Tools need a chat template, and the model has none. Give one with --chat-template.")
-        ids, scored = [self.special.bos], [False]
+        ids = [self.special.bos]
+        scored = [False]
         for turn in turns:
             if turn["role"] == "assistant":
                 part = [*self.encode("".join(Answer.of(turn))), self.special.eos]
             else:
                 part = self.encode(turn["content"] + "\n")
-            ids, scored = ids + part, scored + [is_scored(turn)] * len(part)
+            ids = ids + part
+            scored = scored + [is_scored(turn)] * len(part)
         return ScoredRow(ids, scored)
 
     def _encode_exchange(self, exchange: Exchange) -> tuple[list[int], list[int]]:
@@ -206,12 +210,13 @@ class Vocabulary:
             raise InputError("The chat template gives an empty prompt. Give another with --chat-template.")
         if whole[: len(prompt)] != prompt:
             whole = prompt + self._continuation(exchange.answer)  # inference has only its half of the token at the seam
-        return prompt, whole[len(prompt) :] + [self.end_of_answer] * (not exchange.ended)
+        return prompt, whole[len(prompt) :] + ([] if exchange.ended else [self.end_of_answer])
 
     def _continuation(self, text: str) -> list[int]:
         """Some tokenizers put a space in front of a text, so it is encoded behind one that does not join with it."""
         for anchor in _ANCHORS:
-            ids, own = self._encode_rendered(anchor + text)[0], self.encode(anchor)
+            ids = self._encode_rendered(anchor + text)[0]
+            own = self.encode(anchor)
             if ids[: len(own)] == own:
                 return ids[len(own) :]
         raise InputError("The tokenizer cannot encode an answer apart from its prompt. Give another --chat-template.")

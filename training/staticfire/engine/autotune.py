@@ -33,7 +33,8 @@ class _Outcome(NamedTuple):
 def time_paths(trainer: Trainer, candidates: Sequence[Layout], check: Callable[[], None]) -> Timings:
     """Times each candidate. One fails if it raises, or if its result is not that of the first which works."""
     timings: Timings = {}
-    before, reference = trainer.layout, None
+    before = trainer.layout
+    reference = None
     waiting = list(candidates)
     try:
         while waiting:
@@ -59,13 +60,15 @@ def time_paths(trainer: Trainer, candidates: Sequence[Layout], check: Callable[[
 
 def fastest(candidates: Sequence[Layout], timings: Timings) -> Layout | None:
     """The first of them, unless a later one is clearly faster. None if all have failed."""
-    best, best_seconds = None, math.inf
+    best = None
+    best_seconds = math.inf
     for candidate in candidates:
         failed = timings.get(candidate.path) is None
         layout = dataclasses.replace(candidate, graphed=False) if failed else candidate
         seconds = timings.get(layout.path)
         if seconds is not None and seconds < best_seconds * (1 - _GAIN_WORTH_A_CHANGE):
-            best, best_seconds = layout, seconds
+            best = layout
+            best_seconds = seconds
     return best
 
 

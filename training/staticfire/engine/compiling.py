@@ -46,8 +46,10 @@ class CompileHeartbeat:
     def __init__(self, beat: Callable[[], None]) -> None:
         import torch._dynamo
 
-        self._beat, self._compiler = beat, torch._dynamo.callback_handler
-        self._ended, self._thread = threading.Event(), threading.Thread()
+        self._beat = beat
+        self._compiler = torch._dynamo.callback_handler
+        self._ended = threading.Event()
+        self._thread = threading.Thread()
         self._compiler.register_start_callback(self._start)
         self._compiler.register_end_callback(self._end)
 

@@ -47,7 +47,8 @@ def bf16_speedup() -> float:
 
 
 def _product_seconds(dtype: torch.dtype) -> float:
-    rows, weight = torch.ones(512, 256, dtype=dtype), torch.ones(512, 256, dtype=dtype)
+    rows = torch.ones(512, 256, dtype=dtype)
+    weight = torch.ones(512, 256, dtype=dtype)
     best = math.inf
     for _ in range(8):
         started = time.thread_time()  # which other programs do not add to

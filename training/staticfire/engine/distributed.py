@@ -18,7 +18,9 @@ T = TypeVar("T")
 
 class ProcessGroup:
     def __init__(self, rank: int = 0, world_size: int = 1, store: Any = None) -> None:
-        self.rank, self.world_size, self._store = rank, world_size, store
+        self.rank = rank
+        self.world_size = world_size
+        self._store = store
         self._messages = itertools.count()
 
     @classmethod

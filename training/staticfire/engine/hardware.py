@@ -68,7 +68,8 @@ class Hardware:
     def product_flops(self) -> float:
         """Measured in a moment, on large matrix products."""
         side = 1024 if self.device.type == "cpu" else 4096
-        matrix, best = torch.ones(side, side, dtype=self.dtype, device=self.device), math.inf
+        matrix = torch.ones(side, side, dtype=self.dtype, device=self.device)
+        best = math.inf
         for _ in range(4):
             started = time.perf_counter()
             (matrix @ matrix)[0, 0].item()

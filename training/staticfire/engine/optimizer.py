@@ -16,7 +16,8 @@ from staticfire.engine.hardware import fits, insisting
 from staticfire.engine.task import Tuning
 from staticfire.engine.workload import STACK_ELEMENTS
 
-BETAS, _EPSILON = (0.9, 0.95), 1e-10
+BETAS = (0.9, 0.95)
+_EPSILON = 1e-10
 # A quintic whose repetition drives every singular value to about 1 (Jordan et al., 2024).
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 # A quintic for each step, which comes closer in as many (Amsel et al., 2025). They leave a margin for bf16.
@@ -90,8 +91,10 @@ class MuonAdamW:
         tuning: Tuning | None = None,
     ) -> None:
         self.parameters: dict[str, Any] = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._weight_decay, self._muon_dtype = weight_decay, muon_dtype
-        self._momentum, self._has_warned = momentum, False
+        self._weight_decay = weight_decay
+        self._muon_dtype = muon_dtype
+        self._momentum = momentum
+        self._has_warned = False
         self._tuning = tuning or Tuning()
         self._sharded = any(map(is_sharded, self.parameters.values()))
         self._device = next(iter(self.parameters.values())).device
@@ -168,7 +171,8 @@ class MuonAdamW:
     def _step_plainly(self, lr: Tensor) -> None:
         """The same step for XLA, which fuses by itself. A rate that is a number would be compiled into it."""
         for muon, names in self._stacks:
-            weights, momenta = [self.parameters[n] for n in names], [self.state[f"{n}.momentum"] for n in names]
+            weights = [self.parameters[n] for n in names]
+            momenta = [self.state[f"{n}.momentum"] for n in names]
             for weight, momentum in zip(weights, momenta, strict=True):
                 momentum.lerp_(weight.grad, 1 - (self._momentum if muon else self._tuning.beta1))
             if muon:
@@ -191,7 +195,8 @@ class MuonAdamW:
 
     def _muon_momentum(self, names: list[str], skip: Tensor | None) -> None:
         """Leaves Nesterov's look-ahead in place of each gradient."""
-        gradients, momenta = [own_part(self.parameters[name].grad) for name in names], self._averages(names, "momentum")
+        gradients = [own_part(self.parameters[name].grad) for name in names]
+        momenta = self._averages(names, "momentum")
         if skip is not None:
             for gradient, momentum in zip(gradients, momenta.values, strict=True):
                 torch.where(skip, momentum, gradient, out=gradient)
@@ -218,7 +223,8 @@ class MuonAdamW:
 
     def _muon_weights(self, names: list[str], skip: Tensor | None) -> None:
         parameters = [self.parameters[name] for name in names]
-        gradients, weights = [own_part(p.grad) for p in parameters], [own_part(p) for p in parameters]
+        gradients = [own_part(p.grad) for p in parameters]
+        weights = [own_part(p) for p in parameters]
         ahead = [whole(p.grad.to(self._muon_dtype)) if self._sharded else p.grad for p in parameters]
         updates, variances = self._directions(names, ahead, skip)
         scale = _muon_scale(parameters[0]) * self._rate(names[0])
@@ -234,8 +240,10 @@ class MuonAdamW:
             torch._foreach_copy_([self.state[name] for name in variances], list(variances.values()))
 
     def _adamw(self, names: list[str], skip: Tensor | None) -> None:
-        parameters, rate = [self.parameters[name] for name in names], self._rate(names[0])
-        variances, momenta = self._averages(names, "variance"), self._averages(names, "momentum")
+        parameters = [self.parameters[name] for name in names]
+        rate = self._rate(names[0])
+        variances = self._averages(names, "variance")
+        momenta = self._averages(names, "momentum")
         adamw(
             [own_part(p) for p in parameters],
             [own_part(p.grad) for p in parameters],
@@ -264,7 +272,8 @@ class _Averages:
     """Moving averages as fp32 `values`, to be changed in place. Storing them takes no further memory."""
 
     def __init__(self, stored: list[Tensor], generator: torch.Generator) -> None:
-        self._stored, self.values = stored, [tensor.float() for tensor in stored]
+        self._stored = stored
+        self.values = [tensor.float() for tensor in stored]
         self._noise = [_rounding_noise(tensor, generator) for tensor in stored if tensor.dtype == torch.bfloat16]
 
     def store(self) -> None:
@@ -273,7 +282,9 @@ class _Averages:
 
 
 _GROWTH_INTERVAL = 2000
-_LOWEST, _FIRST, _HIGHEST = 2.0**-10, 2.0**16, 2.0**24
+_LOWEST = 2.0**-10
+_FIRST = 2.0**16
+_HIGHEST = 2.0**24
 _MOST_SKIPPED_SHARE = 0.75
 
 
@@ -299,6 +310,6 @@ class LossScale:
         if skipped > _MOST_SKIPPED_SHARE * step if last else self.value.item() <= _LOWEST:
             raise DivergedError(
                 f"The gradients overflowed fp16 in {skipped:,} of {step:,} steps, which were skipped, so the run has "
-                f"stopped. Repeat it{' with --fresh, and' * last} with --precision fp32 or on a GPU that has bf16, "
-                "such as an L4."
+                f"stopped. Repeat it{' with --fresh, and' if last else ''} with --precision fp32 or on a GPU that "
+                "has bf16, such as an L4."
             )

@@ -68,7 +68,8 @@ class Placement:
 
     def dtypes(self, model: nn.Module) -> dict[str, torch.dtype]:
         """The type of each weight of a frozen model, by its name."""
-        lowered, weights = matrices(model), model.named_parameters(remove_duplicate=False)
+        lowered = matrices(model)
+        weights = model.named_parameters(remove_duplicate=False)
         return {name: self.frozen_dtype if weight in lowered else torch.float32 for name, weight in weights}
 
     def move(self, model: nn.Module, arrived: Callable[[Tensor], None] = lambda tensor: None) -> None:
@@ -79,7 +80,8 @@ class Placement:
             arrived(here := here.to(self.device, dtype))
             return here
 
-        lowered, moved = matrices(model), dict[Tensor, nn.Parameter]()
+        lowered = matrices(model)
+        moved = dict[Tensor, nn.Parameter]()
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight not in moved and not is_sharded(weight):
@@ -137,7 +139,8 @@ def shard(root: nn.Module, blocks: Iterable[nn.Module], hardware: Hardware, grou
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh, placement = init_device_mesh(hardware.device.type, (group.world_size,)), Placement.on(hardware)
+    mesh = init_device_mesh(hardware.device.type, (group.world_size,))
+    placement = Placement.on(hardware)
     # A CPU's LayerNorm cannot apply 16-bit weights to an fp32 input.
     stays_wide = hardware.device.type == "cpu" and any(isinstance(part, nn.LayerNorm) for part in root.modules())
     gathered = torch.float32 if stays_wide else hardware.dtype

@@ -6,7 +6,8 @@ from staticfire.engine.flags import OptimizerName
 
 _LR_AT_WIDTH_128 = {"muon": 1e-2, "adamw": 1.5e-3}
 _MOST_TOKENS_A_STEP = 2**20
-_LORA_LR_AT_WIDTH_576, _FULL_LR_AT_WIDTH_576 = 1e-3, 1e-4
+_LORA_LR_AT_WIDTH_576 = 1e-3
+_FULL_LR_AT_WIDTH_576 = 1e-4
 
 
 def batch_for(target_tokens: float, seq_len: int) -> int:

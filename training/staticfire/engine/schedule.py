@@ -52,7 +52,8 @@ class Schedule:
 
     def factor(self, step: int) -> float:
         """The share of the peak rate for the update that follows `step` finished ones."""
-        index, at = max(index for index, (first, _) in enumerate(self.targets) if first <= step), float(step)
+        index = max(index for index, (first, _) in enumerate(self.targets) if first <= step)
+        at = float(step)
         while (first := self.targets[index][0]) in self.corrections:
             at = first + (at - first) * (self.targets[index - 1][1] - first) / (self.targets[index][1] - first)
             index -= 1
@@ -68,7 +69,8 @@ class Schedule:
     def _curve(self, step: float, steps: int, warmup: int) -> float:
         if step < warmup:
             return min(step + 1, warmup) / warmup
-        done, length = step - warmup, steps - warmup
+        done = step - warmup
+        length = steps - warmup
         if self.decay == "linear":
             return 1 - done / length
         if self.decay == "trapezoid":

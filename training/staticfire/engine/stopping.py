@@ -19,7 +19,10 @@ class Stop(Exception):
 
     def __init__(self, status: Literal["paused", "interrupted"], reason: str, message: str, save: bool = True) -> None:
         super().__init__(status, reason, message, save)
-        self.status, self.reason, self.message, self.save = status, reason, message, save
+        self.status = status
+        self.reason = reason
+        self.message = message
+        self.save = save
 
 
 class Supervisor(Protocol):

@@ -72,7 +72,8 @@ def _cuts(lengths: list[int], most_tokens: int, packed: bool) -> list[int]:
     cuts: list[int] = []
     start = total = longest = 0
     for at, length in enumerate(lengths):
-        total, longest = total + length, max(longest, length)
+        total = total + length
+        longest = max(longest, length)
         if at > start and (total if packed else longest * (at + 1 - start)) > most_tokens:
             cuts.append(start := at)
             total = longest = length
@@ -198,7 +199,8 @@ def map_tensors(micro_batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 class Feed:
     def __init__(self, task: Task, device: torch.device) -> None:
-        self._task, self._device = task, device
+        self._task = task
+        self._device = device
         self._thread = ThreadPoolExecutor(1, "feed")
         self._ahead: dict[tuple[int, Share], Future[list[Any]]] = {}
 

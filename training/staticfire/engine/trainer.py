@@ -46,13 +46,11 @@ class Trainer:
     def __init__(
         self, task: Task, flags: RecipeFlags, hardware: Hardware, layout: Layout, group: ProcessGroup | None = None
     ) -> None:
-        self.task, self.flags, self.hardware, self.layout, self.group = (
-            task,
-            flags,
-            hardware,
-            layout,
-            group or ProcessGroup(),
-        )
+        self.task = task
+        self.flags = flags
+        self.hardware = hardware
+        self.layout = layout
+        self.group = group or ProcessGroup()
         self._root = self._parallel = self._place(_Root(task.model))
         if self.group.world_size > 1 and not layout.sharded:
             self._parallel = nn.parallel.DistributedDataParallel(self._root, gradient_as_bucket_view=True)
@@ -113,7 +111,8 @@ class Trainer:
 
         Returns its loss totals and, unless it was a graph's replay, the norm of its gradients.
         """
-        batch, norm = self._on_host()[0], None
+        batch = self._on_host()[0]
+        norm = None
         self._step_totals.zero_()
         self._seed(0)
         with self._keeping_buffers(always=True):
@@ -210,7 +209,8 @@ class Trainer:
 
     @property
     def _share(self) -> Share:
-        group, layout = self.group, self.layout
+        group = self.group
+        layout = self.layout
         if self.hardware.static:
             return Share.on_cores(layout.micro_batch, self.hardware.cores)
         padded = layout.compiled or group.world_size > 1

@@ -145,7 +145,9 @@ class Workload:
         return (item_bytes < 4) * 2 * self.hidden_parameters + head_gradient
 
     def memory(self, layout: Layout, device_type: str, item_bytes: int) -> Memory:
-        tokens, head, low = layout.micro_batch * self.seq_len, self.vocab_size * self.width, item_bytes < 4
+        tokens = layout.micro_batch * self.seq_len
+        head = self.vocab_size * self.width
+        low = item_bytes < 4
         shards = layout.processes if layout.sharded else 1
         frozen_bytes = 4 if device_type == "xla" else item_bytes  # only trained weights have fp32 masters
         gradients = 4 * self.trained_parameters // shards
@@ -163,7 +165,8 @@ class Workload:
         optimizer = self.optimizer_bytes // shards
         if layout.sharded:  # the embedding and two blocks are whole at a time, with their gradients, and need no cast
             whole = head + 2 * self.hidden_parameters // self.layers
-            weights, cast = weights + whole * (item_bytes if self.frozen_parameters else 8), 0
+            weights = weights + whole * (item_bytes if self.frozen_parameters else 8)
+            cast = 0
         elif layout.processes > 1:  # DDP's buckets
             weights += gradients
 

@@ -27,7 +27,8 @@ def open_xla() -> tuple[torch.device, str, int]:
         ) from error
     try:
         torch_xla.runtime.use_spmd()
-        kind, cores = torch_xla.runtime.device_type(), torch_xla.runtime.global_runtime_device_count()
+        kind = torch_xla.runtime.device_type()
+        cores = torch_xla.runtime.global_runtime_device_count()
     except RuntimeError as error:
         raise InputError(f"--device xla: this machine has no TPU that opens ({error!s:.200}).") from error
     if kind != "TPU" and not asked:  # torch_xla would go on with the CPU

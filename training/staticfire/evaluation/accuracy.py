@@ -59,7 +59,7 @@ class AccuracyEvaluation(Evaluation):
         return [(["", f"{name.capitalize()} ({self.metric})", "Tokens an answer", "Cut off"], rows)]
 
     def notes(self) -> list[str]:
-        part = f", evenly spaced among {self.rows_in_all:,}" * (self.rows < self.rows_in_all)
+        part = f", evenly spaced among {self.rows_in_all:,}" if self.rows < self.rows_in_all else ""
         notes = [f"{counted(self.rows, 'row')}{part}, with greedy answers of up to {self.max_new_tokens:,} tokens."]
         if not self.base:
             return [*notes, "The model names no base to compare it with."]
@@ -69,9 +69,10 @@ class AccuracyEvaluation(Evaluation):
             low, high = (scale * end for end in self.interval)
             verdict = "better" if low > 0 else "worse" if high < 0 else "not shown to differ"
             notes[-1] += f" Its paired 95% interval is {low:+.3g} to {high:+.3g}, so the model is {verdict}."
-        better, worse = self.metrics["better_rows"], self.metrics["worse_rows"]
+        better = self.metrics["better_rows"]
+        worse = self.metrics["worse_rows"]
         notes.append(f"{better:,} row(s) got better and {worse:,} worse. They are in {self.changed_rows}.")
-        return notes + [f"To fetch that: {self.fetch}"] * bool(self.fetch)
+        return notes + ([f"To fetch that: {self.fetch}"] if self.fetch else [])
 
     def _lengths(self, prefix: str) -> list[str]:
         return [f"{self.metrics[f'{prefix}length']:.0f}", f"{self.metrics[f'{prefix}truncated']:.0%}"]
@@ -100,7 +101,8 @@ class AccuracyKind(ModelKind):
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
         corpus, functions, rows, count = self._questions(config, found, workspace)
-        base, name = _base_of(config, found, workspace), "accuracy" if config.metric else "reward"
+        base = _base_of(config, found, workspace)
+        name = "accuracy" if config.metric else "reward"
         most = config.max_new_tokens or _trained_tokens(config, workspace) or _NEW_TOKENS
         with closing(Grader(functions, config.reward_timeout)) as grader:
             grader.start()
@@ -165,7 +167,9 @@ def paired_interval(gains_B: NDArray[np.float64], is_binary: bool) -> tuple[floa
     from scipy import stats
 
     if is_binary:
-        better, worse, count = (gains_B > 0).sum() + 0.5, (gains_B < 0).sum() + 0.5, len(gains_B) + 2
+        better = (gains_B > 0).sum() + 0.5
+        worse = (gains_B < 0).sum() + 0.5
+        count = len(gains_B) + 2
         middle = (better - worse) / count
         half = stats.norm.ppf(0.975) * math.sqrt(better + worse - count * middle**2) / count
         return max(float(middle - half), -1), min(float(middle + half), 1)
@@ -187,18 +191,21 @@ def _marked(
     gc.collect()  # the other model may still hold the device's memory
     with config.computing() as placement, progress("Answering", len(rows)) as show:
         model = found.load(placement, workspace)
-        limit, vocabulary = model.longest_context(DecodingFlags())[0], model.vocabulary
+        limit = model.longest_context(DecodingFlags())[0]
+        vocabulary = model.vocabulary
         if long := next((row for row in rows if len(row.ids) > limit), None):
             raise InputError(f"{long.where}: its prompt has {len(long.ids):,} tokens, and the model reads {limit:,}.")
         order = sorted(range(len(rows)), key=lambda at: -len(rows[at].ids))
         size = config.micro_batch or max(_TOKENS_IN_A_PASS // (len(rows[order[0]].ids) + most), 1)
-        answers, parts = list[list[int]](), []
+        answers = list[list[int]]()
+        parts = []
         for start in range(0, len(rows), size):
             asked = [rows[at] for at in order[start : start + size]]
             answers += (new := model.greedy([row.ids for row in asked], most))
             parts.append(grader.mark(asked, new, vocabulary))
             show(len(answers), f"{len(answers):,} of {len(rows):,} rows, with {found.base.label}")
-    back, texts = np.argsort(order), [text for part in parts for text in part.texts]
+    back = np.argsort(order)
+    texts = [text for part in parts for text in part.texts]
     each_BF, total_B = (
         np.concatenate([getattr(part, name) for part in parts])[back] for name in ("each_BF", "total_B")
     )

@@ -80,7 +80,8 @@ class StaticfireLM(LM):  # type: ignore[misc]
         return self._scores([self._pair(*request.args) for request in requests])
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        vocabulary, windows = self._writer.vocabulary, []
+        vocabulary = self._writer.vocabulary
+        windows = []
         for (text,) in (request.args for request in requests):
             rolling = get_rolling_token_windows(vocabulary.encode(text), vocabulary.special.bos, self._limit, 1)
             windows.append(list(map(make_disjoint_window, rolling)))
@@ -88,11 +89,13 @@ class StaticfireLM(LM):  # type: ignore[misc]
         return [sum(next(scores)[0] for _ in own) for own in windows]
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        texts, alike = {}, dict[str, list[int]]()
+        texts = {}
+        alike = dict[str, list[int]]()
         for at, request in enumerate(requests):
             alike.setdefault(json.dumps(request.args[1], sort_keys=True, default=str), []).append(at)
         for places in alike.values():
-            prompts, options = [requests[at].args[0] for at in places], requests[places[0]].args[1]
+            prompts = [requests[at].args[0] for at in places]
+            options = requests[places[0]].args[1]
             until = options.get("until") or []
             stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
             if options.get("do_sample") or self._decoding:
@@ -107,13 +110,15 @@ class StaticfireLM(LM):  # type: ignore[misc]
         return self._chats.get(text) or self._writer.opening(text)
 
     def _pair(self, context: str, continuation: str) -> Pair:
-        vocabulary, begin = self._writer.vocabulary, [self._writer.vocabulary.special.bos]
+        vocabulary = self._writer.vocabulary
+        begin = [self._writer.vocabulary.special.bos]
         if context in self._chats:
             return self._chats[context], vocabulary.encode(continuation)
         if not context.strip():
             return begin, vocabulary.encode(context + continuation)
         # A space belongs to the token that follows it.
-        before, whole = self._writer.opening(context.rstrip()), self._writer.opening(context + continuation)
+        before = self._writer.opening(context.rstrip())
+        whole = self._writer.opening(context + continuation)
         shared = next((at for at, (a, b) in enumerate(zip(before, whole, strict=False)) if a != b), len(before))
         return whole[:shared] or begin, whole[shared:]
 
@@ -128,7 +133,8 @@ class StaticfireLM(LM):  # type: ignore[misc]
         self, items: list[Any], key: Callable[[Any], Any], work: Callable[[list[Any]], Sequence[T]]
     ) -> list[T]:
         """The longest first, so that too large a batch shows at once."""
-        order, results = sorted(range(len(items)), key=lambda at: key(items[at]), reverse=True), dict[int, T]()
+        order = sorted(range(len(items)), key=lambda at: key(items[at]), reverse=True)
+        results = dict[int, T]()
         for start in range(0, len(order), self._batch):
             part = order[start : start + self._batch]
             results.update(zip(part, work([items[at] for at in part]), strict=True))
@@ -153,7 +159,8 @@ class StaticfireLM(LM):  # type: ignore[misc]
         asked["max_new_tokens"] = options.get("max_gen_toks", 256)
         flags = build_config(DecodingFlags, asked | {"seed": int(torch.randint(2**31, ()))} | self._decoding)
         limit, at_once = self._writer.longest_context(flags)
-        context, text = self._opening(prompt)[-(limit // 2 if at_once else limit) :], ""
+        context = self._opening(prompt)[-(limit // 2 if at_once else limit) :]
+        text = ""
 
         def watch(canvas: Any) -> None:
             nonlocal text

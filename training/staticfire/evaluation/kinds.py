@@ -195,7 +195,8 @@ class ModelKind:
 
         corpus = self.held_out(config, found, workspace)
         with config.computing() as placement:
-            model, training = found.load(placement, workspace), config.training_data(workspace)
+            model = found.load(placement, workspace)
+            training = config.training_data(workspace)
             figures = language_figures(model, corpus, training, config.eval_tokens, config.micro_batch)
         return LanguageEvaluation(data=config.data_label(corpus.name), **figures)
 

@@ -10,7 +10,8 @@ from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.models.language_model import LanguageModel
 from staticfire.models.metrics import figures, scored_bytes, unigram_nats
 
-_DRAFTING_PROMPTS, _DRAFTING_TOKENS = 16, 48
+_DRAFTING_PROMPTS = 16
+_DRAFTING_TOKENS = 48
 
 
 def language_figures(
@@ -22,10 +23,13 @@ def language_figures(
         if warning := examples.warning(model.seq_len, adjustable=False):
             warn(warning)
     rows = rows_of(data, model.seq_len).held_out(most_tokens)
-    tokens, sizes = rows.scored_BT.sum(1), scored_bytes(rows, model.vocabulary.tokenizer)
-    of, micro_batch = functools.partial(figures, tokens=tokens, sizes=sizes), micro_batch or -(-4096 // model.seq_len)
+    tokens = rows.scored_BT.sum(1)
+    sizes = scored_bytes(rows, model.vocabulary.tokenizer)
+    of = functools.partial(figures, tokens=tokens, sizes=sizes)
+    micro_batch = micro_batch or -(-4096 // model.seq_len)
     say(f"Scoring {int(tokens.sum()):,} tokens in {len(rows):,} row(s).")
-    objectives, curve = dict[str, Json](), list[Json]()
+    objectives = dict[str, Json]()
+    curve = list[Json]()
 
     def point(mode: str, tokens_per_pass: float, quality: Json) -> Json:
         quality = {name: quality[name] for name in ("bits_per_byte", "bits_per_byte_se")}
@@ -33,7 +37,8 @@ def language_figures(
 
     if model.default_mode != "diffusion":  # which is the default of a model that has no other
         objectives["ar"] = of(model.causal_nats(rows, micro_batch))
-    drafting, causal = None, [point("ar", 1, quality) for quality in objectives.values()]
+    drafting = None
+    causal = [point("ar", 1, quality) for quality in objectives.values()]
     for per_pass, nats in model.diffusion_nats(rows, micro_batch, most_tokens):
         objectives.setdefault("diffusion", of(nats))
         curve = [*(curve or causal), point("diffusion", per_pass, of(nats))]
@@ -59,7 +64,8 @@ def held_out_prompts(rows: TokenRows, count: int) -> list[list[int]]:
     chosen = evenly_spaced(len(rows), count)
     if rows.end_id is not None:
         return [rows.prompt(row) for row in chosen]
-    inputs_BT, lengths_B = rows.inputs_BT, rows.lengths_B
+    inputs_BT = rows.inputs_BT
+    lengths_B = rows.lengths_B
     return [inputs_BT[row, : 1 + lengths_B[row] // 4].tolist() for row in chosen]
 
 
@@ -68,5 +74,6 @@ def _drafting(model: LanguageModel, rows: TokenRows, temperature: float) -> floa
     for seed, prompt in enumerate(held_out_prompts(rows, _DRAFTING_PROMPTS)):
         flags = DecodingFlags(mode="speculative", temperature=temperature, max_new_tokens=_DRAFTING_TOKENS, seed=seed)
         ids, count = model.continuation(prompt, flags)
-        tokens, passes = tokens + len(ids), passes + count
+        tokens = tokens + len(ids)
+        passes = passes + count
     return tokens / passes

@@ -40,13 +40,14 @@ from staticfire.runs.results import NOT_METRICS, read_evaluations
 
 def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int | None = None) -> str:
     """Of the files in `folder`, which may be from a `checkpoint` on the run's way. It names no path of this machine."""
-    record, standard = run and run.record(), (folder / "config.json").exists() and not is_encoder_alone(folder)
+    record = run and run.record()
+    standard = (folder / "config.json").exists() and not is_encoder_alone(folder)
     task = "text-classification" if is_encoder_alone(folder) else "text-generation"
     header: Json = {"pipeline_tag": task, "tags": ["staticfire"]}
     header |= {"library_name": "transformers"} if standard else {}
     if record and record.base and record.base["pretrained"] and record.base["source"].startswith("hf:"):
         header["base_model"] = record.base["source"].removeprefix("hf:").partition("@")[0]
-    contents = ["A standard model, which `AutoModelForCausalLM.from_pretrained` loads."] * standard
+    contents = ["A standard model, which `AutoModelForCausalLM.from_pretrained` loads."] if standard else []
     if (folder / "hybrid").exists():
         contents.append("`hybrid/`: the whole model with its diffusion mode, which Staticfire's `generate` loads.")
     if (folder / "custom_generate").exists():
@@ -66,7 +67,8 @@ def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int |
         "\n".join(f"- {line}" for line in contents),
     ]
     if run and record:
-        result, ledger = run.result() or {}, Ledger.read(run.path)
+        result = run.result() or {}
+        ledger = Ledger.read(run.path)
         if checkpoint:
             row = next((row for row in run.metrics() if row["step"] == checkpoint), {})
             metrics = {name: value for name, value in row.items() if name not in NOT_METRICS}

@@ -19,7 +19,9 @@ from staticfire.models.base import Base
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_OPENER, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_OPENER = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_OPENER}{_UPPER}*{_LOWER}+|{_OPENER}{_UPPER}+{_LOWER}*|"
 _RULES = {
     ("ByteLevel",): "gpt-2",
@@ -52,8 +54,12 @@ def tokenizer_kind(vocabulary: Vocabulary) -> Kind:
 def add_tokenizer(writer: Any, vocabulary: Vocabulary) -> None:
     from gguf import TokenType
 
-    kind, tokenizer, special = tokenizer_kind(vocabulary), vocabulary.tokenizer, vocabulary.special
-    added, tokens, types = tokenizer.get_added_tokens_decoder(), [], []
+    kind = tokenizer_kind(vocabulary)
+    tokenizer = vocabulary.tokenizer
+    special = vocabulary.special
+    added = tokenizer.get_added_tokens_decoder()
+    tokens = []
+    types = []
     for id_ in range(vocabulary.size):
         tokens.append(token := tokenizer.id_to_token(id_) or f"[UNUSED{id_}]")
         if tokenizer.id_to_token(id_) is None:
@@ -117,8 +123,7 @@ def llama_cpp(program: str, needed_by: str = "Q4_K_M") -> str:
         raise InputError(
             f"{needed_by} needs llama.cpp's {program}, which is not on PATH. Install it with `conda install -c "
             "conda-forge llama.cpp` or `brew install llama.cpp`, or name its folder in LLAMA_CPP_BIN."
-            + " F16 and Q8_0 need nothing, and Modal's image has it."
-            * (needed_by in TYPES)
+            + (" F16 and Q8_0 need nothing, and Modal's image has it." if needed_by in TYPES else "")
         )
     return path
 

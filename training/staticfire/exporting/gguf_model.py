@@ -57,7 +57,8 @@ class GgufModel:
     @property
     def context_length(self) -> int:
         """A model whose window is lost equals its source as long as a text fits that window."""
-        positions, lacks_window = self.config.max_position_embeddings, any(self._sliding) and not self._keeps_window
+        positions = self.config.max_position_embeddings
+        lacks_window = any(self._sliding) and not self._keeps_window
         return min(positions, self.config.sliding_window) if lacks_window else positions
 
     def add_settings(self, writer: Any) -> None:
@@ -98,7 +99,12 @@ class GgufModel:
         if config.model_type not in _ARCHITECTURES:
             return f"the architecture {config.model_type!r}"
         kind = self._rope["rope_type"]
-        kinds = ["default", "linear", *["yarn"] * (not self._gemma), *["llama3"] * (self.architecture in _LIKE_LLAMA)]
+        kinds = [
+            "default",
+            "linear",
+            *([] if self._gemma else ["yarn"]),
+            *(["llama3"] if self.architecture in _LIKE_LLAMA else []),
+        ]
         activation = config.hidden_activation if self._gemma else config.hidden_act
         biases = getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False)
         if kind not in kinds:
@@ -142,7 +148,8 @@ class GgufModel:
             writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
 
     def _converted(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        config, width = self.config, self._head_width
+        config = self.config
+        width = self._head_width
         if self.architecture in _LIKE_LLAMA and name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates the two halves of a head against each other, and llama.cpp's Llama neighbours.
             return values.reshape(-1, 2, width // 2, config.hidden_size).swapaxes(1, 2).reshape(values.shape)

@@ -41,7 +41,8 @@ _PROBE = "Static fire no. 42: the café's 1,024 naïve engines ran."
 
 
 def write_standard(found: SavedModel, destination: Path, workspace: Workspace) -> None:
-    vocabulary, folder = found.vocabulary, found.base.folder
+    vocabulary = found.vocabulary
+    folder = found.base.folder
     added = found.family.write_standard(found, destination, workspace)
     if found.answers and not vocabulary.chat:
         (destination / "chat_template.jinja").write_text(_PLAIN_TEMPLATE, encoding="utf-8")

@@ -97,7 +97,7 @@ class PromptCorpus:
 
     def _open(self, flags: DataFlags, quiet: bool = False) -> tuple[RowSource, RowSource | None]:
         if flags.data == BUILTIN_SOURCE and not flags.mix:
-            more = ", and any columns that the reward takes" * bool(self.functions)
+            more = ", and any columns that the reward takes" if self.functions else ""
             raise InputError(f"--data is needed: rows that have a prompt{more}.")
         flags.require_unweighted()
         return open_sources(flags, held_out=self.trains, quiet=quiet)
@@ -119,7 +119,8 @@ class PromptCorpus:
         stored = []
         for function in self.functions:
             if function.file:
-                code, place = PythonFile.find(function.file), places[function.file]
+                code = PythonFile.find(function.file)
+                place = places[function.file]
                 for name, path in zip(code.hashes, code.files, strict=True):
                     (destination / place / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, destination / place / name)

@@ -28,7 +28,9 @@ class Function(NamedTuple):
 
 def parse_functions(text: str) -> list[Function]:
     words = shlex.shlex(text, posix=True)
-    words.whitespace_split, words.escape, words.commenters = True, "", ""  # a backslash is part of a Windows path
+    words.whitespace_split = True
+    words.escape = ""
+    words.commenters = ""  # a backslash is part of a Windows path
     words.whitespace += ","
     alone = text.count(".py:") == 1 and not re.match(rf"['\"]|({'|'.join(BUILT_INS)})\b(?![./\\])", text)
     found = list(map(_parse_one, [text] if alone and _ONE.fullmatch(text) else words))  # its path may have spaces
@@ -41,7 +43,7 @@ def parse_functions(text: str) -> list[Function]:
 
 def write_functions(functions: Iterable[Function]) -> str:
     return " ".join(
-        shlex.quote(f"{file}:{name}" if file else name) + f"={weight:.12g}" * (weight != 1)
+        shlex.quote(f"{file}:{name}" if file else name) + (f"={weight:.12g}" if weight != 1 else "")
         for name, file, weight in functions
     )
 

@@ -49,7 +49,8 @@ class Grader:
     def __init__(self, functions: Sequence[Function], timeout: float) -> None:
         if any(each.name == "math" and not each.file for each in functions):
             require_math_verify()
-        self.functions, self._timeout = functions, timeout
+        self.functions = functions
+        self._timeout = timeout
         self.state = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0)
         """What a function gets as `trainer_state`."""
         self._process: subprocess.Popen[bytes] | None = None
@@ -59,7 +60,8 @@ class Grader:
         """Runs the files, unless that has been done."""
         if self._process:
             return
-        command, pipe = [sys.executable, "-B", "-m", "staticfire.grading.worker"], subprocess.PIPE
+        command = [sys.executable, "-B", "-m", "staticfire.grading.worker"]
+        pipe = subprocess.PIPE
         self._process = subprocess.Popen(  # in a session of its own, because stopping is the trainer's decision
             command, stdin=pipe, stdout=pipe, env=os.environ | import_environment(), start_new_session=True
         )
@@ -84,7 +86,8 @@ class Grader:
     ) -> Marks:
         """Each row has equally many answers, which are adjacent. A function is called once for each row."""
         self.start(check)
-        size, ends = len(answers) // len(rows), vocabulary.stop_ids
+        size = len(answers) // len(rows)
+        ends = vocabulary.stop_ids
         texts = [vocabulary.decode([id_ for id_ in answer if id_ not in ends]) for answer in answers]
         spans = [slice(at * size, (at + 1) * size) for at in range(len(rows))]
         calls = [
@@ -92,7 +95,8 @@ class Grader:
             for row, span in zip(rows, spans, strict=True)
             for index, function in enumerate(self.functions)
         ]
-        each_BF, logged = np.empty((len(answers), len(self.functions))), dict[str, list[float]]()
+        each_BF = np.empty((len(answers), len(self.functions)))
+        logged = dict[str, list[float]]()
         with contextlib.closing(self._answers(calls, self._timeout, check)) as results:
             for row, span in zip(rows, spans, strict=True):
                 for index, function in enumerate(self.functions):
@@ -127,7 +131,8 @@ class Grader:
                 pickle.dump(request, process.stdin)
                 process.stdin.flush()
             for _ in request:
-                answer, deadline = reader.submit(pickle.load, process.stdout), time.monotonic() + seconds
+                answer = reader.submit(pickle.load, process.stdout)
+                deadline = time.monotonic() + seconds
                 while not wait([answer], _POLL_SECONDS).done and time.monotonic() < deadline:
                     check()
                 if not answer.done():
@@ -169,7 +174,7 @@ def _failure(result: Any, texts: Sequence[str]) -> str | None:
 
 def _hint(failure: str, row: PromptRow) -> str:
     lacks = "required positional argument" in failure or "required keyword" in failure or "KeyError" in failure
-    return f"\nIt gets prompts, completions and completion_ids, and the columns {sorted(row.columns)}." * lacks
+    return f"\nIt gets prompts, completions and completion_ids, and the columns {sorted(row.columns)}." if lacks else ""
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:

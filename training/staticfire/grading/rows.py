@@ -63,7 +63,8 @@ class Prompts:
         return Columns(layouts, "--text-field PROMPT[+ANSWER]", exact_numbers=True, all_others=True)
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
-        read, cells = RowReader(row.where, flags), {fold(name): value for name, value in row.cells.items()}
+        read = RowReader(row.where, flags)
+        cells = {fold(name): value for name, value in row.cells.items()}
         named = list(cells)[: len((flags.text_field or "").split("+"))]
         asked = {name: cells.pop(name) for name in named[:-1] or named}
         holder = named[-1] if named[1:] else next((name for name in _REFERENCES if name in cells), None)
@@ -76,7 +77,9 @@ class Prompts:
             reference = last if reference is None else reference
         # Where train_sft could read the row, the prompt is the one that it would make.
         joins = not turns and (name == "instruction" or cells.keys() & _RESPONSES)
-        beside = {key: cells[key] for key in (*_BESIDE_THE_PROMPT, *("input", "context") * bool(joins)) if key in cells}
+        beside = {
+            key: cells[key] for key in (*_BESIDE_THE_PROMPT, *(("input", "context") if joins else ())) if key in cells
+        }
         beside = {key: value for key, value in beside.items() if key in Conversations().columns(flags).optional}
         pair = ({name: turns} if turns else asked) | {"": _PLACEHOLDER}
         if not (found := Conversations().parse(Row(row.where, pair | beside), flags)):
@@ -158,9 +161,12 @@ class StoredRows(Sequence[PromptRow]):
     """
 
     def __init__(self, corpus: Corpus, split: SplitName, longest_prompt: float = math.inf) -> None:
-        sizes, self._vocabulary = corpus.sizes(split), corpus.vocabulary()
-        self._tokens, self._scored = corpus.stream(split), corpus.scored(split)
-        self._lengths, self._prompts = sizes.lengths + 1, sizes.prompts + 1
+        sizes = corpus.sizes(split)
+        self._vocabulary = corpus.vocabulary()
+        self._tokens = corpus.stream(split)
+        self._scored = corpus.scored(split)
+        self._lengths = sizes.lengths + 1
+        self._prompts = sizes.prompts + 1
         self._starts = np.cumsum(self._lengths) - self._lengths
         self._kept = np.flatnonzero(self._prompts <= longest_prompt)
         self.too_long = len(self._prompts) - len(self._kept)
@@ -193,6 +199,7 @@ class StoredRows(Sequence[PromptRow]):
         if self._lines is not None:
             return PromptRow(ids=ids[: self._prompts[index]], **json.loads(self._lines[index]))
         split = int(np.flatnonzero(self._scored.read(*span) == 0)[-1]) + 1
-        prompt, answer = self._vocabulary.decode(ids[:split]), self._vocabulary.decode(ids[split:])
+        prompt = self._vocabulary.decode(ids[:split])
+        answer = self._vocabulary.decode(ids[split:])
         where = f"held-out row {index + 1} ({prompt.strip()[-80:]!r})"
         return PromptRow(where, ids[:split], prompt, answer, {"answer": answer})

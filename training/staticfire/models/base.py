@@ -36,7 +36,8 @@ ROUTER_MODEL = "staticfire-router"
 MODEL_VERSION = 2
 ABOUT_FILE = "staticfire.json"
 """In a model that transformers or peft loads: what Staticfire knows besides."""
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 DRAFTER_WEIGHTS = "drafter.safetensors"
 _READABLE_QUANTISATIONS = ("bitsandbytes", "mxfp4", "fp8")
 
@@ -147,7 +148,8 @@ def find_base(value: str, workspace: Workspace, pretrained: bool = True) -> Base
         if run := run_named(value, workspace):
             announce(run[0].name, path)
         hashes = verify(path) if is_sealed(path) else {}
-        folder, source = path, str(path.absolute())
+        folder = path
+        source = str(path.absolute())
         own = {file.name: hashes.get(file.name) or content_sha256(file) for file in model_files(path, pretrained)}
         updates = {name: sha256 for name, sha256 in hashes.items() if name.startswith("update-")}  # of a router's notes
         identity = json_sha256(own | updates)
@@ -261,7 +263,11 @@ def with_weights(base: Base) -> Base:
 
 def model_files(path: Path, weights: bool = True) -> list[Path]:
     """Those that loading needs. Code in a folder or a repo is never among them."""
-    return [path] if path.is_file() else _matching(path, _LIGHT_FILES + [*_WEIGHT_FILES, DRAFTER_WEIGHTS] * weights)
+    return (
+        [path]
+        if path.is_file()
+        else _matching(path, _LIGHT_FILES + ([*_WEIGHT_FILES, DRAFTER_WEIGHTS] if weights else []))
+    )
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
@@ -306,7 +312,8 @@ def _no_weights(name: str) -> InputError:
     )
 
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 MULTIMODAL = ("mistral3", "gemma3")
 """The models that compute text exactly as the text model inside them does."""
 

@@ -32,7 +32,8 @@ def import_bitsandbytes() -> bool:
     if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
         logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         modules: dict[str, Any] = sys.modules
-        loaded, modules["kernels"] = modules.get("kernels"), None
+        loaded = modules.get("kernels")
+        modules["kernels"] = None
         try:
             importlib.import_module("bitsandbytes")
         finally:
@@ -54,7 +55,9 @@ class Packed(Replicated):
 
     def __init__(self, codes: Tensor, scales: Tensor, shape: torch.Size, kind: str = "nf4", block: int = _BLOCK):
         super().__init__()
-        self.shape, self.kind, self.block = shape, kind, block
+        self.shape = shape
+        self.kind = kind
+        self.block = block
         self.register_buffer("codes", codes.reshape(-1).view(torch.uint8)[:, None], persistent=False)
         self.register_buffer("scales", scales.float(), persistent=False)
 
@@ -94,7 +97,8 @@ class PackedLinear(nn.Linear):
     def __init__(self, packed: Packed, bias: nn.Parameter | None, transposed: bool) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = packed.shape
-        self.packed, self.transposed = packed, transposed
+        self.packed = packed
+        self.transposed = transposed
         self.register_parameter("bias", bias)
 
     @property
@@ -121,10 +125,12 @@ def pack(blocks: Sequence[nn.Module], device: torch.device | None = None, only_s
         type(each).__name__ in ("Linear4bit", "PackedLinear") for block in blocks for each in block.modules()
     )
     for block in blocks:
-        stacks, layers = [] if only_stored else expert_stacks(block), dict(block.named_modules())
+        stacks = [] if only_stored else expert_stacks(block)
+        layers = dict(block.named_modules())
         layer: Any
         for name, layer in layers.items():
-            kind, routes = type(layer).__name__, stacks and name.rpartition(".")[2] in _ROUTERS
+            kind = type(layer).__name__
+            routes = stacks and name.rpartition(".")[2] in _ROUTERS
             if kind == "Linear4bit":
                 packed = Packed.of_stored(layer.weight).to(device)
                 block.set_submodule(name, PackedLinear(packed, layer.bias, layer.source_cls.__name__ == "Conv1D"))
@@ -169,7 +175,8 @@ def _plain_layer(layer: PackedLinear) -> nn.Module:
     outputs, inputs = (weight := layer.weight).shape
     with torch.device("meta"):
         plain: Any = Conv1D(outputs, inputs) if layer.transposed else nn.Linear(inputs, outputs)
-    plain.weight, plain.bias = nn.Parameter(weight.T.contiguous() if layer.transposed else weight, False), layer.bias
+    plain.weight = nn.Parameter(weight.T.contiguous() if layer.transposed else weight, False)
+    plain.bias = layer.bias
     return plain
 
 

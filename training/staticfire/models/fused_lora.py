@@ -17,8 +17,12 @@ class FusedLora(lora.Linear):  # type: ignore[misc]
     def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         if arguments or options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
             return super().forward(x, *arguments, **options)
-        base, dropout, x = self.base_layer, self.lora_dropout["default"], lowered(x)
-        down_RI, up_OR, scale = self.lora_A["default"].weight, self.lora_B["default"].weight, self.scaling["default"]
+        base = self.base_layer
+        dropout = self.lora_dropout["default"]
+        x = lowered(x)
+        down_RI = self.lora_A["default"].weight
+        up_OR = self.lora_B["default"].weight
+        scale = self.scaling["default"]
         dropped = dropout(x) if self.training and isinstance(dropout, nn.Dropout) else None
         if isinstance(base, PackedLinear):
             return base(x) + F.linear(scale * F.linear(x if dropped is None else dropped, down_RI), up_OR)

@@ -143,7 +143,9 @@ class LanguageModel(ABC):
     ) -> list[list[int]]:
         """The tokens that follow each prompt, up to an end token, the end of the context or `is_done`."""
         self.require_mode(DecodingFlags())
-        limit, batcher, places = self.longest_context(DecodingFlags())[0], self.batcher(len(prompts)), {}
+        limit = self.longest_context(DecodingFlags())[0]
+        batcher = self.batcher(len(prompts))
+        places = {}
         for place, prompt in enumerate(prompts):
             flags = DecodingFlags(temperature=0, max_new_tokens=min(most_tokens, limit + 1 - len(prompt)))
             places[batcher.add(prompt, flags)] = place
@@ -168,11 +170,13 @@ class LanguageModel(ABC):
     @torch.no_grad()
     def _logits_of(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[Tensor]:
         """Before each token of each continuation. On a static cache, all of them take one pass."""
-        texts, counts = [(context + rest)[:-1] for context, rest in pairs], [len(rest) for _, rest in pairs]
+        texts = [(context + rest)[:-1] for context, rest in pairs]
+        counts = [len(rest) for _, rest in pairs]
         self._drop_stale_network()
         if not (network := self.prepared_network) or max(map(len, texts)) > self.longest_context(DecodingFlags())[0]:
             return (self.causal_logits(*each).cpu().double() for each in zip(texts, counts, strict=True))
-        logits_SV, mask = network.last_logits(texts, counts), self.vocabulary.special.mask
+        logits_SV = network.last_logits(texts, counts)
+        mask = self.vocabulary.special.mask
         logits_SV[:, mask : mask + 1] = -torch.inf  # as in training, if the head has it
         return (logits_TV.cpu().double() for logits_TV in logits_SV.split(counts))
 
@@ -210,7 +214,8 @@ class LanguageModel(ABC):
         batch: int | None,
         flags: DecodingFlags,
     ) -> list[Generation]:
-        checked, batcher = [self.checked(prompt, flags) for prompt in prompts], self.batcher(batch)
+        checked = [self.checked(prompt, flags) for prompt in prompts]
+        batcher = self.batcher(batch)
         shown: dict[Stream, str] = {}
         for number, (prompt, (context, suffix)) in enumerate(zip(prompts, checked, strict=True)):
             stream = batcher.add(context, flags.model_copy(update={"seed": (flags.seed + number) % 2**63}), suffix)
@@ -228,7 +233,8 @@ class LanguageModel(ABC):
             while unfinished and unfinished[0].finish:
                 unfinished.popleft()
             if changed:
-                spent, last = time.perf_counter() - last, time.perf_counter()
+                spent = time.perf_counter() - last
+                last = time.perf_counter()
                 for stream in changed:
                     seconds[stream] += spent / len(changed)
 
@@ -296,7 +302,8 @@ class LanguageModel(ABC):
         self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int], may_end: bool
     ) -> Iterator[Canvas]:
         """The new tokens after each pass of one sequence."""
-        stops, (limit, at_once) = self.vocabulary.stop_ids, self.longest_context(flags)
+        stops = self.vocabulary.stop_ids
+        (limit, at_once) = self.longest_context(flags)
         sampler = Sampler(flags, [*self.vocabulary.unspeakable(), *([] if may_end else stops)])
         count = flags.max_new_tokens or DEFAULT_NEW_TOKENS
         if at_once:

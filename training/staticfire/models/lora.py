@@ -167,7 +167,8 @@ def _adapt_experts(model: "nn.Module", lora: Lora, config: Any) -> None:
     from staticfire.engine.placement import expert_stacks
     from staticfire.models.lora_experts import ExpertLora
 
-    stacks, scale = [each for each in expert_stacks(model) if lora.adapts_stack(each[1])], lora.alpha / lora.rank
+    stacks = [each for each in expert_stacks(model) if lora.adapts_stack(each[1])]
+    scale = lora.alpha / lora.rank
     if not (stacks and lora.expert_rank):
         return
     for owner, name in stacks:

@@ -19,11 +19,15 @@ class ExpertLora(nn.Module):
 
     def __init__(self, base_layer: nn.Module, name: str, rank: int, scale: float) -> None:
         super().__init__()
-        self.base_layer, self.name, self.scale, self._disable_adapters = base_layer, name, scale, False
+        self.base_layer = base_layer
+        self.name = name
+        self.scale = scale
+        self._disable_adapters = False
         self.transposed = getattr(self.experts, "is_transposed", False)
         stack = stack_of(self.experts, name)
         count, outputs, inputs = stack.mT.shape if self.transposed else stack.shape
-        down, up = nn.Linear(inputs, count * rank, bias=False), nn.Linear(count * rank, outputs, bias=False)
+        down = nn.Linear(inputs, count * rank, bias=False)
+        up = nn.Linear(count * rank, outputs, bias=False)
         nn.init.zeros_(up.weight)
         self.lora_A: Any = nn.ModuleDict({"default": down.to(stack.device)})
         self.lora_B: Any = nn.ModuleDict({"default": up.to(stack.device)})

@@ -19,15 +19,18 @@ from staticfire.data.vocabulary import Vocabulary
 from staticfire.models.base import Base, stored_weights
 
 # A run's checkpoints hold the rows that these choose, so other values would keep it from resuming.
-_TWIN_DISTANCE, _SMALL_NORM = 0.1, 0.25
+_TWIN_DISTANCE = 0.1
+_SMALL_NORM = 0.25
 _ROWS_AT_ONCE = 4096
 
 
 def untrained_tokens(base: Base, vocabulary: Vocabulary) -> tuple[int, ...]:
     """Of the end of an answer and the template's own tokens. The files decide, so that no precision can."""
-    template, added = (vocabulary.chat or {}).get("template", ""), vocabulary.tokenizer.get_added_tokens_decoder()
+    template = (vocabulary.chat or {}).get("template", "")
+    added = vocabulary.tokenizer.get_added_tokens_decoder()
     ids = sorted({vocabulary.end_of_answer, *(id_ for id_, token in added.items() if token.content in template)})
-    found, size = set[int](), (vocabulary.size, base.text_config.get("hidden_size") or base.text_config.get("n_embd"))
+    found = set[int]()
+    size = (vocabulary.size, base.text_config.get("hidden_size") or base.text_config.get("n_embd"))
     for stored in stored_weights(base).values():
         if stored.shape == size and not any(part.isdecimal() for part in stored.key.split(".")):
             with safe_open(stored.file, "pt") as file:
@@ -37,11 +40,14 @@ def untrained_tokens(base: Base, vocabulary: Vocabulary) -> tuple[int, ...]:
 
 def _untrained(matrix_VD: Tensor, ids: list[int]) -> list[int]:
     """Rows that are next to zero, or next to another row or the mean. Both are measured against a typical row."""
-    rows_KD, parts = matrix_VD[ids].float(), matrix_VD.split(_ROWS_AT_ONCE)
+    rows_KD = matrix_VD[ids].float()
+    parts = matrix_VD.split(_ROWS_AT_ONCE)
     mean_D = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(matrix_VD)
     points = torch.cat([rows_KD - mean_D, -mean_D[None], 0 * mean_D[None]])
     distances = torch.cat([torch.cdist(points, part.float() - mean_D) for part in parts], dim=1)
-    distances_KV, norm, spread = distances[:-2], distances[-2].median(), distances[-1].median()
+    distances_KV = distances[:-2]
+    norm = distances[-2].median()
+    spread = distances[-1].median()
     distances_KV[range(len(ids)), ids] = points[:-2].norm(dim=1)
     untrained_K = (distances_KV.amin(1) < _TWIN_DISTANCE * spread) | (rows_KD.norm(dim=1) < _SMALL_NORM * norm)
     return [id_ for id_, untrained in zip(ids, untrained_K.tolist(), strict=True) if untrained]
@@ -60,17 +66,21 @@ class TrainedRows(nn.Module):
 class AdaptedHead(nn.Module):
     def __init__(self, base_layer: nn.Linear, rows: TrainedRows) -> None:
         super().__init__()
-        self.base_layer, self.token_adapter = base_layer, rows
+        self.base_layer = base_layer
+        self.token_adapter = rows
 
     @property
     def weight(self) -> Tensor:
-        frozen_VD, rows = self.base_layer.weight, self.token_adapter
+        frozen_VD = self.base_layer.weight
+        rows = self.token_adapter
         if rows._disable_adapters:
             return frozen_VD
         return frozen_VD.index_copy(0, rows.ids_K, rows.trainable_tokens_delta.to(frozen_VD.dtype))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        logits, rows, bias = self.base_layer(hidden), self.token_adapter, self.base_layer.bias
+        logits = self.base_layer(hidden)
+        rows = self.token_adapter
+        bias = self.base_layer.bias
         if rows._disable_adapters:
             return logits
         own = F.linear(hidden, rows.trainable_tokens_delta, None if bias is None else bias[rows.ids_K])
@@ -93,8 +103,10 @@ class AdaptedHead(nn.Module):
 
 def train_rows(model: Any, ids: Sequence[int]) -> dict[str, list[int]]:
     """Returns peft's `trainable_token_indices`."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    names, tied = {module: name for name, module in model.named_modules()}, head.weight is embedding.weight
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    names = {module: name for name, module in model.named_modules()}
+    tied = head.weight is embedding.weight
     embedding.token_adapter = TrainedRows(embedding.weight, ids)
     embedding.register_forward_hook(_with_trained_rows)
     model.set_submodule(

@@ -55,7 +55,9 @@ def unigram_nats(rows: TokenRows, vocab_size: int, training: Corpus | None) -> N
     if training is None:
         counts = np.bincount(rows.tokens_BT[rows.scored_BT], minlength=vocab_size).astype(float)
     else:
-        stream, counts, piece = training.stream("train"), np.zeros(vocab_size), 1_000_000
+        stream = training.stream("train")
+        counts = np.zeros(vocab_size)
+        piece = 1_000_000
         for start in range(0, len(stream), max(piece, len(stream) * piece // _UNIGRAM_TOKENS)):
             length = min(piece, len(stream) - start)
             scored = training.scored("train").read(start, length) if training.examples else None
@@ -67,6 +69,7 @@ def unigram_nats(rows: TokenRows, vocab_size: int, training: Corpus | None) -> N
 
 
 def _ratio(above: Nats, below: NDArray[np.int64]) -> tuple[float, float | None]:
-    count, total = len(above), max(int(below.sum()), 1)
+    count = len(above)
+    total = max(int(below.sum()), 1)
     ratio = float(above.sum()) / total
     return ratio, math.sqrt(np.square(above - ratio * below).sum() * count / (count - 1)) / total if count > 1 else None

@@ -10,7 +10,8 @@ from staticfire.data.vocabulary import Vocabulary
 from staticfire.models.base import Base, tokenizer_files
 from staticfire.models.saved import family_of
 
-_LAYERS, _HEADS = 2, 2
+_LAYERS = 2
+_HEADS = 2
 _FOR_EACH_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type", "hybrid_override_pattern")
 _DERIVED = ("attention_hidden_size", "attention_head_dim", "hybrid_layer_ids", "kv_channels", "num_query_groups")
 
@@ -19,7 +20,8 @@ def miniature(base: Base, folder: Path, vocabulary: Vocabulary) -> Base:
     config = json.loads(json.dumps(base.config))
     sizes = config.get("shape") or config.get("text_config") or config
     head = min(sizes.get("head_dim") or sizes.get("d_head") or 64, 256)
-    layers, inner = _one_layer_of_each_kind(sizes), int(sizes.get("mamba_expand", 2) * _HEADS * head)
+    layers = _one_layer_of_each_kind(sizes)
+    inner = int(sizes.get("mamba_expand", 2) * _HEADS * head)
     experts = 2 * (sizes.get("num_experts_per_tok") or 8)
     for value, names in [
         (layers, ["num_hidden_layers", "n_layer", "n_layers", "num_layers"]),
@@ -41,7 +43,10 @@ def miniature(base: Base, folder: Path, vocabulary: Vocabulary) -> Base:
         (3 * _HEADS * head, ["intermediate_size", "n_inner", "ffn_dim", "d_ff"]),
         (head, ["moe_intermediate_size", "shared_intermediate_size", "shared_expert_intermediate_size"]),
         (inner, ["mamba_d_ssm"]),
-        (inner // _HEADS, ["mamba_d_head", "mamba_headdim", *["head_dim"] * (config["model_type"] == "mamba2")]),
+        (
+            inner // _HEADS,
+            ["mamba_d_head", "mamba_headdim", *(["head_dim"] if config["model_type"] == "mamba2" else [])],
+        ),
         (experts, ["num_local_experts", "num_experts", "n_routed_experts"]),
         (1, ["n_group", "topk_group", "attn_layer_offset", "first_k_dense_replace"]),
         (2, ["attn_layer_period"]),

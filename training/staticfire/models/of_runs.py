@@ -49,7 +49,8 @@ def split_step(value: str) -> tuple[str, int | None]:
 
 def has_finished(run: RunFolder, step: int | None = None) -> bool:
     """Whether model/ is the model to use. After a raise or a kill, checkpoints may be newer."""
-    newest, result = run.checkpoints.newest_step(), run.result() or {}
+    newest = run.checkpoints.newest_step()
+    result = run.result() or {}
     return is_sealed(run.model) and (not newest or result.get("status") == "finished") and step in (None, newest)
 
 

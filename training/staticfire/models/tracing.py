@@ -30,7 +30,8 @@ def traced_workload(build_task: Callable[[], Task], formula: Workload) -> Worklo
         _pretend_on_the_cpu(task.model)
         (batch,) = task.micro_batches(0, Share(formula.batch, padded=True))
         # Examples differ in length, and the task says how many positions it spends on these.
-        saved, tokens = {}, getattr(batch, "positions", formula.batch * formula.seq_len)
+        saved = {}
+        tokens = getattr(batch, "positions", formula.batch * formula.seq_len)
         for dtype in (torch.bfloat16, torch.float32):
             try:
                 saved_bytes, flops = count_pass(task, batch, dtype)

@@ -43,7 +43,9 @@ class HubStore:
         from huggingface_hub.utils import disable_progress_bars
 
         disable_progress_bars()
-        self.repo, self._name, self._api = repo, run_name, HfApi()
+        self.repo = repo
+        self._name = run_name
+        self._api = HfApi()
 
     def require_writable(self, *, create: bool = True) -> None:
         """See that the repo is private and takes our uploads. Without `create` it need not exist yet."""
@@ -148,7 +150,8 @@ def require_writable(repo: str, option: str, *, create: bool = True, public: boo
     from huggingface_hub import CommitOperationAdd, HfApi
 
     require_token(option)
-    api, purpose = HfApi(), f"write to the Hub repo {repo}"
+    api = HfApi()
+    purpose = f"write to the Hub repo {repo}"
     if create:
         hub_call(purpose, lambda: api.create_repo(repo, private=not public, exist_ok=True))
     elif not hub_call(purpose, lambda: api.repo_exists(repo)):
@@ -156,7 +159,7 @@ def require_writable(repo: str, option: str, *, create: bool = True, public: boo
             raise InputError(f"{option} needs a Hub token with write access, and this one can only read.")
         return
     if hub_call(purpose, lambda: api.model_info(repo, revision="main")).private is False and not public:
-        consent = ", or publish with `export --public`" * (option == "--publish")
+        consent = ", or publish with `export --public`" if option == "--publish" else ""
         raise InputError(f"{option} {repo} is public. Make it private, or name a new repo{consent}.")
     # The first half of a commit: it needs write access, and changes nothing.
     hub_call(purpose, lambda: api.preupload_lfs_files(repo, [CommitOperationAdd("probe.json", b"{}")]))
@@ -200,7 +203,9 @@ class HubMirror:
     """Only the newest checkpoint waits: one that is superseded before its turn is not uploaded."""
 
     def __init__(self, store: HubStore, run_id: str, scratch: Path) -> None:
-        self._store, self._run_id, self._scratch = store, run_id, scratch
+        self._store = store
+        self._run_id = run_id
+        self._scratch = scratch
         self._changed = threading.Condition()
         self._waiting: Path | None = None
         self._closing = False
@@ -211,7 +216,8 @@ class HubMirror:
     def offer(self, checkpoint: Path) -> None:
         staged = stage_upload(checkpoint, self._scratch)
         with self._changed:
-            superseded, self._waiting = self._waiting, staged
+            superseded = self._waiting
+            self._waiting = staged
             self._changed.notify()
         if superseded:
             shutil.rmtree(superseded)
@@ -234,7 +240,8 @@ class HubMirror:
             with self._changed:
                 self._changed.wait_for(lambda: self._closing, max(earliest - time.monotonic(), 0))
                 self._changed.wait_for(lambda: self._closing or self._waiting)
-                staged, self._waiting = self._waiting, None
+                staged = self._waiting
+                self._waiting = None
             if staged is None:
                 return
             try:

@@ -57,7 +57,7 @@ class RunResult(Result):
 
     @property
     def spent(self) -> str:
-        cost = f", {self.usd:.4f} USD{' (rehearsed)' * self.usd_is_rehearsed}" if self.usd else ""
+        cost = f", {self.usd:.4f} USD{' (rehearsed)' if self.usd_is_rehearsed else ''}" if self.usd else ""
         return duration(self.seconds) + cost
 
     def lines(self, describe: Callable[[Metrics], list[str]] | None = None) -> list[str]:
@@ -71,7 +71,7 @@ class RunResult(Result):
             lines.append(f"Model: {self.model}")
         if skipped := self.metrics.get("skipped_steps"):
             lines.append(f"{skipped:,} step(s) overflowed fp16, and were skipped.")
-        return lines + [f"Published to {self.published}."] * bool(self.published)
+        return lines + ([f"Published to {self.published}."] if self.published else [])
 
     def _by_source(self) -> list[str]:
         lines = []
@@ -85,7 +85,7 @@ class RunResult(Result):
 
     def _held_out(self) -> list[str]:
         shown = [metric for metric in self.declared_metrics if metric.held_out and metric.name in self.metrics]
-        return [f"{m.label}: {self.metrics[m.name]:.4g}" + f" ({m.unit})" * bool(m.unit) for m in shown]
+        return [f"{m.label}: {self.metrics[m.name]:.4g}" + (f" ({m.unit})" if m.unit else "") for m in shown]
 
 
 def of_trained_result(stored: Json, recipe: Json) -> Json:

@@ -23,7 +23,8 @@ B = TypeVar("B", ChatRequest, CompletionRequest, RouteRequest)
 
 def make_app(engine: Engine[Any], key: str | None, on_shutdown: Callable[[], None] = lambda: None) -> FastAPI:
     """Without a `key`, it answers only what is addressed to this machine."""
-    config, name = engine.config, engine.config.served_name
+    config = engine.config
+    name = engine.config.served_name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "staticfire"}
     app = _guarded_app(key, on_shutdown)
 
@@ -142,7 +143,8 @@ def _guarded_app(key: str | None, on_shutdown: Callable[[], None]) -> FastAPI:
 
 async def _content(request: Request, most_bytes: int) -> bytes:
     """It keeps no more than the limit, whatever length the request declares."""
-    content, declared = bytearray(), request.headers.get("content-length", "")
+    content = bytearray()
+    declared = request.headers.get("content-length", "")
     if not (too_large := declared.isdecimal() and int(declared) > most_bytes):
         async for chunk in request.stream():
             content += chunk

@@ -28,7 +28,8 @@ from staticfire.serving.engine import ApiError, Engine, load_engine
 from staticfire.serving.flags import KEY_VARIABLE, ServerFlags
 from staticfire.train.rented_gpu import on_cuda
 
-RENEWAL_SECONDS, RESERVED_SECONDS = 20.0, 90.0
+RENEWAL_SECONDS = 20.0
+RESERVED_SECONDS = 90.0
 ENDING_SECONDS = 15.0
 """For a container that has no money left to store that, and to stop its app."""
 
@@ -48,8 +49,13 @@ class EndpointMeter:
         arm: Callable[[float], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._endpoint, self._runs, self._shared, self._arm, self._clock = endpoint, runs, shared, arm, clock
-        self._began, self._lifetime = clock(), 0.0
+        self._endpoint = endpoint
+        self._runs = runs
+        self._shared = shared
+        self._arm = arm
+        self._clock = clock
+        self._began = clock()
+        self._lifetime = 0.0
         facts = {"id": uuid.uuid4().hex[:12], "launch": endpoint.launch, "purpose": endpoint.purpose("container")}
         self._charge = Charge(**facts, started=time.time(), seconds=0, usd_per_second=usd_per_second)
 
@@ -103,7 +109,9 @@ def endpoint_app(backend: Backend) -> Any:
 class Container:
     def __init__(self, job: Job, backend: Backend, watchdog: Watchdog) -> None:
         LIVE_RATES.update(job.rates)
-        self._job, self._backend, self._watchdog = job, backend, watchdog
+        self._job = job
+        self._backend = backend
+        self._watchdog = watchdog
         self._endpoint = Endpoint.model_validate(job.state)
         rate = Prices.load().usd_per_second(self._endpoint.gpu, host=job.host)
         self._meter = EndpointMeter(self._endpoint, rate, backend.runs, backend.shared, watchdog.arm)
@@ -150,14 +158,13 @@ class Container:
         return key
 
     def _load(self) -> None:
-        shared, counter = self._backend.shared, f"failed-starts/{self._job.launch}"
+        shared = self._backend.shared
+        counter = f"failed-starts/{self._job.launch}"
         if (failures := shared.get(counter) or 0) >= CRASHES_WITHOUT_PROGRESS:
             raise RunError(f"{failures} containers in a row did not get as far as loading the model. See their logs.")
         shared.put(counter, failures + 1)
-        config, workspace = (
-            on_cuda(build_config(ServerFlags, self._job.flags)),
-            self._backend.workspace(self._job.launch),
-        )
+        config = on_cuda(build_config(ServerFlags, self._job.flags))
+        workspace = self._backend.workspace(self._job.launch)
         engine = load_engine(config, workspace)
         shared.put(counter, 0)
         engine.start()

@@ -16,7 +16,8 @@ from staticfire.costs.ledger import OTHER_USES, USES_FILE, Charge, Ledger
 
 PREFIX = "serve:"
 """Tells `stop` that a name is an endpoint's."""
-_FOLDER, _VERSION = f"{OTHER_USES}/endpoints", 1
+_FOLDER = f"{OTHER_USES}/endpoints"
+_VERSION = 1
 
 
 class Endpoint(Record):

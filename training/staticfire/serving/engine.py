@@ -26,7 +26,9 @@ class ApiError(Exception):
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     def body(self) -> Json:
         kinds = {402: "insufficient_quota", 429: "rate_limit_error"}
@@ -82,7 +84,8 @@ W = TypeVar("W", bound=Work)
 
 class Engine(ABC, Generic[W]):
     def __init__(self, config: ServerFlags) -> None:
-        self.config, self.answered = config, 0
+        self.config = config
+        self.answered = 0
         self.failure: BaseException | None = None
         """What ended the thread, unless `close` did."""
         self._open: dict[W, None] = {}  # in the order of arrival
@@ -195,7 +198,8 @@ def _as_api_error(error: BaseException) -> ApiError:
 class WritingEngine(Engine[Writing]):
     def __init__(self, config: ServerFlags, model: "LanguageModel") -> None:
         super().__init__(config)
-        self.model, self.mode = model, config.mode or model.default_mode
+        self.model = model
+        self.mode = config.mode or model.default_mode
         model.require_served(DecodingFlags(mode=self.mode))
         self._reset()
         self._slots = config.slots or most_slots(config.hardware().device.type)

@@ -65,7 +65,7 @@ def serve_until_signalled(engine: Engine[Any], listener: socket.socket, announce
         while not signals and engine.alive and http.is_alive():
             time.sleep(0.1)
         if not signals:
-            raise RunError(f"The server has failed{f' with {engine.failure!r}' * bool(engine.failure)}.")
+            raise RunError(f"The server has failed{f' with {engine.failure!r}' if engine.failure else ''}.")
         engine.refuse(shutting_down())
         if engine.load()["running"]:
             say(f"Answers under way have {_FINISHING_SECONDS} seconds to finish. Another Ctrl-C ends them now.")

@@ -115,7 +115,8 @@ class WritingRequest(Body):
 
     def works(self, model: "LanguageModel", default_mode: str) -> list[Writing]:
         """One for each choice: `n` to each input, with consecutive seeds."""
-        seed, works = random.getrandbits(62) if self.seed is None else self.seed, list[Writing]()
+        seed = random.getrandbits(62) if self.seed is None else self.seed
+        works = list[Writing]()
         settings = {"mode": default_mode, "max_new_tokens": None} | self.settings()
         settings |= self.model_dump(include={"temperature", "mode", "diffusion_steps", "threshold"}, exclude_none=True)
         settings |= {"top_k": self.top_k if self.top_p else 1, "top_p": self.top_p if 0 < self.top_p < 1 else None}

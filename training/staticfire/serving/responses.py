@@ -27,7 +27,8 @@ class EngineResponse(Response):
 
     def __init__(self, engine: Engine[Any], works: Sequence[Work]) -> None:
         super().__init__()
-        self._engine, self._works = engine, works
+        self._engine = engine
+        self._works = works
         self._events: asyncio.Queue[Any] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -83,19 +84,21 @@ class RouteResponse(EngineResponse):
 class WritingResponse(EngineResponse):
     def __init__(self, engine: Engine[Any], request: CompletionRequest | ChatRequest, works: list[Writing]) -> None:
         super().__init__(engine, works)
-        self._request, self._chats = request, isinstance(request, ChatRequest)
+        self._request = request
+        self._chats = isinstance(request, ChatRequest)
         prompts = request.prompt if isinstance(request, CompletionRequest) and request.echo else None
         self._openings = [prompts[work.choice // request.n] if prompts else "" for work in works]
         self._prompt_tokens = sum(len(work.context) + len(work.suffix) for work in works[:: request.n])
         self._completion_tokens = 0
-        kind = ("chat.completion" + ".chunk" * request.stream) if self._chats else "text_completion"
-        self._head: Json = {"id": f"{'chat' * self._chats}cmpl-{uuid.uuid4().hex}", "object": kind}
+        kind = ("chat.completion" + (".chunk" if request.stream else "")) if self._chats else "text_completion"
+        self._head: Json = {"id": f"{'chat' if self._chats else ''}cmpl-{uuid.uuid4().hex}", "object": kind}
         self._head |= {"created": int(time.time()), "model": engine.config.served_name}
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._request.stream:
             return await self._stream(send)
-        texts, finishes = list(self._openings), dict[int, str | None]()
+        texts = list(self._openings)
+        finishes = dict[int, str | None]()
         async for piece in self._pieces():
             texts[piece.choice] += piece.text
             finishes[piece.choice] = piece.finish
@@ -128,7 +131,8 @@ class WritingResponse(EngineResponse):
         while unfinished:
             yield (piece := await self._next_event())
             if piece.finish:
-                unfinished, self._completion_tokens = unfinished - 1, self._completion_tokens + piece.tokens
+                unfinished = unfinished - 1
+                self._completion_tokens = self._completion_tokens + piece.tokens
 
     def _choice(self, index: int, text: str, finish: str | None, key: str, first: bool = False) -> Json:
         role = {"role": "assistant"} if first else {}
@@ -139,5 +143,6 @@ class WritingResponse(EngineResponse):
         return {**self._head, "choices": choices, **more}
 
     def _usage(self) -> Json:
-        prompt, completion = self._prompt_tokens, self._completion_tokens
+        prompt = self._prompt_tokens
+        completion = self._completion_tokens
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

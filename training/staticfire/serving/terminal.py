@@ -20,9 +20,11 @@ _CLEAR = "/clear"
 
 class Conversation:
     def __init__(self, model: "LanguageModel", flags: DecodingFlags, system: str | None) -> None:
-        self._model, self._flags = model, flags
+        self._model = model
+        self._flags = flags
         self._system: list[Turn] = [{"role": "system", "content": system}] if system else []
-        self._limit, self._wanted = model.longest_context(flags)[0], flags.max_new_tokens or ANSWER_TOKENS
+        self._limit = model.longest_context(flags)[0]
+        self._wanted = flags.max_new_tokens or ANSWER_TOKENS
         self._batcher = model.batcher(slots=1)
         self._seen: list[Turn] = []  # what the model still reads
         self.turns = list(self._system)
@@ -41,7 +43,8 @@ class Conversation:
         count = min(self._wanted, self._limit + 1 - len(context))
         seed = (self._flags.seed + len(self.turns) // 2) % 2**63
         flags = self._flags.model_copy(update={"max_new_tokens": count, "seed": seed})
-        stream, text = self._batcher.add(context, flags, []), TextStream(self._model.vocabulary)
+        stream = self._batcher.add(context, flags, [])
+        text = TextStream(self._model.vocabulary)
         answer = {"role": "assistant", "content": ""}
         self._seen += [asked, answer]
         self.turns += [asked, answer]
@@ -60,7 +63,8 @@ class Conversation:
     def _fitting(self, asked: Turn) -> list[int]:
         """Forgets the oldest exchanges, until the answer has its room or half of the context."""
         context = self._context([asked])  # raises if the message is too long by itself, and then nothing is forgotten
-        most, start = self._limit + 1 - min(self._wanted, self._limit // 2), 0
+        most = self._limit + 1 - min(self._wanted, self._limit // 2)
+        start = 0
         while start < len(self._seen):
             if len(longer := self._model.vocabulary.prompt([*self._system, *self._seen[start:], asked])) <= most:
                 context = longer
@@ -107,7 +111,7 @@ def _show(answer: Generator[str, None, None]) -> None:
                 begun = True
                 write_line(printable(piece), sys.stdout, end="")
     finally:
-        write_line("", sys.stdout, end="\n" * begun)
+        write_line("", sys.stdout, end="\n" if begun else "")
 
 
 def _messages(interactive: bool) -> Iterator[str]:
@@ -117,7 +121,7 @@ def _messages(interactive: bool) -> Iterator[str]:
         try:
             line = input("> " if interactive and sys.stdout.isatty() else "").removesuffix("\r")
         except EOFError:
-            write_line("", sys.stderr, end="\n" * interactive)
+            write_line("", sys.stderr, end="\n" if interactive else "")
             return
         except UnicodeDecodeError as error:
             raise InputError(f"The input is not {error.encoding}: {error.reason}. Convert it.") from None

@@ -14,8 +14,11 @@ class TextStream:
     """
 
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), after: Sequence[int] = ()) -> None:
-        self._vocabulary, self._stops = vocabulary, stops
-        self._before, self._undecoded, self._held = list(after), list[int](), ""
+        self._vocabulary = vocabulary
+        self._stops = stops
+        self._before = list(after)
+        self._undecoded = list[int]()
+        self._held = ""
         self._opening = vocabulary.answer_opening
         self.tokens = 0
         """Read so far. None is read after the one that completes a stop string."""

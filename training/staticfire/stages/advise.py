@@ -62,7 +62,8 @@ class Config(Flags):
     def _one_of_each(self) -> Self:
         if sum(map(bool, (self.state, self.states, self.pid))) != 1:
             raise ValueError("Give one of --state, --states and --pid.")
-        named, file = bool(self.run) + bool(self.model), bool(self.gguf) and str(self.gguf).upper() not in TYPES
+        named = bool(self.run) + bool(self.model)
+        file = bool(self.gguf) and str(self.gguf).upper() not in TYPES
         if named > 1 or (self.gguf and self.server) or not (named or file or self.server):
             raise ValueError("Name one strategist, with --run, --model, --gguf FILE or --server.")
         if self.policy == "trees" and (self.gguf or self.server):
@@ -82,7 +83,7 @@ class Advice(Record):
     latency_ms: float
 
     def line(self) -> str:
-        return f"{self.action:+.2f}  (nice {self.nice})" + f"  in place of {self.answer!r}" * (not self.valid)
+        return f"{self.action:+.2f}  (nice {self.nice})" + ("" if self.valid else f"  in place of {self.answer!r}")
 
 
 class AdviceResult(Result):
@@ -120,7 +121,8 @@ def ask(config: Config, workspace: Workspace) -> AdviceResult:
         if config.run or config.model
         else None
     )
-    spec, gguf = spec_of(found) if found else None, _gguf_file(config, workspace)
+    spec = spec_of(found) if found else None
+    gguf = _gguf_file(config, workspace)
     if gguf and not spec and gguf.with_name(SPEC_FILE).exists():
         spec = StrategistSpec.read(gguf.parent)
     given_NF = None if config.pid else _states(config, spec.feature_names if spec else FEATURES)
@@ -129,7 +131,8 @@ def ask(config: Config, workspace: Workspace) -> AdviceResult:
             answer, prompt, window_ms = _through_server(config, spec, gguf, stack)
         else:
             assert found and spec
-            (answer, prompt), window_ms = _of_model(config, found, spec, workspace), spec.window_ms
+            (answer, prompt) = _of_model(config, found, spec, workspace)
+            window_ms = spec.window_ms
         if config.watch:
             return _keep_watching(config, answer, prompt, window_ms)
         advice = advise(answer, watch(config.pid or 0, window_ms)[None] if given_NF is None else given_NF, prompt)
@@ -176,7 +179,8 @@ def _keep_watching(config: Config, answer: "Texts", prompt: Prompt, window_ms: f
     from staticfire.features.linux_scheduler.episodes import watching
 
     assert config.pid
-    latest, count = deque[Json](maxlen=_MOST_KEPT), 0
+    latest = deque[Json](maxlen=_MOST_KEPT)
+    count = 0
     outcome: Json = {"message": f"Process {config.pid} has ended."}
     try:
         for advice in each_advice(answer, watching(config.pid, window_ms, config.interval), prompt):

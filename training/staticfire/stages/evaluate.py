@@ -25,7 +25,8 @@ class Config(RouterEvaluationFlags, EvaluationFlags):
 
 def _kind_of(found: SavedModel, config: Config) -> ModelKind:
     """Refuses the flags of another kind."""
-    kind, name = model_kind(found.about), config.run or config.model
+    kind = model_kind(found.about)
+    name = config.run or config.model
     if config.live_seconds and not kind.has_live_trial:
         raise InputError(f"{name} is no strategist, so it has no live trial. Drop --live-seconds.")
     if not found.routes and (given := [each for each in ("off_topic", "encoder") if getattr(config, each)]):

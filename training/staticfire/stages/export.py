@@ -78,13 +78,14 @@ class ExportResult(Result):
         return [
             f"{self.folder} is up to date:" if self.kept else f"Wrote {self.folder}, and checked it by loading it:",
             *(f"  {name}  {size / 1e6:,.1f} MB" for name, size in weights.items()),
-            *[f"Published to {self.published}."] * bool(self.published),
+            *([f"Published to {self.published}."] if self.published else []),
         ]
 
 
 def export(config: Config, workspace: Workspace) -> ExportResult:
     config = config.pinned(workspace)
-    found, run = config.finished(workspace), config.run_folder(workspace)
+    found = config.finished(workspace)
+    run = config.run_folder(workspace)
     out = run.path / EXPORT_FOLDER if run and not config.out else Path(str(config.out)).expanduser()
     types = config.gguf.split(",") if config.gguf else []
     if types:

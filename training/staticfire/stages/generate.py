@@ -81,7 +81,7 @@ class GenerateResult(Result):
         if len(self.generations) == 1:
             return [self.text]
         return [
-            f"> {each.prompt}\n" * (not each.text.startswith(each.prompt)) + f"{each.text}\n"
+            ("" if each.text.startswith(each.prompt) else f"> {each.prompt}\n") + f"{each.text}\n"
             for each in self.generations
         ]
 
@@ -94,15 +94,18 @@ def check_model(config: Config, workspace: Workspace) -> Json:
 
 
 def generate(config: Config, workspace: Workspace) -> GenerateResult:
-    prompts, config = config.texts(), config.pinned(workspace)
-    found, texts = config.finished(workspace), [prompt for _, prompt in prompts]
+    prompts = config.texts()
+    config = config.pinned(workspace)
+    found = config.finished(workspace)
+    texts = [prompt for _, prompt in prompts]
     with config.computing() as placement:
         model = found.load(placement, workspace)
         _require_served(config, model, prompts)
         with live_text() as show:
             written = model.generate_many(texts, show, config.batch, **config.given(DecodingFlags))
     done = [Generated(prompt=prompt, **each.facts()) for prompt, each in zip(texts, written, strict=True)]
-    tokens, passes = sum(each.new_tokens for each in done), sum(each.forward_passes for each in done)
+    tokens = sum(each.new_tokens for each in done)
+    passes = sum(each.forward_passes for each in done)
     seconds = sum(each.seconds for each in done)
     say(f"{counted(tokens, 'new token')} in {counted(passes, 'forward pass')}, at {tokens / seconds:,.1f} tokens/s.")
     return GenerateResult(

@@ -31,7 +31,8 @@ def prepare_transitions(config: Config, workspace: Workspace) -> TransitionsResu
     from staticfire.features.linux_scheduler.transition_folder import require_free
 
     require_free(out := Path(config.out).expanduser())
-    path, result = existing_path(config.data), TransitionsResult(stage="prepare_transitions", rows={})
+    path = existing_path(config.data)
+    result = TransitionsResult(stage="prepare_transitions", rows={})
     rows = read_raw(DataFile(path / "state_transitions.jsonl" if path.is_dir() else path, config.encoding))
     if config.dry_run:
         return result.but(dry_run=True, rows={name: len(part) for name, part in split_in_time(rows).items()})

@@ -38,12 +38,15 @@ def record_transitions(config: Config, workspace: Workspace) -> TransitionsResul
 
     require_measurable()
     require_free(out := Path(config.out).expanduser())
-    result, window = TransitionsResult(stage="record_transitions", rows={}), config.window_ms / 1000
+    result = TransitionsResult(stage="record_transitions", rows={})
+    window = config.window_ms / 1000
     if config.dry_run:
         return result.but(dry_run=True, rows={"read": len(recorded_rows(0, config.seed, window))})
     out.mkdir(parents=True, exist_ok=True)
     say(f"Recording for {config.seconds:g} seconds. Other work on this machine adds noise.")
-    rows, episodes, started = [], 0, time.monotonic()
+    rows = []
+    episodes = 0
+    started = time.monotonic()
     with deferred_signals() as signals, progress("Recording", config.seconds) as show:
         while episodes < _FEWEST_EPISODES or (time.monotonic() - started < config.seconds and not signals):
             rows += recorded_rows(episodes, config.seed, window)

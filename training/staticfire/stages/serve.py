@@ -52,10 +52,11 @@ def serve(config: Config, workspace: Workspace) -> ServeResult:
     key = config.key()
     with listen(config) as listener:
         config = config.pinned(workspace)
-        engine, name = load_engine(config, workspace), config.served_name
+        engine = load_engine(config, workspace)
+        name = config.served_name
         url = url_of(listener) + _path(isinstance(engine, RoutingEngine))
         serve_until_signalled(
-            engine, listener, f"Serving {name} at {url}{', with a key' * bool(key)}. Ctrl-C stops it."
+            engine, listener, f"Serving {name} at {url}{', with a key' if key else ''}. Ctrl-C stops it."
         )
     message = f"The server has stopped, after {counted(engine.answered, 'answer')}."
     used = config.model_dump(include={"checkpoint"}, exclude_none=True)
@@ -149,7 +150,8 @@ class ServeStage(InferenceStage[ServeResult]):
 
 def _seconds_left(endpoint: Endpoint, backend: Backend, host: Host | None, to_prepare: float = 0) -> float:
     """In which one container could answer. Raises if that is too little."""
-    spent, rate = endpoint.usd(backend.runs), Prices.load().usd_per_second(endpoint.gpu, host=host)
+    spent = endpoint.usd(backend.runs)
+    rate = Prices.load().usd_per_second(endpoint.gpu, host=host)
     if (seconds := seconds_affordable(endpoint.max_usd - spent - to_prepare, rate)) < _LEAST_SECONDS:
         earlier = f"Serving {endpoint.name} has cost {spent:.2f} USD so far, and the rest of " if spent else ""
         raise InputError(

@@ -62,8 +62,10 @@ class _SweepStage(Stage[Config, SweepResult | SweepDryRun]):
         return frozenset({CONDUCTOR, PREPARE, str(trial_stage(config.stage).requires.function)})
 
     def start(self, config: Config, job: Job, backend: Backend) -> str:
-        trials, cap = config.draw(), capped(config.whole().max_usd, "the sweep")
-        gpu, launched = config.whole().gpu or backend.default_gpu(str(trial_stage(config.stage).requires.function)), {}
+        trials = config.draw()
+        cap = capped(config.whole().max_usd, "the sweep")
+        gpu = config.whole().gpu or backend.default_gpu(str(trial_stage(config.stage).requires.function))
+        launched = {}
         say(f"The sweep has {len(trials)} trials. The estimate below is for finishing one of them.")
         moved: list[Json] = []
         for values in trials:  # checked and uploaded once for each set of files
@@ -86,7 +88,8 @@ class _SweepStage(Stage[Config, SweepResult | SweepDryRun]):
             if (prepared := prepare_on_cpu(job, backend)).result:
                 return prepared
             job = job.but(flags=prepared.flags)
-        config, workspace = build_config(Config, job.flags), backend.workspace(job.launch)
+        config = build_config(Config, job.flags)
+        workspace = backend.workspace(job.launch)
         with workspace.claim(f"runs/{job.flags['run']}"):
             sweep = Sweep(config, job.flags["run"], workspace, dict(job.state))
             # A conductor that is run again must find the same trials, with the same shares of the money.
@@ -103,7 +106,8 @@ class _SweepStage(Stage[Config, SweepResult | SweepDryRun]):
         return job.but(leg=job.leg + 1, state=sweep.failures)
 
     def _spawn(self, sweep: Sweep, turn: Turn, job: Job, backend: Backend) -> str:
-        config, stage = sweep.config_of(turn), trial_stage(sweep.flags.stage)
+        config = sweep.config_of(turn)
+        stage = trial_stage(sweep.flags.stage)
         sweep.announce(turn)
         trial = job.but(stage=stage.name, flags=config.given(), deadline=time.time() + job.leg_seconds, state={})
         host = host_of_run(config, sweep.workspace)

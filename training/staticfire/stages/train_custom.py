@@ -108,8 +108,10 @@ class Config(RunConfig):
 
     def preview_of(self, corpus: Corpus) -> Preview:
         """Builds the model and the data sets, and takes a pass over two rows."""
-        task, file = self.build_task(corpus), _task_file(corpus)
-        own, rows = file.task(self.model_extra or {}), len(task.train_rows)
+        task = self.build_task(corpus)
+        file = _task_file(corpus)
+        own = file.task(self.model_extra or {})
+        rows = len(task.train_rows)
         if unknown := own.defaults.keys() - RecipeFlags.model_fields.keys():
             raise InputError(f"{file.path.name} has a default for {min(unknown)}, which is no flag of the recipe.")
         with file.blamed():
@@ -191,7 +193,8 @@ def _inputs(asked: Config, record: RunRecord | None) -> tuple[Json, dict[str, Pa
     """Returns the corpus.json of a folder that holds the code and the data, and that folder's files."""
     if "task" not in (source := (record.source if record else {}) | asked.source()):
         raise InputError("--task is needed: a Python file that defines a staticfire.Task. examples/ has two.")
-    file, root = TaskFile.find(source["task"]), existing_path(source["data"]) if "data" in source else None
+    file = TaskFile.find(source["task"])
+    root = existing_path(source["data"]) if "data" in source else None
     data = {f"data/{path.relative_to(root.parent).as_posix()}": path for path in files_in(root)} if root else {}
     if root and not data:
         raise InputError(f"--data {root} holds no file.")

@@ -130,7 +130,7 @@ class Config(LoraFlags, TrainingConfig):
         return SIZES["tiny" if self.size == "auto" else self.size]
 
     def shapes(self) -> list[Json]:
-        fixed = {"batch", *["vocab_size"] * self.brings_tokenizer()}
+        fixed = {"batch", *(["vocab_size"] if self.brings_tokenizer() else [])}
         ladder = [size._asdict() for size in LADDER if self.size == "auto" and not self.d_model]
         return [{name: value for name, value in size.items() if name not in fixed} for size in ladder]
 
@@ -148,7 +148,8 @@ class Config(LoraFlags, TrainingConfig):
         return {"model_type": HYBRID, "shape": self.shape().as_json()}
 
     def require_consistent(self) -> None:
-        lora, shape = self.lora(), self.shape()
+        lora = self.lora()
+        shape = self.shape()
         if lora and not self.start:
             raise InputError("--lora-rank adapts a model that has learnt already. Give it as --base, or drop that.")
         if not lora and (self.lora_alpha or self.lora_dropout or self.lora_targets):
@@ -232,7 +233,8 @@ class Config(LoraFlags, TrainingConfig):
         )
 
     def workload(self) -> Workload:
-        batch, lora = self.batch or self.defaults()["batch"], self.lora()
+        batch = self.batch or self.defaults()["batch"]
+        lora = self.lora()
         return hybrid_workload(
             self.shape(),
             self._decided("ar_fraction"),
@@ -252,7 +254,9 @@ class Config(LoraFlags, TrainingConfig):
                 f"{self.start.source} has a head of its own, and this run uses the embedding in its place. To keep "
                 "the head, start again with --fresh and without --tie-head."
             )
-        shape, batch, ar_fraction = self.shape(), self.workload().batch, self._decided("ar_fraction")
+        shape = self.shape()
+        batch = self.workload().batch
+        ar_fraction = self._decided("ar_fraction")
         return HybridTask(
             shape, corpus, batch, ar_fraction, self.seed, self.start, self.lora(), self.row_tokens, self._recipe()
         )

@@ -27,7 +27,8 @@ class PairWorkload(Workload):
     @classmethod
     def of(cls, tuning: Workload) -> "PairWorkload":
         """From supervised tuning on the same tokens. The reference's pass is counted in every step, as in the first."""
-        lora, head = bool(tuning.frozen_parameters), tuning.vocab_size * tuning.width
+        lora = bool(tuning.frozen_parameters)
+        head = tuning.vocab_size * tuning.width
         # A trained head has its logits computed again in the backward pass.
         besides = 2 * (tuning.hidden_parameters + head) + (0 if lora else 2 * head)
         changed = dataclasses.replace(

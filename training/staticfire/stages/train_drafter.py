@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from staticfire.features.drafting.task import DrafterTask
     from staticfire.models.drafter.network import DrafterShape
 
-_PROMPT_TOKENS, _EPOCHS = 1024, 4
+_PROMPT_TOKENS = 1024
+_EPOCHS = 4
 _LR_AT_WIDTH_256 = {"muon": 4e-3, "adamw": 1e-3}
 
 
@@ -115,7 +116,8 @@ class Config(DrafterFlags, AnsweringConfig):
         write_model(self._frozen, self._shape(), folder)
 
     def trial(self, corpus: Corpus, workspace: Workspace) -> Trial:
-        row, tokenizer = StoredRows(corpus, "train")[0], corpus.vocabulary().tokenizer
+        row = StoredRows(corpus, "train")[0]
+        tokenizer = corpus.vocabulary().tokenizer
         shown = tokenizer.decode(row.ids, skip_special_tokens=False) if self._frozen.answers else row.question
         note = f"The drafter learns the base's own answers. The price takes each to have {self.max_new_tokens} tokens."
         return Trial(note, {"A prompt, as the base gets it": shown}, unproven=["how many drafts the base accepts"])

@@ -75,7 +75,8 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig, AnsweringConfig):
 
     def workload(self) -> Workload:
         """Answers are taken to be of the greatest length. A micro-batch's prompts are answered at once."""
-        work, size = super().workload(), Dimensions.of(self.found_start)
+        work = super().workload()
+        size = Dimensions.of(self.found_start)
         row = work.row_tokens or work.seq_len
         group = row + (self.generations - 1) * min(self.max_new_tokens, row)
         cached = self.generations * size.layers * 2 * size.matrices.get("k_proj", (0, size.width))[1]
@@ -92,7 +93,7 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig, AnsweringConfig):
     def own_metrics(self, corpus: Corpus) -> list[Metric]:
         names = [each.name for each in stored_functions(corpus)]
         parts = [Metric(f"reward/{each}", "", True, "Each reward", each, held_out=False) for each in names if names[1:]]
-        kl = [Metric("kl", "nats a token", title="KL from the base", held_out=False)] * bool(self.beta)
+        kl = [Metric("kl", "nats a token", title="KL from the base", held_out=False)] if self.beta else []
         return [*super().own_metrics(corpus), *parts, *kl]
 
     def build_task(self, corpus: Corpus) -> "RewardTask":

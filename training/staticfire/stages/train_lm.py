@@ -59,7 +59,8 @@ class Config(CausalConfig):
         return 1 if self.found_start.pretrained else None
 
     def needs(self, tokenizing: bool = True) -> Needs:
-        start, examples = self.found_start, Conversations() if self.response_only else None
+        start = self.found_start
+        examples = Conversations() if self.response_only else None
         return Needs(start.vocabulary if start.own_tokenizer and tokenizing else None, examples)
 
 

@@ -123,7 +123,9 @@ class Config(Flags):
         result_of: Callable[[str], Json | None] = lambda run: None,
     ) -> Pipeline:
         """Every stage's flags are checked here, before any stage runs."""
-        name, waiting, used = self.run or self._derived_name(), [], {}
+        name = self.run or self._derived_name()
+        waiting = []
+        used = {}
         for stage, run, own, skipped in [
             ("train_world_model", f"{name}-world", self.world_model_flags or {}, self.skip_world_model),
             ("train_strategist", name, self.strategist_flags or {}, self.skip_strategist),
@@ -135,7 +137,8 @@ class Config(Flags):
             config = build_config(find_stage(stage).config, flags)
             if self.hours and not any(getattr(config, target) for target in TARGETS):
                 flags["epochs"] = 3 if stage == "train_world_model" else 1  # or the first would take all the time
-            waiting += [] if skipped else [(stage, build_config(type(config), flags).given())]
+            if not skipped:
+                waiting.append((stage, build_config(type(config), flags).given()))
             ledger = Ledger() if self.fresh and not skipped else ledger_of(run)
             used[run] = {"max_usd": ledger.usd(rehearsed=rehearsed), "hours": ledger.seconds() / 3600}
         if not self.skip_export and (not self.skip_strategist or self.skip_world_model or finished(name)):
@@ -188,20 +191,22 @@ class PipelineResult(Result):
     """Whether it `beats_neighbours` and `beats_trees` on the held-out wait, was `stopped_early`, and `simulates`."""
 
     def lines(self) -> list[str]:
-        parts, plans = [], []
+        parts = []
+        plans = []
         for name, each in self.stages.items():
             stage = find_stage(name)
             result = stage.read(Result.model_validate(each | {"message": ""}))
             verdict = self.world_model if name == WORLD_STAGE else None
             lines = [] if verdict and verdict["stopped_early"] else [stage.summary(result)]
             parts.append("\n".join([f"== {name}", *lines, *(verdict_lines(verdict, each) if verdict else ())]))
-            plans += [plan for plan in result.plans if plan.gpu == result.gpu] if isinstance(result, DryRun) else []
+            if isinstance(result, DryRun):
+                plans += [plan for plan in result.plans if plan.gpu == result.gpu]
         if plans:
             low, high = (sum(plan.usd[end] for plan in plans if plan.usd) for end in (0, 1))
             parts.append(f"Together, on {' and '.join(plan.gpu for plan in plans)}: {low:.2f} to {high:.2f} USD.")
             parts.append("On Modal, train_scheduler takes each stage's default GPU unless it is given a --gpu.")
         elif self.status != "finished":
-            limit = f", with a higher {flag(str(self.reason))}," * (self.reason in ("max_usd", "hours"))
+            limit = f", with a higher {flag(str(self.reason))}," if self.reason in ("max_usd", "hours") else ""
             parts.append(f"The pipeline is {self.status}. The same command{limit} continues it.")
         return ["\n\n".join(parts)]
 
@@ -256,7 +261,9 @@ class _PipelineStage(Stage[Config, PipelineResult]):
     def functions(self, config: Config) -> frozenset[str]:
         skipped = {"train_world_model": config.skip_world_model, "train_strategist": config.skip_strategist}
         training = [str(find_stage(name).requires.function) for name, skip in skipped.items() if not skip]
-        return frozenset({CONDUCTOR, *training, *[PREPARE] * bool(training), *[EXPORT] * (not config.skip_export)})
+        return frozenset(
+            {CONDUCTOR, *training, *([PREPARE] if training else []), *([] if config.skip_export else [EXPORT])}
+        )
 
     def start(self, config: Config, job: Job, backend: Backend) -> str:
         names = ("train_world_model", "train_strategist")

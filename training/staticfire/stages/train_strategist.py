@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
 
 _GRPO_SHARE_OF_LR = 0.2
-_ANSWER_TOKENS, _WORLD_PROMPT_TOKENS, _WORLD_ANSWER_TOKENS = 6, 95, 80
+_ANSWER_TOKENS = 6
+_WORLD_PROMPT_TOKENS = 95
+_WORLD_ANSWER_TOKENS = 80
 
 
 class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
@@ -55,7 +57,8 @@ class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
     def earlier_data(self, records: Sequence[RunRecord], workspace: Workspace) -> "Corpus | None":
         if self.given(MethodFlags) or is_tokenized(self.data):
             return None
-        flags, needs = FirstRules.of(self) or self.only_data(), self.model_copy(update=FIRST_METHOD).needs()
+        flags = FirstRules.of(self) or self.only_data()
+        needs = self.model_copy(update=FIRST_METHOD).needs()
         with hushed(warnings=True):
             return prepare_corpus(flags, workspace, self.defaults()["vocab_size"], 2, needs)
 
@@ -68,7 +71,8 @@ class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
     def needs(self, tokenizing: bool = True) -> Needs:
         from staticfire.features.linux_scheduler.corpus import StrategistCorpus
 
-        rule, reward = RuleFlags(**self.given(RuleFlags)), RewardFlags(**self.given(RewardFlags))
+        rule = RuleFlags(**self.given(RuleFlags))
+        reward = RewardFlags(**self.given(RewardFlags))
         method = self.model_dump(include=set(MethodFlags.model_fields))
         if self.teacher == "auto" and rule.given():
             method["teacher"] = "rule"
@@ -79,7 +83,9 @@ class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
 
     def workload(self) -> Workload:
         """A row is a state with its group of answers. A world model is taken to be of the base's size."""
-        work, group, world = super().workload(), self.generations, bool(self.world_model)
+        work = super().workload()
+        group = self.generations
+        world = bool(self.world_model)
         row = work.row_tokens or work.seq_len
         answer, most = (1, 1) if self.prompt == "deciles" else (_ANSWER_TOKENS, self.max_new_tokens)
         # Drawing and simulating are forward passes, which cost half of what training a frozen base does.

@@ -125,7 +125,8 @@ class SweepFlags(Flags):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             sampler = optuna.samplers.QMCSampler(scramble=True, seed=0)
-        study, space = optuna.create_study(sampler=sampler), {name: self._distribution(name) for name in self.vary}
+        study = optuna.create_study(sampler=sampler)
+        space = {name: self._distribution(name) for name in self.vary}
         drawn = []
         for _ in range(count + 1):  # the first only shows the sampler the space
             study.tell(trial := study.ask(space), 0.0)

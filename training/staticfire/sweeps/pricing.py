@@ -39,7 +39,8 @@ def price_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -> 
             same_gpu = {"gpu": dry_runs[0].gpu} if dry_runs else {}
             proved[size] = prove_and_price(flags.config_of(values | same_gpu), workspace)
         dry_runs.append(proved[size])
-    gpu, whole = dry_runs[0].gpu, flags.whole()
+    gpu = dry_runs[0].gpu
+    whole = flags.whole()
     plans = [plan for dry_run in dry_runs for plan in dry_run.plans if plan.gpu == gpu]
     start = statistics.fmean(plan.usd_per_hour for plan in plans) * STARTUP_SECONDS / 3600
     preparation = max(dry_run.preparation_usd for dry_run in dry_runs)
@@ -49,7 +50,8 @@ def price_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -> 
         steps = itertools.pairwise([(0, 0.0), *rounds_of(len(trials), halving)])
         return preparation + sum(count * (start + (share - before) * training) for (_, before), (count, share) in steps)
 
-    low, high = price(flags.halving, 0), price(flags.halving, 1)
+    low = price(flags.halving, 0)
+    high = price(flags.halving, 1)
     warnings = [warning for dry_run in proved.values() for warning in dry_run.warnings]
     if whole.max_usd and whole.max_usd < high:
         warn(short := f"The cap of {whole.max_usd:g} USD is below the estimate, so the sweep may pause before its end.")

@@ -44,11 +44,11 @@ class SweepResult(Result):
         ]
 
     def lines(self) -> list[str]:
-        cost = f", {self.usd:.4f} USD{' (rehearsed)' * self.usd_is_rehearsed}" if self.usd else ""
+        cost = f", {self.usd:.4f} USD{' (rehearsed)' if self.usd_is_rehearsed else ''}" if self.usd else ""
         lines = [*table(*self.table()), *(f"{trial.run}: {trial.error}" for trial in self.trials if trial.error), ""]
         lines.append(f"Sweep {self.run} {self.status}: {duration(self.seconds)}{cost}. {self.message}".rstrip())
         values = " ".join(f"{name}={value}" for name, value in self.trials[0].values.items())
-        return lines + [f"Best: {self.best}, with {values}."] * bool(self.best)
+        return lines + ([f"Best: {self.best}, with {values}."] if self.best else [])
 
 
 class SweepDryRun(Result):

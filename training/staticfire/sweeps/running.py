@@ -56,7 +56,8 @@ def rounds_of(trials: int, halving: bool) -> list[tuple[int, float]]:
 
 def contenders(standings: Sequence[Standing], halving: bool) -> tuple[list[Standing], float]:
     """The trials of the first round that is not complete, or else of the last, with that round's share."""
-    running, before = [each for each in standings if not each.failed], 0.0
+    running = [each for each in standings if not each.failed]
+    before = 0.0
     for count, share in rounds_of(len(standings), halving):
         running = sorted(running, key=lambda each: each.losses[before])[:count] if before else running
         if any(share not in each.losses for each in running):
@@ -85,10 +86,12 @@ _LEAST_SECONDS = 10
 
 def prepare_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -> str:
     """Makes or finds the sweep's run and those of its trials, which share their prepared data. Returns its name."""
-    whole, stage = flags.whole(), trial_stage(flags.stage)
+    whole = flags.whole()
+    stage = trial_stage(flags.stage)
     if len(name := whole.run or _derived_name(flags, trials, workspace)) > _LONGEST_NAME:
         raise InputError(f"A sweep's name has at most {_LONGEST_NAME} characters. Shorten --run.")
-    run, members = RunFolder(workspace.runs / name), [f"{name}-trial-{at:02}" for at in range(1, len(trials) + 1)]
+    run = RunFolder(workspace.runs / name)
+    members = [f"{name}-trial-{at:02}" for at in range(1, len(trials) + 1)]
     with workspace.claim(f"runs/{name}"):
         workspace.request_stop(name, False)
         earlier = None if whole.fresh else run.record()
@@ -150,7 +153,8 @@ class Sweep:
         self._run, self._whole = RunFolder(self.workspace.runs / self.name), self.flags.whole()
         record = self._run.record()
         assert record and record.main_metric
-        self._record, self._metric = record, record.main_metric
+        self._record = record
+        self._metric = record.main_metric
         self._rehearsed = bool(self._whole.gpu) and not self.workspace.rented
 
     def next_turns(self, parallel: int) -> list[Turn] | Result:
@@ -226,7 +230,8 @@ class Sweep:
         ledger = Ledger.read(run.path)
         if not self.workspace.is_claimed(f"runs/{name}"):
             ledger.settle_lost(time.time(), STARTUP_SECONDS)
-        saved, finished = run.checkpoints.newest_step(), (run.result() or {}).get("status") == "finished"
+        saved = run.checkpoints.newest_step()
+        finished = (run.result() or {}).get("status") == "finished"
         values = {
             row["step"]: row[self._metric.name] for row in run.metrics() if row.get(self._metric.name) is not None
         }
@@ -243,7 +248,8 @@ class Sweep:
 
     def _trial_result(self, standing: Standing, goes_on: bool) -> TrialResult:
         run = RunFolder(self.workspace.runs / standing.run)
-        record, share = run.record(), max(standing.losses, default=None)
+        record = run.record()
+        share = max(standing.losses, default=None)
         assert record and record.schedule
         status = "finished" if share == 1 else "waiting" if goes_on else "dropped"
         return TrialResult(

@@ -44,7 +44,8 @@ def train_run(asked: RunConfig, workspace: Workspace) -> RunResult:
         stack.enter_context(workspace.claim(f"runs/{run.name}"))
         if not (record := run.record()):
             raise InputError(f"{run.path} has gone since it was opened. Repeat the command.")
-        config, _ = resumed(asked, record), take_transcript()
+        config = resumed(asked, record)
+        _ = take_transcript()
         meter = stack.enter_context(metering(run, limits_of(config, workspace.rented), workspace))
         supervisor = AttemptSupervisor(meter, workspace, signals, checkpoints=run.checkpoints, run=run.name)
         if workspace.grace_seconds:
@@ -115,7 +116,8 @@ def _train(
     config: RunConfig, run: RunFolder, record: RunRecord, workspace: Workspace, supervisor: AttemptSupervisor
 ) -> Result:
     run.clear_result()
-    meter, step = supervisor.meter, run.checkpoints.newest_step()
+    meter = supervisor.meter
+    step = run.checkpoints.newest_step()
     meter.begin(workspace.launch_id or uuid.uuid4().hex, step, time.time(), workspace.call_id)
     supervisor.require_wanted()
     if workspace.rented:

@@ -26,7 +26,8 @@ SURVEY_SECONDS = 2.0
 _REPEATS_TO_LOSE_ITS_WORTH = 15.4
 _LOSS_EXPONENT = 0.35  # from the same paper, for parameters and for tokens alike
 _FEWEST_TOKENS_PER_PARAMETER = 2  # on a small text, doubling the model past this gained about 1% in held-out loss
-_LOCAL_SHARE_OF_PEAK, _WIDTH_AT_HALF_THAT = 0.6, 96
+_LOCAL_SHARE_OF_PEAK = 0.6
+_WIDTH_AT_HALF_THAT = 96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,13 +140,15 @@ def budgeted(record: RunRecord, config: RunConfig, step: int, market: Market, ma
     if step and not may_raise and config.budget <= (record.budget or 0):
         return record
     most = most_steps(config, record.train_tokens)
-    steps, schedule = max(int(market.steps(config, record.train_tokens, step)), 1), record.schedule
+    steps = max(int(market.steps(config, record.train_tokens, step)), 1)
+    schedule = record.schedule
     changes = {"budget": max(config.budget, record.budget or 0), "timing": None}
     if not (step and schedule):
         schedule = Schedule.plan(config, steps)
     elif steps > schedule.steps:
         say(f"Raising the target from {schedule.steps:,} to {steps:,} steps.")
-        schedule, changes = schedule.extended(step, steps), changes | {"finishing": False}
+        schedule = schedule.extended(step, steps)
+        changes = changes | {"finishing": False}
     if steps == most and not config.has_target:
         passes = counted(config.most_passes(), "pass")
         say(f"The budget buys more than {passes} over the data, so the run ends there. --epochs sets another ceiling.")

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from staticfire.engine.flags import RunFlags
 
-_LEAST_POINTS, _LEAST_INTERVAL = 10, 10
+_LEAST_POINTS = 10
+_LEAST_INTERVAL = 10
 # Of the run's tokens. Scoring one for two objectives costs two thirds of training on it.
-_SHARE_FOR_CURVE, _SHARE_FOR_LAST = 0.045, 0.05
+_SHARE_FOR_CURVE = 0.045
+_SHARE_FOR_LAST = 0.05
 _LEAST_TOKENS = 4096
 _SHARE_OF_TIME = 0.05
 

@@ -153,7 +153,8 @@ class AdapterConfig(LoraFlags, CausalConfig):
             raise InputError("--lora-expert-rank is for a mixture of experts, and the base is none. Drop it.")
 
     def filled(self, vocab_size: int, seq_len: int | None, train_tokens: float | None = None) -> Self:
-        config, size = super().filled(vocab_size, seq_len, train_tokens), Dimensions.of(self.found_start)
+        config = super().filled(vocab_size, seq_len, train_tokens)
+        size = Dimensions.of(self.found_start)
         if not (size.experts and config.lora_rank) or config.lora_expert_rank is not None:
             return config
         rank = max(config.lora_rank // size.active_experts, 1)

@@ -90,7 +90,8 @@ class Compilation:
 
     def watch(self, loop: Loop, after_change: Callable[[], None]) -> None:
         """Settles after the first step, and again whenever a log has measured the speed."""
-        trainer, logs = loop.trainer, 0
+        trainer = loop.trainer
+        logs = 0
 
         def settle(seconds_per_step: float | None = None) -> None:
             before = trainer.layout, dict(self.timings)
@@ -150,7 +151,8 @@ class Compilation:
         say(f"{source} a pass on this card: {', '.join(times)}. From step {trainer.step + 1} on: {best.path}.")
 
     def _pays(self, steps: int | None, seconds_per_step: float | None = None) -> bool:
-        workload, device = self._config.workload(), self._hardware.device.type
+        workload = self._config.workload()
+        device = self._hardware.device.type
         allowed = math.inf if self._config.deterministic else self._deadline - time.monotonic()
         if device == "cpu":
             share = math.inf if steps is None else steps / self._group.world_size

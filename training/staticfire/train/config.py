@@ -254,7 +254,8 @@ class RunConfig(RecipeFlags, RunFlags):
 
     def with_base(self, start: Base | None, row_tokens: float | None = None, measured: Workload | None = None) -> Self:
         config = self.model_copy()
-        config._start, config._row_tokens = start, row_tokens or self.row_tokens
+        config._start = start
+        config._row_tokens = row_tokens or self.row_tokens
         config._measured = measured or self.measured
         return config
 

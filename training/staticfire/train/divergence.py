@@ -7,7 +7,8 @@ from typing import Any
 
 from staticfire.config.errors import DivergedError
 
-_PATIENCE_STEPS, _PATIENCE_AT_THE_END = 30, 10
+_PATIENCE_STEPS = 30
+_PATIENCE_AT_THE_END = 10
 
 
 @dataclass

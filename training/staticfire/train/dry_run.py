@@ -34,7 +34,8 @@ from staticfire.train.identity import derived_name, different_data, run_of_earli
 from staticfire.train.preparation import prepare_run
 from staticfire.train.trackers import require_trackers
 
-OPEN_MARK, CLOSE_MARK = "⟦", "⟧"
+OPEN_MARK = "⟦"
+CLOSE_MARK = "⟧"
 _LONGEST_STRETCH = 400
 
 
@@ -43,22 +44,29 @@ def marked_rows(corpus: Corpus, seq_len: int, count: int = 2) -> list[str]:
 
     Of preference pairs, it gives both rows of the first.
     """
-    sizes, tokenizer, rows = corpus.sizes("train"), corpus.tokenizer(), []
-    kept, starts = sizes.kept(seq_len), (sizes.lengths + 1).cumsum() - sizes.lengths - 1
+    sizes = corpus.sizes("train")
+    tokenizer = corpus.tokenizer()
+    rows = []
+    kept = sizes.kept(seq_len)
+    starts = (sizes.lengths + 1).cumsum() - sizes.lengths - 1
     longest = kept[sizes.kept_lengths(seq_len).argmax()]
     titles = dict.fromkeys(list(dict.fromkeys([kept[0], longest, *kept[:count]]))[:count], "")
     if corpus.examples == PAIRS:
         titles = {kept[0]: "Chosen, which becomes more likely:\n", kept[1]: "Rejected, which becomes less likely:\n"}
     for index, title in titles.items():
         span = int(starts[index]), 1 + min(int(sizes.lengths[index]), seq_len)
-        ids, scored = corpus.stream("train").read(*span).tolist(), corpus.scored("train").read(*span).tolist()
-        text, end, before = title, 0, ""
+        ids = corpus.stream("train").read(*span).tolist()
+        scored = corpus.scored("train").read(*span).tolist()
+        text = title
+        end = 0
+        before = ""
         for is_scored, stretch in itertools.groupby(scored):
             # Decoded with what precedes it, because some tokenizers drop a leading space.
             so_far = tokenizer.decode(ids[: (end := end + len(list(stretch)))], skip_special_tokens=False)
-            part, before = _shortened(so_far[len(before) :]), so_far
+            part = _shortened(so_far[len(before) :])
+            before = so_far
             text += f"{OPEN_MARK}{part}{CLOSE_MARK}" if is_scored else part
-        rows.append(text + f" [cut at {seq_len:,} tokens]" * bool(sizes.lengths[index] > seq_len))
+        rows.append(text + (f" [cut at {seq_len:,} tokens]" if sizes.lengths[index] > seq_len else ""))
     return rows
 
 
@@ -69,7 +77,8 @@ def _shortened(text: str) -> str:
 
 
 _STEPS = 4
-_LARGEST_STEP_FLOPS, _MOST_PARAMETERS = 50e9, 20e6
+_LARGEST_STEP_FLOPS = 50e9
+_MOST_PARAMETERS = 20e6
 _MOST_PRETRAINED_PARAMETERS = 200e6
 _SAMPLE = "sample-000000000000"
 
@@ -123,15 +132,15 @@ class DryRun(Result):
             f"{self.parameters:,} parameters, {self.flops_per_token / 1e6:,.1f} MFLOPs per {self.unit}. "
             f"Target: {target}.{resumes}",
             f"Peak memory on {self.gpu}: {peak} GiB ({', '.join(f'{k} {v}' for k, v in memory.items())}).",
-            *[f"Each machine asks for {self.host}, and is held to that."] * bool(self.host),
+            *([f"Each machine asks for {self.host}, and is held to that."] if self.host else []),
             "",
         ]
         shown = [textwrap.indent(row, "  | ", lambda _: True) + "\n" for row in self.rows]
         return [
-            *[f"The model learns what stands between {OPEN_MARK} and {CLOSE_MARK}:\n"] * bool(shown),
+            *([f"The model learns what stands between {OPEN_MARK} and {CLOSE_MARK}:\n"] if shown else []),
             *shown,
             *(f"{title}:\n{textwrap.indent(text, '  | ', lambda _: True)}\n" for title, text in self.samples.items()),
-            *[textwrap.fill(self.trial, 110) + "\n"] * bool(self.trial),
+            *([textwrap.fill(self.trial, 110) + "\n"] if self.trial else []),
             *(textwrap.fill(text, 110, break_on_hyphens=False) for text in paragraphs),
             *plan_table(self.plans, self.unit),
             f"Prices of {self.prices_date}, with CPU, memory and start-up.",
@@ -243,7 +252,8 @@ def _progress(asked: RunConfig, name: str | None, workspace: Workspace) -> Progr
 
 def _rehearse(config: RunConfig, corpus: Corpus, home: Workspace, workspace: Workspace) -> list[str]:
     """Runs the real stage: train, pause, save, resume, evaluate and load. Returns what was shrunk for that."""
-    recipe, workload = config.recipe(), config.workload()
+    recipe = config.recipe()
+    workload = config.workload()
     slow = workload.flops_per_token * workload.tokens_per_step > _LARGEST_STEP_FLOPS
     small = config.shrunk() if slow or workload.parameters > _MOST_PARAMETERS else {}
     shrunk = [f"{flag(name)} {recipe[name]} to {value}" for name, value in small.items() if value != recipe[name]]
@@ -283,7 +293,9 @@ def _rehearse(config: RunConfig, corpus: Corpus, home: Workspace, workspace: Wor
 def _unproven(config: RunConfig, data: Preview, shrunk: list[str]) -> list[str]:
     unproven = ["the GPU's kernels, precision, speed and memory", "that the loss stays stable over the whole run"]
     if shrunk:
-        unproven.append(f"the full-size model's arithmetic{', which ran on shapes alone' * config.can_trace()}")
+        unproven.append(
+            f"the full-size model's arithmetic{', which ran on shapes alone' if config.can_trace() else ''}"
+        )
     if not data.all_checked:
         unproven.append("the data beyond what was read")
     unproven += [f"uploads to {repo}" for repo in (config.hf_repo, config.publish) if repo]

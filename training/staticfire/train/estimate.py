@@ -108,7 +108,7 @@ class Estimate:
             [{"gpu": gpu} for gpu in [*(each.gpu for each in self.plans if each.fits), *rare]],
             [{"gpu": gpu} for gpu in more],
             [{"low_memory": True}],
-            [{"lora_rank": 16}] * bool(config.start and config.start.pretrained),
+            [{"lora_rank": 16}] if config.start and config.start.pretrained else [],
             [{"seq_len": length} for length in lengths],
         ]
 
@@ -126,7 +126,8 @@ class Estimate:
 
     def warnings_for(self, plan: Plan) -> list[str]:
         assert plan.usd and plan.hours
-        config, found = self.config, list(self.warnings)
+        config = self.config
+        found = list(self.warnings)
         if (
             config.max_usd
             and not config.budget
@@ -143,7 +144,8 @@ class Estimate:
                 f"--hours {config.hours:g} is below the estimate of {plan.hours[0]:.2f} to {plan.hours[1]:.2f} on "
                 f"{plan.gpu}, so the run may pause before its target."
             )
-        seconds, size = plan.hours[1] * 3600, self.workload.checkpoint_bytes
+        seconds = plan.hours[1] * 3600
+        size = self.workload.checkpoint_bytes
         saves = 1 + max((self.steps or 0) / config.ckpt_every, seconds / 60 / config.ckpt_minutes)
         if saves > 5 and saves * (1 + size / 500e6) > 0.2 * seconds:
             found.append(
@@ -180,9 +182,12 @@ def estimate_job(
         raise InputError(
             "--data does not tell its size, so --epochs has no price. Give --tokens, or bound it with --limit."
         )
-    train_tokens, step, ledger = data.trained_tokens(workload.seq_len) or math.inf, 0, Ledger()
+    train_tokens = data.trained_tokens(workload.seq_len) or math.inf
+    step = 0
+    ledger = Ledger()
     if progress:
-        step, ledger = progress.step, progress.ledger
+        step = progress.step
+        ledger = progress.ledger
         train_tokens = progress.record.train_tokens
         schedule = retargeted(progress.record, asked, config, train_tokens, step, ledger.seconds()).schedule
         steps = schedule.steps if schedule else None
@@ -190,7 +195,8 @@ def estimate_job(
         steps = target_steps(config, train_tokens)
     bought = (asked.budget and not asked.finish) or (asked.hours and not steps)
 
-    prices, without_bf16 = Prices.load(config.prices), "T4" if config.precision == "bf16" else None
+    prices = Prices.load(config.prices)
+    without_bf16 = "T4" if config.precision == "bf16" else None
     if parse_gpus(config.gpu or "auto")[0] == without_bf16:
         raise InputError("A T4 has no bf16 arithmetic. Drop --precision, or choose another --gpu.")
     if without_bf16:
@@ -245,7 +251,8 @@ def _preparation(
     config: RunConfig, data: Preview, progress: Progress | None, steps: float, prices: Prices
 ) -> Preparation:
     """For a run that will take about so many steps."""
-    work, tokens = config.workload(), data.train_tokens or math.inf
+    work = config.workload()
+    tokens = data.train_tokens or math.inf
     wanted = steps * work.tokens_per_step * (SPARE_FOR_SPEED if config.budget or not config.has_target else 1)
     if progress:
         unread = [each for each in progress.record.sources if not each["whole"]]
@@ -287,7 +294,8 @@ def _mark_best(plans: list[Plan], config: RunConfig) -> None:
     """A budget is best spent where it buys the most training, and otherwise training is best where it is cheapest."""
 
     def value(plan: Plan) -> tuple[float, float]:
-        training, usd = (plan.parameters or 0) * (plan.tokens or 0), sum(plan.usd or ())
+        training = (plan.parameters or 0) * (plan.tokens or 0)
+        usd = sum(plan.usd or ())
         if not config.budget:
             return training / usd, 0
         return training >= 0.98 * most, -usd if training else -plan.usd_per_hour

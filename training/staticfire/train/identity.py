@@ -78,7 +78,7 @@ def require_same_recipe(config: RunConfig, name: str, record: RunRecord) -> None
     differences = [
         f"{flag(field)} is {stored.get(field)} there and {value} here"
         for field, value in _given_recipe(config).items()
-        if field not in (*TARGETS, *["lr"] * bool(config.rollback)) and stored.get(field) != value
+        if field not in (*TARGETS, *(["lr"] if config.rollback else [])) and stored.get(field) != value
     ]
     if differences:
         raise different_recipe(name, "; ".join(differences))
@@ -109,10 +109,12 @@ def run_of_earlier_data(config: RunConfig, new: RunRecord, workspace: Workspace)
     def source(record: RunRecord) -> Json:  # an upload keeps its name, in a folder that is named by its content
         return {key: Path(str(value)).name if workspace.rented else value for key, value in record.source.items()}
 
-    given, found = _given_recipe(config) | {"vocab_size": new.config.get("vocab_size")}, []
+    given = _given_recipe(config) | {"vocab_size": new.config.get("vocab_size")}
+    found = []
     for run, old in _records(workspace, f"{config.stage.removeprefix('train_')}-{'?' * 10}"):
         if old.data_fingerprint != new.data_fingerprint and (source(old), old.base) == (source(new), new.base):
-            found += [(old.id, run)] * all(old.config.get(name) == value for name, value in given.items())
+            if all(old.config.get(name) == value for name, value in given.items()):
+                found.append((old.id, run))
     return max(found)[1] if found else None
 
 

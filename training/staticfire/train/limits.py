@@ -17,7 +17,8 @@ from staticfire.train.inference import InferenceFlags, ModelFlags
 _COPIES_TO_LOAD = 1.5  # with its 16-bit files mapped
 _COPIES_TO_EXPORT = 3  # the one that is written, and the two that are compared
 
-LEAST_CPU_SECONDS, PUBLISHING_SECONDS = 2 * STARTUP_SECONDS, 900
+LEAST_CPU_SECONDS = 2 * STARTUP_SECONDS
+PUBLISHING_SECONDS = 900
 """What a container that prepares, or that publishes a run, is allowed however little money is left."""
 LEAST_CPU_USD = STARTUP_SECONDS * Prices().cpu_usd_per_second(CPU_HOST)
 

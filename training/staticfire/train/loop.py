@@ -68,7 +68,9 @@ class Loop:
         return Cadence(self.flags, self.schedule.steps, self.trainer.task.tokens_per_step)
 
     def _take_steps(self) -> None:
-        trainer, flags, first = self.trainer, self.flags, self.trainer.step + 1
+        trainer = self.trainer
+        flags = self.flags
+        first = self.trainer.step + 1
         if 0 < trainer.step < self.schedule.steps and self._evaluation_is_due():
             self._evaluate(self._cadence.tokens_on_the_way)  # the last attempt may have been stopped in this one
         with progress("step", 1, line_seconds=0) as show:
@@ -91,7 +93,8 @@ class Loop:
         """Takes a step, and returns its learning rate."""
         if self.pacer:
             self._pace(self.pacer)
-        lr, started = self.peak_lr * self.schedule.factor(self.trainer.step), time.monotonic()
+        lr = self.peak_lr * self.schedule.factor(self.trainer.step)
+        started = time.monotonic()
         self.trainer.target = self.schedule.steps
         self.trainer.advance(lr, self.check)
         self._step_seconds += (seconds := time.monotonic() - started)
@@ -100,7 +103,8 @@ class Loop:
         return lr
 
     def _pace(self, pacer: Pacer) -> None:
-        step, before = self.trainer.step, self.schedule.steps
+        step = self.trainer.step
+        before = self.schedule.steps
         closing = min(self._cadence.last_tokens / self.trainer.task.tokens_per_step * 2 / 3, before / 10)
         steps = self.trainer.group.follow(lambda: pacer.target(step, before, self.supervisor.spare_seconds(), closing))
         if steps != before:
@@ -120,7 +124,8 @@ class Loop:
         self.trainer.group.follow(check)
 
     def _log(self, lr: float) -> str:
-        step, task = self.trainer.step, self.trainer.task
+        step = self.trainer.step
+        task = self.trainer.task
         losses = self.trainer.take_losses()
         seconds_per_step = (time.monotonic() - self._logged_at) / (step - self._logged_step)
         speed = task.tokens_per_step / seconds_per_step
@@ -137,7 +142,8 @@ class Loop:
         return "  ".join([f"{step}/{self.schedule.steps}", *parts, f"{speed:,.0f} {self.unit}s/s", f"{left} left"])
 
     def _evaluation_is_due(self) -> bool:
-        cadence, step = self._cadence, self.trainer.step
+        cadence = self._cadence
+        step = self.trainer.step
         if step == cadence.pause_step or step % cadence.interval:
             return step == cadence.pause_step
         return not cadence.automatic or self.trainer.group.follow(
@@ -145,7 +151,8 @@ class Loop:
         )
 
     def _evaluate(self, most_tokens: int) -> dict[str, float]:
-        started, step = time.monotonic(), self.trainer.step
+        started = time.monotonic()
+        step = self.trainer.step
         metrics = self.trainer.evaluate(most_tokens, self.check)
         samples = {"samples": task.latest_samples} if isinstance(task := self.trainer.task, KeepsSamples) else {}
         self.recorder.amend({"step": step, **metrics, **samples})

@@ -1,4 +1,4 @@
-"""Prepares a run on a CPU: reads the data that its target needs, and finds, fetches, rolls back or creates its folder."""
+"""Prepares a run on a CPU: reads the data that its target needs, and finds, fetches, rolls back or creates it."""
 
 import functools
 import math
@@ -78,7 +78,8 @@ def with_enough_data(
     before = list(map(Portion.of, record.sources))
     reads = [portion.reads for portion in before]
     if not all(portion.whole for portion in before):
-        work, spare = config.workload(), 1.0
+        work = config.workload()
+        spare = 1.0
         steps = record.schedule.steps if record.schedule else market().steps(config, record.train_tokens)
         if (config.budget and not record.finishing) or not record.schedule:
             most = most_steps(config, record.train_tokens) if config.budget else math.inf
@@ -93,7 +94,8 @@ def with_enough_data(
 def rolled_back(asked: RunConfig, run: RunFolder, record: RunRecord) -> RunRecord:
     """Repeating a rollback that has been made resumes the run, unless it has diverged again."""
     assert asked.rollback and record.schedule
-    step, rollback = asked.rollback, Rollback(step=asked.rollback, lr=asked.lr or record.config["lr"])
+    step = asked.rollback
+    rollback = Rollback(step=asked.rollback, lr=asked.lr or record.config["lr"])
     if rollback == record.rollback and (run.result() or {}).get("reason") != "diverged":
         say(f"The run was rolled back to step {step:,} already, and goes on from where it is now.")
         return record
@@ -132,7 +134,8 @@ class PreparedRun(Generic[C]):
 
 def prepare_run(config: C, workspace: Workspace, metrics: Sequence[Metric] = ()) -> PreparedRun[C]:
     """`metrics` are those that the stage declares."""
-    config, corpus = config.checked(), None
+    config = config.checked()
+    corpus = None
     if config.publish:
         require_writable(config.publish, "--publish")
     if not (name := config.run):
@@ -254,7 +257,8 @@ def _catch_up(config: C, run: RunFolder, store: HubStore, listing: Listing, scra
     """Fetch the run from the Hub, if it has come further there."""
     if not (ids := listing.ids()):
         return
-    local, sound = run.record(), run.checkpoints.newest_sound()
+    local = run.record()
+    sound = run.checkpoints.newest_sound()
     run_id = ids[-1]
     if local and (sound or local.id > run_id):
         if local.id < run_id:
@@ -270,7 +274,9 @@ def _catch_up(config: C, run: RunFolder, store: HubStore, listing: Listing, scra
 
 
 def _result_without_training(config: C, run: RunFolder, record: RunRecord, workspace: Workspace) -> RunResult | None:
-    earlier, ledger, limits = run.result(), Ledger.read(run.path), limits_of(config, workspace.rented)
+    earlier = run.result()
+    ledger = Ledger.read(run.path)
+    limits = limits_of(config, workspace.rented)
     ledger.settle_lost(time.time(), STARTUP_SECONDS)
     at_target = record.schedule and run.checkpoints.newest_step() == record.schedule.steps
     if at_target and earlier and earlier["status"] == "finished" and earlier["step"] == run.checkpoints.newest_step():

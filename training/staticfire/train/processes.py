@@ -83,7 +83,9 @@ class _Desk:
     """Answers the workers' calls, each connection on a thread."""
 
     def __init__(self, spec: AttemptSpec, supervisor: Supervisor, address: tuple[str, int], key: str) -> None:
-        self._spec, self._supervisor, self._key = spec, supervisor, key.encode()
+        self._spec = spec
+        self._supervisor = supervisor
+        self._key = key.encode()
         self._listener = Listener(address, backlog=256, authkey=self._key)
         self.address: Any = self._listener.address
         self.outcome: dict[str, str] | Exception | None = None

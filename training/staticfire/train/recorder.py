@@ -60,7 +60,8 @@ class Snapshot:
 @torch.no_grad()
 def restore(trainer: Trainer, folder: Path) -> None:
     """Only the leader reads the folder: other machines may not see it."""
-    group, files = trainer.group, _tensors(trainer)
+    group = trainer.group
+    files = _tensors(trainer)
     state = group.follow(lambda: _read_state(folder, files))
     for file, tensors in files.items():
         stored = safe_open(folder / file, "pt") if group.leads else None
@@ -109,7 +110,10 @@ class Recorder:
     """Only the `active` one of a group's recorders does anything."""
 
     def __init__(self, run: RunFolder, supervisor: Supervisor, keep_checkpoints: int, active: bool) -> None:
-        self._run, self._supervisor, self._keep, self._active = run, supervisor, keep_checkpoints, active
+        self._run = run
+        self._supervisor = supervisor
+        self._keep = keep_checkpoints
+        self._active = active
         self.best_by: Metric | None = None
         """The checkpoint that is best by this is never pruned."""
         self.write_log: Callable[[], None] = run.write_log

@@ -43,7 +43,8 @@ def rented_device(device: str, gpus: int = 1) -> str:
 def require_rdma() -> None:
     """Ask libibverbs for a device, as NCCL will. Refusing here saves the retries of a whole cluster."""
     try:
-        verbs, count = ctypes.CDLL(_VERBS_LIBRARY), ctypes.c_int(0)
+        verbs = ctypes.CDLL(_VERBS_LIBRARY)
+        count = ctypes.c_int(0)
         verbs.ibv_get_device_list(ctypes.byref(count))
         cause = "" if count.value > 0 else "libibverbs finds no device"
     except OSError as error:

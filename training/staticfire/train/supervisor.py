@@ -139,7 +139,8 @@ def require_wanted(run: str, workspace: Workspace) -> None:
 
 
 def interruption(signals: list[signal.Signals], save: bool = True) -> Stop:
-    name, unsaved = signals[0].name, "" if save else ", with too little time left for another checkpoint"
+    name = signals[0].name
+    unsaved = "" if save else ", with too little time left for another checkpoint"
     return Stop("interrupted", name, f"It received {name}{unsaved}. The same command continues it.", save)
 
 
@@ -156,7 +157,8 @@ def with_advice(outcome: Result, run: RunFolder, record: RunRecord, ledger: Ledg
 
 
 def _where_to_return(outcome: Result, run: RunFolder, record: RunRecord) -> Result:
-    best, metric = run.best_checkpoint(record.main_metric), record.main_metric
+    best = run.best_checkpoint(record.main_metric)
+    metric = record.main_metric
     if not (step := best["step"] if best else run.checkpoints.newest_step()):
         return outcome.but(
             error=f"{outcome.error} It has no checkpoint to return to. Start a new run with a lower --lr."
@@ -173,7 +175,8 @@ def _price_of_finishing(outcome: Result, run: RunFolder, record: RunRecord, ledg
         return outcome
     rates = [row["tokens_per_second"] for row in run.metrics()[-20:] if row.get("tokens_per_second")]
     seconds = record.tokens_per_step / statistics.median(rates) if rates else ledger.seconds() / step
-    steps, overhead = finishing_steps(record, step) - step, limits.rented * LEAST_CPU_USD
+    steps = finishing_steps(record, step) - step
+    overhead = limits.rented * LEAST_CPU_USD
     usd = limits.usd_per_second * (steps * seconds * BESIDES_STEPS + _OPENING_AND_CLOSING_SECONDS)
     needed = ledger.usd(rehearsed=limits.rehearsed) + 1.2 * usd + limits.smallest_useful_usd() + overhead
     usd += limits.usd_per_second * limits.startup_seconds + overhead

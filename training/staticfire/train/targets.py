@@ -62,12 +62,16 @@ def retargeted(
     """The record of a run at `step` (whose recipe is `config`), with the target that is `asked` for now."""
     if asked.finish:
         return _finishing(record, step)
-    schedule, timing = record.schedule, record.timing
-    recipe, target, steps = record.config, {name: getattr(asked, name) for name in TARGETS}, None
+    schedule = record.schedule
+    timing = record.timing
+    recipe = record.config
+    target = {name: getattr(asked, name) for name in TARGETS}
+    steps = None
     if asked.budget:  # a target is only its ceiling
         return record.model_copy(update={"config": recipe | target}) if any(target.values()) else record
     if any(target.values()):
-        timing, recipe = None, recipe | target
+        timing = None
+        recipe = recipe | target
         steps = target_steps(config.with_recipe(recipe), train_tokens)
     elif schedule and timing and asked.hours and asked.hours > timing.hours:
         timing = Timing(hours=asked.hours, seconds_per_step=timing.seconds_per_step)

@@ -78,7 +78,9 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
         return corpus
 
     def earlier_data(self, records: Sequence[RunRecord], workspace: Workspace) -> Corpus | None:
-        flags, vocab_size, names = FirstRules.of(self), self.defaults()["vocab_size"], [r.data_name for r in records]
+        flags = FirstRules.of(self)
+        vocab_size = self.defaults()["vocab_size"]
+        names = [r.data_name for r in records]
         if not (flags and was_prepared_as(names, flags, vocab_size, self.needs())):
             return None
         return prepare_corpus(flags, workspace, vocab_size, 2, self.needs())
@@ -124,7 +126,7 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
         return self.model_dump(exclude=others - {"vocab_size"})
 
     def start_asked_for(self) -> tuple[str, bool] | None:
-        return (self.base + f"@{self.checkpoint}" * bool(self.checkpoint), True) if self.base else None
+        return (self.base + (f"@{self.checkpoint}" if self.checkpoint else ""), True) if self.base else None
 
     def brings_tokenizer(self) -> bool:
         return bool(self.tokenizer or self.vocab_size or is_tokenized(self.data))
@@ -132,7 +134,7 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
     def require_stable(self, metrics: Metrics, corpus: Corpus) -> None:
         # Guessing evenly costs log(vocabulary) a token, and an untrained model is close to that.
         # The diffusion bound of an answer also pays for the end tokens that fill its row.
-        losses = ["ar_val_loss", *["diffusion_val_loss"] * (not corpus.examples)]
+        losses = ["ar_val_loss", *([] if corpus.examples else ["diffusion_val_loss"])]
         if (worst := max(metrics.get(name) or 0 for name in losses)) > 2 * math.log(corpus.vocab_size):
             raise InputError(
                 f"The loss diverges: after a few steps it is {worst:,.1f}, where guessing gives "

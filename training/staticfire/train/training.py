@@ -71,14 +71,16 @@ def warm_weights(
     warm: WarmStart, spec: AttemptSpec, supervisor: Supervisor, hardware: Hardware, layout: Layout
 ) -> Path:
     """Train or resume it, unless it is finished. A run that came from the Hub has none, and trains it again."""
-    config, run = spec.config, RunFolder(spec.run.path / "warm_start")
+    config = spec.config
+    run = RunFolder(spec.run.path / "warm_start")
     try:
         if is_sealed(run.model) and verify(run.model):
             return run.model / "model.safetensors"
     except DamagedError as error:
         warn(f"{error}. Training the warm start again.")
     run.path.mkdir(exist_ok=True)
-    trainer, quiet = Trainer.build(warm.build_task, config, hardware, layout), _Quiet(supervisor)
+    trainer = Trainer.build(warm.build_task, config, hardware, layout)
+    quiet = _Quiet(supervisor)
     rows = counted(config.batch or 0, "row")
     say(f"Warm start: {counted(warm.steps, 'step')} of {rows}, at a learning rate of {warm.lr:g}.")
     if checkpoint := run.checkpoints.resume_point():
@@ -93,7 +95,8 @@ def warm_weights(
     return run.model / "model.safetensors"
 
 
-_PROBE_STEPS, _PROBE_SECONDS = 10, 10.0
+_PROBE_STEPS = 10
+_PROBE_SECONDS = 10.0
 
 
 def train(
@@ -101,7 +104,8 @@ def train(
 ) -> dict[str, str]:
     """Train to the target, and return samples."""
     advice = "Its checkpoints are intact. Use a larger GPU, --low-memory, a smaller model or a shorter --seq-len."
-    config, record = spec.config, spec.record
+    config = spec.config
+    record = spec.record
     if record.base:
         config = config.with_base(Base.of_record(record.base, corpus_folder.parent))
     if record.execution.get("deterministic") and "deterministic" not in config.given():
@@ -123,7 +127,9 @@ def train(
 def _train(
     spec: AttemptSpec, corpus_folder: Path, supervisor: Supervisor, hardware: Hardware, group: ProcessGroup
 ) -> dict[str, str]:
-    config, run, record = spec.config, spec.run, spec.record
+    config = spec.config
+    run = spec.run
+    record = spec.record
     assert config.lr
     if spec.rented and hardware.device.type != "cuda" and group.leads:
         warn(f"This container is billed for a {config.gpu}, but trains on {hardware}.")
@@ -185,7 +191,7 @@ def _train(
         write_record(layout)
     trained = sum(weight.numel() for weight in trainer.optimizer.parameters.values())
     say(
-        f"Run {run.name}: {parameters:,} parameters{f' ({trained:,} trained)' * (trained < parameters)}, "
+        f"Run {run.name}: {parameters:,} parameters{f' ({trained:,} trained)' if trained < parameters else ''}, "
         f"{counted(record.schedule.steps, 'step')} of {counted(config.batch or 0, 'row')}, "
         f"{counted(tokens, record.unit)} ({_passes(record, tokens)})."
     )
@@ -199,7 +205,8 @@ def _train(
     with new_recorder() as recorder:
         with_cache(trainer, recorder)
         loop = Loop(trainer, record.schedule, config.lr, config, supervisor, recorder, pacer=spec.pacer)
-        loop.unit, loop.shown = record.unit, [metric.name for metric in record.metrics]
+        loop.unit = record.unit
+        loop.shown = [metric.name for metric in record.metrics]
         _watch(loop, spec, corpus.vocab_size)
 
         def store_layout() -> None:
@@ -216,7 +223,10 @@ def _train(
 
 def _watch(loop: Loop, spec: AttemptSpec, vocab_size: int) -> None:
     """Has the loop keep its best checkpoint, stop if it diverges, and stay within its budget."""
-    run, record, metric, trainer = spec.run, spec.record, spec.record.main_metric, loop.trainer
+    run = spec.run
+    record = spec.record
+    metric = spec.record.main_metric
+    trainer = loop.trainer
 
     def is_best(metrics: dict[str, float]) -> bool:
         if not metric or metric.name not in metrics:
@@ -229,7 +239,9 @@ def _watch(loop: Loop, spec: AttemptSpec, vocab_size: int) -> None:
         record.schedule = schedule
         loop.recorder.submit(functools.partial(run.write_record, record.model_copy()))
 
-    loop.recorder.best_by, loop.is_best, loop.after_correction = metric, is_best, store
+    loop.recorder.best_by = metric
+    loop.is_best = is_best
+    loop.after_correction = store
     if spec.config.stop_diverged:
         loop.divergence = DivergenceWatch(trainer.task.loss_names, vocab_size)
         loop.divergence.replay(
@@ -266,8 +278,11 @@ def _wait_for_memory(spec: AttemptSpec, hardware: Hardware, processes: int, supe
 
 
 def _choose_layout(spec: AttemptSpec, hardware: Hardware, processes: int, compilation: Compilation) -> Layout:
-    config, earlier, workload = spec.config, spec.record.execution, spec.config.workload()
-    device, item_bytes = hardware.device.type, hardware.dtype.itemsize
+    config = spec.config
+    earlier = spec.record.execution
+    workload = spec.config.workload()
+    device = hardware.device.type
+    item_bytes = hardware.dtype.itemsize
     fixed: Json = {"micro_batch": config.micro_batch, "grad_ckpt": config.grad_ckpt, "sharded": config.fsdp}
     fixed = {name: value for name, value in fixed.items() if value is not None and (name != "sharded" or processes > 1)}
     if "micro_batch" in fixed:
@@ -307,7 +322,8 @@ def _set_timed_target(
     spec: AttemptSpec, trainer: Trainer, compilation: Compilation, supervisor: Supervisor, recorder: Recorder
 ) -> Layout:
     """Times a few steps of a trainer that is then thrown away, and returns the layout that it has settled on."""
-    record, group = spec.record, trainer.group
+    record = spec.record
+    group = trainer.group
 
     def check() -> None:
         group.follow(lambda: supervisor.check(0))
@@ -338,6 +354,6 @@ def _versions() -> dict[str, str]:
 def _passes(record: RunRecord, tokens: int) -> str:
     assert record.schedule
     passes = record.passes(record.schedule.steps)
-    names = {each["label"]: "what was read of " * (not each["whole"]) + each["label"] for each in record.sources}
+    names = {each["label"]: ("" if each["whole"] else "what was read of ") + each["label"] for each in record.sources}
     by_source = {names[label]: count for label, count in passes.items()} or {"the data": tokens / record.train_tokens}
     return ", ".join(f"{counted(count, 'pass')} over {name}" for name, count in by_source.items())

@@ -44,7 +44,8 @@ class _Remote:
 
 def main(host: str, port: str, corpus: str) -> None:
     attempt: Any = _Remote((host, int(port)))
-    spec, leads = attempt.spec(), os.environ["RANK"] == "0"
+    spec = attempt.spec()
+    leads = os.environ["RANK"] == "0"
 
     from staticfire.engine.distributed import ProcessGroup
     from staticfire.engine.hardware import choose_hardware

@@ -42,8 +42,10 @@ def require_room_for_output(size: float) -> None:
 
 
 ENDPOINT_VARIABLE = "KAGGLE_API_ENDPOINT"
-_TIMEOUT_SECONDS, _READY_SECONDS = 120, 1800
-_LOG_QUIET_SECONDS, _LOG_SECONDS = 5, 30
+_TIMEOUT_SECONDS = 120
+_READY_SECONDS = 1800
+_LOG_QUIET_SECONDS = 5
+_LOG_SECONDS = 30
 
 
 class KaggleAccount:
@@ -73,7 +75,8 @@ class KaggleAccount:
                 f"This Kaggle account has no {'TPU' if tpu else 'GPU'} quota. Kaggle gives one after verification."
             )
         total, used = (span.total_seconds() if span else 0 for span in (quota.total_time_allowed, quota.time_used))
-        reserved, refresh = quota.time_reserved.total_seconds() if quota.time_reserved else 0, answer.quota_refresh_time
+        reserved = quota.time_reserved.total_seconds() if quota.time_reserved else 0
+        refresh = answer.quota_refresh_time
         resets = refresh.replace(tzinfo=refresh.tzinfo or UTC).timestamp() if refresh else time.time() + WEEK / 7
         return Quota(seconds_left=total - used - reserved, seconds_a_week=total, resets=max(resets, time.time() + 60))
 
@@ -114,7 +117,8 @@ class KaggleAccount:
 
     def log(self, slug: str) -> Iterator[str]:
         """The lines of a kernel's log from its start. A running kernel's has no end, so it is read until it pauses."""
-        deadline, lines = time.monotonic() + _LOG_SECONDS, 0
+        deadline = time.monotonic() + _LOG_SECONDS
+        lines = 0
         with _asking(f"read the log of {slug}"):
             try:
                 for event in self._api.kernels_logs_stream(f"{self.user}/{slug}"):

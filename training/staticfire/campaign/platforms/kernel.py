@@ -17,12 +17,15 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-REPORT_PREFIX, REPORT_SECONDS = "staticfire-progress ", 30
+REPORT_PREFIX = "staticfire-progress "
+REPORT_SECONDS = 30
 _PIP_SECONDS = 1800
 
 
 def main(order: dict[str, Any]) -> None:
-    output, home, started = Path.cwd(), Path(tempfile.mkdtemp()), time.time()
+    output = Path.cwd()
+    home = Path(tempfile.mkdtemp())
+    started = time.time()
     outcome: dict[str, Any] = {"result": None}
     try:
         _report("installing")
@@ -60,16 +63,23 @@ def _train(order: dict[str, Any], home: Path, run: Path) -> dict[str, Any]:
 
 def _follow(process: "subprocess.Popen[bytes]", run: Path, hung_seconds: float) -> bool:
     """Reports progress until the job ends or hangs, and says whether it hung. Only a working loop renews the ledger."""
-    earlier_step, beat, beat_at, phase, reported_at = _last_row(run).get("step"), b"", time.monotonic(), "", 0.0
+    earlier_step = _last_row(run).get("step")
+    beat = b""
+    beat_at = time.monotonic()
+    phase = ""
+    reported_at = 0.0
     while process.poll() is None:
-        now, row = time.monotonic(), _last_row(run)
+        now = time.monotonic()
+        row = _last_row(run)
         if (ledger := _tail(run / "ledger.json")) != beat:
-            beat, beat_at = ledger, now
+            beat = ledger
+            beat_at = now
         if now - beat_at > hung_seconds:
             return True
         row = row if row.get("step") != earlier_step else {}
         if (phase_now := "training" if row else "starting") != phase or now - reported_at >= REPORT_SECONDS:
-            phase, reported_at = phase_now, now
+            phase = phase_now
+            reported_at = now
             saved = [int(folder.name.removeprefix("step_")) for folder in _checkpoints(run)]
             figures = {name: row.get(name) for name in ("step", "tokens_per_second")}
             _report(phase, saved_step=max(saved, default=None), **figures)

@@ -22,7 +22,8 @@ from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
 from staticfire.train.processes import import_environment
 
-_LOCK, _OWNER = "alive.lock", "owner"
+_LOCK = "alive.lock"
+_OWNER = "owner"
 # It holds the lock for as long as it lives. Of the job and a supervisor that gives it up, one creates the owner file.
 _PROGRAM = f"""
 import filelock, os, pathlib, sys
@@ -39,7 +40,8 @@ class LocalPlatform:
     has_heartbeat = True
 
     def __init__(self, spec: PlatformSpec, workspace: Workspace) -> None:
-        self._device, self._workspace = spec.device or "auto", workspace
+        self._device = spec.device or "auto"
+        self._workspace = workspace
         self._children: list[subprocess.Popen[bytes]] = []
 
     def check(self) -> None:
@@ -74,7 +76,8 @@ class LocalPlatform:
         self._children = [child for child in self._children if child.poll() is None]
         if not ((folder := self._folder(job)) / _OWNER).exists():
             return JobStatus("absent")
-        alive, ledger = self._is_alive(job), Ledger.read(folder / "runs" / job.id)
+        alive = self._is_alive(job)
+        ledger = Ledger.read(folder / "runs" / job.id)
         if alive:
             return JobStatus("running", str(ledger.seconds()))
         if not (folder / OUTCOME_FILE).exists():

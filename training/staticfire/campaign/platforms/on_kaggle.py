@@ -21,7 +21,8 @@ from staticfire.config.errors import StaticfireError, UnreachableError
 from staticfire.config.storage import Json, json_sha256
 from staticfire.features.routing.encoder_files import ENCODER_FOLDER
 
-_LAST_LINES, _LONGEST_LINE = 3, 300
+_LAST_LINES = 3
+_LONGEST_LINE = 300
 
 
 def newest_progress(lines: Iterable[str], now: float) -> Progress | None:
@@ -39,7 +40,8 @@ def last_words(lines: Iterable[str]) -> str:
     printed = []
     for line in lines:
         if not (report := _report(line)):
-            printed += [line.strip()[:_LONGEST_LINE]] * bool(line.strip())
+            if line.strip():
+                printed.append(line.strip()[:_LONGEST_LINE])
         elif report["phase"] == "ending":
             break
     return " | ".join(printed[-_LAST_LINES:])
@@ -62,14 +64,16 @@ _WITH_A_BASE = ("peft", "scikit-learn", "scipy", "transformers")
 _OF_A_STAGE = {
     "train_router": (*_WITH_A_BASE, "onnx", "onnxruntime", "sentence-transformers"),
 }
-_QUEUED, _RUNNING = ("queued", "new_script"), ("running", "cancel_requested")
+_QUEUED = ("queued", "new_script")
+_RUNNING = ("running", "cancel_requested")
 
 
 class KagglePlatform:
     has_heartbeat = False
 
     def __init__(self, spec: PlatformSpec) -> None:
-        self._tpu, self.account = spec.accelerator == "tpu", KaggleAccount()
+        self._tpu = spec.accelerator == "tpu"
+        self.account = KaggleAccount()
         self._longest_timeout = spec.longest_kernel_timeout
         self._files: dict[str, str] = {}
         self._edition = ""
@@ -169,7 +173,8 @@ class KagglePlatform:
 
     def _input_datasets(self, job: Job) -> dict[str, list[str]]:
         """The files of each, by its slug. Every supervisor divides them alike, so none is uploaded twice."""
-        names, most = list(self._files), MOST_FILES_PER_DATASET
+        names = list(self._files)
+        most = MOST_FILES_PER_DATASET
         return {
             _inputs_slug(job) + self._edition + (f"-{start // most + 1}" if start else ""): names[start : start + most]
             for start in range(0, len(names), most)
@@ -192,7 +197,7 @@ class KagglePlatform:
         pins = {line.split("==")[0]: line for line in lines}
         names = [
             *_EVERY_STAGE,
-            *_WITH_A_BASE * order.has_base,
+            *(_WITH_A_BASE if order.has_base else ()),
             *_OF_A_STAGE.get(order.stage, ()),
         ]
         torch = (

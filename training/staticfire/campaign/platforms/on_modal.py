@@ -38,10 +38,13 @@ class ModalPlatform:
     has_heartbeat = True
 
     def __init__(self, spec: PlatformSpec, campaign: Campaign) -> None:
-        self._gpu, self._rate, self._shared = str(spec.gpu), campaign.usd_per_second[spec.name], shared_dict()
+        self._gpu = str(spec.gpu)
+        self._rate = campaign.usd_per_second[spec.name]
+        self._shared = shared_dict()
         self._campaign = campaign.spec.name
         self._function_name = str(find_stage(str(campaign.spec.stage)).requires.function)
-        self._data, self._runs = VolumeFiles("staticfire-data"), VolumeFiles("staticfire-runs")
+        self._data = VolumeFiles("staticfire-data")
+        self._runs = VolumeFiles("staticfire-runs")
         self._prices, self._host = campaign.prices, gpu_host(prices.parse_gpus(self._gpu)[1])
 
     def check(self) -> None:
@@ -62,7 +65,8 @@ class ModalPlatform:
         self._runs.send(run, order.job.id)
 
     def start(self, order: JobRequest) -> None:
-        job, count = order.job, prices.parse_gpus(self._gpu)[1]
+        job = order.job
+        count = prices.parse_gpus(self._gpu)[1]
         limits = {"gpu": self._gpu, "processes": count, "max_usd": job.usd, "prices": _PRICES.format(job.id)}
         call = {"stage": order.stage, "flags": order.flags | limits, "launch": job.id, "deadline": order.pause_at}
         with modal_errors():
@@ -79,7 +83,7 @@ class ModalPlatform:
             content = read_bytes(self._runs, f"{job.id}/{LEDGER_FILE}", Path(scratch))
         ledger = Ledger.model_validate_json(content) if content else Ledger()
         if answer is None:
-            return JobStatus("running", f"{len(ledger.attempts)}/{ledger.seconds()}" * bool(content))
+            return JobStatus("running", f"{len(ledger.attempts)}/{ledger.seconds()}" if content else "")
         if not (call_id or content):
             return JobStatus("absent")
         # A container that never wrote its ledger may have been billed for starting.

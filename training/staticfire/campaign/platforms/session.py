@@ -13,12 +13,16 @@ from staticfire.config.storage import write_json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.watchdog import Watchdog
 
-ORDER_FILE, OUTCOME_FILE = "order.json", "outcome.json"
+ORDER_FILE = "order.json"
+OUTCOME_FILE = "outcome.json"
 
 
 def main(folder: Path) -> None:
-    order, workspace, started = json.loads((folder / ORDER_FILE).read_bytes()), Workspace(folder), time.time()
-    stage, workspace.deadline = find_stage(order["stage"]), order["pause_at"]
+    order = json.loads((folder / ORDER_FILE).read_bytes())
+    workspace = Workspace(folder)
+    started = time.time()
+    stage = find_stage(order["stage"])
+    workspace.deadline = order["pause_at"]
     with closing(Watchdog()) as watchdog:
         watchdog.arm(order["deadline"] - started)
         try:

@@ -22,7 +22,9 @@ _MOST_TRIES = 20
 class HubCampaignStore:
     def __init__(self, repo: str, campaign: str) -> None:
         disable_progress_bars()
-        self._repo, self._prefix, self._api = repo, f"campaigns/{campaign}", HfApi()
+        self._repo = repo
+        self._prefix = f"campaigns/{campaign}"
+        self._api = HfApi()
 
     def check(self) -> None:
         require_writable(self._repo, "The store", create=False)

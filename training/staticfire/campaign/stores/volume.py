@@ -20,7 +20,8 @@ _KEPT_REVISIONS = 10
 class VolumeStore(VolumeFiles):
     def __init__(self, volume: str, campaign: str) -> None:
         super().__init__(volume, f"campaigns/{campaign}")
-        self._key, self._shared = f"campaign/{volume}/{campaign}", shared_dict()
+        self._key = f"campaign/{volume}/{campaign}"
+        self._shared = shared_dict()
 
     def check(self) -> None:
         self.names("")

@@ -54,7 +54,9 @@ class Parsed(list[Example]):
         remarks: Collection[str] = (),
     ) -> None:
         super().__init__(examples)
-        self.left_out, self.unused, self.remarks = left_out, unused, remarks
+        self.left_out = left_out
+        self.unused = unused
+        self.remarks = remarks
 
 
 class ExampleFormat(Protocol):
@@ -110,7 +112,7 @@ class ExampleReader:
             wanted = "a prompt" if self.kind.kind == "prompts" else "both a prompt and an answer"
             cause = cause or f"it is empty, or no row has {wanted}"
             raise InputError(f"{name} has nothing to score: {cause}. Check the export.")
-        say(f"Read {count:,} row(s){f', and skipped {skipped}' * bool(skipped)}.")
+        say(f"Read {count:,} row(s){f', and skipped {skipped}' if skipped else ''}.")
         for remark, number in self.remarks.items():
             warn(f"{number:,} row(s) {remark}.")
         if self.unused:
@@ -125,7 +127,8 @@ def characters(example: Example) -> int:
 def read_examples(
     source: RowSource, name: str, flags: DataFlags, kind: ExampleFormat, limit: int | None
 ) -> Iterator[Example]:
-    reader, count = ExampleReader(kind, flags, source.bad_rows), 0
+    reader = ExampleReader(kind, flags, source.bad_rows)
+    count = 0
     examples = (example for row in source.rows(flags, kind.columns(flags)) for example in reader.examples(row))
     for count, example in enumerate(examples, 1):
         yield example
@@ -151,17 +154,18 @@ class Conversations:
 
     def columns(self, flags: DataFlags) -> Columns:
         layouts = [flags.text_field.split("+")] if flags.text_field else _LAYOUTS
-        optional = _PART_OF_THE_PROMPT * (not flags.text_field) + _MEANINGFUL * (not flags.first_rules)
+        optional = (() if flags.text_field else _PART_OF_THE_PROMPT) + (() if flags.first_rules else _MEANINGFUL)
         advice = "--text-field PROMPT+RESPONSE, or give rows of chosen and rejected answers to train_dpo"
         return Columns(layouts, advice, optional, exact_numbers=True)
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
-        read, named = RowReader(row.where, flags), [fold(name) for name in (flags.text_field or "").split("+")]
+        read = RowReader(row.where, flags)
+        named = [fold(name) for name in (flags.text_field or "").split("+")]
         cells: dict[str, Any] = {fold(name): value for name, value in row.cells.items()}
         extra = {name: cells.pop(name) for name in self.columns(flags).optional if name in cells and name not in named}
         extra = {name: value for name, value in extra.items() if value not in (None, "", [], "[]")}
         if not flags.text_field and (refused := extra.keys() & _NOT_TRAINED):
-            pairs = " Preference pairs are for train_dpo." * bool(refused & {"chosen", "rejected"})
+            pairs = " Preference pairs are for train_dpo." if refused & {"chosen", "rejected"} else ""
             raise read.refuse(
                 f"it has {min(refused)!r}, which is not trained on.{pairs} To ignore that, give --text-field."
             )
@@ -169,7 +173,8 @@ class Conversations:
             return Parsed(left_out=rejection)
         opening = [{"role": "system", "content": read.text("system", extra.pop("system", None))}]
         opening += history_turns(read, extra.pop("history", None))
-        about, thinking = template_inputs(read, extra), read.thinking(extra)
+        about = template_inputs(read, extra)
+        thinking = read.thinking(extra)
         found = []
         for turns in _exchanges(read, cells, extra):
             if thinking and turns and turns[-1]["role"] == "assistant":

@@ -32,7 +32,9 @@ def one_row(
         else:  # the template has no end token, and the model must learn one
             end = len(template.as_given(turns[: index + 1], False).replace(QUOTED, ""))
             last = sum(token_end <= end for token_end in ends)
-            ids[last:last], ends[last:last], scored[last:last] = [end_id], [end], [True]
+            ids[last:last] = [end_id]
+            ends[last:last] = [end]
+            scored[last:last] = [True]
         scored[first : last + 1] = [True] * (last + 1 - first)
     length = len(scored) - scored[::-1].index(True)
     return ids[:length], scored[:length]

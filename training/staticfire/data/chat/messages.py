@@ -138,7 +138,8 @@ class RowReader:
     def _answer(self, message: dict[str, Any], content: object, role: str) -> Turn:
         calls = _take(message, "tool_calls", _CALL)
         if role == _CALL:
-            calls, content = content, None
+            calls = content
+            content = None
         elif isinstance(content, list):
             thoughts = [part for part in content if isinstance(part, dict) and part.get("type") == "thinking"]
             content = [part for part in content if part not in thoughts]

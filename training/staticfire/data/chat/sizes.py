@@ -45,7 +45,7 @@ class ExampleSizes:
         counts = self.losses(seq_len)
         if not counts["truncated"] + counts["dropped"]:
             return None
-        advice = f" The longest has {self.lengths.max():,}; --seq-len raises the limit." * adjustable
+        advice = f" The longest has {self.lengths.max():,}; --seq-len raises the limit." if adjustable else ""
         return self._LOSSES.format(**counts, seq_len=seq_len, which=which) + advice
 
     def require_scored(self, seq_len: int, which: str) -> None:

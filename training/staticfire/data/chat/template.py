@@ -28,7 +28,8 @@ may have its `name` and `tool_call_id`. The first turn carries the conversation'
 In a preference pair, the first scored answer carries under `rejected` the turns that could stand from there on instead.
 """
 
-OPEN_THINKING, CLOSE_THINKING = "<think>", "</think>"
+OPEN_THINKING = "<think>"
+CLOSE_THINKING = "</think>"
 _INLINE = re.compile(rf"(\s*{OPEN_THINKING}|)(.*?)({CLOSE_THINKING}\n*)(.*)", re.DOTALL)
 
 
@@ -78,7 +79,8 @@ _FIXED_DATE = (
     + "".join(f" | replace({code!r}, {part!r})" for code, part in _DATE_PARTS.items())
     + " }}{% endmacro %}{{ '' }}"
 )
-_PROBE, _OTHER_PROBE = "Qz7probe", "Qz8probe"
+_PROBE = "Qz7probe"
+_OTHER_PROBE = "Qz8probe"
 _ASKED: Turn = {"role": "user", "content": "?"}
 _TOOL = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}, "required": []}}
 _STRAY_MARK = re.compile(f"{QUOTED}(?![ \t])")  # in a user's text, it could unmake a special token that follows
@@ -197,7 +199,8 @@ class ChatTemplate:
         return answer[:end], end is not None
 
     def _lost_of_answer(self, turn: Turn, answer: str) -> set[str]:
-        parts, answer = self._parts(turn), answer.replace(QUOTED, "")
+        parts = self._parts(turn)
+        answer = answer.replace(QUOTED, "")
         if not all(_holds(answer, call["function"]["name"]) for call in turn.get("tool_calls", ())):
             raise InputError(f"The chat template does not write all 'tool_calls' of an answer. {_ADVICE}")
         lost = set() if _holds(answer, parts.thinking) else {"thinking"}
@@ -214,7 +217,8 @@ class ChatTemplate:
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        first, dialect = turns[0] if turns else {}, dialect or self._dialect
+        first = turns[0] if turns else {}
+        dialect = dialect or self._dialect
         messages = [self._message(turn, dialect) for turn in turns]
         try:
             rendered, _ = render_jinja_template(
@@ -227,7 +231,9 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             raise InputError(f"The chat template does not compile, at its line {error.lineno}: {error}") from error
         except Exception as error:  # a template is a program, and raises what it likes
-            roles = ", ".join(turn["role"] + " with tool_calls" * ("tool_calls" in turn) for turn in turns[-6:])
+            roles = ", ".join(
+                turn["role"] + (" with tool_calls" if "tool_calls" in turn else "") for turn in turns[-6:]
+            )
             raise InputError(f"The chat template refuses the turns {roles}: {str(error).rstrip('.')}.") from error
         return rendered[0]
 
@@ -235,7 +241,8 @@ class ChatTemplate:
         message: Turn = {key: self._quoted(turn[key]) for key in _PASSED_ON if key in turn}
         if turn["role"] == "assistant":
             parts = self._parts(turn)
-            thinking, text = self._quoted(parts.thinking), self._quoted(parts.text)
+            thinking = self._quoted(parts.thinking)
+            text = self._quoted(parts.text)
             if parts.closing and dialect.thinks:
                 message |= {"reasoning_content": thinking.strip("\n"), "content": text}
             else:
@@ -280,9 +287,11 @@ class ChatTemplate:
 
 def _lost_of_prompt(turns: Sequence[Turn], prompt: str) -> set[str]:
     """Of the turns that this prompt is the first to have. Earlier thinking is not missed: inference has none."""
-    lost, prompt = set(), prompt.replace(QUOTED, "")
+    lost = set()
+    prompt = prompt.replace(QUOTED, "")
     for turn in turns:
-        role, text = turn["role"], Answer.of(turn).text if turn["role"] == "assistant" else turn["content"]
+        role = turn["role"]
+        text = Answer.of(turn).text if turn["role"] == "assistant" else turn["content"]
         if not _holds(prompt, text):
             lost.add(f"{role} messages")
         elif text[:1] in (" ", "\t") and role != "tool" and text.rstrip() not in prompt:

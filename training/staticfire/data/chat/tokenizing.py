@@ -50,7 +50,8 @@ class ExampleEncoder:
             return [(ids, scored, scored.index(True))]
         try:
             encoded = [self.vocabulary.rows(side) for side in sides(example)]
-            rows, lost = [row for own, _ in encoded for row in own], set[str]().union(*(own for _, own in encoded))
+            rows = [row for own, _ in encoded for row in own]
+            lost = set[str]().union(*(own for _, own in encoded))
             if len(rows) > len(encoded) > 1:
                 raise InputError(
                     "The chat template rewrites an answer once it is history, so chosen and rejected may each hold "
@@ -60,10 +61,10 @@ class ExampleEncoder:
             self.bad_rows.add(f"{example.where}: {error}" if isinstance(example, Located) else error)
             return []
         self.remarks.update(
-            f"lose {what} to the chat template{_THINKING_IS_OFF * (what == 'thinking')}" for what in lost
+            f"lose {what} to the chat template{_THINKING_IS_OFF if what == 'thinking' else ''}" for what in lost
         )
         if len(encoded) == 1:
-            self.remarks.update([_SEVERAL_ROWS] * (len(rows) > 1))
+            self.remarks.update([_SEVERAL_ROWS] if len(rows) > 1 else [])
             return [(ids, scored, scored.index(True)) for ids, scored in rows]
         if rows[0].ids == rows[1].ids:
             self.remarks.update([_SAME_TOKENS])
@@ -154,7 +155,9 @@ def write_examples(
 ) -> Json:
     """Returns what corpus.json must say of them."""
     parts = {name: ShardWriter(writer.folder, name, dtype) for name, dtype in EXAMPLE_PARTS.items()}
-    digest, done, encoder = hashlib.sha256(), 0, encoder or ExampleEncoder(writer.vocabulary)
+    digest = hashlib.sha256()
+    done = 0
+    encoder = encoder or ExampleEncoder(writer.vocabulary)
     with progress("Tokenising", None) as show:
         for split, shards, examples in (("train", writer.train, training), ("val", writer.val, held_out)):
             while batch := list(itertools.islice(examples, 500)):
@@ -191,7 +194,8 @@ def _choose_held_out(counts: Counter[bytes], indispensable: Iterable[Example]) -
     candidates = sorted(counts.keys() - set(map(prompt_key, indispensable)))
     if len(counts) < 2 or not candidates:
         raise InputError("The data has too few different prompts to hold one out. Add rows, or give --val-data.")
-    room, held = min(HELD_OUT_SHARE * counts.total(), MOST_HELD_OUT_ROWS), set()
+    room = min(HELD_OUT_SHARE * counts.total(), MOST_HELD_OUT_ROWS)
+    held = set()
     for key in candidates:
         if counts[key] <= room:
             held.add(key)

@@ -91,7 +91,8 @@ class Corpus:
         if self.is_assembled:
             return self.meta["tokens_sha256"]
         scored = [self.meta[part]["sha256"] for part in EXAMPLE_PARTS if self.examples]
-        scored += [self.meta["besides_sha256"]] if "besides_sha256" in self.meta else []
+        if "besides_sha256" in self.meta:
+            scored.append(self.meta["besides_sha256"])
         return json_sha256([self.meta["train"]["sha256"], self.meta["val"]["sha256"], self.vocab_size, *scored])
 
     @property
@@ -102,7 +103,7 @@ class Corpus:
     @property
     def shard_names(self) -> set[str]:
         """The files in its own folder that hold its token streams."""
-        parts = ["train", "val", *(EXAMPLE_PARTS if self.examples else ())] * (not self.is_assembled)
+        parts = [] if self.is_assembled else ["train", "val", *(EXAMPLE_PARTS if self.examples else ())]
         return {name for part in parts for name in self.meta[part]["shards"]}
 
     @property
@@ -143,7 +144,8 @@ class Corpus:
 
     def row_tokens(self, seq_len: int) -> float:
         """Of examples: the mean length of a training row, with each source at its weight."""
-        sizes, portions = self.sizes("train"), self.portions
+        sizes = self.sizes("train")
+        portions = self.portions
         ends = np.searchsorted(
             np.cumsum(sizes.lengths + 1), np.cumsum([each.train_tokens for each in portions]), "right"
         )

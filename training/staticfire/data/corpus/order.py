@@ -41,12 +41,17 @@ def within_reads(row: int, reads: Sequence[Read], ends: Sequence[int], unit: int
     What a read adds is visited once, after all that came before it, so it changes no earlier row. Then passes over
     everything follow, until the next read.
     """
-    first, start, end = 0, 0, ends[0]
+    first = 0
+    start = 0
+    end = ends[0]
     for read, next_end in zip(reads[1:], ends[1:], strict=True):
         if row < (next_first := max(read.row, first + (end - start) // unit)):
             break
-        first, start, end = next_first, end, next_end
-    row, fresh = row - first, (end - start) // unit
+        first = next_first
+        start = end
+        end = next_end
+    row = row - first
+    fresh = (end - start) // unit
     return (start, end, row) if row < fresh else (0, end, end // unit + row - fresh)
 
 
@@ -67,5 +72,6 @@ class Mixer:
 
     def source_of(self, row: int) -> tuple[int, int]:
         """Its source, and how many rows that has given before."""
-        before, after = self.taken(row), self.taken(row + 1)
+        before = self.taken(row)
+        after = self.taken(row + 1)
         return next((index, count) for index, count in enumerate(before) if after[index] > count)

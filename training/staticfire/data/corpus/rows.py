@@ -133,8 +133,13 @@ class TextRows:
     """With `begin`, each window has the begin token in front. Without, it has the token that precedes it."""
 
     def __init__(self, corpus: Corpus, seq_len: int, seed: int, begin: bool) -> None:
-        self._train, self._val, self._sources = corpus.stream("train"), corpus.stream("val"), _Sources(corpus)
-        self._seq_len, self._seed, self._special, self._begin = seq_len, seed, corpus.special_ids, begin
+        self._train = corpus.stream("train")
+        self._val = corpus.stream("val")
+        self._sources = _Sources(corpus)
+        self._seq_len = seq_len
+        self._seed = seed
+        self._special = corpus.special_ids
+        self._begin = begin
 
     def training(self, step: int, batch: int) -> TokenRows:
         read = np.stack([self._window(step * batch + row) for row in range(batch)])
@@ -147,14 +152,16 @@ class TextRows:
             held_out_windows(self._val.part(start, end), self._seq_len, most, self._special.pad)
             for start, end, most in self._sources.held_out(most_tokens)
         ]
-        tokens_BT, source_B = np.concatenate(windows), self._sources.labels(list(map(len, windows)))
+        tokens_BT = np.concatenate(windows)
+        source_B = self._sources.labels(list(map(len, windows)))
         first_B = np.full(len(tokens_BT), self._special.bos)
         return TokenRows(tokens_BT, first_B, tokens_BT != self._special.pad, None, source_B)
 
     def _window(self, row: int) -> NDArray[np.int64]:
         """With the token before it."""
         source, row = self._sources.mixer.source_of(row)
-        reads, offset = self._sources.portions[source].reads, self._sources.train_starts[source]
+        reads = self._sources.portions[source].reads
+        offset = self._sources.train_starts[source]
         start, end, row = within_reads(row, reads, [read.tokens for read in reads], self._seq_len)
         windows = ShuffledWindows(self._train.part(offset + start, offset + end), self._seq_len, self._seed)
         return windows.stream.read(windows.start(row) - 1, self._seq_len + 1)
@@ -164,8 +171,11 @@ class ExampleRows:
     """One example in each row, cut to its length. Those with nothing to score by then are left out."""
 
     def __init__(self, corpus: Corpus, seq_len: int, seed: int) -> None:
-        self._seq_len, self._seed, self._pad = seq_len, seed, corpus.special_ids.pad
-        self._end, self._sources = corpus.vocabulary().end_of_answer, _Sources(corpus)
+        self._seq_len = seq_len
+        self._seed = seed
+        self._pad = corpus.special_ids.pad
+        self._end = corpus.vocabulary().end_of_answer
+        self._sources = _Sources(corpus)
         self._train, self._val = (_Split(corpus, split, seq_len) for split in ("train", "val"))
 
     def training(self, step: int, batch: int) -> TokenRows:
@@ -183,7 +193,8 @@ class ExampleRows:
 
     def _index(self, row: int) -> int:
         source, row = self._sources.mixer.source_of(row)
-        reads, offset = self._sources.portions[source].reads, self._sources.train_starts[source]
+        reads = self._sources.portions[source].reads
+        offset = self._sources.train_starts[source]
         first, *ends = self._train.before([offset, *(offset + read.tokens for read in reads)])
         start, end, row = within_reads(row, reads, [end - first for end in ends])
         return first + start + shuffled(row, end - start, self._seed)
@@ -192,7 +203,8 @@ class ExampleRows:
         tokens = np.full((len(indices), 1 + self._seq_len), self._pad, np.int64)
         scored = np.zeros(tokens.shape, bool)
         for row, index in enumerate(indices):
-            start, length = int(split.starts[index]), 1 + int(split.lengths[index])
+            start = int(split.starts[index])
+            length = 1 + int(split.lengths[index])
             tokens[row, :length] = split.tokens.read(start, length)
             scored[row, :length] = split.scored.read(start, length)
         return TokenRows(tokens[:, 1:], tokens[:, 0], scored[:, 1:], self._end, source_B)
@@ -200,16 +212,20 @@ class ExampleRows:
 
 def examples_of(corpus: Corpus) -> Iterator[tuple[list[int], list[int]]]:
     """Each training example whole and in order, as the tokens of its prompt and those from its first answer on."""
-    sizes, stream, start = corpus.sizes("train"), corpus.stream("train"), 0
+    sizes = corpus.sizes("train")
+    stream = corpus.stream("train")
+    start = 0
     for length, prompt in zip((sizes.lengths + 1).tolist(), (sizes.prompts + 1).tolist(), strict=True):
-        ids, start = stream.read(start, length).tolist(), start + length
+        ids = stream.read(start, length).tolist()
+        start = start + length
         yield ids[:prompt], ids[prompt:]
 
 
 class _Split:
     def __init__(self, corpus: Corpus, split: SplitName, seq_len: int) -> None:
         sizes = corpus.sizes(split)
-        self.tokens, self.scored = corpus.stream(split), corpus.scored(split)
+        self.tokens = corpus.stream(split)
+        self.scored = corpus.scored(split)
         self.starts = (np.cumsum(sizes.lengths + 1) - sizes.lengths - 1)[sizes.kept(seq_len)]
         self.lengths = sizes.kept_lengths(seq_len)
 

@@ -29,7 +29,9 @@ class Shard:
     """One file of token ids. With `keep`, a shard that is a link to a volume is replaced by a local copy once read."""
 
     def __init__(self, path: Path, dtype: np.dtype[Any], keep: bool, mapped: bool = True) -> None:
-        self._path, self._dtype, self._mapped = path, dtype, mapped
+        self._path = path
+        self._dtype = dtype
+        self._mapped = mapped
         self.length = path.stat().st_size // dtype.itemsize
         self._linked = (path.parent / LINKS_MARK).exists()
         self._map = None if self._linked or not mapped else np.memmap(path, dtype, mode="r")
@@ -88,7 +90,9 @@ def dtype_for(vocab_size: int) -> str:
 
 class ShardWriter:
     def __init__(self, folder: Path, split: str, dtype: str, shard_tokens: int = SHARD_TOKENS) -> None:
-        self._folder, self._split, self._shard_tokens = folder, split, shard_tokens
+        self._folder = folder
+        self._split = split
+        self._shard_tokens = shard_tokens
         self._dtype = np.dtype(dtype).newbyteorder("<")
         self._digest = hashlib.sha256()
         self._shards: list[str] = []
@@ -114,7 +118,8 @@ class TokenStream:
     """Shards read as one sequence."""
 
     def __init__(self, paths: list[Path], dtype: str) -> None:
-        kind, ends = np.dtype(dtype).newbyteorder("<"), itertools.accumulate(path.stat().st_size for path in paths)
+        kind = np.dtype(dtype).newbyteorder("<")
+        ends = itertools.accumulate(path.stat().st_size for path in paths)
         mapped = len(paths) <= _MOST_MAPS
         self._shards = [Shard(p, kind, end <= MOST_CACHED_BYTES, mapped) for p, end in zip(paths, ends, strict=True)]
         self._starts = np.cumsum([0, *(shard.length for shard in self._shards)])
@@ -125,7 +130,8 @@ class TokenStream:
 
     def read(self, start: int, length: int) -> NDArray[np.int64]:
         """`length` tokens from `start`, going round at the end."""
-        tokens, filled = np.empty(length, np.int64), 0
+        tokens = np.empty(length, np.int64)
+        filled = 0
         while filled < length:
             position = self._offset + (start + filled) % len(self)
             wanted = min(length - filled, self._offset + len(self) - position)

@@ -35,19 +35,23 @@ class Spool:
     """Write with `add`, `close`, then iterate as often as needed."""
 
     def __init__(self, path: Path) -> None:
-        self._text_path, self._index_path = path.with_suffix(".text"), path.with_suffix(".index")
+        self._text_path = path.with_suffix(".text")
+        self._index_path = path.with_suffix(".index")
         self._text, self._index = self._text_path.open("wb"), self._index_path.open("wb")
         self.documents = self.blanks = self.no_break_spaces = self.chars = 0
 
     def add(self, document: Document) -> Iterator[None]:
         """Store a document, yielding after each piece so that the caller can show progress."""
-        key, chars, pieces = hashlib.blake2b(digest_size=8), 0, 0
+        key = hashlib.blake2b(digest_size=8)
+        chars = 0
+        pieces = 0
         for piece in document.pieces:
             encoded = piece.encode()
             self._text.write(_LENGTH.pack(len(encoded)) + encoded)
             if document.prompt is None:
                 key.update(essence(piece))
-            chars, pieces = chars + len(piece), pieces + 1
+            chars = chars + len(piece)
+            pieces = pieces + 1
             self.chars += len(piece)
             self.no_break_spaces += piece.count("\xa0")
             yield
@@ -109,7 +113,8 @@ class Split:
     """Training and held-out pieces of `data`. With `given`, that is the held-out text."""
 
     def __init__(self, data: Spool, given: Spool | None) -> None:
-        self._data, self._given = data, given
+        self._data = data
+        self._given = given
         if given is None:
             self._long, self._whole = _choose_groups(data)
         else:
@@ -179,7 +184,8 @@ class Split:
 
 def _choose_groups(data: Spool) -> tuple[set[int], set[int]]:
     """The groups whose documents give their ends, and the groups that are held out whole."""
-    chars, longest = np.zeros(_GROUPS, np.int64), np.zeros(_GROUPS, np.int64)
+    chars = np.zeros(_GROUPS, np.int64)
+    longest = np.zeros(_GROUPS, np.int64)
     for entry in data.entries():
         group = entry.key % _GROUPS
         chars[group] += entry.chars
@@ -188,7 +194,8 @@ def _choose_groups(data: Spool) -> tuple[set[int], set[int]]:
         return {int(chars.argmax())}, set()
 
     is_long = (chars > HELD_OUT_SHARE * data.chars) & (longest >= _SHORTEST_LONG_DOCUMENT)
-    long, short = set(np.flatnonzero(is_long).tolist()), np.flatnonzero((chars > 0) & ~is_long)
+    long = set(np.flatnonzero(is_long).tolist())
+    short = np.flatnonzero((chars > 0) & ~is_long)
     room = min(HELD_OUT_SHARE * chars[short].sum(), MOST_HELD_OUT_CHARS)
     whole = set()
     for group in short.tolist():

@@ -52,13 +52,14 @@ def tokenize_text(
         if (learnt := id_count(writer.tokenizer)) < tokenizer:
             warn(f"The text yields only {learnt:,} of {tokenizer:,} tokens. A lower --vocab-size wastes less.")
 
-    digest, done = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    done = 0
     total = data.chars + (given.chars if given else 0)
     with progress("Tokenising", total) as show:
         for shards, pieces in ((writer.train, split.training()), (writer.val, split.held_out())):
             for batch, ids in encoded_ahead(_batches(pieces), lambda batch: encode_text(batch, writer.vocabulary)):
                 shards.write(ids)
-                text = "".join(piece.text + "\0" * piece.ends_document for piece in batch)
+                text = "".join(piece.text + ("\0" if piece.ends_document else "") for piece in batch)
                 digest.update(text.encode())
                 done += len(text)
                 show(done, f"{min(done / total, 1):.0%}, {writer.train.tokens + writer.val.tokens:,} tokens")
@@ -88,7 +89,8 @@ def tokenize_held_out_text(
     finishing: Finishing | None = None,
 ) -> None:
     """A corpus that is all held out."""
-    writer, data = CorpusWriter(destination, vocabulary), _read(source, flags.data, flags, flags.limit, scratch / "val")
+    writer = CorpusWriter(destination, vocabulary)
+    data = _read(source, flags.data, flags, flags.limit, scratch / "val")
     for batch in _batches(Piece(text, offset + len(text) == entry.chars) for entry, offset, text in data):
         writer.val.write(encode_text(batch, vocabulary))
     more = finishing(b"", writer.val.tokens, data.documents) if finishing else {}
@@ -142,7 +144,8 @@ def _evenly(pieces: Iterable[Piece], share: float) -> Iterator[str]:
 
 def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     while True:
-        batch, chars = [], 0
+        batch = []
+        chars = 0
         for piece in itertools.islice(pieces, _BATCH_PIECES):
             batch.append(piece)
             if (chars := chars + len(piece.text)) >= _BATCH_CHARS:

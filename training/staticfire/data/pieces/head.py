@@ -72,7 +72,8 @@ class Head:
             return False
         if contents.size > _MOST_COMPRESSION * HEAD_CHARS:
             return True
-        files, chars = Files(contents.entries, BadRows(self.bad_rows.most)), 0
+        files = Files(contents.entries, BadRows(self.bad_rows.most))
+        chars = 0
         with hushed(warnings=True):
             if self.kind:
                 reader = ExampleReader(self.kind, self.flags, files.bad_rows)
@@ -83,7 +84,9 @@ class Head:
             return any((chars := chars + size) >= HEAD_CHARS for size in sizes)
 
     def documents(self, flags: DataFlags) -> Iterator[Document]:
-        most, chars, units = self._most_chars(), 0, 0
+        most = self._most_chars()
+        chars = 0
+        units = 0
 
         def counted(texts: Iterable[str], index: int, part: Files) -> Iterator[str]:
             nonlocal chars, units
@@ -91,7 +94,8 @@ class Head:
             for text in texts:
                 if chars >= most and chars - start > most // 16:  # only a long document is cut
                     return self._stop(index, units, chars, part)
-                chars, units = chars + len(text), units + 1
+                chars = chars + len(text)
+                units = units + 1
                 yield text
 
         if not self.source.contents.entries:
@@ -107,9 +111,13 @@ class Head:
 
     def examples(self, name: str) -> Iterator[Example]:
         assert self.kind
-        reader, columns = ExampleReader(self.kind, self.flags, self.bad_rows), self.kind.columns(self.flags)
+        reader = ExampleReader(self.kind, self.flags, self.bad_rows)
+        columns = self.kind.columns(self.flags)
         self.source.rows(self.flags, columns)  # which refuses a source that has none
-        most, chars, count, limit = self._most_chars(), 0, 0, self.flags.limit
+        most = self._most_chars()
+        chars = 0
+        count = 0
+        limit = self.flags.limit
         rows = (
             (index, part, *row) for index, part in self._parts() for row in enumerate(part.rows(self.flags, columns))
         )
@@ -118,7 +126,8 @@ class Head:
                 self._stop(index, unit, chars, part)
                 break
             found = reader.examples(row)[: limit and limit - count]
-            chars, count = chars + sum(map(characters, found)), count + len(found)
+            chars = chars + sum(map(characters, found))
+            count = count + len(found)
             yield from found
             if count == limit:
                 break
@@ -129,7 +138,8 @@ class Head:
         return min(max(contents.size // 32, LEAST_HEAD_CHARS), HEAD_CHARS) if contents.is_remote else HEAD_CHARS
 
     def _parts(self) -> Iterator[tuple[int, Files]]:
-        self.rest, self.bad_rows.found[:] = None, []
+        self.rest = None
+        self.bad_rows.found[:] = []
         for index, files in enumerate(parts_of(self.source, self.flags, self.shuffled)):
             yield index, dataclasses.replace(self.source.contents, entries=files)
 

@@ -98,14 +98,16 @@ def read_rest(
 ) -> list[Pieces]:
     """With the head's, they have more than `tokens`, or all of the source. It is opened only if they must be made."""
     found: list[Pieces] = []
-    start, have = Cursor(*head.meta["rest"]["start"]), head.train_tokens
+    start = Cursor(*head.meta["rest"]["start"])
+    have = head.train_tokens
     while have <= tokens and not (found and found[-1].ends_source):
         key = json_sha256([head.name[-12:], start])[:8]
         with workspace.claim(f"data/{key}", wait=True):
             if not (pieces := _sealed(workspace, key)):
                 pieces = _Reading(head, start, *reopen(), workspace, key).until(tokens - have)
         found.append(pieces)
-        start, have = pieces.notes[-1].end, have + pieces.tokens
+        start = pieces.notes[-1].end
+        have = have + pieces.tokens
     return found
 
 
@@ -127,8 +129,12 @@ class _Reading:
         rest = head.meta["rest"]
         if source.fingerprint() != rest["source_sha256"]:
             raise InputError(f"{flags.data} has changed since its beginning was prepared. Restore it, or use --fresh.")
-        self._head, self._start, self._flags, self._workspace = head, start, flags, workspace
-        self._parts, self._name = parts_of(source, flags, rest["shuffled"]), f"{head.name[:-13]}-{key}"
+        self._head = head
+        self._start = start
+        self._flags = flags
+        self._workspace = workspace
+        self._parts = parts_of(source, flags, rest["shuffled"])
+        self._name = f"{head.name[:-13]}-{key}"
         self._folder = workspace.data / f"{self._name}.unfinished"
         self._tokens_per_byte = rest["tokens"] / max(source.contents.size, 1)
         self._size = rest["tokens"]
@@ -184,7 +190,8 @@ class _Reading:
                 tokens -= max(size * self._tokens_per_byte - taken, 0) / _TO_SPARE
 
     def _run(self, jobs: list[PieceJob], tokens: float, tally: "_Tally") -> None:
-        plain, workers = [job.model_dump(mode="json") for job in jobs], self._flags.workers
+        plain = [job.model_dump(mode="json") for job in jobs]
+        workers = self._flags.workers
         if min(tokens, self._size) < _WORTH_SPREADING_TOKENS and not workers:
             for job in plain:
                 do_job(job)
@@ -212,7 +219,8 @@ class _Reading:
 
 def _spans(parts: list[list[File]]) -> Iterator[tuple[Cursor, Cursor, int]]:
     """Where each job begins and ends, and its stored size. Small files share a job."""
-    start, position = Cursor(0, 0, 0), 0
+    start = Cursor(0, 0, 0)
+    position = 0
     for count, files in enumerate(parts, 1):
         position += sum(file.size for file in files)
         if position - start.position >= piece_chars(start.position) or count == len(parts):
@@ -224,8 +232,12 @@ class _Tally:
     """Shows how far the workers have come, by the shards that they have written."""
 
     def __init__(self, folder: Path, expected: float, show: Callable[[float, str], None]) -> None:
-        self._folder, self._expected, self._show = folder, expected, show
-        self._tokens, self._started, self._shown = dict[str, int](), time.monotonic(), 0.0
+        self._folder = folder
+        self._expected = expected
+        self._show = show
+        self._tokens = dict[str, int]()
+        self._started = time.monotonic()
+        self._shown = 0.0
         if before := self._count():
             say(f"Going on after the {before:,} tokens that are prepared already.")
         self._before = before
@@ -233,7 +245,8 @@ class _Tally:
     def show(self) -> None:
         if time.monotonic() - self._shown < 1:
             return
-        done, self._shown = self._count(), time.monotonic()
+        done = self._count()
+        self._shown = time.monotonic()
         text = f"{min(done / self._expected, 0.99):.0%}, {done:,} tokens"
         if done > self._before:
             pace = (self._shown - self._started) / (done - self._before)

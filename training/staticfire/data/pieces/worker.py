@@ -33,7 +33,8 @@ from staticfire.data.readers.files import File, Files
 HELD_OUT_KEYS = "held_out_keys.bin"
 """In a head: eight bytes for each held-out document or prompt, by which later copies are left out."""
 _PIECE_CHARS = (2_000_000, 512_000_000)
-_BATCH_CHARS, _BATCH_UNITS = 500_000, 4000
+_BATCH_CHARS = 500_000
+_BATCH_UNITS = 4000
 _COPIES = "are copies of held-out ones, and are left out of training"
 
 
@@ -88,7 +89,8 @@ def piece_chars(position: int) -> int:
 def write_pieces(job: PieceJob) -> Generator[int, None, None]:
     """Yields the tokens so far after each batch."""
     done = list(finished_pieces(Path(job.folder), job.start, job.end.part))
-    start, tokens = done[-1].end if done else job.start, sum(note.tokens for note in done)
+    start = done[-1].end if done else job.start
+    tokens = sum(note.tokens for note in done)
     if start == job.end or (job.most_tokens is not None and tokens > job.most_tokens):
         return
     Path(job.folder).mkdir(exist_ok=True)
@@ -128,14 +130,18 @@ class _Unit(NamedTuple):
 
 class _Worker:
     def __init__(self, job: PieceJob, head: Corpus, flags: DataFlags) -> None:
-        self._job, self._flags, self._examples = job, flags, bool(head.examples)
-        self._vocabulary, self._dtype = head.vocabulary(), head.meta["dtype"]
+        self._job = job
+        self._flags = flags
+        self._examples = bool(head.examples)
+        self._vocabulary = head.vocabulary()
+        self._dtype = head.meta["dtype"]
         self._held = set(np.frombuffer((head.folder / HELD_OUT_KEYS).read_bytes(), ">u8").tolist())
         self._bad_rows = BadRows(flags.skip_bad_rows or 0)
 
     def batches(self, start: Cursor) -> Generator[_Batch, None, None]:
         position, piece_start, batch_start = (start.position,) * 3
-        batch, found = self._batch(), self._bad_rows.found
+        batch = self._batch()
+        found = self._bad_rows.found
         for index in range(start.part, self._job.end.part):
             part = Files(self._job.parts[index - self._job.start.part], self._bad_rows)
             skip = start.unit * (index == start.part)
@@ -151,10 +157,12 @@ class _Worker:
                     batch.bad_rows.found += found[told:]
                     told = len(found)
                 if position - piece_start >= piece_chars(piece_start):
-                    batch.closes_at, piece_start = Cursor(index, number, position), position
+                    batch.closes_at = Cursor(index, number, position)
+                    piece_start = position
                 if batch.closes_at or position - batch_start >= _BATCH_CHARS or len(batch.items) >= _BATCH_UNITS:
                     yield batch
-                    batch, batch_start = self._batch(), position
+                    batch = self._batch()
+                    batch_start = position
             batch.bad_rows.found += found[told:]
         batch.closes_at = self._job.end
         yield batch
@@ -180,18 +188,22 @@ class _Worker:
         for document in part.documents(self._flags):
             if (text := next(texts := iter(document.pieces), None)) is None:
                 continue
-            may_be_copy, first = bool(document.prompt) or opening_key(text) in self._held, True
+            may_be_copy = bool(document.prompt) or opening_key(text) in self._held
+            first = True
             is_copy = may_be_copy and text_key(document.prompt or text) in self._held
             while text is not None:
                 following = next(texts, None)
                 kept = [] if is_copy else [Piece(text, following is None)]
                 yield _Unit(kept, len(text), first, [_COPIES] if first and is_copy else [])
-                text, first = following, False
+                text = following
+                first = False
             if (count := count + 1) == self._flags.limit:
                 return
 
     def _of_examples(self, part: Files, skip: int) -> Iterator[_Unit]:
-        kind, limit, count = Conversations(), self._flags.limit, 0
+        kind = Conversations()
+        limit = self._flags.limit
+        count = 0
         for number, row in enumerate(part.rows(self._flags, kind.columns(self._flags))):
             if number < skip and not limit:
                 yield _Unit([], 0, 0, [])
@@ -208,9 +220,11 @@ class _Worker:
 
 class _PieceWriter:
     def __init__(self, folder: Path, start: Cursor) -> None:
-        self._note, self._partial = note_path(folder, start), dict[str, Path]()
+        self._note = note_path(folder, start)
+        self._partial = dict[str, Path]()
         self._tokens = self._documents = 0
-        self._bad_rows, self._remarks = list[str](), Counter[str]()
+        self._bad_rows = list[str]()
+        self._remarks = Counter[str]()
 
     def add(self, batch: _Batch, streams: dict[str, Any]) -> int:
         for name, values in streams.items():

@@ -53,7 +53,8 @@ def read_csv(file: DataFile, text_field: Wanted, usual_separator: str) -> Iterat
     def body() -> Iterator[str]:
         return itertools.islice(file.lines(), header.line, None)
 
-    width, unused = len(header.names), unused_columns(header.names, header.positions)
+    width = len(header.names)
+    unused = unused_columns(header.names, header.positions)
     quoting = header.separator != "\t" or _is_quoted(file, body, header)
     for line, cells in _records(file, body(), header, quoting):
         if not any(cell.strip() for cell in cells):
@@ -94,7 +95,8 @@ def _find_header(file: DataFile, head: list[str], text_field: Wanted, usual_sepa
     if not found:
         widest = max((_split(line, separator) for line in head[:5] for separator in separators), key=len)
         raise no_text_column(widest, text_field, f"{file.path}, lines 1 to {len(head)}")
-    first, last = found[0], found[-1]
+    first = found[0]
+    last = found[-1]
     if first.separator == last.separator and first.positions == last.positions:
         return first if len(first.names) >= len(last.names) else last
     return last
@@ -108,7 +110,9 @@ def _is_padded(lines: list[str], separator: str) -> bool:
 
 def _is_quoted(file: DataFile, body: Callable[[], Iterator[str]], header: _Header) -> bool:
     """Most programs write TSV with no quoting at all, so that a cell may begin `"Yes," she said`, or only `"Yes`."""
-    width, taken, joined = len(header.names), list[str](), 0
+    width = len(header.names)
+    taken = list[str]()
+    joined = 0
     reader = csv.reader(_noting(body(), taken), delimiter="\t", strict=True)
     try:
         for _ in reader:

@@ -34,7 +34,7 @@ class BadRows:
                 f"More rows are bad than the {self.most:,} that --skip-bad-rows allows. "
                 f"The first: {self.found[0]} The last: {error}"
             )
-        advice = " To leave out up to N such rows, give --skip-bad-rows N." * (alone and self.most is not None)
+        advice = " To leave out up to N such rows, give --skip-bad-rows N." if alone and self.most is not None else ""
         raise InputError(f"{error}{advice}")
 
 
@@ -109,7 +109,8 @@ class DataFile:
 
         Where rows may be skipped, a bad byte in a file `of_rows` is left for its row to be refused.
         """
-        line, lenient = 1, of_rows and bool(self.bad_rows.most)
+        line = 1
+        lenient = of_rows and bool(self.bad_rows.most)
         try:
             for text in self._decoded("surrogateescape" if lenient else "strict"):
                 if "\0" in text and not lenient:
@@ -128,7 +129,8 @@ class DataFile:
 
     def lines(self) -> Iterator[str]:
         """Yield lines with their ends, refusing an over-long one before it is all in memory."""
-        number, length = 1, 0
+        number = 1
+        length = 0
         parts: list[str] = []
         for block in self.blocks(of_rows=True):
             *ended, rest = block.split("\n")
@@ -136,7 +138,9 @@ class DataFile:
                 if length + len(part) > MAX_ROW_CHARS:
                     raise row_too_long(self.where(number))
                 yield "".join([*parts, part, "\n"])
-                number, parts, length = number + 1, [], 0
+                number = number + 1
+                parts = []
+                length = 0
             parts.append(rest)
             length += len(rest)
             if length > MAX_ROW_CHARS:
@@ -146,7 +150,8 @@ class DataFile:
 
     def _decoded(self, errors: str) -> Iterator[str]:
         """Yields all that precedes a bad byte before raising, so that the caller knows its line."""
-        newlines, encoding = io.IncrementalNewlineDecoder(None, translate=True), self._encoding()
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        encoding = self._encoding()
         decoder = codecs.getincrementaldecoder(encoding)(errors)
         for block in itertools.chain(self._bytes(), [b""]):
             try:

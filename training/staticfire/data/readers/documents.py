@@ -181,14 +181,15 @@ def _trimmed(blocks: Iterable[str], keep_line_breaks: bool) -> Iterator[str]:
     def trim(line: str) -> str:
         # In Markdown, two spaces at the end of a line are a line break.
         is_break = keep_line_breaks and line.endswith("  ") and not line.isspace()
-        return line.rstrip(" \t") + "  " * is_break
+        return line.rstrip(" \t") + ("  " if is_break else "")
 
     def clean(text: str) -> str:
         if " \n" in text or "\t\n" in text:
             text = "\n".join(trim(line) for line in text.split("\n"))
         return unicodedata.normalize("NFC", text)
 
-    held, started = "", False
+    held = ""
+    started = False
     for block in blocks:
         held += block
         if not started:
@@ -215,7 +216,8 @@ def _in_pieces(texts: Iterable[str]) -> Iterator[str]:
     """Cut by the cleaned text alone, so that where a block of the file ended cannot matter."""
     held = ""
     for text in texts:
-        held, start = held + text, 0
+        held = held + text
+        start = 0
         while len(held) - start > PIECE_CHARS:
             cut = cut_near(held[start : start + PIECE_CHARS + 1], PIECE_CHARS)
             yield held[start : start + cut]

@@ -34,7 +34,9 @@ class _Ranges(io.RawIOBase):
     def __init__(self, url: str, size: int) -> None:
         from huggingface_hub import HfFileSystem
 
-        self._url, self._size, self._position = url, size, 0
+        self._url = url
+        self._size = size
+        self._position = 0
         self._file = hub_call(f"open {url}", lambda: HfFileSystem().open(url, "rb", cache_type="none", size=size))
 
     def readable(self) -> bool:
@@ -82,7 +84,8 @@ def streamed_rows(
     try:
         for number, cells in enumerate(rows, 1):
             file.share_read = number / total if total else 0
-            where, names = f"hf:{repo}, row {number}", list(cells)
+            where = f"hf:{repo}, row {number}"
+            names = list(cells)
             positions = require_columns(names, wanted, where)
             picked = {name: as_meant(cells[name], labels.get(name)) for name in (names[i] for i in positions)}
             yield Row(where, picked, unused_columns(names, positions))
@@ -168,11 +171,14 @@ class Files:
         self._done = 0
         for entry in self.entries:
             self._open = file = DataFile(Path(entry.location.replace("hf://datasets/", "hf:", 1)), flags.encoding)
-            file.bad_rows, file.first_rules, file.stored_bytes = self.bad_rows, flags.first_rules, entry.size
+            file.bad_rows = self.bad_rows
+            file.first_rules = flags.first_rules
+            file.stored_bytes = entry.size
             if entry.request_bytes:
                 file.remote = functools.partial(open_on_hub, entry.location, entry.size, entry.request_bytes)
             yield entry, file
-            self._done, self._open = self._done + entry.size, None
+            self._done = self._done + entry.size
+            self._open = None
 
     def _rows(self, entry: File, file: DataFile, flags: DataFlags, wanted: Wanted) -> Iterator[Row]:
         if entry.format != WHOLE_DATASET:

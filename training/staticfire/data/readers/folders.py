@@ -126,7 +126,7 @@ class Listing:
 
     def _few(self, paths: Sequence[Path]) -> str:
         names = ", ".join(str(path.relative_to(self.root)) for path in paths[:3])
-        return names + f" and {len(paths) - 3:,} more" * (len(paths) > 3)
+        return names + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")
 
     def _not_empty(self) -> "Listing":
         if not self.files:

@@ -68,7 +68,8 @@ class HubDataset:
             return builder, {url: sizes.get(path, 0) for url, path in paths.items()}
 
         builder, sizes = with_datasets(self.repo, listed)
-        total, formats = sum(sizes.values()), {file_format(PurePosixPath(url)) for url in sizes}
+        total = sum(sizes.values())
+        formats = {file_format(PurePosixPath(url)) for url in sizes}
         options = [getattr(builder.config, name, None) for name in ("field", "columns", "filters")]
         card_says_more = any(options) or not all(sizes.values()) or "ClassLabel" in repr(builder.info.features)
         if self.first_rules or card_says_more or builder.name not in _READ_BY_FILE or formats != {builder.name}:

@@ -93,7 +93,9 @@ class _Scanner:
         self.file = file
         self.blocks = file.blocks(of_rows=True)
         self.decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_int=number, parse_float=number)
-        self.text, self.position, self.line = "", 0, 1
+        self.text = ""
+        self.position = 0
+        self.line = 1
 
     def rows(self) -> Iterator[tuple[int, object]]:
         while first := self._peek():
@@ -121,7 +123,7 @@ class _Scanner:
             if not self._read(1):
                 break
         self._move_to(match.start() if match else max(len(self.text.rstrip()), self.position))
-        self.file.bad_rows.add(f"{error}{f' Lines {first} to {self.line} are left out.' * (self.line > first)}")
+        self.file.bad_rows.add(f"{error}{f' Lines {first} to {self.line} are left out.' if self.line > first else ''}")
 
     def _is_huge(self) -> bool:
         """Whether the object here is too long for a row, which leaves only a wrapper to be meant."""
@@ -184,13 +186,15 @@ class _Scanner:
         self.position = position
 
     def _read(self, characters: int) -> bool:
-        parts, added = [self.text[self.position :]], 0
+        parts = [self.text[self.position :]]
+        added = 0
         for block in self.blocks:
             parts.append(block)
             added += len(block)
             if added > characters:
                 break
-        self.text, self.position = "".join(parts), 0
+        self.text = "".join(parts)
+        self.position = 0
         return added > 0
 
     def _nested_too_deeply(self) -> InputError:

@@ -47,7 +47,8 @@ def each_source(flags: DataFlags) -> list[DataFlags]:
     """The flags of each source of a mix, without those that are meant for its other sources."""
     if not flags.mix:
         return [flags]
-    ingredients, found = flags.ingredients(), []
+    ingredients = flags.ingredients()
+    found = []
     remote = any(each.data.startswith("hf:") for each in ingredients)
     for data, _ in ingredients:
         others = {"mix", *(("subset", "split") if remote and not data.startswith("hf:") else ())}
@@ -62,7 +63,8 @@ def open_sources(flags: DataFlags, *, held_out: bool = True, quiet: bool = False
     """That of --data, and that of --val-data or of the validation split beside the data, if `held_out` wants one."""
     with hushed(warnings=True) if quiet else contextlib.nullcontext():
         opened = [_with_validation(each, held_out and not flags.val_data) for each in each_source(flags)]
-        source, validation = _joined([pair[0] for pair in opened]), [pair[1] for pair in opened if pair[1]]
+        source = _joined([pair[0] for pair in opened])
+        validation = [pair[1] for pair in opened if pair[1]]
         if flags.val_data:
             validation = [_open(flags.val_data, flags, None, False, is_held_out=True)[0]]
     source.bad_rows.most, given = flags.skip_bad_rows or 0, _joined(validation) if validation else None
@@ -165,7 +167,8 @@ class PythonDocs:
     label = "python-docs"
 
     def __init__(self) -> None:
-        self.contents, self.bad_rows = Files([]), BadRows()
+        self.contents = Files([])
+        self.bad_rows = BadRows()
 
     def text(self) -> str:
         from pydoc_data.topics import topics
@@ -210,5 +213,5 @@ def _cells(flags: DataFlags, names: Sequence[str], advice: str) -> Iterator[tupl
         yield from text_lines(source, flags)
         return
     layouts = [flags.text_field.split("+")] if flags.text_field else [[name] for name in names]
-    for row in source.rows(flags, Columns(layouts, advice, optional=["input"] * ("instruction" in names))):
+    for row in source.rows(flags, Columns(layouts, advice, optional=["input"] if "instruction" in names else [])):
         yield row.where, "\n\n".join(filter(None, cleaned_cells(row, flags)))

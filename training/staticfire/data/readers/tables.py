@@ -79,7 +79,8 @@ def _rows(
         try:
             schema, batches = opened(content)
             positions = require_columns(schema.names, text_field, str(file.path))
-            wanted, unused = [schema.names[i] for i in positions], unused_columns(schema.names, positions)
+            wanted = [schema.names[i] for i in positions]
+            unused = unused_columns(schema.names, positions)
             stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
             names = {} if file.first_rules else class_names_of(stored.get("info", {}).get("features") or {})
             for batch in batches(wanted):
@@ -104,7 +105,8 @@ def read_workbook(file: DataFile, text_field: Wanted) -> Iterator[Row]:
     if sheets and not any(headers.values()):
         widest = max((row for rows in sheets.values() for row in rows[:5]), key=lambda row: sum(map(bool, row)))
         raise no_text_column([name for name in widest if name], text_field, str(file.path))
-    done, total = 0, sum(map(len, sheets.values()))
+    done = 0
+    total = sum(map(len, sheets.values()))
     for name, rows in sheets.items():
         where = f"{file.path}, sheet {name!r}"
         if not (header := headers[name]):
@@ -113,7 +115,8 @@ def read_workbook(file: DataFile, text_field: Wanted) -> Iterator[Row]:
         line, positions = header
         if any(map(any, rows[: line - 1])):
             say(f"{where}: the header is in row {line}; what stands above it is not read.")
-        names, unused = rows[line - 1], unused_columns(rows[line - 1], positions)
+        names = rows[line - 1]
+        unused = unused_columns(rows[line - 1], positions)
         for number, cells in enumerate(rows[line:], line + 1):
             file.share_read = (done := done + 1) / total
             if cells != names:  # joined exports repeat their header

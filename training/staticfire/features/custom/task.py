@@ -65,7 +65,8 @@ class TaskFile(PythonFile):
 
     def task_class(self) -> type[Task]:
         """Runs the file, unless the last one that ran was the same."""
-        module, key = sys.modules.get(_MODULE), json_sha256([str(self.path), self.hashes])
+        module = sys.modules.get(_MODULE)
+        key = json_sha256([str(self.path), self.hashes])
         if not module or vars(module).get("__key__") != key:
             module = self._run()
             vars(module)["__key__"] = key
@@ -106,7 +107,9 @@ class TaskFile(PythonFile):
         spec = importlib.util.spec_from_loader(_MODULE, None)
         assert spec
         module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
-        module.__file__, writes, sys.dont_write_bytecode = str(self.path), sys.dont_write_bytecode, True
+        module.__file__ = str(self.path)
+        writes = sys.dont_write_bytecode
+        sys.dont_write_bytecode = True
         try:
             with self.blamed():
                 exec(compile(self.path.read_bytes(), self.path, "exec"), vars(module))

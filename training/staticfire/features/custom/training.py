@@ -42,7 +42,10 @@ class CustomTask:
     loss_names = ("loss",)
 
     def __init__(self, file: TaskFile, flags: Json, data: Path | None, seed: int, batch: int) -> None:
-        self._file, self._flags, self._seed, self.tokens_per_step = file, flags, seed, batch
+        self._file = file
+        self._flags = flags
+        self._seed = seed
+        self.tokens_per_step = batch
         self._task = file.task(flags)
         self.model = self._forward = build_model(file, self._task.model, seed)
         with file.blamed():
@@ -86,7 +89,8 @@ class CustomTask:
         return loss, torch.stack([mean.detach(), torch.ones_like(mean)])[None] * micro_batch.counted
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
-        chosen, totals = evenly_spaced(len(self.held_out_rows), most_tokens), dict[str, float]()
+        chosen = evenly_spaced(len(self.held_out_rows), most_tokens)
+        totals = dict[str, float]()
         for start in range(0, len(chosen), rows):
             check()
             batch = self._batch(self.held_out_rows, part := {-1 - row: row for row in chosen[start : start + rows]})
@@ -128,7 +132,8 @@ class CustomTask:
 
     def _batch(self, data: Any, rows: Mapping[int, int]) -> Any:
         """Each row is fetched under a seed of its position, so augmentation is the same after a resume."""
-        device, fetched = next(self.model.parameters()).device, []
+        device = next(self.model.parameters()).device
+        fetched = []
         with self._file.blamed(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
             for position, row in rows.items():
                 _seed(hash((self._seed, position)))

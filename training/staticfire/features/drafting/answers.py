@@ -49,8 +49,12 @@ class Answers:
     def __init__(
         self, model: LanguageModel, identity: str, rows: Sequence[PromptRow], seq_len: int, most_tokens: int, batch: int
     ) -> None:
-        self._model, self._identity, self._rows = model, identity, rows
-        self._seq_len, self._most_tokens, self._batch = seq_len, most_tokens, batch
+        self._model = model
+        self._identity = identity
+        self._rows = rows
+        self._seq_len = seq_len
+        self._most_tokens = most_tokens
+        self._batch = batch
         self._local = tempfile.TemporaryDirectory(prefix="staticfire-")  # no file may stay open on a volume
         self.cache: CacheAccess | None = None
         """Without it, nothing outlives this object."""
@@ -73,13 +77,16 @@ class Answers:
         places = range(len(self))[number * self._batch :][: self._batch]
         prompts = [prompt_ids(self._model, self.row(place)) for place in places]
         room = [max(min(self._most_tokens, self._seq_len + 1 - len(prompt)), 1) for prompt in prompts]
-        folder, key = f"{ANSWERS_FOLDER}/{self._identity}", json_sha256([_VERSION, prompts, room])[:16]
+        folder = f"{ANSWERS_FOLDER}/{self._identity}"
+        key = json_sha256([_VERSION, prompts, room])[:16]
         advice = "Free some disk space, or lower --limit, and repeat the command."
         with full_disk_errors(advice):
             if not (self.cache and _copy_stored(self.cache, folder, key, path)):
-                started, streams = time.monotonic(), self._generate(prompts, room, check)
+                started = time.monotonic()
+                streams = self._generate(prompts, room, check)
                 _write(streams, path)
-                tokens, seconds = sum(len(stream.ids) for stream in streams), time.monotonic() - started
+                tokens = sum(len(stream.ids) for stream in streams)
+                seconds = time.monotonic() - started
                 say(
                     f"Answered prompts {places[0] + 1:,} to {places[-1] + 1:,} of {len(self):,}: "
                     f"{counted(tokens, 'token')} in {duration(seconds)}."
@@ -110,7 +117,8 @@ def _copy_stored(cache: CacheAccess, folder: str, key: str, path: Path) -> bool:
 
 
 def _write(streams: Sequence[Stream], path: Path) -> None:
-    tokens, bounds = list[int](), []
+    tokens = list[int]()
+    bounds = []
     for stream in streams:
         begin = len(tokens)
         tokens += [*stream.context[1:], *stream.ids]

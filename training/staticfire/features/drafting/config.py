@@ -48,10 +48,13 @@ class DrafterFlags(RecipeFlags):
     ) -> Workload:
         """Answers are taken to be of the greatest length, and their cost is spread over all `passes`."""
         vocab_size, base_width, width, layers, size, frequent = self.drafter_sizes(base)
-        row, square = row_tokens or seq_len, width * width
-        memory, head = 2 * base_width * width + (7 + 2 * layers) * square, 10 * square + base_width * width
+        row = row_tokens or seq_len
+        square = width * width
+        memory = 2 * base_width * width + (7 + 2 * layers) * square
+        head = 10 * square + base_width * width
         matrices = memory + head + 10 * layers * square
-        trained, drafts = matrices + vocab_size + (size + 35) * width + 26 * (width + 1), ANCHORS * size / row
+        trained = matrices + vocab_size + (size + 35) * width + 26 * (width + 1)
+        drafts = ANCHORS * size / row
         of_a_draft = head + 10 * layers * square + (frequent + (1 + 2 * layers) * row) * width
         training = 6 * (memory + drafts * of_a_draft) + 2 * base_width * (frequent + row)
         cached = 2 * base.n_layers * base.kv_heads * base.head_width * min(seq_len, 2 * row)

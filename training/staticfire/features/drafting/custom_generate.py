@@ -40,7 +40,8 @@ def generate(model: Any, inputs: Tensor | None = None, draft_tokens: int | None 
     options.pop("custom_generate", None)
     plain = functools.partial(transformers.GenerationMixin.generate, model, inputs, **options)
     settings = (options.get("generation_config") or model.generation_config).to_dict() | options
-    ids, mask = options.get("input_ids", inputs), options.get("attention_mask")
+    ids = options.get("input_ids", inputs)
+    mask = options.get("attention_mask")
     single = ids is not None and len(ids) == 1 and (mask is None or mask.all())
     several = any((settings.get(name) or 1) > 1 for name in ("num_beams", "num_return_sequences"))
     if not single or several or any(map(settings.get, _PLAIN_ONLY)):
@@ -73,19 +74,29 @@ def _decode(
     **_: Any,
 ) -> Tensor:
     faster, drafter, tables, pace = _prepared(model)[1:]
-    model, cache, text, memories = faster or model, transformers.DynamicCache(), input_ids, list[Tensor]()
+    model = faster or model
+    cache = transformers.DynamicCache()
+    text = input_ids
+    memories = list[Tensor]()
     known = inspect.signature(model.base_model.forward).parameters
-    cached, done = {"cache" if "cache" in known else "past_key_values": cache}, False
+    cached = {"cache" if "cache" in known else "past_key_values": cache}
+    done = False
     while not done:
-        read, started = cache.get_seq_length(), time.perf_counter()
-        drafting, drafts = bool(read and (fixed or pace.drafting)), text[:, :0]
+        read = cache.get_seq_length()
+        started = time.perf_counter()
+        drafting = bool(read and (fixed or pace.drafting))
+        drafts = text[:, :0]
         if drafting:
-            memories, most = [torch.cat(memories, 1)], min(fixed or drafter.shape.block_size, drafter.shape.block_size)
-            last, least = text.new_tensor([read - 1]), 0.0 if fixed else pace.least_chance(most)
+            memories = [torch.cat(memories, 1)]
+            most = min(fixed or drafter.shape.block_size, drafter.shape.block_size)
+            last = text.new_tensor([read - 1])
+            least = 0.0 if fixed else pace.least_chance(most)
             tokens, chances = drafter.draft(tables, memories[0], text[:, 1:], last, most, least)
             width = most if fixed else pace.width(chances.cpu().double().numpy(), time.perf_counter() - started)
             drafts = tokens[:, :width].long()
-        drafted, before, width = time.perf_counter(), text.shape[1], drafts.shape[1]
+        drafted = time.perf_counter()
+        before = text.shape[1]
+        width = drafts.shape[1]
 
         states = model.base_model(torch.cat([text[:, read:], drafts], 1), use_cache=True, **cached)[0]
         for at, logits in enumerate(model.get_output_embeddings()(states[0, -1 - width :]).float()):

@@ -14,7 +14,8 @@ from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.models.drafter.files import DRAFTS
 from staticfire.models.saved import SavedModel
 
-_ROWS, _NEW_TOKENS = 32, 256
+_ROWS = 32
+_NEW_TOKENS = 256
 
 
 class DrafterEvaluation(Evaluation):
@@ -47,7 +48,9 @@ class DrafterKind(ModelKind):
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
         from staticfire.features.drafting.answers import prompt_ids, timed
 
-        corpus, plain, drafted = self.held_out(config, found, workspace), [], []
+        corpus = self.held_out(config, found, workspace)
+        plain = []
+        drafted = []
         with config.computing() as placement, progress("prompt", 1) as show:
             model = found.load(placement, workspace)
             rows = StoredRows(corpus, "val", model.longest_context(DecodingFlags())[0])
@@ -55,14 +58,16 @@ class DrafterKind(ModelKind):
                 warn(f"Leaving out {counted(rows.too_long, 'prompt')} that the model's context cannot hold.")
             chosen = evenly_spaced(len(rows), config.given().get("eval_rows", _ROWS))
             for done, at in enumerate(chosen):
-                prompt, most = prompt_ids(model, rows[int(at)]), config.max_new_tokens or _NEW_TOKENS
+                prompt = prompt_ids(model, rows[int(at)])
+                most = config.max_new_tokens or _NEW_TOKENS
                 plain.append(timed(model, prompt, "ar", most))
                 drafted.append(timed(model, prompt, "speculative", most))
                 show((done + 1) / len(chosen), f"{done + 1}/{len(chosen)}")
         slow, fast = (
             sum(len(a.ids) for a in answers) / sum(a.seconds for a in answers) for answers in (plain, drafted)
         )
-        tokens, passes = sum(len(each.ids) for each in drafted), sum(each.passes for each in drafted)
+        tokens = sum(len(each.ids) for each in drafted)
+        passes = sum(each.passes for each in drafted)
         same = sum(first.ids == second.ids for first, second in zip(plain, drafted, strict=True))
         metrics: Metrics = {"tokens_per_pass": tokens / passes, "speedup": fast / slow, "same_answers": same}
         return DrafterEvaluation(

@@ -54,13 +54,17 @@ class DrafterTask:
         self, base: SavedModel, corpus: Corpus, shape: DrafterShape, flags: DrafterFlags, sizes: tuple[int, int, int]
     ) -> None:
         """`sizes` are the row length, the rows of a step and its tokens."""
-        self._base, self._shape, self._seed, self._most_tokens = base, shape, flags.seed, flags.max_new_tokens
+        self._base = base
+        self._shape = shape
+        self._seed = flags.seed
+        self._most_tokens = flags.max_new_tokens
         seq_len, self._batch, self.tokens_per_step = sizes
         placement = Placement.current()
         writer = base.family.load(base, placement, Workspace(corpus.folder.parents[1]))
         if not (network := writer.prepared_network):
             raise InputError(f"{base.base.source} cannot be decoded on a static cache, which drafting needs.")
-        self._vocabulary, self._matrices = writer.vocabulary, (network.embedding_VD.detach(), network.head_VD.detach())
+        self._vocabulary = writer.vocabulary
+        self._matrices = (network.embedding_VD.detach(), network.head_VD.detach())
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(flags.seed)
             self.model = Drafter(shape)
@@ -70,7 +74,8 @@ class DrafterTask:
             rows = StoredRows(corpus, split, seq_len)
             return Answers(writer, identity, rows, seq_len, flags.max_new_tokens, flags.answer_batch)
 
-        self._train, self._val = answers("train"), answers("val")
+        self._train = answers("train")
+        self._val = answers("val")
 
     def use_cache(self, cache: CacheAccess) -> None:
         self._train.cache = self._val.cache = cache
@@ -93,7 +98,8 @@ class DrafterTask:
 
     def roll_out(self, step: int, steps: int, share: Share, check: Callable[[], None]) -> list[DraftBatch]:
         """The first pass takes the answers in the order in which they are generated."""
-        numbers, count = range(step * self._batch, (step + 1) * self._batch), len(self._train)
+        numbers = range(step * self._batch, (step + 1) * self._batch)
+        count = len(self._train)
         answers = [self._train.get(n if n < count else shuffled(n, count, self._seed), check) for n in numbers]
         if not step:
             self._measure_offsets(answers)
@@ -112,15 +118,21 @@ class DrafterTask:
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
         """Drafts after every token of some held-out answers, which tells what greedy decoding would accept."""
         count = min(len(self._val), max(most_tokens // self._most_tokens, 1))
-        tables, nats, weight, tokens, passes = self.model.tables(*self._matrices), 0.0, 0.0, 0, 0
+        tables = self.model.tables(*self._matrices)
+        nats = 0.0
+        weight = 0.0
+        tokens = 0
+        passes = 0
         for place in range(count):
-            answer, accepted = self._val.get(place, check), list[int]()
+            answer = self._val.get(place, check)
+            accepted = list[int]()
             anchors = _anchors_of(answer)
             for part in np.split(anchors, range(ANCHORS * rows, len(anchors), ANCHORS * rows)):
                 check()
                 (batch,) = self._batches([answer], [part], 1, self._device)
                 total, right_BAK = self._scored(batch, tables)
-                nats, weight = nats + float(total), weight + float((batch.real_BAK * self._weights_K).sum())
+                nats = nats + float(total)
+                weight = weight + float((batch.real_BAK * self._weights_K).sum())
                 accepted += right_BAK[0].cumprod(-1).sum(-1).tolist()
             tokens += (length := len(answer.tokens_L) - answer.start)
             passes += passes_for(accepted, length)
@@ -171,7 +183,8 @@ class DrafterTask:
 
     def _scored(self, batch: DraftBatch, tables: Tables) -> tuple[Tensor, Tensor]:
         """The weighted sum of the drafts' cross-entropies, and whether each draft is the base's own token."""
-        tokens_BL, size = batch.tokens_BL, self._shape.block_size
+        tokens_BL = batch.tokens_BL
+        size = self._shape.block_size
         positions_L = torch.arange(tokens_BL.shape[1], device=self._device)
         rows_B11 = torch.arange(len(tokens_BL), device=self._device)[:, None, None]
         ahead_BAK = (batch.anchors_BA[..., None] + 1 + torch.arange(size, device=self._device)).clamp(
@@ -182,7 +195,8 @@ class DrafterTask:
         # A token that is neither frequent nor in the text so far cannot be drafted.
         reached_BAKN = places_BAKN <= self._shape.frequent_tokens + batch.anchors_BA[..., None, None]
         memories_BLM = self.model.memories(tables, batch.states_BLD, tokens_BL, positions_L)
-        nats, right = [], []
+        nats = []
+        right = []
         for k, (odds_BAC, drafts_BA) in enumerate(
             self.model.odds(tables, memories_BLM, tokens_BL, batch.anchors_BA, truth_BAK)
         ):
@@ -196,8 +210,10 @@ class DrafterTask:
     @torch.no_grad()
     def _teacher(self, batch: DraftBatch, tables: Tables) -> tuple[Tensor, Tensor]:
         """The target at each position, and the candidates that it lies on, (B, L, N). The greedy token is the last."""
-        head_VD, candidates_BC = self._matrices[1], candidates(tables, batch.tokens_BL)
-        firsts_BC, states_BLD = first_places(candidates_BC, len(head_VD)), batch.states_BLD.to(head_VD.dtype)
+        head_VD = self._matrices[1]
+        candidates_BC = candidates(tables, batch.tokens_BL)
+        firsts_BC = first_places(candidates_BC, len(head_VD))
+        states_BLD = batch.states_BLD.to(head_VD.dtype)
         logits_BLC = torch.cat(
             [F.linear(states_BLD, head_VD[tables.frequent_F]), states_BLD @ head_VD[batch.tokens_BL].mT], -1
         )
@@ -211,9 +227,11 @@ class DrafterTask:
 
 def passes_for(accepted: Sequence[int], length: int) -> int:
     """To write an answer of this length, given how many drafts stand after each of its tokens but the last."""
-    passes, written = 1, 1
+    passes = 1
+    written = 1
     while written < length:
-        passes, written = passes + 1, written + 1 + accepted[written - 1]
+        passes = passes + 1
+        written = written + 1 + accepted[written - 1]
     return passes
 
 

@@ -148,7 +148,8 @@ def serving(program: str, gguf: Path, max_new_tokens: int) -> Iterator[LlamaServ
     """A server of our own, on loopback, which ends with the block."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    server, deadline = LlamaServer(f"http://127.0.0.1:{port}", max_new_tokens), time.monotonic() + _START_SECONDS
+    server = LlamaServer(f"http://127.0.0.1:{port}", max_new_tokens)
+    deadline = time.monotonic() + _START_SECONDS
     command = [program, "-m", str(gguf.absolute()), "--host", "127.0.0.1", "--port", str(port), "-np", "1", "-c", "512"]
     with tempfile.TemporaryFile() as log, subprocess.Popen([*command, "--jinja"], stdout=log, stderr=log) as process:
         try:
@@ -212,8 +213,10 @@ def each_advice(answer: Texts, states: Iterable[Numbers], prompt: Prompt) -> Ite
     for state_F in states:
         started = time.perf_counter()
         (text,) = answer(state_F[None])
-        latency, number_1 = 1000 * (time.perf_counter() - started), prompt.numbers([text])
-        action, valid = applied(number_1).item(), is_valid(number_1).item()
+        latency = 1000 * (time.perf_counter() - started)
+        number_1 = prompt.numbers([text])
+        action = applied(number_1).item()
+        valid = is_valid(number_1).item()
         yield {"action": action, "nice": nice_of(action), "valid": valid, "answer": text, "latency_ms": latency}
 
 

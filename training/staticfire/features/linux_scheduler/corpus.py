@@ -78,7 +78,8 @@ class WorldCorpus:
         destination: Path,
     ) -> None:
         """`added` identifies the further files in the folder."""
-        writer, numbers = CorpusWriter(destination, vocabulary), data.write(destination)
+        writer = CorpusWriter(destination, vocabulary)
+        numbers = data.write(destination)
         besides = json_sha256([numbers, added])
         encoder = ExampleEncoder(vocabulary, first_rules=flags.first_rules)
         facts = write_examples(writer, examples(data.train), examples(data.val), encoder)
@@ -86,8 +87,10 @@ class WorldCorpus:
 
     def _read(self, flags: DataFlags) -> TransitionSet:
         data = TransitionFolder.find(flags.data).read(flags.encoding)
-        train, read = data.train.at_most(flags.limit or self.most_rows), len(data.train)
-        say(f"Read {read:,} training transitions{f', and took {len(train):,} evenly spaced' * (len(train) < read)}.")
+        train = data.train.at_most(flags.limit or self.most_rows)
+        read = len(data.train)
+        taken = f", and took {len(train):,} evenly spaced" if len(train) < read else ""
+        say(f"Read {read:,} training transitions{taken}.")
         val, test = (split.at_most(MOST_HELD_OUT_ROWS) for split in (data.val, data.test))
         data = replace(data, train=train, val=val, test=test)
         data.require_varying_action(flags.data)
@@ -117,12 +120,14 @@ class StrategistCorpus(WorldCorpus):
     method: MethodFlags = _FIRST
 
     def key(self, flags: DataFlags, workspace: Workspace) -> tuple[str, object]:
-        (label, content), world = super().key(flags, workspace), self._world(workspace)
+        (label, content) = super().key(flags, workspace)
+        world = self._world(workspace)
         settings = [self.rule.model_dump(), self.reward.model_dump(), self.max_new_tokens]
         return label, [content, settings, world and world.identity, *self._later_method]
 
     def build(self, flags: DataFlags, vocabulary: Vocabulary, workspace: Workspace, destination: Path) -> None:
-        world, data = self._world(workspace), self._read(flags)
+        world = self._world(workspace)
+        data = self._read(flags)
         plain = self._spec(data)
         is_first = not (self._later_method or data.window_ms)
         teaching = Teaching(plain, plain.rule.actions) if is_first else choose(plain, self.method, data)

@@ -54,7 +54,8 @@ class Reading:
         lines = (folder / "sched").read_bytes().rpartition(b"-----\n")[2].decode().splitlines()
         sched = {name.strip(): value for name, _, value in (line.partition(":") for line in lines)}
         stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
-        static, real_time = 120 + int(stat[16]), int(stat[37])
+        static = 120 + int(stat[16])
+        real_time = int(stat[37])
         values = {
             "cpu": int(stat[36]),
             "prio": float(sched["prio"]),
@@ -101,7 +102,8 @@ def watching(pid: int, window_ms: float | None, interval_seconds: float) -> Iter
     try:
         process = psutil.Process(pid)
         while True:
-            due, state_F = time.monotonic() + interval_seconds, _state(pid, window_ms)
+            due = time.monotonic() + interval_seconds
+            state_F = _state(pid, window_ms)
             if not _lives(process):
                 return
             yield state_F
@@ -161,7 +163,8 @@ def episode(
 
     With `window_counters`, the counters start at 0 with the first window.
     """
-    generator, cpu = random.Random(seed), max(os.sched_getaffinity(0))
+    generator = random.Random(seed)
+    cpu = max(os.sched_getaffinity(0))
     kinds = ["busy", *generator.choices(list(_KINDS), k=generator.randint(2, 4))]
     generator.shuffle(kinds)
     with ExitStack() as stack:
@@ -213,7 +216,8 @@ def _readings(children: list[Child]) -> list[Reading]:
 
 
 def _window(children: list[Child], seconds: float, origins: Sequence[Reading | None]) -> Numbers:
-    before, deadline = _readings(children), time.monotonic() + seconds
+    before = _readings(children)
+    deadline = time.monotonic() + seconds
     for child in children:
         assert child.stdin
         child.stdin.write(f"{deadline}\n".encode())

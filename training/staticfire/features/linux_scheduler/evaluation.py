@@ -92,9 +92,11 @@ def _figures(rewards_N: Numbers, answers_N: Numbers, outcomes: Outcomes) -> Numb
 
 def _compared(figures: Mapping[str, Numbers]) -> Json:
     """Rows are paired across the policies, so the first one's lead has a narrower interval than a reward has."""
-    first, policies = next(iter(figures.values()))[:, 0], {}
+    first = next(iter(figures.values()))[:, 0]
+    policies = {}
     for name, rows in figures.items():
-        means, lead = rows.mean(0).tolist(), first - rows[:, 0]
+        means = rows.mean(0).tolist()
+        lead = first - rows[:, 0]
         policies[name] = dict(zip(("reward", "valid", "action", "wait_us"), means, strict=True)) | {
             "reward_interval": _interval(rows[:, 0]),
             "policy_lead": float(lead.mean()),
@@ -129,10 +131,14 @@ def strategist_figures(
     seed: int,
 ) -> Json:
     """The judge knows only held-out transitions, so a policy gains nothing from its own simulator's mistakes."""
-    spec, states_NF, held_out = spec_of(found), data.test.at_most(rows).states_NF, data.val + data.test
+    spec = spec_of(found)
+    states_NF = data.test.at_most(rows).states_NF
+    held_out = data.val + data.test
     spec.require_comparable(data)
-    reward, judge = spec.reward, fitted(spec.judge, spec.reward, held_out)
-    constant, generator = _best_constant(reward, judge, states_NF), np.random.default_rng(seed)
+    reward = spec.reward
+    judge = fitted(spec.judge, spec.reward, held_out)
+    constant = _best_constant(reward, judge, states_NF)
+    generator = np.random.default_rng(seed)
     policies: dict[str, Answering] = {"policy": Policy.of(found, device, workspace)}
     if warm_start := Policy.warm_start_of(found, device, workspace):
         policies["warm_start"] = warm_start

@@ -26,7 +26,8 @@ class HalfLinear(nn.Module):
 
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = plain.weight, plain.bias
+        self.weight = plain.weight
+        self.bias = plain.bias
         self._packed = torch.ops.quantized.linear_prepack_fp16(plain.weight.detach(), plain.bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,7 +53,9 @@ class OnePass:
 
     def __init__(self, model: CausalModel, prompt: Prompt) -> None:
         halve_weights(model.scorer.model)
-        self._vocabulary, self._prompt, self._batcher = model.vocabulary, prompt, model.batcher(1)
+        self._vocabulary = model.vocabulary
+        self._prompt = prompt
+        self._batcher = model.batcher(1)
 
     @torch.inference_mode()
     def texts(self, states_NF: Numbers) -> list[str]:

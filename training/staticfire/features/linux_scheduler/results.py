@@ -64,7 +64,7 @@ class StrategistEvaluation(Evaluation):
             return f"{figures[name]:.3f}" + (" ({:.3f} to {:.3f})".format(*ends) if ends else "")
 
         def row(name: str, figures: Json, constant: float) -> list[str]:
-            title = _POLICIES[name] + f", {constant:+g}" * (name == "constant")
+            title = _POLICIES[name] + (f", {constant:+g}" if name == "constant" else "")
             gain = "" if name == "constant" else cell(figures, "over_constant")
             lead = "" if name == "policy" else cell(figures, "policy_lead")
             rest = f"{figures['valid']:.1%}", f"{figures['action']:+.2f}", _figure(figures["wait_us"])

@@ -25,7 +25,8 @@ Weight = Annotated[float, Field(ge=0, le=1e6)]
 EFFECTS = ("throughput", "wait", "others")
 """The terms that depend on what follows an action."""
 TERMS = (*EFFECTS, "action", "range", "bound", "invalid")
-_KNEE, _MARGIN = 2.0, 0.1  # above the reward of an answer that does not parse
+_KNEE = 2.0
+_MARGIN = 0.1  # above the reward of an answer that does not parse
 
 
 class Outcomes(NamedTuple):
@@ -84,7 +85,8 @@ class Reward:
             "range": self.range_weight * (np.abs(answers_N) <= 1),
         }
         # Below the knee, a total bends towards a floor that it never reaches. Worse outcomes stay worse.
-        below_N, room = np.maximum(self.invalid_reward + _KNEE - sum(terms.values()), 0), _KNEE - _MARGIN
+        below_N = np.maximum(self.invalid_reward + _KNEE - sum(terms.values()), 0)
+        room = _KNEE - _MARGIN
         terms["bound"] = below_N - room * below_N / (room + below_N)
         parsed_N = ~np.isnan(answers_N)
         return {name: values * parsed_N for name, values in terms.items()} | {

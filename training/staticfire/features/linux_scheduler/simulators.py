@@ -21,7 +21,8 @@ _MOST_NEIGHBOURS = 32
 
 class Neighbours:
     def __init__(self, known: Transitions) -> None:
-        self._known, self._count = known, min(math.isqrt(len(known)), _MOST_NEIGHBOURS)
+        self._known = known
+        self._count = min(math.isqrt(len(known)), _MOST_NEIGHBOURS)
         inputs = np.column_stack([known.states_NF, known.actions_N])
         varies = np.ptp(inputs, axis=0) > 0
         self._scales = varies / np.where(varies, inputs.std(0), 1)
@@ -36,7 +37,8 @@ class Neighbours:
         self._lasting_F[COUNTERS] = 1
 
     def __call__(self, states_NF: Numbers, actions_N: Numbers) -> Outcomes:
-        known, asked = self._known, np.column_stack([states_NF, actions_N]) * self._scales
+        known = self._known
+        asked = np.column_stack([states_NF, actions_N]) * self._scales
         nearest_NK = self._tree.query(asked, list(range(1, self._count + 1)))[1]
         difference_NKF = plain(states_NF)[:, None] - plain(known.states_NF[nearest_NK])
         next_NKF = plain(known.next_NF[nearest_NK]) + self._lasting_F * difference_NKF

@@ -15,7 +15,8 @@ from staticfire.features.linux_scheduler.prompts import NUMBERS, DecilePrompt, P
 from staticfire.features.linux_scheduler.reward import REWARDS, Reward
 from staticfire.features.linux_scheduler.transitions import SWITCHES, WAIT, Numbers, TransitionSet
 
-_ACTIONS, _OTHERWISE = (-0.6, -0.3, 0.1), 0.05
+_ACTIONS = (-0.6, -0.3, 0.1)
+_OTHERWISE = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Rule:
         return cls(*(float(f"{value:.3g}") for value in (high_wait, high_switches, low_wait)))
 
     def actions(self, states_NF: Numbers) -> Numbers:
-        wait_N, switches_N = states_NF[:, WAIT], states_NF[:, SWITCHES]
+        wait_N = states_NF[:, WAIT]
+        switches_N = states_NF[:, SWITCHES]
         matches = [wait_N > self.high_wait, switches_N > self.high_switches, wait_N < self.low_wait]
         return np.select(matches, _ACTIONS, _OTHERWISE)
 
@@ -75,9 +77,11 @@ class MethodFlags(Flags):
 FIRST_METHOD: Json = {"prompt": "numbers", "teacher": "rule", "simulator": "neighbours", "objective": "changes"}
 """That of runs which began before there was a choice."""
 
-WORLD_KIND, STRATEGIST_KIND = "outcomes", "actions"
+WORLD_KIND = "outcomes"
+STRATEGIST_KIND = "actions"
 """Their kinds of examples."""
-SPEC_FILE, SPEC_VERSION = "strategist.json", 2
+SPEC_FILE = "strategist.json"
+SPEC_VERSION = 2
 WARM_START_FILE = "warm_start.safetensors"
 WORLD_FOLDER = "world_model"
 
@@ -121,7 +125,8 @@ class StrategistSpec:
     @classmethod
     def read(cls, folder: Path) -> "StrategistSpec":
         stored = read_json(folder / SPEC_FILE, SPEC_VERSION)
-        rule, reward = Rule(**stored["rule"]), REWARDS[stored.get("objective", "changes")](**stored["reward"])
+        rule = Rule(**stored["rule"])
+        reward = REWARDS[stored.get("objective", "changes")](**stored["reward"])
         rest = {name: stored[name] for name in list(cls.__dataclass_fields__)[2:] if name in stored}
         return cls(rule, reward, **rest)
 

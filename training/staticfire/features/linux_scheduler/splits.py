@@ -22,7 +22,8 @@ from staticfire.features.linux_scheduler.transition_folder import (
 )
 from staticfire.features.linux_scheduler.transitions import FEATURES, SPLITS, logged
 
-_WIDTH, _POSITIONS = 24, [0, 1, 2, 3, 4, 5, 6, 7, 12, 23]
+_WIDTH = 24
+_POSITIONS = [0, 1, 2, 3, 4, 5, 6, 7, 12, 23]
 _COLUMNS = Columns(
     [["state_t", "state_t_next", "action"], ["state", "next_state", "action"]],
     "an editor: KernelX writes the first three",
@@ -41,7 +42,8 @@ def read_raw(file: DataFile) -> list[Json]:
 
 
 def _transition(row: Row) -> Json:
-    cells, where = cells_of(row), row.where
+    cells = cells_of(row)
+    where = row.where
     names = ("state_t", "state_t_next") if "state_t" in cells else ("state", "next_state")
     before, after = (cell if isinstance(cell, dict) else {"features": cell} for cell in map(cells.get, names))
     state, next_state = (_state(each, name, where) for each, name in zip((before, after), names, strict=True))
@@ -68,7 +70,8 @@ def _tidy(number: float) -> float:
     return int(number) if number.is_integer() else number
 
 
-_TRAIN_SHARE, _VAL_SHARE = 0.8, 0.1
+_TRAIN_SHARE = 0.8
+_VAL_SHARE = 0.1
 
 
 def split_in_time(rows: Sequence[Json]) -> dict[str, list[Json]]:
@@ -81,7 +84,8 @@ def split_in_time(rows: Sequence[Json]) -> dict[str, list[Json]]:
         raise InputError(f"There are {len(rows):,} transition(s) at {count} time(s): too few for three splits.")
     val_size = max(round(count * _VAL_SHARE), 1)
     train_size = min(round(count * _TRAIN_SHARE), count - val_size - 1)
-    ends, groups = [0, train_size, train_size + val_size, count], list(units.values())
+    ends = [0, train_size, train_size + val_size, count]
+    groups = list(units.values())
     parts = [[row for group in groups[start:end] for row in group] for start, end in itertools.pairwise(ends)]
     if not by_episode:
         # A row that ends after the next split has begun holds one of that split's states.

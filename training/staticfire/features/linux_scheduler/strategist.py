@@ -84,23 +84,28 @@ class GrpoTask(PolicyTask):
         flags: GrpoFlags,
         warm_start: Path | None,
     ) -> None:
-        self._data, self._spec = TransitionSet.read(corpus.folder), StrategistSpec.read(corpus.folder)
+        self._data = TransitionSet.read(corpus.folder)
+        self._spec = StrategistSpec.read(corpus.folder)
         sampling = flags.model_dump(include={"generations", "temperature"})
         policy = PolicyFlags(**sampling, max_new_tokens=self._spec.max_new_tokens, loss_type="grpo")
         figures = ["reward", "valid", *(f"{term}_term" for term in TERMS), "equal_groups"]
-        figures += ["world_unparsed"] * (corpus.folder / WORLD_FOLDER).exists()
+        if (corpus.folder / WORLD_FOLDER).exists():
+            figures.append("world_unparsed")
         super().__init__(base, corpus, seq_len, batch, tokens_per_step, lora, seed, policy, figures)
-        self._flags, self._warm_start = flags, warm_start
+        self._flags = flags
+        self._warm_start = warm_start
         if warm_start:
             assert not self.model.load_state_dict(load_file(warm_start), strict=False).unexpected_keys
         self._prompts = [prompt for prompt, _ in examples_of(corpus)]
-        self._neighbours, self._trees = Neighbours(self._data.train), Trees.read(corpus.folder)
+        self._neighbours = Neighbours(self._data.train)
+        self._trees = Trees.read(corpus.folder)
         self._world = self._load_world(corpus.folder / WORLD_FOLDER)
 
     def groups(self, questions: Questions, check: Callable[[], None]) -> Groups:
         rows = self.rollouts(questions, check)
         prompts, answers, states, explored = ([row[key] for row in rows] for key in rows[0])
-        states_BF, own_B = np.array(states), ~np.array(explored)
+        states_BF = np.array(states)
+        own_B = ~np.array(explored)
         answers_B = self._spec.prompt.numbers([answer_text(self.vocabulary, ids) for ids in answers])
         terms = self._spec.reward.terms_of(self._simulate(states_BF, applied(answers_B)), answers_B)
         rewards_B = np.sum(list(terms.values()), axis=0)
@@ -113,10 +118,14 @@ class GrpoTask(PolicyTask):
 
     def rollouts(self, questions: Questions, check: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
         """The policy's answers, of which some are replaced by a random action."""
-        flags, vocabulary, size = self._flags, self.vocabulary, self._flags.generations
+        flags = self._flags
+        vocabulary = self.vocabulary
+        size = self._flags.generations
         places = [shuffled(number, len(self._prompts), self._seed) for number in questions.numbers]
-        prompts, noise_BT = [self._prompts[place] for place in places], self.noise(questions, spare=2)
-        answers, rows = self.draw(prompts, self.policy.max_new_tokens, noise_BT, check), []
+        prompts = [self._prompts[place] for place in places]
+        noise_BT = self.noise(questions, spare=2)
+        answers = self.draw(prompts, self.policy.max_new_tokens, noise_BT, check)
+        rows = []
         for at, (answer, (*_, chance, where)) in enumerate(zip(answers, noise_BT.tolist(), strict=True)):
             if explored := chance < flags.explore:
                 answer = self._spec.prompt.answer_ids(vocabulary, round(2 * where - 1, 1))
@@ -126,7 +135,8 @@ class GrpoTask(PolicyTask):
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
         states_NF = self._data.val.at_most(len(self.rows.held_out(most_tokens))).states_NF
-        answers_N, reward = self._spec.prompt.numbers(self._policy.texts(states_NF, check)), self._spec.reward
+        answers_N = self._spec.prompt.numbers(self._policy.texts(states_NF, check))
+        reward = self._spec.reward
         candidates = {"val_reward": answers_N, "rule_val_reward": self._spec.rule.actions(states_NF)}
         if self._trees:
             candidates["trees_val_reward"] = greedy(reward, self._trees)(states_NF)
@@ -159,7 +169,8 @@ class GrpoTask(PolicyTask):
         return fitted(self._spec.judge, self._spec.reward, self._data.val)
 
     def _simulate(self, states_BF: Numbers, actions_B: Numbers) -> Numbers:
-        reward, trees = self._spec.reward, self._trees if self._spec.simulator == "trees" else None
+        reward = self._spec.reward
+        trees = self._trees if self._spec.simulator == "trees" else None
         if self._world:
             self._world.world.scorer.model.to(self.model.device)
             outcomes = self._world(states_BF, actions_B)

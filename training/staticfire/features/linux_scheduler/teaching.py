@@ -24,7 +24,8 @@ from staticfire.features.linux_scheduler.spec import MethodFlags, StrategistSpec
 from staticfire.features.linux_scheduler.transitions import FEATURES, Numbers, TransitionSet
 from staticfire.features.linux_scheduler.trees import Trees
 
-_MOST_STATES, _MOST_FEATURES = 2000, 3
+_MOST_STATES = 2000
+_MOST_FEATURES = 3
 _LEAST_GAIN = 0.02
 """What a further token must add, as a share of the simulator's best lead over a constant."""
 
@@ -38,7 +39,8 @@ class Teaching:
 
 def choose(spec: StrategistSpec, method: MethodFlags, data: TransitionSet) -> Teaching:
     """Decides what `method` leaves open. `spec` has the rule and the reward."""
-    reward, states_VF = spec.reward, data.val.at_most(_MOST_STATES).states_NF
+    reward = spec.reward
+    states_VF = data.val.at_most(_MOST_STATES).states_NF
     trees = fitted_trees(reward, data.train)
     simulators: dict[str, Simulator] = {"trees": trees, "neighbours": fitted("neighbours", reward, data.train)}
     errors = {name: error_of(each, reward, data.val) for name, each in simulators.items()}
@@ -52,7 +54,8 @@ def choose(spec: StrategistSpec, method: MethodFlags, data: TransitionSet) -> Te
     teacher = max(rewards, key=rewards.__getitem__) if method.teacher == "auto" else method.teacher
     # GRPO ends near its simulator's best actions. The error says little of those, being mostly the state's share.
     simulator = max(simulators, key=rewards.__getitem__) if method.simulator == "auto" else method.simulator
-    ceiling, rewards["constant"] = max(rewards.values()), float(action_rewards(reward, judge, states_VF).mean(0).max())
+    ceiling = max(rewards.values())
+    rewards["constant"] = float(action_rewards(reward, judge, states_VF).mean(0).max())
     say(f"Reward of each policy there: {_listed(rewards)}. The teacher is {teacher}, and the simulator {simulator}.")
     if ceiling <= rewards["constant"]:
         warn(

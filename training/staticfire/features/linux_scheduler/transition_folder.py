@@ -57,7 +57,8 @@ class TransitionFolder:
             raise InputError("This job needs transitions. Give their folder as --data; record_transitions makes one.")
         if value.startswith("hf:"):
             repo, revision = parse_reference(value)
-            purpose, label = f"download the data set {repo}", repo.split("/")[1]
+            purpose = f"download the data set {repo}"
+            label = repo.split("/")[1]
             path = download_snapshot(purpose, repo, revision, repo_type="dataset", allow_patterns=list(FOLDER_FILES))
         else:
             label = (path := existing_path(value)).resolve().name

@@ -30,7 +30,8 @@ SPLITS = ("train", "val", "test")
 TRANSITIONS_VERSION = 1
 _STORED_VERSION = 2
 """It adds log ratios and the window. Data that has neither is stored as version 1, which names users' data."""
-_STORED_FACTS, _STORED_ARRAYS = "transitions.json", "transitions.safetensors"
+_STORED_FACTS = "transitions.json"
+_STORED_ARRAYS = "transitions.safetensors"
 
 Numbers = NDArray[np.float64]
 
@@ -113,7 +114,8 @@ class TransitionSet:
     def read(cls, folder: Path) -> "TransitionSet":
         if not (folder / _STORED_FACTS).is_file():
             raise InputError(f"{folder.name} holds no transitions. Give their folder as --data.")
-        facts, arrays = read_json(folder / _STORED_FACTS, _STORED_VERSION), (folder / _STORED_ARRAYS).read_bytes()
+        facts = read_json(folder / _STORED_FACTS, _STORED_VERSION)
+        arrays = (folder / _STORED_ARRAYS).read_bytes()
         del facts["format_version"]
         kind = RatioTransitions if "train.log_ratios_N2" in (stored := load(arrays)) else Transitions
         facts |= {split: kind(*(stored[f"{split}.{part}"] for part in kind.__dataclass_fields__)) for split in SPLITS}

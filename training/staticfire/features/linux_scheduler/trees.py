@@ -45,7 +45,8 @@ class Trees:
         loss = "absolute_error" if median else "squared_error"
         models = [HistGradientBoostingRegressor(loss, **settings).fit(inputs_NI, each_N) for each_N in targets_NO.T]
         outputs, trees = zip(*((at, t.nodes) for at, m in enumerate(models) for (t,) in m._predictors), strict=True)
-        nodes, sizes_T = np.concatenate(trees), np.array(list(map(len, trees)))
+        nodes = np.concatenate(trees)
+        sizes_T = np.array(list(map(len, trees)))
         roots_T = sizes_T.cumsum() - sizes_T
         children_M2 = np.column_stack([nodes["left"], nodes["right"]]) + roots_T.repeat(sizes_T)[:, None]
         return cls(

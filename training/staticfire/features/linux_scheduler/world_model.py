@@ -24,13 +24,15 @@ _MOST_ANSWER_TOKENS = 160
 
 class WorldModel:
     def __init__(self, scorer: Scorer, vocabulary: Vocabulary) -> None:
-        self.scorer, self._vocabulary = scorer, vocabulary
+        self.scorer = scorer
+        self._vocabulary = vocabulary
 
     def predict(self, states_NF: Numbers, actions_N: Numbers, check: Callable[[], None] = lambda: None) -> Outcomes:
         """Greedy, and NaN where the answer does not say. Equal questions are asked once."""
         asked, back_N = np.unique(np.column_stack([states_NF, actions_N]), axis=0, return_inverse=True)
         questions = [asking_outcome(row[:-1], row[-1]) for row in asked]
-        next_NF, others_N = np.full((len(asked), len(FEATURES)), np.nan), np.full(len(asked), np.nan)
+        next_NF = np.full((len(asked), len(FEATURES)), np.nan)
+        others_N = np.full(len(asked), np.nan)
         for row, text in enumerate(
             greedy_answers(self.scorer, self._vocabulary, questions, _MOST_ANSWER_TOKENS, check)
         ):
@@ -60,11 +62,14 @@ class WorldSimulator:
     """Where the model's answer says nothing, the neighbours answer. `unparsed` counts the last call's such rows."""
 
     def __init__(self, world: WorldModel, neighbours: Neighbours) -> None:
-        self.world, self._neighbours = world, neighbours
-        self.unparsed, self._warned = 0, False
+        self.world = world
+        self._neighbours = neighbours
+        self.unparsed = 0
+        self._warned = False
 
     def __call__(self, states_NF: Numbers, actions_N: Numbers) -> Outcomes:
-        predicted, spare = self.world.predict(states_NF, actions_N), self._neighbours(states_NF, actions_N)
+        predicted = self.world.predict(states_NF, actions_N)
+        spare = self._neighbours(states_NF, actions_N)
         self.unparsed = int(np.isnan(predicted.next_NKF[:, 0, 0]).sum())
         if self.unparsed and not self._warned:
             self._warned = True

@@ -15,7 +15,8 @@ from staticfire.features.preferences.rows import Pairs
 from staticfire.models.base import Base, reopen_base
 from staticfire.models.saved import SavedModel, stage_base
 
-_SHARE, _DRIFT = "share of pairs", "Held-out drift of the log-likelihood"
+_SHARE = "share of pairs"
+_DRIFT = "Held-out drift of the log-likelihood"
 PREFERENCE_METRICS = (
     Metric("dpo_loss", title="Training loss", variant="DPO", held_out=False),
     Metric("train_accuracy", _SHARE, higher_is_better=True, title="Training preference accuracy", held_out=False),
@@ -83,7 +84,8 @@ class PreferenceKind(ModelKind):
 
         if config.response_only is not None:
             return super().measure(config, found, workspace)
-        corpus, reference = self.held_out(config, found, workspace), _reference(found, workspace)
+        corpus = self.held_out(config, found, workspace)
+        reference = _reference(found, workspace)
         with config.computing() as placement:
             sizes = config.eval_tokens, config.micro_batch
             figures = preference_figures(found, reference, corpus, *sizes, placement, workspace)

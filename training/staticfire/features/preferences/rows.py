@@ -43,7 +43,9 @@ class Pairs(Conversations):
         return Columns([layout], _ADVICE, [*prompt, *_MEANINGFUL], exact_numbers=True)
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
-        read, cells, count = RowReader(row.where, flags), list(row.cells.items()), len(self.columns(flags).layouts[0])
+        read = RowReader(row.where, flags)
+        cells = list(row.cells.items())
+        count = len(self.columns(flags).layouts[0])
         *named, chosen, rejected = cells[:count]
         extra: dict[str, Any] = {fold(name): value for name, value in cells[count:]}
         has_prompt_column = bool(named or extra.keys() & {*_PROMPTS, *_AFTER_THE_PROMPT})
@@ -51,7 +53,8 @@ class Pairs(Conversations):
         read.refuse_media(extra)
         system = read.text("system", extra.pop("system", None))
         opening = history_turns(read, extra.pop("history", None))
-        about, both = template_inputs(read, extra), [_turns(read, *cell, "assistant") for cell in (chosen, rejected)]
+        about = template_inputs(read, extra)
+        both = [_turns(read, *cell, "assistant") for cell in (chosen, rejected)]
         if not all(both):
             return Parsed()
         if both[0] == both[1]:
@@ -64,7 +67,8 @@ class Pairs(Conversations):
             prompt = _prompt(read, named, extra, both[0])
             both = [prompt + side for side in both]
         else:
-            both, remarks = _parted(read, both, row.unused), [_IMPLICIT]
+            both = _parted(read, both, row.unused)
+            remarks = [_IMPLICIT]
         if both[0][0] != (instructions := {"role": "system", "content": system}):
             opening = [instructions, *opening]
         if not any(turn["role"] == "user" and turn["content"] for turn in opening + both[0]):
@@ -124,7 +128,8 @@ def _asking(read: RowReader, name: str, value: object, chosen: list[Turn]) -> li
 
 def _whole_conversations(read: RowReader, beside: dict[str, Any], both: list[list[Turn]]) -> list[list[Turn]]:
     """A prompt beside them mostly repeats their own. Messages that they lack go in front, and other text is unused."""
-    said, in_front = [turn["content"] for turn in both[0]], list[Turn]()
+    said = [turn["content"] for turn in both[0]]
+    in_front = list[Turn]()
     for name, value in beside.items():
         turns = _turns(read, name, value, "user")
         if not all(turn["content"] in ("", *said) for turn in turns):
@@ -140,7 +145,7 @@ def _parted(read: RowReader, both: list[list[Turn]], others: tuple[str, ...]) ->
     texts = [side[0]["content"] for side in both]
     shared = re.match(r"(?s)(.*\S)\s", texts[0][: in_common(*texts)])
     if not shared or any(side[0]["role"] != "assistant" for side in both):
-        found = f" Its other columns are {', '.join(repr(name[:40]) for name in others[:20])}." * bool(others)
+        found = f" Its other columns are {', '.join(repr(name[:40]) for name in others[:20])}." if others else ""
         raise read.refuse(
             f"it has no prompt, and chosen and rejected do not begin with the same words.{found} "
             f"Name the prompt's column with {_ADVICE}."

@@ -51,9 +51,13 @@ class PairSplit:
     """The pairs of one split that differ within `seq_len` tokens, cut to that length."""
 
     def __init__(self, corpus: Corpus, split: SplitName, seq_len: int) -> None:
-        self.sizes, self._seq_len = PairSizes(**vars(corpus.sizes(split))), seq_len
-        self._tokens, self._scored, self._pad = corpus.stream(split), corpus.scored(split), corpus.special_ids.pad
-        lengths, kept = self.sizes.lengths, self.sizes.kept(seq_len)
+        self.sizes = PairSizes(**vars(corpus.sizes(split)))
+        self._seq_len = seq_len
+        self._tokens = corpus.stream(split)
+        self._scored = corpus.scored(split)
+        self._pad = corpus.special_ids.pad
+        lengths = self.sizes.lengths
+        kept = self.sizes.kept(seq_len)
         self._starts_P2 = (np.cumsum(lengths + 1) - lengths - 1)[kept].reshape(-1, 2)
         self._lengths_P2 = 1 + lengths[kept].clip(max=seq_len).reshape(-1, 2)
 
@@ -167,7 +171,8 @@ def preference_figures(
     workspace: Workspace,
 ) -> Json:
     """The model and its reference are loaded one after the other."""
-    split, beta = PairSplit(corpus, "val", found.seq_len), found.about.get("beta", 0.0)
+    split = PairSplit(corpus, "val", found.seq_len)
+    beta = found.about.get("beta", 0.0)
     split.sizes.require_scored(found.seq_len, "held-out")
     if warning := split.sizes.warning(found.seq_len, adjustable=False):
         warn(warning)
@@ -178,7 +183,8 @@ def preference_figures(
         scorer = Scorer(load_model(base.folder, workspace, placement, used_in_4bit(found)).eval(), found.seq_len)
         return pair_nats(scorer, rows, Share(micro_batch or 1, tokens=None if micro_batch else _TOKENS_A_PASS))
 
-    nats_P2, reference_P2 = nats_of(found.base), nats_of(reference) if reference else None
+    nats_P2 = nats_of(found.base)
+    reference_P2 = nats_of(reference) if reference else None
     errors = {
         f"{name}_se": float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else None
         for name, values in per_pair(nats_P2, reference_P2, beta).items()
@@ -203,7 +209,8 @@ class PreferenceTask(CausalTask):
 
     def __init__(self, *arguments: Any, beta: float) -> None:
         super().__init__(*arguments)
-        self.beta, where = beta, Placement.current()
+        self.beta = beta
+        where = Placement.current()
         self._group = where.group
         self.pairs, self._held_out = (PairSplit(self.corpus, split, self._seq_len) for split in ("train", "val"))
         self._held_out_reference_N2 = np.full((len(self._held_out), 2), np.nan)
@@ -221,7 +228,8 @@ class PreferenceTask(CausalTask):
         return {REFERENCE_TABLE: self.model.get_buffer(REFERENCE_TABLE)}
 
     def micro_batches(self, step: int, share: Share) -> Iterator[TrainingPairs]:
-        first, count = step * self._batch, len(self.pairs)
+        first = step * self._batch
+        count = len(self.pairs)
         pairs = [shuffled(first + row, count, self._seed) for row in range(self._batch)]
         pairs_B = torch.from_numpy(np.array(pairs))
         for batch in pair_batches(self.pairs.rows(pairs), share, self.scorer.packed, self._seq_len):
@@ -237,7 +245,8 @@ class PreferenceTask(CausalTask):
         return total / self._batch, torch.stack([sums, torch.full_like(sums, len(margins_P) * batch.counts)], 1)
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
-        pairs, reference_N2 = self._held_out.sample(most_tokens), self._held_out_reference_N2
+        pairs = self._held_out.sample(most_tokens)
+        reference_N2 = self._held_out_reference_N2
         if new := [pair for pair in pairs if np.isnan(reference_N2[pair, 0])]:
             with self._reference() as scorer:
                 reference_N2[new] = pair_nats(scorer, self._held_out.rows(new), Share(rows), check)
@@ -267,7 +276,8 @@ class PreferenceTask(CausalTask):
 
     @contextmanager
     def _reference(self) -> Iterator[Scorer]:
-        scorer, training = self.scorer, self.model.training
+        scorer = self.scorer
+        training = self.model.training
         if self._frozen:
             scorer = copy.copy(scorer)
             scorer.model = (

@@ -86,7 +86,8 @@ def policy_batches(scorer: Scorer, rollouts: Sequence[Rollout], most_tokens: flo
 def policy_loss(scorer: Scorer, batch: PolicyBatch, temperature: float, beta: float) -> tuple[Tensor, Tensor, Tensor]:
     """The batch's part of the loss, and for each token its negative log-probability and its estimate of the KL."""
     nats_S = token_nats(scorer, batch, temperature)
-    ratios_S, kl_S = (nats_S.detach() - nats_S).exp(), torch.zeros_like(nats_S)
+    ratios_S = (nats_S.detach() - nats_S).exp()
+    kl_S = torch.zeros_like(nats_S)
     if batch.reference_S is not None:  # the k3 estimate, whose gradient the ratio makes unbiased too
         kl_S = (gap_S := nats_S - batch.reference_S).expm1() - gap_S
     loss = (batch.weights_S * ratios_S * (beta * kl_S - batch.advantages_S)).sum()
@@ -103,7 +104,9 @@ def _parts(rollouts: Sequence[Rollout], most_tokens: float, packed: bool) -> Ite
         longest = max(longest, whole)
         if part and (tokens if packed else longest * (len(part) + 1)) > most_tokens:
             yield part
-            part, tokens, longest = [], whole, whole
+            part = []
+            tokens = whole
+            longest = whole
         part.append(each)
     yield part
 
@@ -151,7 +154,7 @@ class PolicyTask(CausalTask, ABC):
         super().__init__(base, corpus, seq_len, batch, tokens_per_step, lora, seed)
         self.policy, self._equal_steps, self._reference = policy, 0, self.scorer
         self._figure_names = tuple(dict.fromkeys([*figures, "equal_groups"]))
-        self.loss_names = (*self._figure_names, "answer_nats", *["kl"] * bool(policy.beta))
+        self.loss_names = (*self._figure_names, "answer_nats", *(["kl"] if policy.beta else []))
         if policy.beta and not lora:
             frozen = load_model(base.folder, None, Placement.current().freezing(True))
             self._reference = Scorer(frozen.eval().requires_grad_(False), seq_len)
@@ -172,7 +175,8 @@ class PolicyTask(CausalTask, ABC):
         noise_BT: NDArray[np.float64],
         check: Callable[[], None],
     ) -> list[list[int]]:
-        stop_ids, training = self.vocabulary.stop_ids, self.model.training
+        stop_ids = self.vocabulary.stop_ids
+        training = self.model.training
         self.model.eval()
         try:
             return complete(self.scorer, prompts, stop_ids, most_tokens, noise_BT, self.policy.temperature, check)
@@ -198,8 +202,10 @@ class PolicyTask(CausalTask, ABC):
         return loss, torch.cat([figures, torch.stack(own)])
 
     def _batches(self, drawn: list[Groups], most_tokens: float, check: Callable[[], None]) -> list[PolicyBatch]:
-        policy, rewards_B = self.policy, np.concatenate([each.rewards_B for each in drawn])
-        prompts, answers = [p for each in drawn for p in each.prompts], [a for each in drawn for a in each.answers]
+        policy = self.policy
+        rewards_B = np.concatenate([each.rewards_B for each in drawn])
+        prompts = [p for each in drawn for p in each.prompts]
+        answers = [a for each in drawn for a in each.answers]
         advantages_B = advantages(rewards_B, policy.generations)
         if imposed := [each.imposed_B for each in drawn if each.imposed_B is not None]:
             advantages_B = np.where(np.concatenate(imposed), advantages_B.clip(min=0), advantages_B)

@@ -47,7 +47,8 @@ class RewardTask(PolicyTask):
         self._names = [f"reward/{each.name}" for each in functions if functions[1:]]
         super().__init__(*arguments, policy, ["reward", "length", "truncated", *self._names])  # type: ignore[call-arg]
         self._train, self._val = (StoredRows(corpus, split, self._seq_len) for split in ("train", "val"))
-        self._grader, self._metric = Grader(functions, marking.reward_timeout), metric_grader(marking)
+        self._grader = Grader(functions, marking.reward_timeout)
+        self._metric = metric_grader(marking)
         self.latest_samples = ""
 
     def roll_out(self, step: int, steps: int, share: Share, check: Callable[[], None]) -> list[PolicyBatch]:
@@ -64,8 +65,10 @@ class RewardTask(PolicyTask):
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
         """With greedy answers."""
-        asked, vocabulary = some_rows(self._val, most_tokens, self.policy.max_new_tokens), self.vocabulary
-        prompts, at_once = [row.ids for row in asked], rows * self.policy.generations
+        asked = some_rows(self._val, most_tokens, self.policy.max_new_tokens)
+        vocabulary = self.vocabulary
+        prompts = [row.ids for row in asked]
+        at_once = rows * self.policy.generations
         answers = greedy_ids(self.scorer, prompts, vocabulary.stop_ids, self._room(asked), at_once, check)
         with _advising():
             marks = self._grader.mark(asked, answers, vocabulary, check)
@@ -101,7 +104,9 @@ def _advising() -> Iterator[None]:
 
 
 MOST_PARAMETERS = 2.5e9
-_MOST_GROUPS, _LEAST_GROUPS, _SECONDS = 16, 2, 45.0
+_MOST_GROUPS = 16
+_LEAST_GROUPS = 2
+_SECONDS = 45.0
 
 
 def try_rewards(
@@ -117,11 +122,14 @@ def try_rewards(
             unproven=["that the reward tells the base's answers apart"],
         )
     say("Drawing real answers from the base, and marking them.")
-    stored, vocabulary, size = StoredRows(corpus, "train", seq_len), corpus.vocabulary(), policy.generations
+    stored = StoredRows(corpus, "train", seq_len)
+    vocabulary = corpus.vocabulary()
+    size = policy.generations
     with hushed():
         scorer = Scorer(load_model(with_weights(base).folder, workspace).eval(), seq_len)
     rows: list[PromptRow] = []
-    answers, deadline = list[list[int]](), time.monotonic() + _SECONDS
+    answers = list[list[int]]()
+    deadline = time.monotonic() + _SECONDS
     for place in evenly_spaced(len(stored), _MOST_GROUPS):
         if len(rows) >= _LEAST_GROUPS and time.monotonic() > deadline:
             break
@@ -133,7 +141,8 @@ def try_rewards(
     with closing(Grader(stored_functions(corpus), timeout)) as grader:
         marks = grader.mark(rows, answers, vocabulary)
 
-    equal, ranks_B = equal_groups(marks.total_B, size), np.nan_to_num(marks.total_B, nan=-np.inf)
+    equal = equal_groups(marks.total_B, size)
+    ranks_B = np.nan_to_num(marks.total_B, nan=-np.inf)
     ends = {"Best": int(ranks_B.argmax()), "Worst": int(np.where(np.isnan(marks.total_B), np.inf, ranks_B).argmin())}
     cut = float(np.mean([answer[-1] not in vocabulary.stop_ids for answer in answers]))
     trial = Trial(
@@ -144,11 +153,14 @@ def try_rewards(
         },
         figures={"groups": len(rows), "equal_groups": float(equal.mean()), "truncated": cut},
     )
-    warnings = [
-        f"All rewards are equal within each of the {len(rows)} groups that were drawn, so this run may learn nothing. "
-        + _why_equal(marks.total_B)
-    ] * bool(equal.all())
-    warnings += [f"{cut:.0%} of the answers were cut off by --max-new-tokens {policy.max_new_tokens}."] * (cut > 0.5)
+    warnings = []
+    if equal.all():
+        warnings.append(
+            f"All rewards are equal within each of the {len(rows)} groups that were drawn, so this run may learn "
+            f"nothing. {_why_equal(marks.total_B)}"
+        )
+    if cut > 0.5:
+        warnings.append(f"{cut:.0%} of the answers were cut off by --max-new-tokens {policy.max_new_tokens}.")
     return dataclasses.replace(trial, warnings=warnings)
 
 

@@ -13,7 +13,8 @@ from staticfire.models.causal.batched import greedy_ids
 from staticfire.models.causal.task import CausalTask
 
 MOST_ROWS = 500
-_SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 1200
+_SHOWN_ROWS = 3
+_SHOWN_CHARACTERS = 1200
 _LEAST_ANSWER_TOKENS = 32
 
 
@@ -56,7 +57,8 @@ class TrackingTask(CausalTask):
     """Fine-tuning whose evaluations also measure `--metric`."""
 
     def track(self, marking: MetricFlags) -> None:
-        grader, self._held_out = metric_grader(marking), StoredRows(self.corpus, "val", self.context - 1)
+        grader = metric_grader(marking)
+        self._held_out = StoredRows(self.corpus, "val", self.context - 1)
         assert grader
         self._grader = grader
         self.latest_samples = ""

@@ -42,7 +42,8 @@ def fitted_baseline(encoder_folder: Path, training: Corpus, slugs: Sequence[str]
     from staticfire.features.routing.encoder import SentenceEncoder
 
     say(_FITTING)
-    encoder, rows = _placed(SentenceEncoder(encoder_folder), device), _training_rows(training, slugs)
+    encoder = _placed(SentenceEncoder(encoder_folder), device)
+    rows = _training_rows(training, slugs)
     chosen_R, embeddings_RD = frozen_embeddings(encoder, rows)
     return _scoring(encoder, fit_softmax(embeddings_RD, rows.targets_R[chosen_R]))
 

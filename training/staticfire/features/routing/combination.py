@@ -66,7 +66,9 @@ class Combination:
                 weights, without_Q = _fitted(scores, fewer, targets_Q)
                 gains_Q = without_Q - losses_Q
                 if gains_Q.mean() < max(_LEAST_GAIN, 2 * gains_Q.std(ddof=1) / math.sqrt(len(gains_Q))):
-                    kept, best, losses_Q = fewer, weights, without_Q
+                    kept = fewer
+                    best = weights
+                    losses_Q = without_Q
         own = {method: [name for name in names if name in scores] for method, names in _SCORES_OF.items()}
         alone = {method: _fitted(scores, names, targets_Q)[0] for method, names in own.items() if names}
         found = cls({"combined": {name: weight for name, weight in best.items() if weight > 1e-3} or best} | alone)

@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 ENCODER_LOSS = Metric("encoder_val_loss", "nats a query", title="The encoder's held-out loss", is_proxy=True)
 _SHARED_DEFAULTS = {"query_dropout": 0.15, "calibration_share": 0.15}
 _ENCODER_DEFAULTS = {"optimizer": "adamw", "batch": 16, "seq_len": 128, "lora_rank": 32, "warmup": 0.1}
-_ENCODER_EPOCHS, _ENCODER_LR = 3, 1.5e-3
+_ENCODER_EPOCHS = 3
+_ENCODER_LR = 1.5e-3
 _ONE_DEVICE = "With both an encoder and a language model, a router trains on one device. Drop --processes."
 _FOR_A_LANGUAGE_MODEL = (
     *("all_weights", "load_in_4bit", "lora_targets"),
@@ -125,8 +126,10 @@ class RouterConfig(AdapterConfig):
 
     def needs(self, tokenizing: bool = True, is_sample: bool = False) -> Needs:
         # A chat template's system prompt would be longer than most queries.
-        vocabulary, plain = super().needs(tokenizing).vocabulary, Routes(self.query_field, self.slug_field)
-        vocabulary, share = vocabulary and vocabulary.without_template(), self._filled("calibration_share")
+        vocabulary = super().needs(tokenizing).vocabulary
+        plain = Routes(self.query_field, self.slug_field)
+        vocabulary = vocabulary and vocabulary.without_template()
+        share = self._filled("calibration_share")
         if is_tokenized(self.data) or (self.start and not (self.encoder or share)):
             return Needs(vocabulary, plain)
         files = EncoderFiles(self.encoder or DEFAULT_ENCODER) if self.encoder or not self.start else None
@@ -267,12 +270,12 @@ class RouterConfig(AdapterConfig):
         if not (corpus.folder / ROWS_FILE).is_file():
             return None
         size = sum(path.stat().st_size for path in files_in_encoder(corpus.folder / ENCODER_FOLDER))
-        parts = ["the sentence encoder"] * bool(size) + ["the language model"] * bool(self.start)
+        parts = (["the sentence encoder"] if size else []) + (["the language model"] if self.start else [])
         note = f"It trains {' and then '.join(parts)} on {corpus.meta['slugs']:,} slugs."
         if size:
             note += (
                 f" Beyond the figures below, preparing stores the encoder's {size / 1e6:,.0f} MB and embeds the rows "
-                f"once{', and the encoder trains first' * bool(self.start)}."
+                f"once{', and the encoder trains first' if self.start else ''}."
             )
         return Trial(note, unproven=["fitting the classifiers to all rows"])
 

@@ -57,7 +57,8 @@ class SentenceEncoder(nn.Module):
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"sentence-transformers cannot load the encoder: {error}") from error
-        model, prompts = self.model, self.model.prompts
+        model = self.model
+        prompts = self.model.prompts
         self.pad_id = model.tokenizer.pad_token_id or 0
         self.read = TextReader(
             as_plain_text(Tokenizer.from_str(model.tokenizer.backend_tokenizer.to_str())),
@@ -102,7 +103,10 @@ class SentenceEncoder(nn.Module):
 
     @torch.no_grad()
     def encode(self, texts: Sequence[str], check: Callable[[], None] = lambda: None) -> Vectors:
-        device, rows, order, parts = next(self.parameters()).device, self.read(texts), [], []
+        device = next(self.parameters()).device
+        rows = self.read(texts)
+        order = []
+        parts = []
         for group in of_like_length(rows, _TOKENS_AT_ONCE.get(device.type, 16_384), 1.2):
             check()
             parts.append(self(*(each.to(device) for each in self.padded([rows[at] for at in group]))).cpu().numpy())
@@ -126,13 +130,15 @@ class SentenceEncoder(nn.Module):
     @torch.no_grad()
     def _add(self, changes: dict[str, Tensor], sign: int) -> None:
         for layer in (name.removesuffix(".lora_A") for name in changes if name.endswith(".lora_A")):
-            up, down = changes[f"{layer}.lora_B"], changes[f"{layer}.lora_A"]
+            up = changes[f"{layer}.lora_B"]
+            down = changes[f"{layer}.lora_A"]
             self.get_parameter(f"{layer}.weight").addmm_(up, down, alpha=sign)
 
     def _write_onnx(self, router: Path) -> None:
         """By tracing, which takes a third of the time of torch.export. So it is checked on other shapes."""
         (router / ONNX_FILE).parent.mkdir()
-        expected_BD, axes = self.encode(_CHECKS), {name: {0: "rows", 1: "tokens"} for name in INPUTS}
+        expected_BD = self.encode(_CHECKS)
+        axes = {name: {0: "rows", 1: "tokens"} for name in INPUTS}
         with tempfile.TemporaryDirectory(prefix="staticfire-") as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(

@@ -159,9 +159,11 @@ def of_like_length(rows: Sequence[Sequence[int]], most_tokens: int, slack: float
     return groups
 
 
-ONNX_FILE, SETTINGS_FILE = "onnx/encoder.onnx", "encoder.json"
+ONNX_FILE = "onnx/encoder.onnx"
+SETTINGS_FILE = "encoder.json"
 INPUTS = ("input_ids", "attention_mask")
-_TOKENS_AT_ONCE, _MOST_THREADS = 1024, 8
+_TOKENS_AT_ONCE = 1024
+_MOST_THREADS = 8
 _REMOTE_PROVIDER = "AzureExecutionProvider"
 
 
@@ -188,7 +190,9 @@ class OnnxEncoder:
         self._session = onnxruntime.InferenceSession(folder / ONNX_FILE, _options(providers[0]), providers)
 
     def encode(self, texts: Sequence[str], check: Callable[[], None] = lambda: None) -> Vectors:
-        rows, order, parts = self._read(texts), [], []
+        rows = self._read(texts)
+        order = []
+        parts = []
         for group in of_like_length(rows, _TOKENS_AT_ONCE, 1.2):
             check()
             lengths_B = np.array([len(rows[at]) for at in group])

@@ -62,7 +62,8 @@ class QueryBatch:
 class _Network(nn.Module):
     def __init__(self, encoder: SentenceEncoder, centroids_CD: Vectors) -> None:
         super().__init__()
-        self.encoder, self.slugs_CD = encoder, nn.Parameter(torch.tensor(centroids_CD))
+        self.encoder = encoder
+        self.slugs_CD = nn.Parameter(torch.tensor(centroids_CD))
 
     def logits(self, embeddings_BD: Tensor) -> Tensor:
         with torch.autocast(embeddings_BD.device.type, enabled=False):  # 16 bits cannot tell near cosines apart
@@ -78,13 +79,19 @@ class EncoderTask:
         self, data: Path, lora: Lora, batch: int, tokens_per_step: int, seq_len: int, query_dropout: float, seed: int
     ) -> None:
         """`data` is the folder of the prepared data."""
-        self.tokens_per_step, self._data, self._lora, self._batch = tokens_per_step, data, lora, batch
-        self._query_dropout, self._seed, self._rows = query_dropout, seed, TrainingRows.read(data)
+        self.tokens_per_step = tokens_per_step
+        self._data = data
+        self._lora = lora
+        self._batch = batch
+        self._query_dropout = query_dropout
+        self._seed = seed
+        self._rows = TrainingRows.read(data)
         self._forward: Callable[[Tensor, Tensor], Tensor]
         self._forward = self._encoder = SentenceEncoder(data / ENCODER_FOLDER)
         self._encoder.add_lora(lora, seed)
         self.model = _Network(self._encoder, read_arrays(data / CENTROIDS_FILE)["centroids"])
-        self._tuning, self._seq_len = self._rows.tuning, seq_len
+        self._tuning = self._rows.tuning
+        self._seq_len = seq_len
         self._router: Router | None = None
 
     def hidden_matrices(self) -> list[str]:
@@ -102,10 +109,8 @@ class EncoderTask:
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
     def micro_batches(self, step: int, share: Share) -> Iterator[QueryBatch]:
-        positions, generator = (
-            range(step * self._batch, (step + 1) * self._batch),
-            np.random.default_rng([self._seed, step]),
-        )
+        positions = range(step * self._batch, (step + 1) * self._batch)
+        generator = np.random.default_rng([self._seed, step])
         chosen_B = self._tuning[[shuffled(at, len(self._tuning), self._seed) for at in positions]]
         rows = []
         for ids in (self._tokens[at] for at in chosen_B):
@@ -119,7 +124,9 @@ class EncoderTask:
             yield QueryBatch(*self._encoder.padded(own), torch.from_numpy(targets_B), groups)
 
     def loss(self, micro_batch: QueryBatch) -> tuple[Tensor, Tensor]:
-        ids_BT, mask_BT, targets_B = micro_batch.ids_BT, micro_batch.mask_BT, micro_batch.targets_B
+        ids_BT = micro_batch.ids_BT
+        mask_BT = micro_batch.mask_BT
+        targets_B = micro_batch.targets_B
         groups = micro_batch.groups if ids_BT.device.type == "cpu" else [(0, *ids_BT.shape)]
         parts = [
             self._forward(ids_BT[start:end, :length], mask_BT[start:end, :length]) for start, end, length in groups
@@ -131,7 +138,8 @@ class EncoderTask:
 
     def finish(self, check: Callable[[], None]) -> None:
         """Fits the classifier, and how it is combined with the cheap routers."""
-        rows, is_notes = self._rows, stored_notes(self._data) is not None
+        rows = self._rows
+        is_notes = stored_notes(self._data) is not None
         with hushed(warnings=True):  # preparing the data has warned of long queries
             self._embeddings_RD = self._encoder.encode(rows.queries, check)
         ridge, self._left_out = Ridge.fit(self._embeddings_RD, rows.targets_R, rows.calibration_Q, balanced=is_notes)
@@ -143,7 +151,8 @@ class EncoderTask:
         """Until `finish`, only the loss: the classifier would take a pass over all training rows."""
         queries, slugs = held_out_sample(self._data, max(most_tokens // _TOKENS_A_QUERY, 1))
         places = {slug: at for at, slug in enumerate(self._rows.slugs)}
-        known, figures = [(at, places[slug]) for at, slug in enumerate(slugs) if slug in places], {}
+        known = [(at, places[slug]) for at, slug in enumerate(slugs) if slug in places]
+        figures = {}
         if known:
             embeddings_QD = torch.from_numpy(self._encoder.encode(queries, check)).to(self.model.slugs_CD.device)
             logs_QC = log_softmax(self.model.logits(embeddings_QD).cpu().numpy())
@@ -190,7 +199,8 @@ class EncoderTask:
             (folder / WITHOUT_HELD_OUT).mkdir()
             ridge.write(folder / WITHOUT_HELD_OUT)
             copy_router_files(data, folder / WITHOUT_HELD_OUT, (*FILES, FROZEN_FILE))
-            (queries, slugs), data = held_out_routes(all_rows), all_rows
+            (queries, slugs) = held_out_routes(all_rows)
+            data = all_rows
             with hushed(warnings=True):
                 embeddings_RD = np.concatenate([self._embeddings_RD, OnnxEncoder(folder).encode(queries)])
             ridge, _ = Ridge.fit(embeddings_RD, np.concatenate([self._rows.targets_R, self._rows.places(slugs)]))

@@ -27,9 +27,12 @@ if TYPE_CHECKING:
     from staticfire.engine.placement import Where
 
 _Z = 1.96  # 95% intervals
-_CONFUSIONS, _SAMPLES, _BINS = 10, 5, 10
+_CONFUSIONS = 10
+_SAMPLES = 5
+_BINS = 10
 _QUERIES_AT_ONCE = 200
-_PRECISIONS, _THRESHOLDS = (0.9, 0.95, 0.98), (0.5, 0.7, 0.9)
+_PRECISIONS = (0.9, 0.95, 0.98)
+_THRESHOLDS = (0.5, 0.7, 0.9)
 """The second are shown for a router that cannot choose a threshold for the first."""
 
 
@@ -91,8 +94,10 @@ def _per_query(ranks_Q: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
 
 
 def _wilson(hits: NDArray[np.float64]) -> list[float]:
-    count, share = len(hits), float(hits.mean())
-    centre, half = share + _Z**2 / (2 * count), _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
+    count = len(hits)
+    share = float(hits.mean())
+    centre = share + _Z**2 / (2 * count)
+    half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
     return [min(max(end / (1 + _Z**2 / count), 0), 1) for end in (centre - half, centre + half)]
 
 
@@ -160,7 +165,8 @@ def router_figures(
     if unknown := figures["unknown_slugs"]:
         warn(f"{len(unknown):,} slug(s), such as {unknown[0]!r}, were not in training. Their queries count as misses.")
 
-    chances_Q, right_Q = np.exp(log_softmax(scores["combined"]).max(1)), ranks(scores["combined"], router.slugs, truth)
+    chances_Q = np.exp(log_softmax(scores["combined"]).max(1))
+    right_Q = ranks(scores["combined"], router.slugs, truth)
     off_topic_Q = np.array([each.routes[0]["score"] for each in router.route(off_topic, 1, tfidf_weight=weight)])
     combination = router.combination.with_tfidf_weight(weight)
     refusals = refusal_figures(chances_Q, right_Q == 1, off_topic_Q, combination)

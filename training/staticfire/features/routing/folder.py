@@ -45,7 +45,8 @@ ROUTER_VERSION = 1
 
 FROZEN_FILE = "frozen.safetensors"
 """The baseline: logistic regression on the frozen encoder."""
-NOTES_FILE, EMBEDDINGS_FILE = "notes.json", "embeddings.safetensors"
+NOTES_FILE = "notes.json"
+EMBEDDINGS_FILE = "embeddings.safetensors"
 WITHOUT_HELD_OUT = "without_held_out"
 """The classifiers before they learnt the run's held-out rows. They alone can be measured on those."""
 UPDATE_FOLDER = re.compile(r"update-(\d+)")

@@ -30,7 +30,8 @@ FILES = ("router.json", "lexical.safetensors")
 _VERSION = 2
 """In version 1, every matrix is dense."""
 _MOST_TERMS = 200_000
-_BM25_K1, _BM25_B = 1.5, 0.75
+_BM25_K1 = 1.5
+_BM25_B = 0.75
 
 
 def ngrams_of(text: str) -> list[str]:
@@ -62,7 +63,8 @@ class Lexical:
         # For BM25, all queries of a slug are one document. The added word keeps a vocabulary from being empty.
         counter = CountVectorizer(analyzer=words_of, max_features=_MOST_TERMS).fit([*queries, "_"])
         bm25 = sparse.coo_array(members(targets_Q) @ counter.transform(queries))
-        lengths, having = bm25.sum(1), np.bincount(bm25.col, minlength=bm25.shape[1])
+        lengths = bm25.sum(1)
+        having = np.bincount(bm25.col, minlength=bm25.shape[1])
         damping = _BM25_K1 * (1 - _BM25_B + _BM25_B * lengths / max(lengths.mean(), 1))
         rarity = np.log1p((len(slugs) - having + 0.5) / (having + 0.5))
         bm25.data = rarity[bm25.col] * bm25.data * (_BM25_K1 + 1) / (bm25.data + damping[bm25.row])
@@ -74,7 +76,8 @@ class Lexical:
                 arrays |= {f"{name}_indptr": values.indptr, f"{name}_indices": values.indices}
                 values = values.data
             arrays[name] = np.ascontiguousarray(values, np.float32)
-        ngrams, words = tfidf.get_feature_names_out().tolist(), counter.get_feature_names_out().tolist()
+        ngrams = tfidf.get_feature_names_out().tolist()
+        words = counter.get_feature_names_out().tolist()
         return cls(slugs.tolist(), ngrams, words, arrays)
 
     @classmethod
@@ -103,7 +106,9 @@ class Lexical:
         weights = self.arrays[matrix]
         if weights.ndim == 2:
             return values_K @ weights[terms_K]
-        starts, places, slugs = self.arrays[f"{matrix}_indptr"], self.arrays[f"{matrix}_indices"], len(self.slugs)
+        starts = self.arrays[f"{matrix}_indptr"]
+        places = self.arrays[f"{matrix}_indices"]
+        slugs = len(self.slugs)
         rows = [slice(starts[term], starts[term + 1]) for term in terms_K]
         if not rows:
             return np.zeros(slugs)

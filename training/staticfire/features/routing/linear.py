@@ -31,7 +31,8 @@ CENTROID_SCALE = 20.0
 """Turns a cosine into a logit."""
 _INVERSE_PENALTY = 100.0
 # L-BFGS keeps some thirty copies of the weights, and a few of the training rows' logits.
-_MOST_WEIGHTS, _MOST_LOGITS = 3_000_000, 20_000_000
+_MOST_WEIGHTS = 3_000_000
+_MOST_LOGITS = 20_000_000
 
 
 def log_softmax(logits_QC: NDArray[Any]) -> Scores:
@@ -67,7 +68,8 @@ def fit_softmax(features_QF: Any, targets_Q: NDArray[np.intp], by_centroids: boo
 
     Where that would take gigabytes, the weights are the slugs' centroids.
     """
-    (rows, features), slugs = features_QF.shape, int(targets_Q.max()) + 1
+    (rows, features) = features_QF.shape
+    slugs = int(targets_Q.max()) + 1
     if by_centroids or features * slugs > _MOST_WEIGHTS or rows * slugs > _MOST_LOGITS:
         return {"weights": CENTROID_SCALE * centroids(features_QF, targets_Q).T, "biases": np.zeros(slugs)}
 
@@ -76,9 +78,11 @@ def fit_softmax(features_QF: Any, targets_Q: NDArray[np.intp], by_centroids: boo
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The number of unique classes")  # few rows a slug are what a router is for
         fitted = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000).fit(features_QF, targets_Q)
-    weights, biases = fitted.coef_, fitted.intercept_
+    weights = fitted.coef_
+    biases = fitted.intercept_
     if len(biases) == 1:  # of two slugs, it keeps the second's alone
-        weights, biases = np.pad(weights, [(1, 0), (0, 0)]), np.pad(biases, (1, 0))
+        weights = np.pad(weights, [(1, 0), (0, 0)])
+        biases = np.pad(biases, (1, 0))
     return {"weights": weights.T, "biases": biases}
 
 
@@ -123,7 +127,8 @@ class Probe:
 
 RIDGE_FILE = "ridge.safetensors"
 _MOST_LANDMARKS = 2048
-_SHARPNESS, _PENALTY = 3.0, 0.1
+_SHARPNESS = 3.0
+_PENALTY = 0.1
 _FLOOR = 0.03
 """The regression estimates probabilities, and may give less than zero. Those below about this fade smoothly."""
 _ROWS_AT_ONCE = 4096
@@ -163,7 +168,8 @@ class Ridge:
         factor = linalg.cho_factor(gram_LL)
         arrays = {"landmarks": landmarks_LD, "weights": linalg.cho_solve(factor, sums_CL.T)}
 
-        own_QD, own = embeddings_RD[left_out_Q], (np.arange(len(left_out_Q)), targets_R[left_out_Q])
+        own_QD = embeddings_RD[left_out_Q]
+        own = (np.arange(len(left_out_Q)), targets_R[left_out_Q])
         kernel_QL = _kernel(own_QD, landmarks_LD)
         leverage_Q = weights_R[left_out_Q] * (kernel_QL * linalg.cho_solve(factor, kernel_QL.T).T).sum(1)
         estimates_QC = kernel_QL @ arrays["weights"]

@@ -50,7 +50,8 @@ def rows_of(notes: Notes) -> tuple[list[str], list[str]]:
 
 def write_index(folder: Path, model: Path, notes: Notes, known: Mapping[str, Vectors]) -> None:
     """Fits the classifiers to these notes. The model's encoder embeds the queries that are not `known`."""
-    (queries, slugs), known = rows_of(notes), dict(known)
+    (queries, slugs) = rows_of(notes)
+    known = dict(known)
     if new := [query for query in dict.fromkeys(queries) if query not in known]:
         known.update(zip(new, OnnxEncoder(model).encode(new), strict=True))
     # They are rounded before the fit, so that it is the same whether they were stored or not.

@@ -17,7 +17,9 @@ from staticfire.models.saved import SavedModel
 
 SUFFIXES = (".md", ".markdown", ".txt")
 _MOST_CHARACTERS = 200_000
-_FEWEST_WORDS, _MOST_WORDS, _MOST_LETTERS = 3, 60, 400
+_FEWEST_WORDS = 3
+_MOST_WORDS = 60
+_MOST_LETTERS = 400
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(\w[\w -]*:.*?)\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL)
 _SENTENCE_END = re.compile(r"(?<=[.?!])\s+|(?<=[。？！])|\n")
 
@@ -45,7 +47,8 @@ def note_files(folder: Path) -> list[Path]:
 
 def read_notes(value: str, encoding: str | None = None) -> Notes:
     """A note's slug is its path within the folder, without the suffix."""
-    folder, paths = existing_path(value), dict[str, Path]()
+    folder = existing_path(value)
+    paths = dict[str, Path]()
     for path in note_files(folder):
         slug = unicodedata.normalize("NFC", path.relative_to(folder).with_suffix("").as_posix())
         if (other := paths.setdefault(slug := plain_query(slug), path)) != path:
@@ -110,12 +113,15 @@ def _is_short(words: list[str]) -> bool:
 
 DEFAULT_WRITTEN_QUERIES = 3
 _PROMPT = 'A note about "{title}" says:\n\n{passage}\n\nWrite one short question that this note answers.'
-_NOTES_AT_ONCE, _MOST_TOKENS = 8, 32
+_NOTES_AT_ONCE = 8
+_MOST_TOKENS = 32
 
 
 def with_written_queries(notes: Notes, writer: str, count: int, workspace: Workspace) -> Notes:
     """Up to `count` for each note, each from another passage. Decoding is greedy, so a note always gets the same."""
-    model, slugs, found = SavedModel.find(writer, workspace).load("cpu", workspace), list(notes), {}
+    model = SavedModel.find(writer, workspace).load("cpu", workspace)
+    slugs = list(notes)
+    found = {}
     with progress(f"Writing queries with {Path(writer).name}", len(slugs)) as show:
         for start in range(0, len(slugs), _NOTES_AT_ONCE):
             prompts = {slug: _prompts(notes[slug], count) for slug in slugs[start : start + _NOTES_AT_ONCE]}

@@ -53,8 +53,10 @@ ALL_ROWS_FOLDER = "all_rows"
 CENTROIDS_FILE = "centroids.safetensors"
 CROSS_VALIDATED_FILE = "cross_validated.safetensors"
 """Scores of the calibration rows: in prepared data the cheap routers', and in a warm start its encoder's."""
-_MOST_FROZEN_ROWS, _FEWEST_OF_A_SLUG = 50_000, 5
-_SAMPLE_SLUGS, _SAMPLE_ROWS_OF_A_SLUG = 8, 5
+_MOST_FROZEN_ROWS = 50_000
+_FEWEST_OF_A_SLUG = 5
+_SAMPLE_SLUGS = 8
+_SAMPLE_ROWS_OF_A_SLUG = 5
 
 Pair = tuple[str, str]
 
@@ -83,7 +85,8 @@ class RouterRows(Routes):
         if self.encoder_sha256:
             facts["besides_sha256"] = json_sha256([self.encoder_sha256, given, held])
         if self.is_sample:
-            given, held = _few(given, slugs[:_SAMPLE_SLUGS]), held[:_SAMPLE_SLUGS]
+            given = _few(given, slugs[:_SAMPLE_SLUGS])
+            held = held[:_SAMPLE_SLUGS]
             held += [given[0]]  # so that one has a slug of the sample
         write_held_out(folder, *_apart(held))
         rows = TrainingRows.of(given, self.made_rows(folder, given), self.calibration_share)
@@ -128,7 +131,8 @@ class _NoteRows(RouterRows):
 
     def made_rows(self, folder: Path, given: Sequence[Pair]) -> list[Pair]:
         """Also keeps the notes, whose held-out passages the finished router gets too."""
-        notes, writer = self.notes, self.source.query_writer
+        notes = self.notes
+        writer = self.source.query_writer
         if self.is_sample:
             notes = {slug: Note([query for query, own in given if own == slug]) for _, slug in given}
         if writer:
@@ -204,14 +208,16 @@ def _few(rows: list[Pair], slugs: list[str]) -> list[Pair]:
 
 def frozen_embeddings(encoder: "SentenceEncoder", rows: TrainingRows) -> tuple[NDArray[np.intp], Vectors]:
     """The places of the rows that the baseline learns, which of very many are a sample, and their embeddings."""
-    by_slug, calibrates = defaultdict(list), {*rows.calibration_Q}
+    by_slug = defaultdict(list)
+    calibrates = {*rows.calibration_Q}
     for at, target in enumerate(rows.targets_R):
         by_slug[target].append(at)
     most = len(rows.queries)
     most = most if most <= _MOST_FROZEN_ROWS else max(_MOST_FROZEN_ROWS // len(rows.slugs), _FEWEST_OF_A_SLUG)
     ordered = (sorted(own, key=calibrates.__contains__) for own in by_slug.values())  # each keeps a tuning row
     chosen_R = np.array(sorted(own[at] for own in ordered for at in evenly_spaced(len(own), most)))
-    parts, queries = [], rows.pairs(chosen_R)[0]
+    parts = []
+    queries = rows.pairs(chosen_R)[0]
     with progress("Embedding with the frozen encoder", len(queries)) as show:
         for start in range(0, len(queries), 512):
             parts.append(encoder.encode(queries[start : start + 512]))
@@ -225,7 +231,9 @@ def _fit_frozen_encoder(files: EncoderFiles, rows: TrainingRows, given: int, lat
 
     files.copy_to(folder / ENCODER_FOLDER)
     chosen_R, embeddings_RD = frozen_embeddings(encoder := SentenceEncoder(folder / ENCODER_FOLDER), rows)
-    targets_R, own, tuning = rows.targets_R[chosen_R], chosen_R < given, np.isin(chosen_R, rows.tuning)
+    targets_R = rows.targets_R[chosen_R]
+    own = chosen_R < given
+    tuning = np.isin(chosen_R, rows.tuning)
     write_arrays(folder / FROZEN_FILE, in_fp32(fit_softmax(embeddings_RD[own], targets_R[own])))
     if late:
         queries, slugs = _apart(late)

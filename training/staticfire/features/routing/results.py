@@ -105,8 +105,10 @@ class RouterKind(ModelKind):
         return flags | {"encoder": str(_baseline_encoder(config, found, workspace) or _NO_ENCODER)}
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
-        off_topic, weight = _off_topic(config), config.given().get("tfidf_weight")
-        corpus, encoder = self.held_out(config, found, workspace), _baseline_encoder(config, found, workspace)
+        off_topic = _off_topic(config)
+        weight = config.given().get("tfidf_weight")
+        corpus = self.held_out(config, found, workspace)
+        encoder = _baseline_encoder(config, found, workspace)
         with config.computing() as placement:
             frozen = None
             if encoder:
@@ -171,7 +173,8 @@ def verdict(metrics: Json, methods: Json | None = None, rows: int | None = None)
         return f"That is too few to say which router is better. Evaluate on {FEWEST_ROWS_FOR_A_VERDICT} or more."
     scored = {name: metrics[key] for name in _BASELINES if (key := f"{name}_hit_at_1") in metrics}
     cheap = max(scored, key=scored.__getitem__)
-    lead, name = 100 * (metrics["hit_at_1"] - scored[cheap]), _BASELINES[cheap]
+    lead = 100 * (metrics["hit_at_1"] - scored[cheap])
+    name = _BASELINES[cheap]
     low, high = methods[cheap]["combined_lead_interval"] if methods else (lead, lead)
     if lead and low <= 0 <= high:
         how = f"{'leads' if lead > 0 else 'trails'} {name} by {abs(lead):.1f} points"

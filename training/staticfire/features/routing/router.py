@@ -64,7 +64,10 @@ class Router:
         combination: Combination | None = None,
     ) -> None:
         """`scorer`, `vocabulary`, `context` and `probe` are those of the language model, if it has one."""
-        self.slugs, self.probe, self.encoder, self.fitted = lexical.slugs, probe, encoder, combination
+        self.slugs = lexical.slugs
+        self.probe = probe
+        self.encoder = encoder
+        self.fitted = combination
         self._lexical = lexical
         self.writer: SlugWriter | None = None
         if scorer and vocabulary:
@@ -88,7 +91,8 @@ class Router:
         """
         if not ((folder := Path(folder)) / FILES[0]).is_file():
             raise InputError(f"{folder} is not a router. A finished train_router run has one, named model.")
-        classifiers, combination = classifiers or classifiers_of(folder), Combination.read(folder)
+        classifiers = classifiers or classifiers_of(folder)
+        combination = Combination.read(folder)
         encoder = None
         if (folder / SETTINGS_FILE).is_file() and _uses(folder, only, {"encoder", "centroid"}):
             encoder = _encoder_on(folder, device), Ridge.read(classifiers)
@@ -169,7 +173,8 @@ class Router:
     ) -> dict[str, Scores]:
         """The logits of these methods, or else of all. Without `with_model`, of the two cheap ones."""
         methods = methods or (self.methods if with_model else ["tfidf", "bm25"])
-        combination, queries = self.combination.with_tfidf_weight(tfidf_weight), list(map(plain_query, queries))
+        combination = self.combination.with_tfidf_weight(tfidf_weight)
+        queries = list(map(plain_query, queries))
         needed = {kind for method in methods for kind in combination.weights[method]}
         cheap = {"tfidf": self._lexical.tfidf, "bm25": self._lexical.bm25}
         scores = {kind: score(queries) for kind, score in cheap.items() if kind in needed}

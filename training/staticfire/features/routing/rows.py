@@ -22,7 +22,8 @@ from staticfire.features.routing.folder import ROUTER_VERSION
 from staticfire.features.routing.lexical import Lexical
 
 HELD_OUT_FILE = "held_out.json"
-QUERY_COLUMNS, SLUG_COLUMNS = ("query", "text"), ("slug", "category", "label")
+QUERY_COLUMNS = ("query", "text")
+SLUG_COLUMNS = ("slug", "category", "label")
 LONGEST_SLUG = 200
 
 
@@ -167,11 +168,15 @@ class TrainingRows:
 def _calibration_rows(queries: list[str], targets: list[int], share: float) -> list[int]:
     """That share of each slug's rows. A query that occurs twice would be scored by a fit that knows it."""
     keys = [hashlib.blake2b(essence(query), digest_size=8).digest() for query in queries]
-    copies, left, chosen = Counter(keys), Counter(targets), []
-    share, due = min(share, _MOST_CALIBRATION_ROWS / len(targets)), 0.0
+    copies = Counter(keys)
+    left = Counter(targets)
+    chosen = []
+    share = min(share, _MOST_CALIBRATION_ROWS / len(targets))
+    due = 0.0
     for at in sorted(range(len(targets)), key=lambda at: (targets[at], keys[at])):
         due += share
         if due >= 1 and copies[keys[at]] == 1 and left[targets[at]] > 1:
-            due, left[targets[at]] = due - 1, left[targets[at]] - 1
+            due = due - 1
+            left[targets[at]] = left[targets[at]] - 1
             chosen.append(at)
     return sorted(chosen)

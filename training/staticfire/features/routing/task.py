@@ -26,7 +26,8 @@ from staticfire.models.causal.packing import CausalBatch
 from staticfire.models.causal.task import CausalTask
 from staticfire.models.dense import DenseBatch
 
-_PROBE_ROWS, _PROBE_ROWS_OF_A_SLUG = 10_000, 200
+_PROBE_ROWS = 10_000
+_PROBE_ROWS_OF_A_SLUG = 200
 
 _Example = tuple[list[int], list[int]]
 
@@ -39,7 +40,8 @@ class RouterTask(CausalTask):
     def micro_batches(self, step: int, share: Share) -> Iterator[CausalBatch | DenseBatch]:
         if not (self.query_dropout or self._text):
             return super().micro_batches(step, share)
-        generator, examples = np.random.default_rng([self._seed, step]), []
+        generator = np.random.default_rng([self._seed, step])
+        examples = []
         for (begin, *query, end), answer in self._examples(step):
             kept = [token for token in query if generator.random() >= self.query_dropout] or query
             examples.append(([begin, *kept, end], answer))
@@ -56,8 +58,10 @@ class RouterTask(CausalTask):
         """Fits how the parts are combined. The probe learns the calibration rows only after it has scored them."""
         if not ((text := self._text) and (writer := (router := self._router).writer)):
             return
-        states_RD, targets = writer.states(self._probe_rows[0], check), self._probe_rows[1]
-        scores, targets_Q = cross_validated(self.corpus.folder), text.targets_R[text.calibration_Q]
+        states_RD = writer.states(self._probe_rows[0], check)
+        targets = self._probe_rows[1]
+        scores = cross_validated(self.corpus.folder)
+        targets_Q = text.targets_R[text.calibration_Q]
         if self.encoder_router:
             # From a copy: its weights stay mapped, and the run's volume could not commit.
             self._copy = tempfile.TemporaryDirectory(prefix="staticfire-")
@@ -67,7 +71,8 @@ class RouterTask(CausalTask):
         if len(targets_Q):
             scores["model"], states_QD = writer.read(writer.prompts(text.pairs(text.calibration_Q)[0]), check)
             scores["probe"] = Probe.fit(states_RD, targets).log_probabilities(states_QD)
-            states_RD, targets = np.concatenate([states_RD, states_QD]), [*targets, *targets_Q]
+            states_RD = np.concatenate([states_RD, states_QD])
+            targets = [*targets, *targets_Q]
         router.probe = Probe.fit(states_RD, targets)
         router.fitted = Combination.fit(scores, targets_Q) if len(targets_Q) else router.combination
 
@@ -110,7 +115,8 @@ class RouterTask(CausalTask):
     def _tuning(self) -> list[_Example]:
         if not self._text:
             return list(examples_of(self.corpus))
-        vocabulary, examples = self.vocabulary, []
+        vocabulary = self.vocabulary
+        examples = []
         for query, slug in zip(*self._text.pairs(self._text.tuning), strict=True):
             *prompt, end = vocabulary.prompt([{"role": "user", "content": query}])
             answer = [*vocabulary.encode(as_answer(slug)), vocabulary.special.eos]
@@ -120,7 +126,8 @@ class RouterTask(CausalTask):
     @functools.cached_property
     def _probe_rows(self) -> tuple[list[list[int]], list[int]]:
         """Training prompts of every slug, and the slugs' places."""
-        slugs, prompts = self._router.slugs, defaultdict(list)
+        slugs = self._router.slugs
+        prompts = defaultdict(list)
         for prompt, answer in self._tuning:
             prompts[(*answer[:-1],)].append(prompt)
         by_slug = [prompts[(*self.vocabulary.encode(as_answer(slug)),)] for slug in slugs]

@@ -37,7 +37,9 @@ class SlugWriter:
     """A language model that writes the slug after the query."""
 
     def __init__(self, slugs: Sequence[str], scorer: Scorer, vocabulary: Vocabulary, context: int) -> None:
-        self._trie, self._scorer, self._vocabulary = Trie(slugs, vocabulary), scorer, vocabulary
+        self._trie = Trie(slugs, vocabulary)
+        self._scorer = scorer
+        self._vocabulary = vocabulary
         self._room = min(context, _LONGEST_ROW) - self._trie.depth
 
     def prompts(self, queries: Sequence[str]) -> list[list[int]]:
@@ -92,7 +94,9 @@ class Trie:
         self, scorer: Scorer, prompts: Sequence[Sequence[int]], check: Callable[[], None]
     ) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
         """The slugs' log-probabilities, and from the same pass the model's state at the first fork."""
-        starts_E, results, states = np.flatnonzero(np.diff(self._fork_E, prepend=-1)), [], []
+        starts_E = np.flatnonzero(np.diff(self._fork_E, prepend=-1))
+        results = []
+        states = []
         for by_fork, states_QD in self._passes(scorer, prompts, self._rows, check):
             logits_QE = by_fork.double().numpy()[:, self._fork_E, self._token_E]
             totals = np.logaddexp.reduceat(logits_QE, starts_E, axis=1)
@@ -112,11 +116,16 @@ class Trie:
         self, scorer: Scorer, prompts: Sequence[Sequence[int]], paths: list[_Path], check: Callable[[], None]
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """For some queries at a time: the logits at each fork of these paths, and the state at the first."""
-        together, tokens = max(_ROWS_IN_A_PASS // len(paths), 1), torch.from_numpy(self._tokens)
-        blocks, inner = blocks_of(scorer.model), list[Tensor]()
+        together = max(_ROWS_IN_A_PASS // len(paths), 1)
+        tokens = torch.from_numpy(self._tokens)
+        blocks = blocks_of(scorer.model)
+        inner = list[Tensor]()
         block = blocks[max(int(len(blocks) * _INNER_DEPTH) - 1, 0)]
         for start in range(0, len(prompts), together):
-            some, rows_S, logits, states = prompts[start : start + together], [], [], []
+            some = prompts[start : start + together]
+            rows_S = []
+            logits = []
+            states = []
             for batch in scorer.batches(self._rows_for(some, paths), Share(_ROWS_IN_A_PASS)):
                 check()
                 rows_S.append(batch.rows_S)
@@ -132,7 +141,8 @@ class Trie:
 
     def _rows_for(self, prompts: Sequence[Sequence[int]], paths: list[_Path]) -> TokenRows:
         shape = len(prompts) * len(paths), max(map(len, prompts)) + self.depth + 1
-        ids_BT, scored_BT = np.zeros(shape, np.int64), np.zeros(shape, bool)
+        ids_BT = np.zeros(shape, np.int64)
+        scored_BT = np.zeros(shape, bool)
         pairs = ((prompt, *path) for prompt in prompts for path in paths)
         for row, (prompt, path, depths) in enumerate(pairs):
             ids_BT[row, : len(prompt) + len(path)] = [*prompt, *path]

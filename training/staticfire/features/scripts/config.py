@@ -83,7 +83,8 @@ class ScriptFlags(Flags):
         return self.code_files() if name == "script" else files_in(path)
 
     def code_files(self) -> list[Path]:
-        script, data = self.script_path(), self.data_path()
+        script = self.script_path()
+        data = self.data_path()
         files = [path for path in files_in(script.parent, hidden=False) if path != script]
         # Data that lies beside the script travels as --data. The whole folder as data is also the code.
         if data and not script.resolve().is_relative_to(data.resolve()):

@@ -9,7 +9,9 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-CODE, FILES, OUTPUT = "code", "files", "output.log"
+CODE = "code"
+FILES = "files"
+OUTPUT = "output.log"
 """In a script's folder: its working directory, its $STATICFIRE_RUN_DIR, and all that it has printed."""
 
 
@@ -75,7 +77,9 @@ class Mirror:
     """If both are the same folder, it only lists that."""
 
     def __init__(self, working: Path, stored: Path, after_each_file: Callable[[], None]) -> None:
-        self._working, self._stored, self._after_each_file = working, stored, after_each_file
+        self._working = working
+        self._stored = stored
+        self._after_each_file = after_each_file
         working.mkdir(parents=True, exist_ok=True)
         if working != stored:
             self._copy(stored, working, stamps(stored))

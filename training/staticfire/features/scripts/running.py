@@ -47,14 +47,15 @@ class ScriptResult(Result):
     """The file that has all it printed."""
 
     def lines(self) -> list[str]:
-        cost = f", {self.usd:.4f} USD{' (rehearsed)' * self.usd_is_rehearsed}" if self.usd else ""
+        cost = f", {self.usd:.4f} USD{' (rehearsed)' if self.usd_is_rehearsed else ''}" if self.usd else ""
         outcome = f"Run {self.run} {self.status} after {duration(self.seconds)}{cost}. {self.message}".rstrip()
         return [outcome, f"Files: {self.files}", f"Output: {self.output}"]
 
 
 def prepare_script(config: ScriptFlags, workspace: Workspace) -> ScriptResult | None:
     """Copies the code into the run that `config` names. Returns a result if there is nothing to run."""
-    run, script = RunFolder(workspace.runs / str(config.run)), config.script_path()
+    run = RunFolder(workspace.runs / str(config.run))
+    script = config.script_path()
     files = {path.relative_to(script.parent).as_posix(): path for path in config.code_files()}
     hashes = {name: content_sha256(path) for name, path in files.items() if path.suffix not in (".log", ".out")}
     recipe = {"script": script.name, "args": config.args, "requirements": config.requirements_text()}
@@ -80,7 +81,8 @@ def prepare_script(config: ScriptFlags, workspace: Workspace) -> ScriptResult | 
             }
             run.write_record(RunRecord.model_validate(facts | {"data_fingerprint": fingerprint}))
             workspace.commit()
-        ledger, limits = Ledger.read(run.path), config.limits(workspace.rented)
+        ledger = Ledger.read(run.path)
+        limits = config.limits(workspace.rented)
         if (run.result() or {}).get("status") == "finished":
             say(f"Run {run.name} has finished already. --fresh runs it again.")
             return _result(run, ledger, limits, Result())
@@ -105,15 +107,16 @@ def start_script(config: ScriptFlags, python: str, folder: Path, **environment: 
 
 
 def failure(config: ScriptFlags, status: int, output: str) -> RunError:
-    hint = f" It may have run out of memory; on Modal, {HOST_GIB_VARIABLE} raises that." * (status == 137)
+    hint = f" It may have run out of memory; on Modal, {HOST_GIB_VARIABLE} raises that." if status == 137 else ""
     last = "\n".join(output.strip().splitlines()[-12:])
     return RunError(
-        f"{Path(config.script).name} ended with status {status}.{hint}" + f" It last wrote:\n{last}" * bool(last)
+        f"{Path(config.script).name} ended with status {status}.{hint}" + (f" It last wrote:\n{last}" if last else "")
     )
 
 
 def attempt_script(config: ScriptFlags, workspace: Workspace) -> ScriptResult:
-    run, limits = RunFolder(workspace.runs / str(config.run)), config.limits(workspace.rented)
+    run = RunFolder(workspace.runs / str(config.run))
+    limits = config.limits(workspace.rented)
     with deferred_signals() as signals, workspace.claim(f"runs/{run.name}"), metering(run, limits, workspace) as meter:
         try:
             outcome = outcome_of(meter, functools.partial(_supervise, config, run, workspace, meter, signals))
@@ -131,15 +134,14 @@ def _supervise(
 ) -> Result:
     run.clear_result()
     meter.begin(workspace.launch_id or uuid.uuid4().hex, 0, time.time(), workspace.call_id)
-    record, folder = run.record(), workspace.working_folder(run.path / SCRIPT_FOLDER)
+    record = run.record()
+    folder = workspace.working_folder(run.path / SCRIPT_FOLDER)
     assert record
     if workspace.rented:
         rented_device(config.device, parse_gpus(str(config.gpu))[1])
     workspace.read_data_in_place()
-    python, mirror = (
-        python_for(record.config["requirements"], workspace),
-        Mirror(folder, run.path / SCRIPT_FOLDER, meter.keep_alive),
-    )
+    python = python_for(record.config["requirements"], workspace)
+    mirror = Mirror(folder, run.path / SCRIPT_FOLDER, meter.keep_alive)
 
     def check() -> None:
         if signals:
@@ -176,12 +178,14 @@ def _supervise(
 
 
 def _watch(script: ScriptProcess, check: Callable[[], None], start_storing: Callable[[], Future[None]]) -> int:
-    storing, stored_at = start_storing(), time.monotonic()
+    storing = start_storing()
+    stored_at = time.monotonic()
     while (status := script.wait(0.1)) is None:
         check()
         if storing.done() and time.monotonic() - stored_at > _COMMIT_SECONDS:
             storing.result()
-            storing, stored_at = start_storing(), time.monotonic()
+            storing = start_storing()
+            stored_at = time.monotonic()
     if status:
         check()  # a platform may signal every process of a job
     return status

@@ -54,7 +54,8 @@ class ScriptDryRun(Result):
 
 
 def try_and_price(config: ScriptFlags, workspace: Workspace) -> ScriptDryRun:
-    prices, warnings = Prices.load(config.prices), []
+    prices = Prices.load(config.prices)
+    warnings = []
     config.require_useful_cap()
     with tempfile.TemporaryDirectory(prefix="staticfire-") as name:
         copy_code(config, folder := Path(name))
@@ -63,7 +64,8 @@ def try_and_price(config: ScriptFlags, workspace: Workspace) -> ScriptDryRun:
         with closing(start_script(config, python, folder, STATICFIRE_DRY_RUN="1")) as script:
             if status := script.wait(config.trial_seconds):
                 raise failure(config, status, script.tail)
-            trial, signalled = "ran to its end", time.monotonic()
+            trial = "ran to its end"
+            signalled = time.monotonic()
             if status is None:
                 status = script.terminate(config.save_seconds)
                 trial = (
@@ -90,14 +92,16 @@ def try_and_price(config: ScriptFlags, workspace: Workspace) -> ScriptDryRun:
 
 
 def _plans(config: ScriptFlags, prices: Prices) -> list[ScriptPlan]:
-    (asked, count), plans = parse_gpus(config.gpu or "auto"), []
+    (asked, count) = parse_gpus(config.gpu or "auto")
+    plans = []
     given = {
         name: value for name, value in config.given().items() if name not in ("dry_run", "trial_seconds", "device")
     }
     for gpu in prices.gpus.values():
         if (gpu.always_listed or gpu.name == asked) and count <= gpu.most_in_a_container:
             limits = config.model_copy(update={"gpu": gpus_label(gpu.name, count)}).limits(rented=True)
-            rate, reserve = limits.usd_per_second, limits.smallest_useful_usd()
+            rate = limits.usd_per_second
+            reserve = limits.smallest_useful_usd()
             if config.hours:
                 seconds = config.hours * 3600
                 usd = rate * (seconds + (1 + seconds // LEG_SECONDS) * STARTUP_SECONDS)

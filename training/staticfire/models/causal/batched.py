@@ -51,7 +51,8 @@ def complete(
     rests = [[-1] * (longest + shared - len(prompt)) + list(prompt[shared:]) for prompt in prompts]
     answers: list[list[int]] = [[] for _ in room_B]
     with scorer.usual_attention():
-        reader, open_B = _Reader(scorer.model), np.arange(len(answers))
+        reader = _Reader(scorer.model)
+        open_B = np.arange(len(answers))
         if shared:
             reader.read([list(prompts[0][:shared])])
             reader.keep(np.zeros(len(prompts), np.int64))
@@ -69,7 +70,8 @@ def complete(
             if not any(going):
                 break
             reader.keep(rows_B[going])
-            open_B, rows_B = open_B[going], np.arange(sum(going))
+            open_B = open_B[going]
+            rows_B = np.arange(sum(going))
             logits_BV = reader.read([answers[place][-1:] for place in open_B])
     return answers
 
@@ -83,7 +85,8 @@ def greedy_ids(
     check: Callable[[], None] = lambda: None,
 ) -> list[list[int]]:
     """To any number of prompts. Those of a like length share a pass."""
-    order, answers = np.argsort(list(map(len, prompts)), kind="stable"), list[list[int]]()
+    order = np.argsort(list(map(len, prompts)), kind="stable")
+    answers = list[list[int]]()
     for part in np.split(order, range(at_once, len(order), at_once)):
         room = [most_tokens[at] for at in part]
         answers += complete(scorer, [prompts[at] for at in part], stop_ids, room, check=check)
@@ -94,7 +97,8 @@ def greedy_ids(
 def likelihoods(scorer: Scorer, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[tuple[float, bool]]:
     """For each context and continuation, the continuation's log-probability and whether greedy decoding gives it."""
     (batch,) = scorer.batches(TokenRows.of(pairs), Share(len(pairs)))
-    rows_S, batch = batch.rows_S.numpy(), scorer.on_device(batch)
+    rows_S = batch.rows_S.numpy()
+    batch = scorer.on_device(batch)
     hidden = scorer.hidden(batch).split(_LOGITS_AT_ONCE) if scorer.fused else [None]
     parts = []
     for own, targets_S in zip(

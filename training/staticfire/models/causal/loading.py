@@ -83,9 +83,12 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 def new_model(base: Base, vocabulary: Vocabulary, seed: int) -> Any:
     """With random weights, drawn on the CPU, and with the vocabulary of its data."""
-    config, special = read_config(base), vocabulary.special
+    config = read_config(base)
+    special = vocabulary.special
     text = config.get_text_config()
-    text.vocab_size, text.bos_token_id, text.eos_token_id = vocabulary.size, special.bos, special.eos
+    text.vocab_size = vocabulary.size
+    text.bos_token_id = special.bos
+    text.eos_token_id = special.eos
     text.pad_token_id = None
     _without_router_logits(config)
     with torch.random.fork_rng(devices=[]), torch.device("meta") if Placement.current().hollow else nullcontext():
@@ -169,7 +172,8 @@ def _resize(model: Any, size: int) -> None:
 
 
 def _from_files(folder: Path, stored: Json, placement: Placement) -> Any:
-    config, found = _causal_config(stored, str(folder)), quantisation(stored)
+    config = _causal_config(stored, str(folder))
+    found = quantisation(stored)
     inner = config.model_type != transformers.CONFIG_MAPPING[stored["model_type"]].model_type
     dequantises = found and found["quant_method"] != "bitsandbytes"
     # Unless told, it fetches kernels from the Hub, which are code too.
@@ -269,7 +273,8 @@ def write_tokenizer(vocabulary: Vocabulary, destination: Path, begin: bool = Fal
     """One that AutoTokenizer loads as it is. With `begin`, it puts the begin token in front of a text."""
     from tokenizers import Tokenizer, processors
 
-    tokenizer, special = Tokenizer.from_str(vocabulary.tokenizer.to_str()), vocabulary.special
+    tokenizer = Tokenizer.from_str(vocabulary.tokenizer.to_str())
+    special = vocabulary.special
     ids = {"bos_token": special.bos, "eos_token": special.eos, "pad_token": special.pad}
     names = {role: tokenizer.id_to_token(id_) for role, id_ in ids.items() if id_ < vocabulary.size}
     if begin:

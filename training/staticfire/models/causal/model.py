@@ -60,7 +60,8 @@ class CausalNetwork(Network):
         super().__init__(scorer.model)
         self._model = model = packed(scorer.model, has_room)
         self._plain_head = scorer.fused
-        self.embedding_VD, self.head_VD = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        self.embedding_VD = model.get_input_embeddings().weight
+        self.head_VD = model.get_output_embeddings().weight
         model.config._attn_implementation = _CACHED
         fuse_norms(blocks_of(model))
 
@@ -98,7 +99,8 @@ def _why_not_by_config(model: Any) -> str | None:
 
 def _why_not_by_trial(network: Network, scorer: Scorer, context: int) -> str | None:
     """Reads a few tokens in two passes."""
-    ids_N, cache = torch.arange(min(6, context), device=network.device), StaticCache()
+    ids_N = torch.arange(min(6, context), device=network.device)
+    cache = StaticCache()
     cache.reserve(1, len(ids_N))
     try:
         for part_N in (ids_N[:-2], ids_N[-2:]):
@@ -137,10 +139,8 @@ class CausalModel(LanguageModel):
 
     @classmethod
     def of(cls, found: ModelFiles, device: Where, workspace: Workspace) -> "CausalModel":
-        model, context = (
-            load_model(found.base.folder, workspace, device, used_in_4bit(found)).eval(),
-            Dimensions.of(found.base).context,
-        )
+        model = load_model(found.base.folder, workspace, device, used_in_4bit(found)).eval()
+        context = Dimensions.of(found.base).context
         rows = trained_on_answers(found), trained_seq_len(found), context, "begin_tokens" in found.about
         return cls(Scorer(model, context), found.vocabulary, *rows)
 
@@ -176,7 +176,7 @@ class CausalModel(LanguageModel):
 
     def require_mode(self, flags: DecodingFlags) -> None:
         if flags.mode != "ar":
-            stages = "train_diffusion" + " or a train_drafter" * (flags.mode == "speculative")
+            stages = "train_diffusion" + (" or a train_drafter" if flags.mode == "speculative" else "")
             raise InputError(f"--mode {flags.mode} needs a {stages} run. This model is causal: use --mode ar.")
 
     def decoder(self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
@@ -193,7 +193,8 @@ class _Reader:
         return self.logits(ids, 1)[0]
 
     def logits(self, ids: Sequence[int], last: int) -> Tensor:
-        model, self._unkept = self._scorer.model, [*self._unkept, *ids]
+        model = self._scorer.model
+        self._unkept = [*self._unkept, *ids]
         with self._scorer.usual_attention():
             ids_1T = torch.tensor([self._unkept], device=model.device)
             logits, self._state = continue_reading(model, ids_1T, self._state, last)

@@ -70,13 +70,15 @@ class RowwiseBatch(CausalBatch):
 
 
 def causal_batches(rows: TokenRows, share: Share, packed: bool, rowwise: bool = False) -> Iterator[CausalBatch]:
-    inputs_BT, lengths_B = rows.inputs_BT, rows.lengths_B
+    inputs_BT = rows.inputs_BT
+    lengths_B = rows.lengths_B
     # Padding costs least among rows of a like length.
     order = np.arange(len(rows)) if packed else np.argsort(lengths_B, kind="stable")
     for chosen in share.filled(order, lengths_B, packed):
         # A process that has no row left must still take part in the step.
         chosen, counts = (chosen[chosen >= 0], True) if (chosen >= 0).any() else (np.zeros(1, np.intp), False)
-        inputs, lengths = inputs_BT[chosen], np.maximum(lengths_B[chosen] * counts, 1)
+        inputs = inputs_BT[chosen]
+        lengths = np.maximum(lengths_B[chosen] * counts, 1)
         layout, places_BT = (_packed if packed else _padded)(inputs, lengths)
         row_S, position_S = np.nonzero(rows.scored_BT[chosen] & counts)
         if rowwise:
@@ -100,11 +102,13 @@ def in_few_shapes(batch: CausalBatch, longest: int, planned_tokens: int | None =
     """
     assert batch.ends is not None
     ends = batch.ends.numpy()
-    tokens, scored = batch.positions, len(batch.scored_S)
+    tokens = batch.positions
+    scored = len(batch.scored_S)
     batch = replace(batch, all_tokens=torch.tensor(batch.all_tokens))
     if batch.spread_P is None and batch.buckets == ((scored / longest, longest),):  # full rows of text have one shape
         return batch
-    rows, keys = ends.shape[1] - 1, int(ends[1, -1])
+    rows = ends.shape[1] - 1
+    keys = int(ends[1, -1])
 
     all_rows = 1 << (rows + keys // longest).bit_length()
     fillers = all_rows - rows
@@ -149,9 +153,13 @@ def _packed(inputs_BT: NDArray[np.int64], lengths_B: NDArray[np.int64]) -> tuple
     # Full rows of text have next to nothing in common, and lie ready for attention as they are.
     sharing = lengths_B.min() < inputs_BT.shape[1]
     order = sorted(range(len(rows)), key=lambda row: rows[row].tobytes()) if sharing else list(range(len(rows)))
-    places_BT, ids, positions, count = np.zeros_like(inputs_BT), [], [], 0
+    places_BT = np.zeros_like(inputs_BT)
+    ids = []
+    positions = []
+    count = 0
     for before, row in itertools.pairwise([order[0], *order]):
-        common, length = min(lengths_B[before], lengths_B[row]) * (sharing and before != row), lengths_B[row]
+        common = min(lengths_B[before], lengths_B[row]) * (sharing and before != row)
+        length = lengths_B[row]
         shared = int(np.cumprod(rows[before][:common] == rows[row][:common]).sum())
         places_BT[row, :shared] = places_BT[before, :shared]
         places_BT[row, shared:length] = count + np.arange(length - shared)
@@ -159,7 +167,10 @@ def _packed(inputs_BT: NDArray[np.int64], lengths_B: NDArray[np.int64]) -> tuple
         positions.append(np.arange(shared, length))
         count += length - shared
 
-    buckets, spread, collect_N, laid = [], [], np.empty(count, np.int64), 0
+    buckets = []
+    spread = []
+    collect_N = np.empty(count, np.int64)
+    laid = 0
     waiting = np.argsort(-lengths_B, kind="stable")
     while len(waiting):
         longest = int(lengths_B[waiting[0]])
@@ -206,7 +217,8 @@ def packed_attention(
             raise NotImplementedError("only a variable-length kernel can attend a batch that has been filled up")
         return _in_buckets(q, k, v, packing, dropout, scaling)[None], None
     if packing.keys_M is not None:
-        k, v = k.index_select(0, packing.keys_M), v.index_select(0, packing.keys_M)
+        k = k.index_select(0, packing.keys_M)
+        v = v.index_select(0, packing.keys_M)
     longest = packing.buckets[0][1]
     return kernel(q, k, v, Sequences(packing.ends[0], packing.ends[1], longest, longest), scaling)[None], None
 

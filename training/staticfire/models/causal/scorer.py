@@ -51,7 +51,8 @@ class Scorer:
     """Each fast path is tried on the model itself, and compared with what transformers computes."""
 
     def __init__(self, model: Any, seq_len: int) -> None:
-        self.model, self._usual_attention = model, model.config._attn_implementation
+        self.model = model
+        self._usual_attention = model.config._attn_implementation
         self.packed = self.fused = False
         training = model.training
         with torch.no_grad(), torch.random.fork_rng(devices=[]), own_precision(model):
@@ -59,7 +60,8 @@ class Scorer:
             group = Placement.current().group  # only its leader is sure to have the weights
             not_fused, not_packed = group.follow(lambda: (self._why_not_fused(), self._why_not_packed(seq_len)))
         model.train(training)
-        self.fused, self.packed = not not_fused, not not_packed
+        self.fused = not not_fused
+        self.packed = not not_packed
         self._attend(self.packed)
         if not_fused:
             say(f"Using the plain loss, with all logits, because this model {not_fused}.")
@@ -100,7 +102,8 @@ class Scorer:
         if not self.fused:
             losses_S = F.cross_entropy(states.float(), targets_S, reduction="none")
             return batch.sum_of(losses_S), losses_S.detach()
-        losses_S, head = torch.empty_like(targets_S, dtype=torch.float32), self.model.get_output_embeddings()
+        losses_S = torch.empty_like(targets_S, dtype=torch.float32)
+        head = self.model.get_output_embeddings()
         head_VD = head.weight.detach() if isinstance(head, AdaptedHead) else head.weight
         total = linear_cross_entropy(states, head_VD, targets_S, batch.real_S, all_scored=True, losses_out=losses_S)
         if isinstance(head, AdaptedHead) and torch.is_grad_enabled():
@@ -161,7 +164,8 @@ class Scorer:
         return cls._output(module, batch)[0].flatten(0, 1).index_select(0, batch.scored_S)
 
     def _why_not_fused(self) -> str | None:
-        model, head = self.model, self.model.get_output_embeddings()
+        model = self.model
+        head = self.model.get_output_embeddings()
         plain = head.base_layer if isinstance(head, AdaptedHead) else head
         if type(plain) is not nn.Linear or plain.bias is not None:
             return "has a bias in its output head"
@@ -199,7 +203,8 @@ class Scorer:
             return self._run(self.model.base_model, self.on_device(batch))[batch.rows_S.argsort(stable=True)].float()
 
         try:
-            padded, packed = hidden(tokens_BT, False), hidden(tokens_BT, True)
+            padded = hidden(tokens_BT, False)
+            packed = hidden(tokens_BT, True)
         except (NotImplementedError, TypeError):
             return "has an attention of its own"
         exact = _agree(padded, packed)
@@ -209,10 +214,8 @@ class Scorer:
             exact = bool((padded - packed).norm() <= 0.1 * padded.norm())
             for row, end in enumerate(np.cumsum(lengths_B)):
                 changed_BT = (np.arange(3) != row)[:, None] & (np.arange(6) >= [[3], [1], [3]])
-                again, own = (
-                    hidden((tokens_BT + changed_BT) % config.vocab_size, True),
-                    slice(end - lengths_B[row], end),
-                )
+                again = hidden((tokens_BT + changed_BT) % config.vocab_size, True)
+                own = slice(end - lengths_B[row], end)
                 exact = exact and _agree(packed[own], again[own])
         return None if exact else "lets a row reach into the next"
 
@@ -235,7 +238,8 @@ def token_nats(scorer: Scorer, batch: CausalBatch, temperature: float = 1.0) -> 
     """Minus the log-probability of each scored token."""
     if not scorer.fused:
         return F.cross_entropy(scorer.logits(batch).float() / temperature, batch.targets_S, reduction="none")
-    hidden_SD, head = scorer.hidden(batch) / temperature, scorer.model.get_output_embeddings()
+    hidden_SD = scorer.hidden(batch) / temperature
+    head = scorer.model.get_output_embeddings()
     if not (isinstance(head, AdaptedHead) and torch.is_grad_enabled()):
         return token_cross_entropies(hidden_SD, head.weight, batch.targets_S)
     nats_S = token_cross_entropies(hidden_SD, head_VD := head.weight.detach(), batch.targets_S)

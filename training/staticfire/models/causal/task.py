@@ -49,8 +49,11 @@ class CausalTask:
     def __init__(
         self, base: Base, corpus: Corpus, seq_len: int, batch: int, tokens_per_step: int, lora: Lora | None, seed: int
     ) -> None:
-        self.corpus, self.vocabulary, self.tokens_per_step = corpus, corpus.vocabulary(), tokens_per_step
-        where, in_4bit = Placement.current().freezing(bool(lora)), bool(lora and lora.load_in_4bit)
+        self.corpus = corpus
+        self.vocabulary = corpus.vocabulary()
+        self.tokens_per_step = tokens_per_step
+        where = Placement.current().freezing(bool(lora))
+        in_4bit = bool(lora and lora.load_in_4bit)
         self.model: Any = (
             load_model(base.folder, None, where, in_4bit) if base.pretrained else new_model(base, self.vocabulary, seed)
         )
@@ -58,8 +61,12 @@ class CausalTask:
         self.scorer = Scorer(self.model, seq_len)
         self._lora = lora and self._with_untrained_tokens(lora, base)
         self._adapter = self._lora and add_lora(self.model, self.blocks(), self._lora, seed)
-        self._base, self._seq_len, self._batch, self._seed = base, seq_len, batch, seed
-        self.rows, self.context = rows_of(corpus, seq_len, seed, begin=False), Dimensions.of(base).context
+        self._base = base
+        self._seq_len = seq_len
+        self._batch = batch
+        self._seed = seed
+        self.rows = rows_of(corpus, seq_len, seed, begin=False)
+        self.context = Dimensions.of(base).context
 
     def _with_untrained_tokens(self, lora: Lora, base: Base) -> Lora:
         if not (lora.finds_tokens and base.pretrained and (ids := untrained_tokens(base, self.vocabulary))):
@@ -150,14 +157,17 @@ class CausalTask:
 
     def _write_adapter(self, folder: Path) -> None:
         """Under the names that peft stores."""
-        config, source, trained = copy.deepcopy(self._adapter), self._base.source, folder / "model.safetensors"
+        config = copy.deepcopy(self._adapter)
+        source = self._base.source
+        trained = folder / "model.safetensors"
         assert config
         names = {name_in_peft(name): values for name, values in load_file(trained).items()}
         save_file(names, folder / ADAPTER_WEIGHTS, {"format": "pt"})
         trained.unlink()
         on_hub = parse_reference(source) if source.startswith("hf:") else (source, None)
         config.base_model_name_or_path, config.revision = on_hub
-        config.task_type, config.inference_mode = "CAUSAL_LM", True
+        config.task_type = "CAUSAL_LM"
+        config.inference_mode = True
         config.target_modules = sorted(config.target_modules)
         config.save_pretrained(folder)
 

@@ -44,7 +44,8 @@ class Dimensions:
         def first(*names: str) -> int:
             return next((config[name] for name in names if type(config.get(name)) is int and config[name] > 0), 0)
 
-        width, layers = first("hidden_size", "n_embd", "d_model"), first("num_hidden_layers", "n_layer", "num_layers")
+        width = first("hidden_size", "n_embd", "d_model")
+        layers = first("num_hidden_layers", "n_layer", "num_layers")
         layers = layers or len(config.get("layers_block_type") or config.get("hybrid_override_pattern") or ())
         if not (width and layers):
             raise InputError(
@@ -53,7 +54,8 @@ class Dimensions:
             )
         heads = first("num_attention_heads", "n_head", "num_heads") or 1
         head = first("head_dim") or width // heads
-        queries, keys = heads * head, (first("num_key_value_heads") or heads) * head
+        queries = heads * head
+        keys = (first("num_key_value_heads") or heads) * head
         inner = first("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * width
         context = first("max_position_embeddings", "n_positions", "max_seq_len") or 2048
         gated = config.get("hidden_act") == "silu" or family.startswith("gemma")
@@ -97,7 +99,8 @@ def causal_workload(
 ) -> Workload:
     size = Dimensions.of(base)
     width, layers, matrices = size.width, size.layers, [rows * columns for rows, columns in size.matrices.values()]
-    hidden, expert = layers * sum(matrices), layers * 3 * width * size.feed_forward * bool(size.experts)
+    hidden = layers * sum(matrices)
+    expert = layers * 3 * width * size.feed_forward * bool(size.experts)
     adapter, adapted = (layers * count for count in (size.adapter(lora) if lora else (0, 0)))
     in_4bit = bool(lora and lora.load_in_4bit)
     # An adapted stack of experts gets a gradient, from which its adapter's follows.

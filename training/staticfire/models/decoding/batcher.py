@@ -88,7 +88,8 @@ class Batcher:
         self._slots_are_open = slots is None
         self._memory: float | None = None
         """The bytes that the rows may take, if that is what limits their number."""
-        self._stops, self._banned = model.vocabulary.stop_ids, model.vocabulary.unspeakable()
+        self._stops = model.vocabulary.stop_ids
+        self._banned = model.vocabulary.unspeakable()
         self._limit = model.longest_context(DecodingFlags())[0]
         self._queue: deque[Row | Solo] = deque()
         self._rows: list[Row] = []
@@ -110,10 +111,14 @@ class Batcher:
 
     def add(self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int] = ()) -> Stream:
         """For tokens that the model has `checked`. The stream waits for a slot."""
-        stream, count, model = Stream(context, flags), flags.max_new_tokens or DEFAULT_NEW_TOKENS, self._model
+        stream = Stream(context, flags)
+        count = flags.max_new_tokens or DEFAULT_NEW_TOKENS
+        model = self._model
         limit, at_once = model.longest_context(flags)
         if flags.mode == "speculative" and not self._drafter and model.prepared_drafter:
-            self._drafter, self._left, self._on_device = model.prepared_drafter, [], None
+            self._drafter = model.prepared_drafter
+            self._left = []
+            self._on_device = None
         if (flags.mode == "ar" or (flags.mode == "speculative" and self._drafter)) and model.prepared_network:
             self._queue.append(Row(stream, Sampler(flags, ()), count, list(context)))
         else:
@@ -213,7 +218,8 @@ class Batcher:
         try:
             canvas = next(solo.canvases)
         except RunError as error:
-            stream.error, stream.finish = error, "cancelled"
+            stream.error = error
+            stream.finish = "cancelled"
             return stream
         settled = [id_ for id_ in itertools.takewhile(lambda id_: id_ is not None, canvas) if id_ is not None]
         stream.ids += settled[len(stream.ids) :]
@@ -226,9 +232,12 @@ class Batcher:
 
     def _pass(self) -> list[Stream]:
         rows = [row for row in self._rows if row.decoding]
-        steady, pace, started = len(rows) == len(self._rows), self._pace(rows), time.perf_counter()
+        steady = len(rows) == len(self._rows)
+        pace = self._pace(rows)
+        started = time.perf_counter()
         drafts = self._drafts(rows, pace) if steady else None
-        drafted, width = time.perf_counter(), len(drafts[0]) if drafts else 0
+        drafted = time.perf_counter()
+        width = len(drafts[0]) if drafts else 0
         guesses = drafts or [[] for _ in rows]
 
         inputs = _Inputs()
@@ -253,11 +262,13 @@ class Batcher:
 
     def _read_prompts(self, inputs: _Inputs, first_slot: int) -> list[Row]:
         """Adds the prompts' next tokens to the pass, and returns the rows whose last token is among them."""
-        room, begun = self._prompt_tokens, []
+        room = self._prompt_tokens
+        begun = []
         for slot, row in enumerate(self._rows[first_slot:], first_slot):
             if not (ids := row.text[row.read : row.read + room]):
                 break
-            end, room = row.read + len(ids), room - len(ids)
+            end = row.read + len(ids)
+            room = room - len(ids)
             inputs.spans.append(Span(slot, 1, len(ids), end))
             inputs.add(slot, row.read, ids, *row.text[end : end + 1])
             if end == len(row.text):
@@ -267,7 +278,9 @@ class Batcher:
         return begun
 
     def _run(self, inputs: _Inputs, steady: bool) -> list[int]:
-        network, drafter, (graphs, banned) = self._network, self._drafter, self._device_state
+        network = self._network
+        drafter = self._drafter
+        (graphs, banned) = self._device_state
         sampling = Sampling.of((row.stream.flags for row in self._rows), len(network.head_VD))
         inputs.settings = inputs.settings or [(0, 1, 1, 0)]
 
@@ -290,11 +303,14 @@ class Batcher:
         return graphs.run(key, forward, *on_host, torch.tensor(inputs.settings, dtype=torch.float64)).tolist()
 
     def _extend(self, row: Row, drawn: Sequence[int], drafts: Sequence[int]) -> None:
-        stream, row.decoding = row.stream, True
+        stream = row.stream
+        row.decoding = True
         stream.passes += 1
         for token, draft in itertools.zip_longest(drawn, drafts):
             if token < 0:
-                stream.error, stream.finish, row.text = RunError(NOT_FINITE), "cancelled", []
+                stream.error = RunError(NOT_FINITE)
+                stream.finish = "cancelled"
+                row.text = []
                 self._cache.clear()
                 return
             stream.ids.append(token)
@@ -329,9 +345,11 @@ class Batcher:
 
     def _span(self, rows: Sequence[Row], width: int, steady: bool) -> Span:
         """A graph has fixed shapes, so for one they are rounded up."""
-        count, seen = len(rows), max(row.read for row in rows) + width
+        count = len(rows)
+        seen = max(row.read for row in rows) + width
         if steady and self._device_state[0].enabled:
-            count, seen = 1 << (count - 1).bit_length(), -(-seen // _GRAPH_POSITIONS) * _GRAPH_POSITIONS
+            count = 1 << (count - 1).bit_length()
+            seen = -(-seen // _GRAPH_POSITIONS) * _GRAPH_POSITIONS
         self._reserve(count, seen)
         return Span(0, count, width, seen)
 
@@ -344,19 +362,22 @@ class Batcher:
         self._solos = [solo for solo in self._solos if not solo.stream.finish]
         rows = self._rows
         for slot in reversed(range(len(rows))):
-            row, stream = rows[slot], rows[slot].stream
+            row = rows[slot]
+            stream = rows[slot].stream
             if not stream.finish and len(row.text) <= self._limit:
                 continue
             self._left = row.text[: row.read + 1]
             if self._keep_states and stream.finish in ("stop", "length"):
                 stream.states = self._cache.tensors[_STATES][slot, 0, : row.read].to("cpu", copy=True)
             if not stream.finish:
-                row.text, row.decoding = restarted(stream.context, stream.ids, self._limit), False
+                row.text = restarted(stream.context, stream.ids, self._limit)
+                row.decoding = False
                 self._queue.appendleft(row)
             last_decoding = max((at for at, each in enumerate(rows) if each.decoding), default=0)
             for source in range(max(last_decoding, slot + 1), len(rows)):
                 self._cache.copy(source, slot, rows[source].read)
-                rows[slot], slot = rows[source], source
+                rows[slot] = rows[source]
+                slot = source
             rows.pop()
 
     @property

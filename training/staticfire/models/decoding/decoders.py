@@ -33,7 +33,9 @@ class CachedTransformer:
 
     def read(self, clean: Sequence[int], blocks: Sequence[NoisyBlock] = ()) -> Tensor:
         """One pass: the hidden states, (N, D), of these next clean tokens and then of the blocks."""
-        device, start, end = self._model.head_VD.device, self.length, self.length + len(clean)
+        device = self._model.head_VD.device
+        start = self.length
+        end = self.length + len(clean)
         rows = [(id_, at, at, -1) for at, id_ in enumerate(clean, start)]
         for number, (anchor, inputs, _) in enumerate(blocks):
             rows += [(id_, at, anchor - 1, number) for at, id_ in enumerate(inputs, anchor)]
@@ -55,7 +57,8 @@ class CachedTransformer:
         return F.linear(hidden_ND, self._model.head_VD)
 
     def _attend(self, layer: int, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        start, end = self.length, self.length + q.shape[1]
+        start = self.length
+        end = self.length + q.shape[1]
         stored = self._stored.get(layer)  # keys and values, (2, 1, G, room, K)
         if stored is None or stored.shape[3] < end:
             grown = k.new_empty(2, 1, k.shape[2], 2 * end + 128, k.shape[3])
@@ -66,7 +69,8 @@ class CachedTransformer:
         keys, values = stored[:, :, :, :end]
         if q.is_cuda and (repeats := q.shape[2] // k.shape[2]) > 1 and q.shape[1] > 1:
             # With a mask, no fused kernel shares keys between heads, and a long prompt's scores would all be held.
-            keys, values = keys.repeat_interleave(repeats, 1), values.repeat_interleave(repeats, 1)
+            keys = keys.repeat_interleave(repeats, 1)
+            values = values.repeat_interleave(repeats, 1)
         return F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, mask, enable_gqa=True).transpose(1, 2)
 
 
@@ -95,7 +99,8 @@ def speculative(
     are the next drafts. Drafts are accepted by rejection sampling (Leviathan et al., 2023), which leaves
     the causal distribution as it is whatever they are.
     """
-    cache, size = CachedTransformer(model), model.shape.block_size or 0
+    cache = CachedTransformer(model)
+    size = model.shape.block_size or 0
     new: list[int] = []
     drafts: list[int] = []
     draft_odds = torch.empty(0)
@@ -103,7 +108,8 @@ def speculative(
         drafts = drafts[: count - len(new) - 1]
         clean = [*(new[-1:] or context), *drafts]
         first = len(clean) - len(drafts) - 1
-        start, masks = cache.length, [mask_id] * (size - 1)
+        start = cache.length
+        masks = [mask_id] * (size - 1)
         blocks = [NoisyBlock(start + at, [clean[at], *masks], 1.0) for at in range(first, len(clean))]
         hidden = cache.read(clean, blocks)
         odds = sampler.distribution(cache.logits(hidden[first : len(clean)]))
@@ -126,7 +132,9 @@ def block_diffusion(
     model: HybridTransformer, mask_id: int, sampler: Sampler, context: Sequence[int], count: int
 ) -> Iterator[Canvas]:
     """A finished block enters the cache during the next block's first pass, and so costs none of its own."""
-    cache, size, text = CachedTransformer(model), model.shape.block_size or 0, list(context)
+    cache = CachedTransformer(model)
+    size = model.shape.block_size or 0
+    text = list(context)
     while (left := len(context) + count - len(text)) > 0:
         block: list[int | None] = [None] * min(size, left)
         steps = sampler.flags.diffusion_steps or size
@@ -145,7 +153,8 @@ def full_diffusion(
 ) -> Iterator[Canvas]:
     """Every token sees every other, so nothing can be cached."""
     gap: list[int | None] = [None] * count
-    steps, device = sampler.flags.diffusion_steps or count, model.head_VD.device
+    steps = sampler.flags.diffusion_steps or count
+    device = model.head_VD.device
     while None in gap:
         row = [*context, *(mask_id if id_ is None else id_ for id_ in gap), *suffix]
         inputs = row[: min(len(row) - (not suffix), model.shape.seq_len)]
@@ -158,7 +167,8 @@ def full_diffusion(
 
 def unmask(canvas: list[int | None], hidden: Tensor, head_VD: Tensor, sampler: Sampler, steps_left: int) -> None:
     """Fill some of the masked places. Sampling in steps takes them at random, as the bound assumes."""
-    flags, masked = sampler.flags, [at for at, id_ in enumerate(canvas) if id_ is None]
+    flags = sampler.flags
+    masked = [at for at, id_ in enumerate(canvas) if id_ is None]
     count = -(-len(masked) // steps_left) if not flags.threshold else 0
     if flags.temperature and not flags.threshold:
         masked = [masked[index] for index in torch.randperm(len(masked), generator=sampler.generator)[:count]]
@@ -167,6 +177,7 @@ def unmask(canvas: list[int | None], hidden: Tensor, head_VD: Tensor, sampler: S
         logits = F.linear(hidden[masked], head_VD)
         sure, order = sampler.allowed(logits).softmax(-1).amax(-1).sort(descending=True, stable=True)
         order = order[: max(int((sure >= flags.threshold).sum()), 1) if flags.threshold else count].tolist()  # type: ignore[assignment]
-        masked, logits = [masked[index] for index in order], logits[order]
+        masked = [masked[index] for index in order]
+        logits = logits[order]
     for at, odds in zip(masked, sampler.distribution(logits), strict=True):
         canvas[at] = sampler.draw(odds)

@@ -30,7 +30,8 @@ class StaticCache:
         slots, room = self._grown(slots, room)
         for name, old in self.tensors.items():
             self.tensors[name] = F.pad(old, (0, 0, 0, room - old.shape[2], 0, 0, 0, slots - len(old)))
-        self.slots, self.room = slots, room
+        self.slots = slots
+        self.room = room
         return True
 
     def bytes_for(self, slots: int, room: int) -> int:
@@ -78,7 +79,10 @@ class Pass:
     """Where the tokens of one forward pass lie in the cache."""
 
     def __init__(self, cache: StaticCache, spans: Sequence[Span], slots_N: Tensor, positions_N: Tensor) -> None:
-        self.cache, self.spans, self.slots_N, self.positions_N = cache, spans, slots_N, positions_N
+        self.cache = cache
+        self.spans = spans
+        self.slots_N = slots_N
+        self.positions_N = positions_N
         self.windows: list[int | None] = []
         """Of each layer that has attended so far."""
         self._masks: dict[Hashable, list[Tensor]] = {}
@@ -90,9 +94,11 @@ class Pass:
         self, q_NHK: Tensor, k_NGK: Tensor, v_NGK: Tensor, scale: float | None = None, window: int | None = None
     ) -> Tensor:
         """The next layer's causal attention, (N, H, K)."""
-        layer, groups = len(self.windows), k_NGK.shape[1]
+        layer = len(self.windows)
+        groups = k_NGK.shape[1]
         self.windows.append(window)
-        keys, values = self.write((layer, "keys"), k_NGK), self.write((layer, "values"), v_NGK)
+        keys = self.write((layer, "keys"), k_NGK)
+        values = self.write((layer, "values"), v_NGK)
         kind = q_NHK.shape[1] // groups, window, q_NHK.dtype
         if kind not in self._masks:
             self._masks[kind] = [_mask(span, at_BW, *kind) for span, at_BW in self._by_span(self.positions_N)]

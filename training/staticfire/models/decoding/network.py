@@ -23,7 +23,8 @@ class Network(ABC):
     head_VD: Tensor
 
     def __init__(self, source: nn.Module) -> None:
-        self._source, self._state = source, weights_state(source)
+        self._source = source
+        self._state = weights_state(source)
 
     @property
     def is_current(self) -> bool:
@@ -66,7 +67,8 @@ class HybridNetwork(Network):
 
     def __init__(self, transformer: HybridTransformer) -> None:
         super().__init__(transformer)
-        self.embedding_VD, self.head_VD = transformer.embedding.weight, transformer.head_VD
+        self.embedding_VD = transformer.embedding.weight
+        self.head_VD = transformer.head_VD
         head = nn.Linear(self.head_VD.shape[1], len(self.head_VD), bias=False, device="meta")
         head.weight = (transformer.head or transformer.embedding).weight
         self._transformer, self._head = packed(nn.ModuleList([transformer, head]), has_room)
@@ -75,7 +77,8 @@ class HybridNetwork(Network):
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return this.attend(q[0], k[0], v[0])[None]
 
-        model, clean_1N = self._transformer, torch.zeros(1, len(ids_N), device=ids_N.device)
+        model = self._transformer
+        clean_1N = torch.zeros(1, len(ids_N), device=ids_N.device)
         assert isinstance(model, HybridTransformer)
         states_ND = model.under([attend] * len(model.blocks), ids_N[None], this.positions_N[None], clean_1N)[0]
         return states_ND, self._head(states_ND[scored_S])

@@ -19,7 +19,8 @@ class Sampler:
     """For one sequence, on the host."""
 
     def __init__(self, flags: DecodingFlags, banned: Sequence[int]) -> None:
-        self.flags, self._banned = flags, torch.tensor(banned, dtype=torch.int64)
+        self.flags = flags
+        self._banned = torch.tensor(banned, dtype=torch.int64)
         self.generator = torch.Generator().manual_seed(flags.seed)
 
     def allowed(self, logits_NV: Tensor) -> Tensor:
@@ -30,7 +31,8 @@ class Sampler:
 
     def distribution(self, logits_NV: Tensor) -> Tensor:
         """What is sampled from. Greedy decoding is the case with all of the probability on one token."""
-        flags, logits_NV = self.flags, self.allowed(logits_NV)
+        flags = self.flags
+        logits_NV = self.allowed(logits_NV)
         if not flags.temperature:
             return torch.zeros_like(logits_NV).scatter_(-1, logits_NV.argmax(-1, keepdim=True), 1.0)
         temperature, top_k, top_p = torch.tensor(settings_of(flags), dtype=torch.float64)

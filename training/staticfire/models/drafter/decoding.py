@@ -10,7 +10,8 @@ from staticfire.models.decoding.kv_cache import Pass, Span, StaticCache
 from staticfire.models.decoding.network import Network
 from staticfire.models.drafter.network import Drafter
 
-_MEMORIES, _TOKENS = "drafter's memories", "drafter's tokens"
+_MEMORIES = "drafter's memories"
+_TOKENS = "drafter's tokens"
 
 
 class CachedDrafter:
@@ -29,5 +30,6 @@ class CachedDrafter:
         this.write(_TOKENS, next_N[:, None, None])
 
     def draft(self, cache: StaticCache, span: Span, last_B: Tensor, least_chance: float) -> Tensor:
-        memories_BLM, tokens_BL = span.of(cache.tensors[_MEMORIES])[:, 0], span.of(cache.tensors[_TOKENS])[:, 0, :, 0]
+        memories_BLM = span.of(cache.tensors[_MEMORIES])[:, 0]
+        tokens_BL = span.of(cache.tensors[_TOKENS])[:, 0, :, 0]
         return self._drafter.draft(self._tables, memories_BLM, tokens_BL, last_B, span.width, least_chance)

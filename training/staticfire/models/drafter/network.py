@@ -59,13 +59,15 @@ class Drafter(nn.Module):
 
     def __init__(self, shape: DrafterShape) -> None:
         super().__init__()
-        self.shape, width = shape, shape.width
+        self.shape = shape
+        width = shape.width
         self.from_state, self.from_token, self.from_head = (nn.Linear(shape.base_width, width, False) for _ in range(3))
         self.remember = _FeedForward(width)
         self.memory_keys = nn.Linear(width, (1 + 2 * shape.layers) * width, False)
         self.masks_KW = nn.Parameter(torch.randn(shape.block_size, width) / 2)
         self.layers = nn.ModuleList(_Layer(width) for _ in range(shape.layers))
-        self.carry, self.follow = nn.Linear(2 * width + LONGEST_MATCH + 1, width, False), _FeedForward(width)
+        self.carry = nn.Linear(2 * width + LONGEST_MATCH + 1, width, False)
+        self.follow = _FeedForward(width)
         self.ask = nn.Linear(width, 2 * width + LONGEST_MATCH + 1 + _DISTANCES + 1)
         self.biases_V = nn.Parameter(torch.zeros(shape.vocab_size))
         self.register_buffer("counts_V", torch.zeros(shape.vocab_size, dtype=torch.int64))
@@ -75,7 +77,8 @@ class Drafter(nn.Module):
     @classmethod
     def load(cls, path: Path | str, device: torch.device) -> "Drafter":
         with safe_open(path, "pt") as stored:
-            about, names = json.loads((stored.metadata() or {})["drafter"]), stored.keys()
+            about = json.loads((stored.metadata() or {})["drafter"])
+            names = stored.keys()
             weights = {name: stored.get_tensor(name).to(device, copy=True) for name in names}
         if (version := about.pop("format_version")) > FORMAT_VERSION:
             raise ValueError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
@@ -89,7 +92,8 @@ class Drafter(nn.Module):
         save_file(weights, path, {"drafter": json.dumps({"format_version": FORMAT_VERSION} | asdict(shape))})
 
     def tables(self, embedding_VD: Tensor, head_VD: Tensor) -> Tables:
-        size, ids_V = self.shape.vocab_size, torch.arange(self.shape.vocab_size, device=head_VD.device)
+        size = self.shape.vocab_size
+        ids_V = torch.arange(self.shape.vocab_size, device=head_VD.device)
         frequent_F = (self.counts_V * size - ids_V).topk(self.shape.frequent_tokens).indices  # a tie takes the lower id
         keys_FW = self.from_head(self._standard(head_VD[frequent_F], 2))
         prior_F = self.counts_V[frequent_F].log1p() / 2
@@ -112,7 +116,8 @@ class Drafter(nn.Module):
         A token's probability stands at its first candidate, and what is left of 1 is for all other tokens.
         """
         own_BLW, copying_BLW, *attended = memories_BLM.split(self.shape.width, -1)
-        device, rows_B1 = tokens_BL.device, torch.arange(len(tokens_BL), device=tokens_BL.device)[:, None]
+        device = tokens_BL.device
+        rows_B1 = torch.arange(len(tokens_BL), device=tokens_BL.device)[:, None]
         behind_BAL = anchors_BA[..., None] - torch.arange(tokens_BL.shape[1], device=device)
         state_BAW = own_BLW[rows_B1, anchors_BA].float()
         block_BAKW = self._denoised(state_BAW, anchors_BA, behind_BAL >= 0, attended)
@@ -151,7 +156,8 @@ class Drafter(nn.Module):
 
         On a CPU it stops when no row has `least_chance` left. A device would have to wait for the host to see that.
         """
-        found, chance_B = [], torch.ones(len(last_B), device=last_B.device)
+        found = []
+        chance_B = torch.ones(len(last_B), device=last_B.device)
         for odds_B1C, tokens_B1 in self.odds(tables, memories_BLM, tokens_BL, last_B[:, None], None):
             chance_B = chance_B * odds_B1C[:, 0].amax(-1).nan_to_num(0)
             found.append(torch.stack([tokens_B1[:, 0].float(), chance_B]))
@@ -187,7 +193,8 @@ def first_places(candidates_BC: Tensor, vocab_size: int) -> Tensor:
 class _FeedForward(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(width, 4 * width, False), nn.Linear(2 * width, width, False)
+        self.up = nn.Linear(width, 4 * width, False)
+        self.down = nn.Linear(2 * width, width, False)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.up(_norm(x)).chunk(2, -1)
@@ -199,7 +206,8 @@ class _Layer(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.project, self.out = nn.Linear(width, 3 * width, False), nn.Linear(width, width, False)
+        self.project = nn.Linear(width, 3 * width, False)
+        self.out = nn.Linear(width, width, False)
         self.feed_forward = _FeedForward(width)
 
     def forward(self, x_BAKW: Tensor, turn: Tensor, keys_BLW: Tensor, values_BLW: Tensor, seen_BAL: Tensor) -> Tensor:
@@ -226,5 +234,6 @@ def _rotation(positions: Tensor) -> Tensor:
 
 
 def _rotated(x_W: Tensor, turn: Tensor) -> Tensor:
-    (first, second), (cos, sin) = x_W.unflatten(-1, (-1, HEAD_WIDTH)).chunk(2, -1), turn
+    (first, second) = x_W.unflatten(-1, (-1, HEAD_WIDTH)).chunk(2, -1)
+    (cos, sin) = turn
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2).to(x_W.dtype)

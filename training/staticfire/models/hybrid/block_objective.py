@@ -88,7 +88,8 @@ class BlockRows:
         Without `scores_filler`, the places behind an answer's end hold masks, as those of any short block do.
         """
         edges = np.diff(np.pad(clean.scored_BT, [(0, 0), (1, 1)]).astype(np.int8))
-        (rows, starts), ends = np.nonzero(edges == 1), np.nonzero(edges == -1)[1]
+        (rows, starts) = np.nonzero(edges == 1)
+        ends = np.nonzero(edges == -1)[1]
         origins = starts - staggered * generator.integers(size, size=len(starts))
         counts = -((origins - ends) // size)
         run_N = np.repeat(np.arange(len(starts)), counts)
@@ -130,9 +131,12 @@ class BlockRows:
         return BlockRows(self.clean, self.ar_fraction, rows, anchors, targets, real, masked, stands_for, share)
 
     def micro_batches(self, share: Share, special: SpecialIds) -> Iterator[BlockBatch]:
-        clean, size = self.clean, self.targets_NK.shape[1]
-        inputs_BT, lengths_B = clean.inputs_BT, clean.lengths_B
-        shown_NK, weights_N = self.real_NK & ~self.masked_NK, self.weights_N
+        clean = self.clean
+        size = self.targets_NK.shape[1]
+        inputs_BT = clean.inputs_BT
+        lengths_B = clean.lengths_B
+        shown_NK = self.real_NK & ~self.masked_NK
+        weights_N = self.weights_N
         noisy_NK = np.roll(np.where(shown_NK, self.targets_NK, special.mask), 1, axis=1)
         noisy_NK[:, 0] = inputs_BT[self.rows_N, self.anchors_N]
         bounds = np.searchsorted(self.rows_N, np.arange(len(clean) + 1))
@@ -148,12 +152,16 @@ class BlockRows:
             elif share.few_shapes:
                 longest = min(padded_size(longest), round_up(longest, fixed))
             shape = len(chosen), longest
-            inputs_BL, blocks_BL, ratios_BL = np.full(shape, special.pad), np.full(shape, -1), np.zeros(shape)
+            inputs_BL = np.full(shape, special.pad)
+            blocks_BL = np.full(shape, -1)
+            ratios_BL = np.zeros(shape)
             positions_BL, horizons_BL, targets_BL = (np.zeros(shape, np.int64) for _ in range(3))
             weights_BL = np.zeros(shape)
             for place, row in enumerate(chosen[chosen >= 0]):
-                own, length = slice(bounds[row], bounds[row + 1]), lengths_B[row]
-                left, right = np.s_[place, :length], np.s_[place, length : totals_B[row]]
+                own = slice(bounds[row], bounds[row + 1])
+                length = lengths_B[row]
+                left = np.s_[place, :length]
+                right = np.s_[place, length : totals_B[row]]
                 inputs_BL[left], inputs_BL[right] = inputs_BT[row, :length], noisy_NK[own].ravel()
                 targets_BL[left], targets_BL[right] = clean.tokens_BT[row, :length], self.targets_NK[own].ravel()
                 weights_BL[left] = clean.scored_BT[row, :length]

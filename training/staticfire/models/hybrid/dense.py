@@ -27,7 +27,8 @@ class DenseHybridBatch(DenseBatch):
     def of(cls, batch: Scoring) -> "DenseHybridBatch":
         """Of a padded micro-batch."""
         if isinstance(batch, MicroBatch):
-            inputs_BL, ratios_BL = batch.inputs_BT, batch.ratios_B[:, None].expand_as(batch.inputs_BT).clone()
+            inputs_BL = batch.inputs_BT
+            ratios_BL = batch.ratios_B[:, None].expand_as(batch.inputs_BT).clone()
             positions_BL = torch.arange(inputs_BL.shape[1]).repeat(len(inputs_BL), 1)
             layout = (
                 positions_BL,
@@ -37,18 +38,17 @@ class DenseHybridBatch(DenseBatch):
             )  # noisy: one block
         else:
             assert isinstance(batch, BlockBatch)
-            inputs_BL, layout = (
-                batch.inputs_BL,
-                (batch.positions_BL, batch.horizons_BL, batch.blocks_BL, batch.ratios_BL),
-            )
-        (rows, length), at_S = inputs_BL.shape, batch.scored_S
-        targets_BL, weights_BLM = torch.zeros_like(inputs_BL), torch.zeros(rows, length, 2)
-        tokens_BM, rows_B = torch.zeros(rows, 2), torch.zeros(rows, dtype=torch.int64)
-        targets_BL.view(-1)[at_S], rows_B[at_S // length], tokens_BM[0] = (
-            batch.targets_S,
-            batch.rows_S,
-            batch.tokens_by_mode,
-        )
+            inputs_BL = batch.inputs_BL
+            layout = (batch.positions_BL, batch.horizons_BL, batch.blocks_BL, batch.ratios_BL)
+        (rows, length) = inputs_BL.shape
+        at_S = batch.scored_S
+        targets_BL = torch.zeros_like(inputs_BL)
+        weights_BLM = torch.zeros(rows, length, 2)
+        tokens_BM = torch.zeros(rows, 2)
+        rows_B = torch.zeros(rows, dtype=torch.int64)
+        targets_BL.view(-1)[at_S] = batch.targets_S
+        rows_B[at_S // length] = batch.rows_S
+        tokens_BM[0] = batch.tokens_by_mode
         weights_BLM.view(-1, 2)[at_S, batch.noisy_S.long()] = batch.weights_S
         parts_BM = (torch.tensor(batch.mode_weights() or (1.0, 1.0)) / batch.all_tokens).repeat(rows, 1)
         return cls(inputs_BL, targets_BL, weights_BLM, parts_BM, tokens_BM, rows_B, *layout)

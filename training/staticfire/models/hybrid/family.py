@@ -37,8 +37,10 @@ class HybridFamily(ModelFamily):
 
         from staticfire.models.causal.loading import write_tokenizer
 
-        shape, vocabulary = shape_of(files.base), files.vocabulary
-        stored, special = load_file(files.base.folder / "model.safetensors"), vocabulary.special
+        shape = shape_of(files.base)
+        vocabulary = files.vocabulary
+        stored = load_file(files.base.folder / "model.safetensors")
+        special = vocabulary.special
         weights = {theirs: tensor.clone() for name, tensor in stored.items() if (theirs := their_name(name))}
         if special.mask < shape.vocab_size:
             # Training left the mask out of the softmax, so its logit may be anything. A causal model never

@@ -26,19 +26,24 @@ class _Branches:
     """Texts of one length that share their beginning, whose keys and values are stored once."""
 
     def __init__(self, model: HybridTransformer) -> None:
-        self._model, self._length = model, 0
+        self._model = model
+        self._length = 0
         self._shared: dict[int, Tensor] = {}
         self._own: dict[int, Tensor] = {}
 
     def start(self, shared: Sequence[int]) -> None:
-        self._length, self._shared, self._own = 0, {}, {}
+        self._length = 0
+        self._shared = {}
+        self._own = {}
         if shared:
             self.read([shared], len(shared))
-        self._shared, self._own = self._own, {}
+        self._shared = self._own
+        self._own = {}
 
     def read(self, rows: Sequence[Sequence[int]], clean: int, ratios: Sequence[float] = (0,)) -> Tensor:
         """Hidden states, (C, N, D). The first `clean` tokens of each row are stored, and the rest is a noisy block."""
-        device, start = self._model.head_VD.device, self._length
+        device = self._model.head_VD.device
+        start = self._length
         ids_CN = torch.tensor(rows, device=device)
         positions_N = torch.arange(start, end := start + ids_CN.shape[1], device=device)
         noisy_N = positions_N >= start + clean
@@ -63,7 +68,8 @@ def infill(
     model: HybridTransformer, mask_id: int, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]
 ) -> Iterator[Canvas]:
     """At temperature 0 the candidates are drawn at 1, from a fixed seed, and the likeliest whole text is chosen."""
-    greedy, branches = not sampler.flags.temperature, _Branches(model)
+    greedy = not sampler.flags.temperature
+    branches = _Branches(model)
     exploring = sampler
     if greedy:
         banned = sampler.allowed(torch.zeros(len(model.head_VD))).isinf().nonzero()[:, 0].tolist()
@@ -77,11 +83,13 @@ def infill(
         tails: list[list[int]] = [[] for _ in samplers]
         for _ in _draw(model, branches, mask_id, samplers, text[-1], left, tails):
             yield [*settled, *[None] * left]
-        tails += [chosen] * bool(chosen)
+        if chosen:
+            tails.append(chosen)
         branches.start(text[:-1])
         scores_C = _scores(model, branches, sampler, text[-1], tails, suffix[:_SCORED_SUFFIX_TOKENS], greedy)
         chosen = tails[int(scores_C.argmax()) if greedy else sampler.draw(scores_C.softmax(0))]
-        settled, chosen = [*settled, *chosen[: left - left // 2]], chosen[left - left // 2 :]
+        settled = [*settled, *chosen[: left - left // 2]]
+        chosen = chosen[left - left // 2 :]
         yield [*settled, *[None] * len(chosen)]
 
 
@@ -95,7 +103,8 @@ def _draw(
     tails: list[list[int]],
 ) -> Iterator[None]:
     """Extends each of `tails` to `count` tokens by block diffusion, and yields after each pass."""
-    size, stored = model.shape.block_size or 0, 0
+    size = model.shape.block_size or 0
+    stored = 0
     while (done := len(tails[0])) < count:
         blocks: list[list[int | None]] = [[None] * min(size, count - done) for _ in tails]
         steps = samplers[0].flags.diffusion_steps or size
@@ -106,7 +115,8 @@ def _draw(
             for block, hidden_ND, sampler in zip(blocks, hidden_CND, samplers, strict=True):
                 if None in block:
                     unmask(block, hidden_ND, model.head_VD, sampler, steps)
-            stored, steps = done, steps - 1
+            stored = done
+            steps = steps - 1
             yield None
         for tail, block in zip(tails, blocks, strict=True):
             tail += [id_ for id_ in block if id_ is not None]
@@ -122,8 +132,10 @@ def _scores(
     with_tails: bool,
 ) -> Tensor:
     """The causal log-probability of the suffix behind each tail, or of both."""
-    rows, length = [[anchor, *tail, *suffix] for tail in tails], len(tails[0]) + len(suffix)
-    first, scores = 0 if with_tails else len(tails[0]), []
+    rows = [[anchor, *tail, *suffix] for tail in tails]
+    length = len(tails[0]) + len(suffix)
+    first = 0 if with_tails else len(tails[0])
+    scores = []
     for row, hidden_ND in zip(rows, branches.read([row[:-1] for row in rows], length), strict=True):
         # A token that may not be written can still stand in the suffix, so the targets' logits are the raw ones.
         logits_NV = F.linear(hidden_ND[first:], model.head_VD).cpu()

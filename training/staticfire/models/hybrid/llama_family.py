@@ -66,7 +66,8 @@ def rope_of(config: Json) -> Json:
 
 def yarn_of(config: Json) -> list[float]:
     """As `ModelShape.rope_yarn`, with all that the config leaves open decided as transformers does."""
-    rope, positions = rope_of(config), config["max_position_embeddings"]
+    rope = rope_of(config)
+    positions = config["max_position_embeddings"]
     length = (rope | config).get("original_max_position_embeddings") or positions
     factor = rope["factor"] or positions / length
     if (attention := rope.get("attention_factor")) is None:
@@ -82,7 +83,8 @@ def yarn_attention_factor(factor: float, mscale: float = 1) -> float:
 
 def sliding_layers(config: Json) -> list[int]:
     """Those that attend within `sliding_window`."""
-    family, layers = config["model_type"], range(config["num_hidden_layers"])
+    family = config["model_type"]
+    layers = range(config["num_hidden_layers"])
     qwen = family.startswith("qwen")
     if family == "llama" or not config.get("sliding_window") or (qwen and not config.get("use_sliding_window")):
         return []
@@ -116,7 +118,8 @@ def shape_of(base: Base) -> ModelShape:
             "train_lm and train_sft take any."
         )
     config = _text_config(base.config)
-    rope, family = rope_of(config), config["model_type"]
+    rope = rope_of(config)
+    family = config["model_type"]
     try:
         sliding = sliding_layers(config)
         return ModelShape(

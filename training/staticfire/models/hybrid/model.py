@@ -74,7 +74,8 @@ def _noised(
     model: HybridTransformer, special: SpecialIds, rows: TokenRows, share: Share, draws: int, per_pass: int
 ) -> Iterator[Scoring]:
     if (size := model.shape.block_size) and draws:
-        copies, generator = rows[np.tile(np.arange(len(rows)), draws)], np.random.Generator(np.random.PCG64(0))
+        copies = rows[np.tile(np.arange(len(rows)), draws)]
+        generator = np.random.Generator(np.random.PCG64(0))
         blocks = BlockRows.draw(copies, size, generator, per_pass=per_pass, scores_filler=False)
         return blocks.micro_batches(share, special)
     return held_out_rows(rows.tokens_BT, draws, special.pad, rows, per_pass).micro_batches(share, special)
@@ -103,12 +104,15 @@ class HybridModel(LanguageModel):
         config = read_json(folder / "config.json", MODEL_VERSION)
         with torch.device("meta"):
             transformer = HybridTransformer(ModelShape(**config["shape"]))
-        placement, stored = Placement.of(device), safe_open(folder / "model.safetensors", "pt")
-        dtypes, names = placement.dtypes(transformer), stored.keys()
+        placement = Placement.of(device)
+        stored = safe_open(folder / "model.safetensors", "pt")
+        dtypes = placement.dtypes(transformer)
+        names = stored.keys()
         weights = {name: stored.get_tensor(name).to(placement.device, dtypes.get(name)) for name in names}
         transformer.load_state_dict(weights, assign=True)
         since_version_2 = {name: config[name] for name in ("chat", "answers", "ar_fraction") if name in config}
-        tokenizer, special = load_tokenizer(folder / TOKENIZER_FILE), SpecialIds(**config["special_ids"])
+        tokenizer = load_tokenizer(folder / TOKENIZER_FILE)
+        special = SpecialIds(**config["special_ids"])
         return cls(transformer, tokenizer, special, **since_version_2)
 
     def describe(self, folder: Path) -> None:
@@ -139,7 +143,8 @@ class HybridModel(LanguageModel):
     def diffusion_nats(self, rows: TokenRows, micro_batch: int, most_tokens: int) -> Iterator[tuple[int, Nats]]:
         if self.ar_fraction == 1:
             return
-        size, draws = self.transformer.shape.block_size, noise_draws(rows, most_tokens)
+        size = self.transformer.shape.block_size
+        draws = noise_draws(rows, most_tokens)
         powers = [2**power for power in range(_MOST_PER_PASS.bit_length()) if 2**power <= self.seq_len]
         for per_pass in sorted({count for count in powers if size % count == 0} | {size}) if size else powers:
             say(f"Scoring diffusion at {per_pass} token(s) a pass.")
@@ -184,7 +189,8 @@ class HybridModel(LanguageModel):
     def decoder(
         self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]
     ) -> Iterator[decoders.Canvas]:
-        model, mask = self.transformer, self.special.mask
+        model = self.transformer
+        mask = self.special.mask
         if sampler.flags.mode == "ar":
             return decoders.autoregressive(CachedTransformer(model), sampler, context, count)
         if sampler.flags.mode == "speculative":

@@ -101,7 +101,8 @@ class Rows:
             empty_B1 = chosen[:, None] < 0
             ratios_B1 = np.where(empty_B1, 1, self.ratios_B[chosen, None])
             causal_B1 = ratios_B1 == 0
-            tokens_BT, counted_BT = filled_BT[chosen], clean.scored_BT[chosen] & ~empty_B1
+            tokens_BT = filled_BT[chosen]
+            counted_BT = clean.scored_BT[chosen] & ~empty_B1
             masked_BT = (maskable_BT & ~unscored_BT)[chosen] & ~empty_B1 & (self.uniform_BT[chosen] < ratios_B1)
             hidden_BT = masked_BT | (unscored_BT[chosen] & ~causal_B1)
             inputs_BT = np.roll(np.where(hidden_BT, special.mask, tokens_BT), 1, axis=1)
@@ -110,7 +111,8 @@ class Rows:
             if length and share.few_shapes:
                 length = padded_size(int(length))
             row_S, position_S = np.nonzero(masked_BT | (counted_BT & causal_B1))
-            inputs_BT, causal_tokens = inputs_BT[:, :length].copy(), int((counted_BT & causal_B1).sum())
+            inputs_BT = inputs_BT[:, :length].copy()
+            causal_tokens = int((counted_BT & causal_B1).sum())
             batch = MicroBatch(
                 inputs_BT=torch.from_numpy(inputs_BT),
                 ratios_B=torch.from_numpy(ratios_B1[:, 0]).float(),
@@ -167,7 +169,8 @@ def held_out_rows(
     The end tokens that fill a row stay masked and are not scored. They are no part of the answer, and
     can be a hundred times as many as the tokens by which its nats are divided.
     """
-    generator, count = np.random.Generator(np.random.PCG64(0)), len(tokens_BT)
+    generator = np.random.Generator(np.random.PCG64(0))
+    count = len(tokens_BT)
     copies = np.tile(np.arange(count), 1 + noise_draws)
     real_BT = (examples.scored_BT if examples else tokens_BT != pad_id)[copies]
     lengths_B = real_BT.sum(1).clip(min=1)
@@ -202,7 +205,8 @@ def hybrid_loss(
     model: HybridTransformer, batch: Scoring, mask_id: int, nats_out_S: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """This micro-batch's part of the mean loss, and [nats, tokens] for the causal and the masked tokens."""
-    weights_S, noisy_S = batch.weights_S, batch.noisy_S
+    weights_S = batch.weights_S
+    noisy_S = batch.noisy_S
     if modes := batch.mode_weights():
         weights_S = torch.where(noisy_S, weights_S * modes[1], weights_S * modes[0])
     nats_S = torch.empty_like(weights_S) if nats_out_S is None else nats_out_S

@@ -114,7 +114,9 @@ class ModelShape:
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
         """Those of a block, as (inputs, outputs)."""
-        width, queries, keys = self.d_model, self.n_heads * self.head_width, self.kv_heads * self.head_width
+        width = self.d_model
+        queries = self.n_heads * self.head_width
+        keys = self.kv_heads * self.head_width
         attention = {"query": (width, queries), "key": (width, keys), "value": (width, keys), "out": (queries, width)}
         return attention | {"gate": (width, self.d_ff), "up": (width, self.d_ff), "down": (self.d_ff, width)}
 
@@ -156,10 +158,12 @@ def hybrid_workload(
     recipe = recipe or Recipe()
     width, layers, heads = shape.d_model, shape.n_layers, shape.n_heads * shape.head_width
     matrices = [rows * columns for rows, columns in shape.matrices.values()]
-    hidden, adapter = layers * sum(matrices), layers * lora.parameters(shape.matrices) if lora else 0
+    hidden = layers * sum(matrices)
+    adapter = layers * lora.parameters(shape.matrices) if lora else 0
     if size := shape.block_size:
         # A token with a noisy copy is read twice, and both see half of the row. The copy scores what is masked.
-        blocks, fewest = -(-shape.seq_len // size), max(math.ceil(recipe.min_mask_ratio * size), 1)
+        blocks = -(-shape.seq_len // size)
+        fewest = max(math.ceil(recipe.min_mask_ratio * size), 1)
         noisy = math.ceil(recipe.noisy_share * blocks) / blocks
         copies, scored_share, attended_share = 1 + noisy, 1 + noisy * (size + fewest) / (2 * size), (1 + noisy) / 2
     else:

@@ -42,7 +42,8 @@ def base_weights(
     stored = _tensors(base)
     with torch.device("meta"):
         wanted = HybridTransformer(shape)
-    dtypes, weights = placement.dtypes(wanted), {}
+    dtypes = placement.dtypes(wanted)
+    weights = {}
     for name, like in wanted.state_dict().items():
         key = name if base.hybrid else their_name(name)
         if key in stored and stored[key].shape == like.shape:
@@ -77,7 +78,8 @@ def started_from(base: Base, shape: ModelShape, lora: Lora | None, seed: int) ->
     if base.pretrained:
         with torch.device("meta"):
             model = HybridTransformer(shape)
-        placement, in_4bit = Placement.current().freezing(bool(lora)), bool(lora and lora.load_in_4bit)
+        placement = Placement.current().freezing(bool(lora))
+        in_4bit = bool(lora and lora.load_in_4bit)
         model.load_state_dict(base_weights(base, shape, placement, in_4bit), assign=True)
         if in_4bit:  # one matrix at a time, so that the device never holds them all unpacked
             pack(list(model.blocks), placement.device)
@@ -91,7 +93,8 @@ def started_from(base: Base, shape: ModelShape, lora: Lora | None, seed: int) ->
     return model
 
 
-_NORM_LR_SCALE, _TUNED_BETA1 = 0.3, 0.8
+_NORM_LR_SCALE = 0.3
+_TUNED_BETA1 = 0.8
 FLEX_ATTENTION = "FlexAttention"
 
 
@@ -115,9 +118,15 @@ class HybridTask:
             started_from(base, shape, lora, seed) if base else HybridTransformer.initialized(shape, seed, recipe.tuned)
         )
         self.tokens_per_step = round(batch * (row_tokens or shape.seq_len))
-        self._batch, self._ar_fraction, self._seed, self._base, self._lora = batch, ar_fraction, seed, base, lora
-        self._special, self._rows = corpus.special_ids, rows_of(corpus, shape.seq_len, seed)
-        chat, answers = corpus.meta.get("chat"), bool(corpus.examples)
+        self._batch = batch
+        self._ar_fraction = ar_fraction
+        self._seed = seed
+        self._base = base
+        self._lora = lora
+        self._special = corpus.special_ids
+        self._rows = rows_of(corpus, shape.seq_len, seed)
+        chat = corpus.meta.get("chat")
+        answers = bool(corpus.examples)
         self._hybrid = HybridModel(self.model, corpus.tokenizer(), self._special, chat, answers, ar_fraction)
 
     def hidden_matrices(self) -> set[str]:
@@ -136,7 +145,8 @@ class HybridTask:
 
     def configure(self, *, compiled: bool, grad_ckpt: bool) -> None:
         for block in self.blocks():
-            block.compiled, block.grad_ckpt = compiled, grad_ckpt
+            block.compiled = compiled
+            block.grad_ckpt = grad_ckpt
 
     def can_capture(self) -> bool:
         return True

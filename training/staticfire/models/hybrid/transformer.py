@@ -53,7 +53,8 @@ class HybridTransformer(nn.Module):
             model = cls(shape)
         if Placement.current().hollow:
             return model
-        generator, weights = torch.Generator().manual_seed(seed), {}
+        generator = torch.Generator().manual_seed(seed)
+        weights = {}
         unit = 1 / math.sqrt(shape.d_model)
         own = {"embedding.weight": 0.1, "head.weight": 0.75 * unit} if by_role and not shape.tied else {}
         for name, weight in model.named_parameters():
@@ -94,7 +95,8 @@ class HybridTransformer(nn.Module):
 class Block(nn.Module):
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
-        self.head_width, sizes = shape.head_width, shape.matrices
+        self.head_width = shape.head_width
+        sizes = shape.matrices
         self.attention_norm, self.mlp_norm = (RMSNorm(shape.d_model, shape.norm_eps) for _ in range(2))
         self.query, self.key, self.value = (nn.Linear(*sizes[n], shape.qkv_bias) for n in ("query", "key", "value"))
         self.out, self.gate, self.up, self.down = (nn.Linear(*sizes[n], False) for n in ("out", "gate", "up", "down"))
@@ -124,7 +126,8 @@ class Block(nn.Module):
         normed = lowered(self.attention_norm(x_BTD))
         q, k, v = (p(normed).unflatten(-1, (-1, self.head_width)) for p in (self.query, self.key, self.value))
         if self.query_norm is not None and self.key_norm is not None:
-            q, k = self.query_norm(q), self.key_norm(k)
+            q = self.query_norm(q)
+            k = self.key_norm(k)
         if scale is not None:
             q = q * scale
         return rotate(q, cos, sin).to(v.dtype), rotate(k, cos, sin).to(v.dtype), v
@@ -181,7 +184,8 @@ def attend(q_BTHK: Tensor, k_BTHK: Tensor, v_BTHK: Tensor, causal_rows: int) -> 
 def by_head(q_BTHK: Tensor, k_BTHK: Tensor, v_BTHK: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """As (B, H, T, K), with shared keys and values repeated: not every fused kernel can share them."""
     if (repeats := q_BTHK.shape[2] // k_BTHK.shape[2]) > 1:
-        k_BTHK, v_BTHK = k_BTHK.repeat_interleave(repeats, 2), v_BTHK.repeat_interleave(repeats, 2)
+        k_BTHK = k_BTHK.repeat_interleave(repeats, 2)
+        v_BTHK = v_BTHK.repeat_interleave(repeats, 2)
     return q_BTHK.transpose(1, 2), k_BTHK.transpose(1, 2), v_BTHK.transpose(1, 2)
 
 
@@ -195,7 +199,8 @@ def rope_frequencies(shape: ModelShape, device: torch.device) -> Tensor:
     elif shape.rope_yarn:  # which blends by a wave's index, and not by its turns
         factor, length, many_turns, few_turns, _ = shape.rope_yarn
         fast, slow = (half * math.log(length / turns / math.tau, shape.rope_theta) for turns in (many_turns, few_turns))
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * half - 1)
+        first = max(math.floor(fast), 0)
+        last = min(math.ceil(slow), 2 * half - 1)
         kept = 1 - ((torch.arange(half, device=device) - first) / (last - first or 1e-3)).clamp(0, 1)
     else:
         return frequencies
