@@ -112,9 +112,10 @@ def run_of_earlier_data(config: RunConfig, new: RunRecord, workspace: Workspace)
     given = _given_recipe(config) | {"vocab_size": new.config.get("vocab_size")}
     found = []
     for run, old in _records(workspace, f"{config.stage.removeprefix('train_')}-{'?' * 10}"):
-        if old.data_fingerprint != new.data_fingerprint and (source(old), old.base) == (source(new), new.base):
-            if all(old.config.get(name) == value for name, value in given.items()):
-                found.append((old.id, run))
+        same_inputs = source(old) == source(new) and old.base == new.base
+        same_flags = all(old.config.get(name) == value for name, value in given.items())
+        if same_inputs and same_flags and old.data_fingerprint != new.data_fingerprint:
+            found.append((old.id, run))
     return max(found)[1] if found else None
 
 

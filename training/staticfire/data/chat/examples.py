@@ -154,7 +154,7 @@ class Conversations:
 
     def columns(self, flags: DataFlags) -> Columns:
         layouts = [flags.text_field.split("+")] if flags.text_field else _LAYOUTS
-        optional = (() if flags.text_field else _PART_OF_THE_PROMPT) + (() if flags.first_rules else _MEANINGFUL)
+        optional = ([] if flags.text_field else _PART_OF_THE_PROMPT) + ([] if flags.first_rules else _MEANINGFUL)
         advice = "--text-field PROMPT+RESPONSE, or give rows of chosen and rejected answers to train_dpo"
         return Columns(layouts, advice, optional, exact_numbers=True)
 
