@@ -47,59 +47,27 @@ with errors_end_the_command():
     SCRIPT_IMAGE = images.script_image(backend.command.flags.get("requirements"))
 
 
-@backend.function(gpu="L4", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_diffusion_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
+def _trains_on(stage: str, gpu: str, image: modal.Image) -> None:
+    """Declares STAGE_on_gpu, with its default GPU. A container finds its function by that name in this module."""
+
+    def work(job: Json) -> Json:
+        return work_on_gpu(job, backend)
+
+    work.__name__ = work.__qualname__ = f"{stage}_on_gpu"
+    globals()[work.__name__] = backend.function(gpu=gpu, image=image, timeout=DAY, retries=5, **WITH_A_GPU)(work)
 
 
-@backend.function(gpu="A100", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_lm_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
-
-
-@backend.function(gpu="A10", image=images.GRPO_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_sft_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
-
-
-@backend.function(gpu="A10", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_dpo_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
-
-
-@backend.function(gpu="A10", image=images.GRPO_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_grpo_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
-
-
-@backend.function(gpu="A10", image=images.GRPO_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_drafter_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
-
-
-@backend.function(gpu="L4", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_router_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
-
-
-@backend.function(gpu="A10", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_world_model_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
-
-
-@backend.function(gpu="A100", image=images.GPU_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_strategist_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
-
-
-@backend.function(gpu="L4", image=images.GRPO_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def train_custom_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
-
-
-@backend.function(gpu="L4", image=SCRIPT_IMAGE, timeout=DAY, retries=5, **WITH_A_GPU)
-def run_script_on_gpu(job: Json) -> Json:
-    return work_on_gpu(job, backend)
+_trains_on("train_diffusion", "L4", images.GPU_IMAGE)
+_trains_on("train_lm", "A100", images.GPU_IMAGE)
+_trains_on("train_sft", "A10", images.GRPO_IMAGE)
+_trains_on("train_dpo", "A10", images.GPU_IMAGE)
+_trains_on("train_grpo", "A10", images.GRPO_IMAGE)
+_trains_on("train_drafter", "A10", images.GRPO_IMAGE)
+_trains_on("train_router", "L4", images.GPU_IMAGE)
+_trains_on("train_world_model", "A10", images.GPU_IMAGE)
+_trains_on("train_strategist", "A100", images.GPU_IMAGE)
+_trains_on("train_custom", "L4", images.GRPO_IMAGE)
+_trains_on("run_script", "L4", SCRIPT_IMAGE)
 
 
 @backend.function(gpu="L4", image=images.GRPO_IMAGE, timeout=DAY, retries=0, **WITH_A_GPU)
@@ -176,12 +144,7 @@ def tick_campaign() -> Json:
     return tick_in_container(backend)
 
 
-for _stage in (
-    *("prepare_data", "train_diffusion", "train_lm", "train_sft", "train_dpo", "train_grpo", "train_drafter"),
-    *("train_router", "train_world_model", "train_strategist", "train_scheduler", "train_custom", "run_script"),
-    *("sweep", "generate", "evaluate", "route", "serve", "export"),
-):
-    globals()[_stage] = backend.entrypoint(_stage)
+globals().update(backend.entrypoints())
 
 
 @app.local_entrypoint()

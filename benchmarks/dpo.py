@@ -75,7 +75,7 @@ def quality(base: str, training: list[Json], held_out: list[Json], **flags: Any)
     """The held-out metrics after one pass, and how often the shorter answer is the chosen one."""
     with tempfile.TemporaryDirectory() as folder:
         files = _files(Path(folder), training, held_out)
-        config = train_dpo.Config(base=base, batch=BATCH, eval_every=10**6, **files | flags)
+        config = train_dpo.Config(base=base, batch=8, eval_every=10**6, **files | flags)
         metrics = train_dpo.STAGE(config, Workspace(folder)).metrics
     leads = [len(row["rejected"][0]["content"]) - len(row["chosen"][0]["content"]) for row in held_out]
     return metrics | {"shorter_is_chosen": statistics.mean((lead > 0) + (lead == 0) / 2 for lead in leads)}

@@ -52,7 +52,7 @@ PARTS = {
     "engine": Part(
         "The tests of compiling, loss scaling, block diffusion, decoding with CUDA graphs, and drafting.",
         "engine/test_compiling.py engine/test_step.py models/test_block_diffusion.py stages/test_train_diffusion.py "
-        "stages/test_generate.py models/test_batcher.py drafting",
+        "stages/test_generate.py models/test_batcher.py features/drafting",
     ),
     "memory": Part("The planner against the card's peak."),
     "loss": Part("The fused loss against its peers."),

@@ -13,7 +13,7 @@ import pytest
 import staticfire
 from staticfire.config.extras import EXTRAS
 from tests.bases import refusal
-from tests.jobs.test_modal import cloud  # noqa: F401 - a fixture
+from tests.cloud.test_modal import cloud  # noqa: F401 - a fixture
 from tests.running import ROOT, call, training
 
 THE_USERS_OWN = ("training.py", "images.py", "modal_app.py", "local_runner.py")

@@ -10,7 +10,7 @@ import pytest
 from staticfire.campaign.state import State
 from staticfire.costs.ledger import Ledger
 from tests.campaigns import TOKENS_PER_STEP, kaggle, write_campaign
-from tests.jobs.test_modal import billed, cloud
+from tests.cloud.test_modal import billed, cloud
 from tests.running import QUICK, ROOT, SMALL_MODEL, finish, logged_steps, prose, start, train, wait_for, weights
 from tests.standins.kaggle_server import KEY
 

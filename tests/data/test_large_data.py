@@ -9,8 +9,8 @@ import pytest
 from staticfire.campaign.state import State
 from staticfire.data.corpus.folder import Corpus
 from tests.campaigns import write_campaign
+from tests.cloud.test_modal import billed, cloud, failure_of, launch, result_of  # noqa: F401
 from tests.data.test_readers import parquet
-from tests.jobs.test_modal import billed, cloud, failure_of, launch, result_of  # noqa: F401
 from tests.running import finish, prose, start, training, wait_for, weights
 from tests.standins.hub_server import Repo
 

@@ -7,7 +7,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from staticfire.data.corpus.folder import Corpus
-from staticfire.data.corpus.rows import ShuffledWindows, held_out_windows, permute
+from staticfire.data.corpus.order import permute
+from staticfire.data.corpus.rows import ShuffledWindows, held_out_windows
 from staticfire.data.corpus.shards import ShardWriter, TokenStream
 from staticfire.data.tokenizer import count_bytes
 from tests.data.test_readers import parquet, table

@@ -24,8 +24,8 @@ from staticfire.serving.endpoints import Endpoint
 from staticfire.serving.flags import KEY_VARIABLE
 from staticfire.train.rented_gpu import CudaStartError
 from tests.bases import stage
-from tests.jobs.test_modal import billed, cloud, launch, result_of  # noqa: F401
-from tests.jobs.test_modal_money import command
+from tests.cloud.test_modal import billed, cloud, launch, result_of  # noqa: F401
+from tests.cloud.test_modal_money import command
 from tests.running import arguments, train, wait_for
 from tests.standins.modal_volumes import Shared
 

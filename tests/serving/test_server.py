@@ -14,7 +14,7 @@ import pytest
 from staticfire.serving.engine import ApiError
 from staticfire.serving.flags import KEY_VARIABLE
 from tests.bases import refusal, stage
-from tests.routing.encoders import routes, write_sheet
+from tests.features.routing.encoders import routes, write_sheet
 from tests.running import finish, start, train, wait_for
 
 PROMPTS = ["the rocket", "valve and pump", "café naïve 🚀", "slowly", "over under then", "a engine burns fuel"]

@@ -13,8 +13,8 @@ import pytest
 from staticfire.models.hybrid.model import HybridModel
 from staticfire.models.metrics import figures
 from tests.bases import refusal, stage, write_rows
+from tests.cli.test_listing import Page
 from tests.running import ROOT, call, prose, summary, train
-from tests.runs.test_listing import Page
 
 
 @pytest.mark.slow

@@ -14,8 +14,8 @@ from staticfire.engine.trainer import Trainer
 from staticfire.models.decoding.kv_cache import StaticCache
 from staticfire.train import training
 from tests.bases import save_base, stage
-from tests.rewards.test_train_grpo import reward_flags
-from tests.routing.encoders import routes, save_encoder, write_sheet
+from tests.features.rewards.test_train_grpo import reward_flags
+from tests.features.routing.encoders import routes, save_encoder, write_sheet
 from tests.running import SMALL_MODEL, arguments, call
 from tests.standins.simulated_cuda import plugged_in
 from tests.tasks import write_task

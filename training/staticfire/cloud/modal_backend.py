@@ -160,6 +160,12 @@ class ModalBackend:
             raise error.for_job(str(self.app.app_id), self.command.detached, bool(answer.next_call)) from error
         return answer
 
+    def entrypoints(self) -> dict[str, Callable[..., str]]:
+        """By name, for each stage that runs on Modal and whose function has been declared."""
+        stages = [stage for stage in all_stages().values() if stage.runs_on_modal]
+        known = {None, *self.functions, *self._web}
+        return {stage.name: self.entrypoint(stage.name) for stage in stages if stage.requires.function in known}
+
     def entrypoint(self, name: str) -> Callable[..., str]:
         """A local entrypoint whose parameters are the stage's flags."""
         stage = find_stage(name)

@@ -15,10 +15,10 @@ from staticfire.config.workspace import Workspace
 from staticfire.features.drafting import custom_generate
 from staticfire.models.base import ABOUT_FILE, DRAFTER_WEIGHTS, MODEL_VERSION
 from staticfire.models.decoding import pace, packing
-from staticfire.models.drafter import network as drafter
+from staticfire.models.drafter import network
 from staticfire.models.saved import SavedModel
 
-_FILES = {"generate": custom_generate, "drafter": drafter, "pace": pace, "packing": packing}
+_FILES = {"generate": custom_generate, "network": network, "pace": pace, "packing": packing}
 
 
 def write_decoder(weights: Path, export: Path) -> None:
@@ -27,7 +27,7 @@ def write_decoder(weights: Path, export: Path) -> None:
     (folder := export / "custom_generate").mkdir()
     for name, module in _FILES.items():
         source = Path(str(module.__file__)).read_text(encoding="utf-8")
-        relative = re.sub(r"^from training\.(?:\w+\.)*(\w+) import", r"from .\1 import", source, flags=re.MULTILINE)
+        relative = re.sub(r"^from staticfire\.(?:\w+\.)*(\w+) import", r"from .\1 import", source, flags=re.MULTILINE)
         (folder / f"{name}.py").write_text(relative, encoding="utf-8")
 
 

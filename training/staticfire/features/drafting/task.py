@@ -1,6 +1,8 @@
 """Distils a drafter from its base's own answers. The base only generates those, and is in no training pass.
 
-Every block is wholly masked, as in decoding. Shapes are those of models/drafter/network.py, and N is the teacher's likeliest tokens.
+Every block is wholly masked, as in decoding.
+
+Shapes are those of models/drafter/network.py, and N is the teacher's likeliest tokens.
 """
 
 import functools

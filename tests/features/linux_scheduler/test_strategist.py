@@ -24,7 +24,7 @@ from staticfire.models.causal.model import CausalModel
 from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import folder_name
 from tests.bases import refusal, stage
-from tests.linux_scheduler.test_transitions import read, with_ratios
+from tests.features.linux_scheduler.test_transitions import read, with_ratios
 from tests.running import arguments, call, finish, logged_steps, start, summary, wait_for
 from tests.standins.hub_server import Repo
 from tests.systems import write_system

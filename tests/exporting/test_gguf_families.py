@@ -12,7 +12,7 @@ from staticfire.config.errors import InputError
 from staticfire.exporting.gguf_file import require_convertible, write_gguf
 from staticfire.models.base import Base, find_base
 from tests.bases import VOCAB_SIZE, byte_level_tokenizer, random_model, refusal, save_base, stage
-from tests.export.test_export import PROMPTS, llama_server, serving  # noqa: F401 - a fixture
+from tests.exporting.test_export import PROMPTS, llama_server, serving  # noqa: F401 - a fixture
 from tests.models.test_bases import IDS, LLAMA3
 from tests.models.test_hybrid_families import ALTERNATING, MINISTRAL3, YARN, edit_config, with_own_head
 from tests.running import prose

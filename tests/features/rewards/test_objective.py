@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from training._released.grpo import Grpo
 from trl import GRPOConfig, GRPOTrainer
 
 from staticfire.features.rewards.policy import Rollout, advantages, policy_batches, policy_loss, token_weights
@@ -93,10 +92,3 @@ def test_the_advantages_loss_and_gradients_are_trls(bases, tmp_path, loss_type, 
     for mine, other in zip(ours.scorer.model.parameters(), model.parameters(), strict=True):
         assert other.grad.any()
         torch.testing.assert_close(mine.grad, other.grad, atol=1e-5, rtol=1e-3)
-
-    if loss_type == "grpo":
-        released = Grpo(ours.scorer, ours.vocabulary, reward, 4, 6, 0.7)
-        groups = released.groups([{"prompt_ids": p, "answer_ids": a} for p, a in zip(prompts, answers, strict=True)])
-        ours.scorer.model.zero_grad()
-        released.mean_loss(groups).backward()
-        torch.testing.assert_close(ours.scorer.model.model.norm.weight.grad, model.model.norm.weight.grad)

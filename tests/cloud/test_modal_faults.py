@@ -7,7 +7,7 @@ import pytest
 
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.runs.folder import RunFolder
-from tests.jobs.test_modal import GPU, attempts, cloud, failure_of, launch, result_of, training_container
+from tests.cloud.test_modal import GPU, attempts, cloud, failure_of, launch, result_of, training_container
 from tests.running import arguments, training, wait_for
 
 __all__ = ["cloud"]

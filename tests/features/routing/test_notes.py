@@ -15,7 +15,7 @@ from staticfire.features.routing.note_index import stored_notes
 from staticfire.features.routing.notes import read_notes, with_written_queries
 from staticfire.features.routing.router import Router
 from tests.bases import refusal, stage
-from tests.routing.encoders import WORDS, routes, write_sheet
+from tests.features.routing.encoders import WORDS, routes, write_sheet
 
 NEW_NOTE = "# Turbines\n\nThe turbine spins. A rocket turbine spins over.\n"
 

@@ -13,7 +13,7 @@ from staticfire.engine.trainer import Trainer
 from staticfire.models.of_runs import model_of_run
 from staticfire.runs.folder import RunFolder
 from tests.bases import stage
-from tests.routing.encoders import routes, write_sheet
+from tests.features.routing.encoders import routes, write_sheet
 from tests.running import QUICK, ROOT, arguments, call, flip_a_bit, prose, train, training, weights
 from tests.tasks import write_task
 

@@ -15,9 +15,9 @@ from staticfire.features.routing.linear import Ridge
 from staticfire.features.routing.router import Router
 from staticfire.features.routing.rows import TrainingRows
 from tests.bases import refusal, stage
-from tests.routing.encoders import WORDS, routes, save_encoder, write_sheet
+from tests.cli.test_listing import Page
+from tests.features.routing.encoders import WORDS, routes, save_encoder, write_sheet
 from tests.running import ROOT, call, finish, start, summary
-from tests.runs.test_listing import Page
 
 TEXTS = ["the rocket burns fuel", "under", "[SEP] is text, and so is café " * 2]
 

@@ -4,10 +4,10 @@ import pytest
 
 from tests.bases import stage
 from tests.campaigns import campaign, kaggle, write_campaign
-from tests.jobs.test_modal import cloud, launch, result_of
-from tests.jobs.test_modal_stages import gpu_of, remote
-from tests.routing.encoders import routes, write_sheet
-from tests.routing.test_notes import NEW_NOTE, write_notes
+from tests.cloud.test_modal import cloud, launch, result_of
+from tests.cloud.test_modal_stages import gpu_of, remote
+from tests.features.routing.encoders import routes, write_sheet
+from tests.features.routing.test_notes import NEW_NOTE, write_notes
 from tests.running import QUICK, SMALL_MODEL, arguments, logged_steps, wait_for
 
 __all__ = ["cloud", "kaggle"]

@@ -11,9 +11,9 @@ from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import Prices
 from staticfire.train.limits import LEAST_CPU_USD
 from tests.bases import stage
-from tests.jobs.test_modal import attempts, cloud, failure_of, launch, result_of  # noqa: F401
+from tests.cloud.test_modal import attempts, cloud, failure_of, launch, result_of  # noqa: F401
+from tests.features.scripts.test_run_script import COUNTS, EXAMPLE, HEAD
 from tests.running import ROOT, arguments, logged_steps, wait_for, weights
-from tests.scripts.test_run_script import COUNTS, EXAMPLE, HEAD
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from staticfire.features.routing.evaluation import ranks, refusal_figures, routi
 from staticfire.features.routing.lexical import Lexical, ngrams_of
 from staticfire.features.routing.linear import Ridge, log_softmax
 from staticfire.features.routing.results import verdict
-from tests.routing.encoders import WORDS, routes
+from tests.features.routing.encoders import WORDS, routes
 
 
 def clusters(rows=60):

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.bases import stage
-from tests.drafting.test_train_drafter import SMALL
-from tests.jobs.test_modal import cloud, launch, result_of
+from tests.cloud.test_modal import cloud, launch, result_of
+from tests.features.drafting.test_train_drafter import SMALL
 from tests.running import arguments, wait_for
 
 __all__ = ["cloud"]

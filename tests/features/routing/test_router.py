@@ -10,9 +10,9 @@ from staticfire.features.routing.router import Router
 from staticfire.features.routing.rows import as_answer
 from staticfire.models.causal.model import CausalModel
 from tests.bases import refusal, stage, write_rows
-from tests.routing.encoders import WORDS, routes, write_sheet
+from tests.cli.test_listing import Page
+from tests.features.routing.encoders import WORDS, routes, write_sheet
 from tests.running import call, summary
-from tests.runs.test_listing import Page
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.routing.encoders import save_encoder
+from tests.features.routing.encoders import save_encoder
 
 
 @pytest.fixture(scope="session")

@@ -170,7 +170,8 @@ def test_a_resume_gives_the_same_bits_and_no_pair_meets_the_reference_again(base
     whole, scored, nats = stage("train_dpo", run="whole", **flags).result, [], task_module.answer_nats
 
     def counting(scorer, batch):
-        scored.extend(batch.pairs_P.tolist() if not torch.is_grad_enabled() and len(batch.places_P) > 1 else ())
+        if isinstance(batch, task_module.TrainingPairs) and not torch.is_grad_enabled() and len(batch.places_P) > 1:
+            scored.extend(batch.pairs_P.tolist())
         return nats(scorer, batch)
 
     monkeypatch.setattr(task_module, "answer_nats", counting)

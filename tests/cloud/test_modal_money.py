@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from staticfire.costs.ledger import USES_FILE, Ledger
-from tests.jobs.test_modal import GPU, billed, cloud, failure_of, launch, result_of, training_container  # noqa: F401
+from tests.cloud.test_modal import GPU, billed, cloud, failure_of, launch, result_of, training_container  # noqa: F401
 from tests.running import ROOT, arguments, training, wait_for
 from tests.sweeps.test_sweep import sweep
 

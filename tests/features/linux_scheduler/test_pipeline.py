@@ -17,7 +17,7 @@ from staticfire.models.causal.model import CausalNetwork
 from staticfire.models.decoding.packing import packed
 from staticfire.stages import advise
 from tests.bases import refusal, stage, write_rows
-from tests.linux_scheduler.test_transitions import measurable
+from tests.features.linux_scheduler.test_transitions import measurable
 from tests.running import ROOT, arguments, call, summary
 
 STATE = "cpu=0 prio=120 sprio=120 nprio=120 exec_ns=15 vrt=0 migr=0 cpus=1 csw=30 wt_us=5"

@@ -9,9 +9,9 @@ from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import Prices
 from staticfire.runs.folder import RunFolder
 from tests.bases import stage, write_rows
-from tests.jobs.test_modal import cloud, failure_of, launch, result_of
-from tests.preferences.test_train_dpo import preferences
-from tests.rewards.test_train_grpo import reward_flags
+from tests.cloud.test_modal import cloud, failure_of, launch, result_of
+from tests.features.preferences.test_train_dpo import preferences
+from tests.features.rewards.test_train_grpo import reward_flags
 from tests.running import ROOT, arguments, training, wait_for
 from tests.standins.hub_server import Repo
 from tests.systems import write_system
