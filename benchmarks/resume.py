@@ -12,7 +12,7 @@ from staticfire.config.storage import Json
 from staticfire.engine.hardware import Hardware
 from staticfire.runs.folder import RunFolder
 
-ON_A_CARD: Json = {"size": "mini", "steps": 600, "ckpt-every": 100}
+ON_A_CARD: Json = {"size": "mini", "steps": 1500, "ckpt-every": 100}
 TOY: Json = {"n-layers": 1, "batch": 2, "steps": 100, "ckpt-every": 5}
 
 
@@ -35,6 +35,8 @@ def measure(hardware: Hardware, flags: Json) -> Json:
         killed.wait()
         step = checkpoints.newest_step()
         started = time.monotonic()
+        if step == flags["steps"]:
+            raise RuntimeError("The run ended before it could be killed, so its resume proves nothing.")
         resumed = _weights(start("killed"))
         seconds = time.monotonic() - started
         same = resumed == _weights(whole)

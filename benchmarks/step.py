@@ -93,7 +93,7 @@ def compile_only(hardware: Hardware, flags: Json, ours: bool) -> None:
     layout = workload.layout(_card_bytes(hardware), "cuda", hardware.dtype.itemsize, config) or leanest(config, 1)
     config = config.model_copy(update={"n_layers": 1})
     with tempfile.TemporaryDirectory() as home:
-        corpus = prepare_corpus(DataFlags(), Workspace(home), 4096, workload.seq_len)
+        corpus = prepare_corpus(DataFlags(), Workspace(home), min(workload.vocab_size, 4096), workload.seq_len)
         if not ours:
             PlainLoop(config, corpus, hardware, 1).advance(LR)
             return

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import gpu_check, measuring, sft, step
+from benchmarks import card_parts, gpu_check, measuring, sft, step
 from benchmarks.defaults import speed_of
 from staticfire.costs.plan import plan_for
 from staticfire.costs.prices import Prices
@@ -58,3 +58,20 @@ def test_the_checks_speeds_price_that_card_and_no_other(workspace):
     )
     assert (h100.basis, l4.basis) == ("measured", "assumed")
     assert h100.hours[0] < steps * 0.2 / 3600 < h100.hours[1]
+
+
+@pytest.mark.gpu
+def test_the_timed_parts_take_the_cards_own_paths(monkeypatch):
+    monkeypatch.setattr("benchmarks.sft._STEPS_OF_A_JOB", 3)
+    for module in (sft, card_parts.grpo):  # the peers are not the simulated card's to prove
+        monkeypatch.setattr(module, "not_installed", lambda *_: "it is left out")
+    card, results = choose_hardware("cuda", "auto"), {}
+    for part in ("step", "lora", "decoding", "grpo"):
+        results |= dict(card_parts.MEASURES[part](card, True))
+    assert (results["step"]["losses_agree"], "CUDA graphs" in results["step"]["loops"]["Ours"]["layout"]) == (
+        True,
+        True,
+    )
+    assert {results[part]["speed"]["device"] for part in ("step", "lora")} == {card.name}
+    assert min(speed["median"] for speed in results["decoding"]["tokens_per_second"].values()) > 0
+    assert results["grpo"]["seconds"]["Ours"][0] > 0

@@ -84,7 +84,11 @@ def script_image(requirements_file: str | None) -> modal.Image:
 
 
 # Only a checkout has the tests. `modal deploy` builds every image, so an installed copy must not name them.
-IN_A_CHECKOUT = (_VERSIONS_FILE.parents[2] / "benchmarks" / "gpu_check.py").is_file()
-CHECK_IMAGE = _with_sources(
-    _install(_WITH_CUDA, "pytest", cuda=True), *(["tests", "benchmarks", "local_runner"] if IN_A_CHECKOUT else [])
-)
+_CHECKOUT = _VERSIONS_FILE.parents[2]
+IN_A_CHECKOUT = (_CHECKOUT / "benchmarks" / "gpu_check.py").is_file()
+_WITH_PYTEST = _install(_WITH_TRL, "pytest", cuda=True)
+CHECK_IMAGE = _with_sources(_WITH_PYTEST)
+if IN_A_CHECKOUT:
+    CHECK_IMAGE = _with_sources(_WITH_PYTEST, "tests", "benchmarks", "local_runner").add_local_file(
+        _CHECKOUT / "examples" / "largest.py", "/root/examples/largest.py"
+    )

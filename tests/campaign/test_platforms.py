@@ -129,7 +129,7 @@ def test_deploying_schedules_only_what_can_work(cloud, tmp_path, text_file):
     for action, status in [("plan", 0), ("run", 2)]:
         words = ["local_runner.py", "campaign", action, "--file", tmp_path / "campaign.toml", "--json"]
         ran = finish(cloud.start(*words, cwd=ROOT, program="python"))
-        assert (ran.status, "Run `modal deploy" in str(ran.result)) == (status, True)
+        assert (ran.status, "Run `staticfire deploy" in str(ran.result)) == (status, True)
     assert (deploy(cloud, None)[0], cloud.schedules()) == (0, {})
 
 

@@ -39,6 +39,8 @@ _PER_JOB = (
     "micro_batch",
     "grad_ckpt",
     "compile",
+    "cuda_graphs",
+    "deterministic",
     "fsdp",
     "stop_diverged",
     "metric",

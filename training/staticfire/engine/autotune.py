@@ -44,7 +44,7 @@ def time_paths(trainer: Trainer, candidates: Sequence[Layout], check: Callable[[
                 outcome = _rehearse(trainer, layout)
                 reference = reference or outcome
                 _require_agreement(outcome, reference)
-            except (RuntimeError, MemoryError, CaptureError) as error:
+            except Exception as error:  # noqa: BLE001 - compilers and kernels raise all kinds, and the log shows it
                 warn(f"The path '{layout.path}' failed here, so the run does without it. The cause: {error!r:.2000}")
                 timings[layout.path] = None
                 ungraphed = dataclasses.replace(layout, graphed=False)

@@ -46,11 +46,12 @@ def _choose_threads(config: RunConfig, earlier: Json) -> int:
     most = min(cpu.usable_cores(), torch.get_num_threads())
     if earlier.get("cores") == cpu.usable_cores():
         threads = earlier["threads"]
+        reason = "as this run has so far"
     else:
         threads = most if config.deterministic else min(cpu.free_cores(), most)
+        reason = "because the other cores are busy"
     if threads < most:
-        taken = f"{counted(threads, 'thread')} of {most}"
-        say(f"Using {taken}, because the other cores were busy when the run began. OMP_NUM_THREADS overrides that.")
+        say(f"Using {counted(threads, 'thread')} of {most}, {reason}. OMP_NUM_THREADS overrides that.")
     return threads
 
 
