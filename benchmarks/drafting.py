@@ -25,7 +25,7 @@ Contender = Callable[[list[int], int], tuple[list[int], int]]
 
 
 def contenders_of(export: str, device: torch.device, lookups: list[int]) -> tuple[Any, dict[str, Contender]]:
-    ours, passes = staticfire.load(export, str(device)), list[None]()
+    ours, passes = staticfire.load(export, str(device), "fp32"), list[None]()
     theirs: Any = transformers.AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32, device_map=device)
     theirs.get_input_embeddings().register_forward_hook(lambda *_: passes.append(None))
 

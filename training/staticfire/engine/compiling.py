@@ -28,7 +28,7 @@ def repays_compiling(device_type: str, seconds: float, cached: bool = False) -> 
 def repays_on_cpu(workload: Workload, steps: float, threads: int, seconds_allowed: float) -> bool:
     """Compiling fuses the passes over the activations, so what it saves follows their size and not the products'.
 
-    Examples never repay it: compiled shapes pad them, or must allow for any length.
+    Examples have shown no gain: compiled shapes pad them, or must allow for any length.
     """
     if workload.row_tokens:
         return False
