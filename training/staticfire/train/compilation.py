@@ -57,6 +57,10 @@ class Compilation:
         self.timings: autotune.Timings = {}
         """Those by which this run has chosen its path. A path that is among them is not timed again."""
 
+    def steps_left(self, target: int, step: int) -> int:
+        """The steps that can repay a choice: those before the target, or before --pause-at."""
+        return round(target * (self._config.pause_at or 1)) - step
+
     def from_the_start(self, steps: int | None, compiled_before: bool = False) -> bool:
         """Whether the first of so many steps is compiled. A run that times its paths begins on the plain one."""
         if self._config.compile is not None:
@@ -95,7 +99,7 @@ class Compilation:
 
         def settle(seconds_per_step: float | None = None) -> None:
             before = trainer.layout, dict(self.timings)
-            steps = round(loop.schedule.steps * (self._config.pause_at or 1)) - trainer.step
+            steps = self.steps_left(loop.schedule.steps, trainer.step)
             self.settle(trainer, steps, loop.check, seconds_per_step)
             self.store(loop.recorder)
             if (trainer.layout, self.timings) != before:

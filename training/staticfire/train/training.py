@@ -136,7 +136,8 @@ def _train(
     verify(corpus_folder, hashes=False)  # preparing the run has checked those
     corpus = Corpus.open(corpus_folder)
     group.follow(lambda: _wait_for_memory(spec, hardware, group.world_size, supervisor))
-    compilation = Compilation(config, hardware, group, spec.cache, machine_of(hardware), spec.seconds_allowed)
+    machine = [_machine(hardware), _versions()]
+    compilation = Compilation(config, hardware, group, spec.cache, machine, spec.seconds_allowed)
     layout = group.follow(lambda: _choose_layout(spec, hardware, group.world_size, compilation))
     if _ran_here(record, hardware, group.world_size):
         compilation.timings = dict(record.execution.get("timings", {}))
@@ -253,11 +254,6 @@ def _machine(hardware: Hardware) -> dict[str, str]:
     return {"device": hardware.device.type, "name": hardware.name, "precision": hardware.precision}
 
 
-def machine_of(hardware: Hardware) -> object:
-    """All but the model that decides which kernels are built, and how fast they are."""
-    return [_machine(hardware), _versions()]
-
-
 def _ran_here(record: RunRecord, hardware: Hardware, processes: int) -> bool:
     return (_machine(hardware) | {"processes": processes}).items() <= record.execution.items()
 
@@ -296,7 +292,8 @@ def _choose_layout(spec: AttemptSpec, hardware: Hardware, processes: int, compil
         return Layout(fixed.get("micro_batch") or (each.micro_batch if each else 1) * hardware.cores)
 
     layout: Layout | None
-    if _ran_here(spec.record, hardware, processes):
+    ran_here = _ran_here(spec.record, hardware, processes)
+    if ran_here:
         layout = spec.record.layout()  # the same sums in the same order give the same bits
     else:
         # Processes on a CPU share its memory.
@@ -311,9 +308,9 @@ def _choose_layout(spec: AttemptSpec, hardware: Hardware, processes: int, compil
             )
 
     schedule = spec.record.schedule
-    steps = round(schedule.steps * (config.pause_at or 1)) - spec.step if schedule else None
+    steps = compilation.steps_left(schedule.steps, spec.step) if schedule else None
     compiled = compilation.from_the_start(steps, earlier.get("device") == device and earlier["compiled"])
-    timed = _ran_here(spec.record, hardware, processes) and earlier.get("timings")
+    timed = ran_here and earlier.get("timings")
     graphed = device == "cuda" and config.cuda_graphs and (earlier["graphed"] if timed else True)
     return dataclasses.replace(layout or leanest(config, processes), compiled=compiled, graphed=graphed, **fixed)
 
