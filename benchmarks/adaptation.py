@@ -26,7 +26,7 @@ from staticfire.models.hybrid.model import HybridModel, hybrid_nats
 from staticfire.models.hybrid.task import started_from
 from staticfire.models.metrics import figures
 from staticfire.runs.folder import RunFolder
-from staticfire.train.causal_config import DEFAULT_BASE
+from staticfire.train.config import DEFAULT_BASE
 
 RECIPE = f"--base {DEFAULT_BASE} --response-only --lora-rank 16 --steps 188 --batch 4"
 RUNS = {"block": "--block-size 3", "causal": "--ar-fraction 1"}

@@ -16,7 +16,7 @@ from staticfire.engine.hardware import Hardware, choose_hardware
 from staticfire.engine.placement import Placement
 from staticfire.models.causal.loading import load_model
 from staticfire.models.saved import SavedModel
-from staticfire.train.causal_config import DEFAULT_BASE
+from staticfire.train.config import DEFAULT_BASE
 
 _PARTS = ("nozzle", "turbopump", "injector", "igniter")
 _QUESTIONS = (

@@ -31,7 +31,8 @@ from staticfire.data.preview import Preview
 from staticfire.engine.hardware import Hardware, choose_hardware
 from staticfire.models.base import Base, find_base, with_weights
 from staticfire.stages import train_dpo
-from staticfire.train.causal_config import DEFAULT_BASE
+from staticfire.train.config import DEFAULT_BASE
+from staticfire.train.job import TrainingJob
 
 LR = 1e-4
 _SMALL_WORDS = {"a", "after", "and", "by", "for", "in", "into", "my", "not", "of", "on", "or", "the", "to", "up", "via"}
@@ -81,18 +82,18 @@ def quality(base: str, training: list[Json], held_out: list[Json], **flags: Any)
     return metrics | {"shorter_is_chosen": statistics.mean((lead > 0) + (lead == 0) / 2 for lead in leads)}
 
 
-def _prepared(base: Base, rows: list[Json], folder: Path) -> tuple[train_dpo.Config, Corpus]:
+def _prepared(base: Base, rows: list[Json], folder: Path) -> tuple[TrainingJob, Corpus]:
     files = _files(folder, rows, [{"prompt": "-", "chosen": "a", "rejected": "b"}])
-    asked = train_dpo.Config(batch=BATCH, lora_rank=RANK, lr=LR, **files).with_base(base)
+    asked = TrainingJob.of(train_dpo.Config(batch=BATCH, lora_rank=RANK, lr=LR, **files)).but(base=base)
     with hushed():
-        corpus = asked.prepare_data(asked, None, Workspace(folder))
-    return asked.for_data(Preview.of(corpus)), corpus
+        corpus = asked.data.prepare(Workspace(folder))
+    return asked.task.for_data(Preview.of(corpus)), corpus
 
 
 def ours(base: Base, rows: list[Json], hardware: Hardware, folder: Path) -> float:
     """Seconds for the steps, in which the reference scores every pair."""
-    config, corpus = _prepared(base, rows, folder)
-    trainer = default_trainer(config, corpus, hardware, len(rows) // BATCH)
+    job, corpus = _prepared(base, rows, folder)
+    trainer = default_trainer(job, corpus, hardware, len(rows) // BATCH)
     started = clock(hardware)
     for _ in range(len(rows) // BATCH):
         trainer.advance(LR)

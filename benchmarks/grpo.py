@@ -28,7 +28,8 @@ from staticfire.engine.hardware import Hardware, choose_hardware
 from staticfire.grading.flags import Function, write_functions
 from staticfire.models.base import Base, find_base, with_weights
 from staticfire.stages import train_grpo
-from staticfire.train.causal_config import DEFAULT_BASE
+from staticfire.train.config import DEFAULT_BASE
+from staticfire.train.job import TrainingJob
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "largest.py"
 PROMPTS = 8
@@ -45,11 +46,12 @@ TRL_SETTINGS: dict[str, Json] = {
 def ours(base: Base, data: Path, hardware: Hardware, steps: int) -> float:
     reward = write_functions(Function(name, str(EXAMPLE), weight) for name, weight in REWARDS.items())
     sizes: dict[str, Any] = {"batch": PROMPTS, "generations": GENERATIONS, "max_new_tokens": NEW_TOKENS}
-    asked = train_grpo.Config(data=str(data / "train.jsonl"), reward=reward, lora_rank=RANK, **sizes).with_base(base)
+    config = train_grpo.Config(data=str(data / "train.jsonl"), reward=reward, lora_rank=RANK, **sizes)
+    asked = TrainingJob.of(config).but(base=base)
     with hushed():
-        corpus = asked.prepare_data(asked, None, Workspace(data / "home"))
-    config = asked.for_data(asked.preview_of(corpus))
-    trainer = default_trainer(config, corpus, hardware, steps)
+        corpus = asked.data.prepare(Workspace(data / "home"))
+    job = asked.task.for_data(asked.data.preview_of(corpus))
+    trainer = default_trainer(job, corpus, hardware, steps)
     started = clock(hardware)
     for _ in range(steps):
         trainer.advance(LR)

@@ -28,6 +28,7 @@ from staticfire.engine.hardware import Hardware, choose_hardware
 from staticfire.engine.trainer import Trainer
 from staticfire.engine.workload import Layout
 from staticfire.stages.train_diffusion import Config
+from staticfire.train.job import TrainingJob
 
 CASES: list[Json] = [
     {"size": "mini", "batch": 32, "micro_batch": 16},
@@ -46,19 +47,20 @@ def _status_bytes(field: str) -> int:
 def measure(flags: Json, count_tensors: bool) -> tuple[int, int, int]:
     """Predicted, tensors and resident. Counting tensors fragments the heap."""
     config = Config(**flags)
+    job = TrainingJob.of(config)
     hardware = choose_hardware("cpu", config.precision)
     layout = Layout(flags["micro_batch"], bool(config.grad_ckpt))
     with tempfile.TemporaryDirectory() as home, hushed():
         corpus = prepare_corpus(DataFlags(), Workspace(home), 1024, 2)
-        train = functools.partial(_two_steps, config, corpus, hardware, layout)
-        _two_steps(Config(n_layers=1, batch=2), corpus, hardware, layout)  # loads the libraries
+        train = functools.partial(_two_steps, job, corpus, hardware, layout)
+        _two_steps(TrainingJob.of(Config(n_layers=1, batch=2)), corpus, hardware, layout)  # loads the libraries
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = _status_bytes("VmRSS")
         tensors = peak_bytes(train, hardware.device) if count_tensors else 0
         if not count_tensors:
             train()
         resident = _status_bytes("VmHWM") - before
-    return config.workload().memory(layout, "cpu", hardware.dtype.itemsize).peak, tensors, resident
+    return job.task.workload().memory(layout, "cpu", hardware.dtype.itemsize).peak, tensors, resident
 
 
 def measure_on_card(hardware: Hardware, toy: bool = False) -> Json:
@@ -68,21 +70,22 @@ def measure_on_card(hardware: Hardware, toy: bool = False) -> Json:
         corpus = prepare_corpus(DataFlags(), Workspace(home), 1024, 2)
         for size in ["tiny"] if toy else ["base", "large", "xl"]:
             config = Config.model_validate({"size": size, "batch": 2 if toy else 64})
+            job = TrainingJob.of(config)
             sizes = hardware.device.type, hardware.dtype.itemsize
-            if layout := config.workload().layout(hardware.memory_bytes(), *sizes, config):
-                train = functools.partial(_two_steps, config, corpus, hardware, layout)
+            if layout := job.task.workload().layout(hardware.memory_bytes(), *sizes, config):
+                train = functools.partial(_two_steps, job, corpus, hardware, layout)
                 gc.collect()
                 torch.cuda.empty_cache()
                 results[f"{size}, {layout}"] = {
-                    "predicted": config.workload().memory(layout, *sizes).peak,
+                    "predicted": job.task.workload().memory(layout, *sizes).peak,
                     "allocated": peak_bytes(train, hardware.device),
                     "reserved": torch.cuda.max_memory_reserved() if hardware.device.type == "cuda" else None,
                 }
     return results
 
 
-def _two_steps(config: Config, corpus: Corpus, hardware: Hardware, layout: Layout) -> None:
-    trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
+def _two_steps(job: TrainingJob, corpus: Corpus, hardware: Hardware, layout: Layout) -> None:
+    trainer = Trainer.build(lambda: job.task.build(corpus), job.config, hardware, layout)
     trainer.advance(1e-3)
     trainer.advance(1e-3)
 

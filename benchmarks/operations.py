@@ -33,7 +33,8 @@ from staticfire.engine.trainer import Trainer
 from staticfire.engine.workload import Layout
 from staticfire.models.base import find_base, with_weights
 from staticfire.stages import train_diffusion
-from staticfire.train.config import RunConfig
+from staticfire.stages.train_diffusion import HybridBuilder
+from staticfire.train.job import TrainingJob
 
 ROWS = 16
 L4_BYTES = 22 * 2**30
@@ -71,17 +72,17 @@ def count(take_step: Callable[[], object], device: torch.device, warm_up_steps: 
 
 def pretraining(hardware: Hardware, folder: Path, toy: bool) -> Json:
     """A narrow model with the layers and heads of `--size base`, in one micro-batch."""
-    base = train_diffusion.Config(size="base").shape()
+    base = HybridBuilder(TrainingJob.of(train_diffusion.Config(size="base"))).shape()
     shape: Json = {"n_layers": 1 if toy else base.n_layers, "n_heads": base.n_heads, "d_model": 8 * base.n_heads}
-    config = train_diffusion.Config(**shape, d_ff=160, vocab_size=512, seq_len=32, batch=4)
+    job = TrainingJob.of(train_diffusion.Config(**shape, d_ff=160, vocab_size=512, seq_len=32, batch=4))
     corpus = prepare_corpus(DataFlags(), Workspace(folder), 512, 32)
-    plain = PlainLoop(config, corpus, hardware, 3, compiled=False)
-    return {"plain": count(lambda: plain.advance(1e-4), hardware.device)} | _ours(config, corpus, hardware, Layout(4))
+    plain = PlainLoop(job, corpus, hardware, 3, compiled=False)
+    return {"plain": count(lambda: plain.advance(1e-4), hardware.device)} | _ours(job, corpus, hardware, Layout(4))
 
 
-def _ours(config: RunConfig, corpus: Corpus, hardware: Hardware, layout: Layout) -> Json:
+def _ours(job: TrainingJob, corpus: Corpus, hardware: Hardware, layout: Layout) -> Json:
     """The same batch again and again, so that the step which is counted has met its sizes before."""
-    trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
+    trainer = Trainer.build(lambda: job.task.build(corpus), job.config, hardware, layout)
 
     def take_step() -> None:
         trainer.step = 0
@@ -97,12 +98,12 @@ def lora(hardware: Hardware, folder: Path, toy: bool) -> Json:
     written = synthetic.write_base(folder / "base", synthetic.TOY if toy else synthetic.NARROW)
     base = with_weights(find_base(str(written), Workspace(folder)))
     examples = synthetic.conversations(16 * ROWS)
-    config, corpus = sft.prepared(base, examples, folder, ROWS)
+    job, corpus = sft.prepared(base, examples, folder, ROWS)
     full_size = dataclasses.replace(base, config=base.config | synthetic.QWEN2_1_5B)
-    layout = config.with_base(full_size).workload().layout(L4_BYTES, "cuda", 2, config)
+    layout = job.but(base=full_size).task.workload().layout(L4_BYTES, "cuda", 2, job.config)
     assert layout
     plain = sft.PlainLoop(base, examples, hardware, ROWS)
-    return {"plain": count(plain.step, hardware.device)} | _ours(config, corpus, hardware, layout)
+    return {"plain": count(plain.step, hardware.device)} | _ours(job, corpus, hardware, layout)
 
 
 def measure(hardware: Hardware, toy: bool = False) -> Json:

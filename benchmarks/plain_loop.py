@@ -19,7 +19,8 @@ from staticfire.engine.task import Share
 from staticfire.models.hybrid.block_objective import BlockBatch
 from staticfire.models.hybrid.objective import Scoring
 from staticfire.models.hybrid.transformer import Block, by_head, rope_rotation
-from staticfire.stages.train_diffusion import Config
+from staticfire.stages.train_diffusion import HybridBuilder
+from staticfire.train.job import TrainingJob
 
 _TOKENS_ON_A_CARD_BY_GIB = 450
 """In a micro-batch, for each GiB of the card. All their logits must fit."""
@@ -35,19 +36,19 @@ class _Batch(NamedTuple):
 
 
 class PlainLoop:
-    def __init__(self, config: Config, corpus: Corpus, hardware: Hardware, steps: int, compiled: bool = True) -> None:
+    def __init__(self, job: TrainingJob, corpus: Corpus, hardware: Hardware, steps: int, compiled: bool = True) -> None:
         self.hardware = hardware
-        self.task = config.build_task(corpus)
+        self.task = HybridBuilder(job).build(corpus)
         self.model = self.task.model.to(hardware.device)
         matrices = [weight for weight in self.model.parameters() if weight.ndim > 1]
         vectors = [weight for weight in self.model.parameters() if weight.ndim == 1]
-        groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0}]
+        groups = [{"params": matrices, "weight_decay": job.config.weight_decay}, {"params": vectors, "weight_decay": 0}]
         self.optimizer = torch.optim.AdamW(groups, betas=BETAS, fused=True)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         # Block by block, as PyTorch recommends: all blocks then share one compilation.
         self._block: Any = torch.compile(_block, dynamic=False) if compiled else _block
         self._loss: Any = torch.compile(_loss, dynamic=False) if compiled else _loss
-        workload = config.workload()
+        workload = job.task.workload()
         self.rows = workload.batch
         if hardware.device.type == "cuda":
             gib = torch.cuda.mem_get_info(hardware.device)[1] / 2**30

@@ -24,7 +24,7 @@ import psutil
 from staticfire.config.console import say, table
 from staticfire.data.chat.template import in_common
 from staticfire.serving.flags import KEY_VARIABLE
-from staticfire.train.causal_config import DEFAULT_BASE
+from staticfire.train.config import DEFAULT_BASE
 
 _TASKS = ("Describe {}.", "What is {} made of?", "Name a use of {}.", "Write a line of a poem about {}.")
 _THINGS = ("a rocket", "the moon", "a violin", "bread", "a glacier", "a bicycle", "honey", "a lighthouse")

@@ -35,7 +35,9 @@ from staticfire.engine.trainer import Trainer
 from staticfire.engine.workload import Layout
 from staticfire.models.base import Base, find_base, with_weights
 from staticfire.stages import train_sft
-from staticfire.train.causal_config import DEFAULT_BASE
+from staticfire.train.builders import ConversationData
+from staticfire.train.config import DEFAULT_BASE
+from staticfire.train.job import TrainingJob
 
 BATCH = 16
 RANK = 16
@@ -64,16 +66,16 @@ TRL_ON_A_CARD: dict[str, Json] = {
 """Liger comes last, because it changes transformers for the rest of the process."""
 
 
-def prepared(base: Base, examples: list[Example], folder: Path, batch: int = BATCH) -> tuple[train_sft.Config, Corpus]:
+def prepared(base: Base, examples: list[Example], folder: Path, batch: int = BATCH) -> tuple[TrainingJob, Corpus]:
     held_out = [[{"role": role, "content": "-"} for role in ("user", "assistant")]]
     data = DataFlags(
         data=synthetic.write_conversations(folder / "rows.jsonl", examples),
         val_data=synthetic.write_conversations(folder / "val.jsonl", held_out),
     )
-    asked = train_sft.Config(batch=batch, lora_rank=RANK, lr=LR).with_base(base)
+    asked = TrainingJob.of(train_sft.Config(batch=batch, lora_rank=RANK, lr=LR)).but(base=base)
     with hushed():
-        corpus = prepare_corpus(data, Workspace(folder), 0, 2, asked.needs())
-    return asked.for_data(Preview.of(corpus)), corpus
+        corpus = prepare_corpus(data, Workspace(folder), 0, 2, ConversationData(asked).needs())
+    return asked.task.for_data(Preview.of(corpus)), corpus
 
 
 def _passes(hardware: Hardware) -> int:
@@ -81,10 +83,10 @@ def _passes(hardware: Hardware) -> int:
     return 3 if hardware.device.type == "cuda" else 1
 
 
-def ours(config: train_sft.Config, corpus: Corpus, rows: int, hardware: Hardware) -> float:
+def ours(job: TrainingJob, corpus: Corpus, rows: int, hardware: Hardware) -> float:
     """Seconds for a pass. It goes over the same batches each time, as a long job meets the same sizes."""
     steps = rows // BATCH
-    trainer = default_trainer(config, corpus, hardware, _STEPS_OF_A_JOB if hardware.device.type == "cuda" else steps)
+    trainer = default_trainer(job, corpus, hardware, _STEPS_OF_A_JOB if hardware.device.type == "cuda" else steps)
     for _ in range(_passes(hardware)):
         trainer.step = 0
         started = time.perf_counter()
@@ -169,9 +171,9 @@ def measure(base: Base, examples: list[Example], hardware: Hardware, rounds: int
     """Yields all results so far after each one: rows a second in each round, and why a peer has none."""
     result: Json = {"rows_per_second": {}, "skipped": {}}
     with tempfile.TemporaryDirectory() as folder:
-        config, corpus = prepared(base, examples, Path(folder))
-        hardware = default_hardware(config, hardware, len(examples) // BATCH)  # TRL gets the same precision
-        contenders = {OURS: functools.partial(ours, config, corpus, len(examples), hardware)}
+        job, corpus = prepared(base, examples, Path(folder))
+        hardware = default_hardware(job, hardware, len(examples) // BATCH)  # TRL gets the same precision
+        contenders = {OURS: functools.partial(ours, job, corpus, len(examples), hardware)}
         for name, settings in (TRL_ON_A_CARD if hardware.device.type == "cuda" else TRL_ON_A_CPU).items():
             if absent := not_installed("trl", "datasets", *(["liger_kernel"] if "Liger" in name else [])):
                 result["skipped"][name] = absent
@@ -188,7 +190,7 @@ def measure(base: Base, examples: list[Example], hardware: Hardware, rounds: int
                 continue
             result["rows_per_second"].setdefault(name, []).append(len(examples) / seconds)
             if name == OURS:
-                result["speed"] = speed_of(config, hardware, seconds * BATCH / len(examples))
+                result["speed"] = speed_of(job, hardware, seconds * BATCH / len(examples))
             yield result
 
 
@@ -201,9 +203,9 @@ def measure_offline(hardware: Hardware, toy: bool = False) -> Iterator[Json]:
 def compile_only(hardware: Hardware) -> None:
     """Fills the compiler's cache for `measure_offline`, with a model of two blocks, which takes little of the card."""
     with synthetic.offline_base(hardware.device, num_hidden_layers=2) as base, tempfile.TemporaryDirectory() as folder:
-        config, corpus = prepared(base, synthetic.conversations(BATCH * 8), Path(folder))
+        job, corpus = prepared(base, synthetic.conversations(BATCH * 8), Path(folder))
         layout = Layout(BATCH, compiled=True, graphed=True)
-        Trainer.build(lambda: config.build_task(corpus), config, hardware, layout).rehearse()
+        Trainer.build(lambda: job.task.build(corpus), job.config, hardware, layout).rehearse()
 
 
 def lines(result: Json) -> list[str]:

@@ -23,7 +23,8 @@ from staticfire.engine.hardware import Hardware
 from staticfire.engine.task import Share, map_tensors
 from staticfire.engine.trainer import Trainer
 from staticfire.engine.workload import leanest
-from staticfire.stages.train_diffusion import Config
+from staticfire.stages.train_diffusion import Config, HybridBuilder
+from staticfire.train.job import TrainingJob
 
 OURS = "Ours"
 PLAIN = "Plain loop"
@@ -40,27 +41,27 @@ TOY: Json = {"n_layers": 1, "batch": 2, "tokens": 1024}
 _WARM_UP_STEPS = 4
 
 
-def decided(flags: Json) -> tuple[Config, int]:
-    """The config with every default filled in, and its steps."""
-    asked = Config(**flags)
-    config = asked.filled(asked.shape().vocab_size, None)
-    return config, math.ceil(flags["tokens"] / config.workload().tokens_per_step)
+def decided(flags: Json) -> tuple[TrainingJob, int]:
+    """Returns the job with every default filled in, and its steps."""
+    asked = HybridBuilder(TrainingJob.of(Config(**flags)))
+    job = asked.filled(asked.shape().vocab_size, None)
+    return job, math.ceil(flags["tokens"] / job.task.workload().tokens_per_step)
 
 
 def measure(hardware: Hardware, flags: Json, rounds: int, compiled: bool = True) -> Json:
     """Times a few steps of the job that the flags describe. Without `compiled`, the plain loop is eager."""
-    config, steps = decided(flags)
-    workload = config.workload()
+    job, steps = decided(flags)
+    workload = job.task.workload()
     on_card = hardware.device.type == "cuda"
     in_a_round = 3 if on_card else 1  # so that a host can run ahead of its device
-    chosen = default_hardware(config, hardware, steps)
+    chosen = default_hardware(job, hardware, steps)
     rows: dict[str, Json] = {}
     with tempfile.TemporaryDirectory() as home:
         with hushed():
             corpus = prepare_corpus(DataFlags(), Workspace(home), min(workload.vocab_size, 4096), workload.seq_len)
-        plain = functools.partial(PlainLoop, config, corpus, steps=_WARM_UP_STEPS + rounds * in_a_round)
+        plain = functools.partial(PlainLoop, job, corpus, steps=_WARM_UP_STEPS + rounds * in_a_round)
         builders: dict[str, Callable[[], PlainLoop | Trainer]] = {
-            OURS: lambda: default_trainer(config, corpus, hardware, steps),
+            OURS: lambda: default_trainer(job, corpus, hardware, steps),
             PLAIN: lambda: plain(chosen, compiled=compiled),
         }
         if chosen.precision != hardware.precision:
@@ -70,7 +71,7 @@ def measure(hardware: Hardware, flags: Json, rounds: int, compiled: bool = True)
             rows |= _time({name: builders[name] for name in names}, hardware, rounds, in_a_round)
             gc.collect()
             torch.cuda.empty_cache()
-        expected = _first_loss(config, corpus, chosen)
+        expected = _first_loss(job, corpus, chosen)
 
     limit = peak_flops(chosen)
     for row in rows.values():
@@ -78,26 +79,27 @@ def measure(hardware: Hardware, flags: Json, rounds: int, compiled: bool = True)
         row["utilisation"] = limit and row["tokens_per_second"] * workload.flops_per_token / limit
     return {
         "flags": flags,
-        "model": dataclasses.asdict(config.shape()) | {"batch": workload.batch},
+        "model": dataclasses.asdict(HybridBuilder(job).shape()) | {"batch": workload.batch},
         "limit_flops": limit,
         "losses_agree": math.isclose(rows[PLAIN]["first_loss"], expected, rel_tol=0.005),
         "loops": rows,
-        "speed": speed_of(config, hardware, rows[OURS]["seconds"]["median"]),
+        "speed": speed_of(job, hardware, rows[OURS]["seconds"]["median"]),
     }
 
 
 def compile_only(hardware: Hardware, flags: Json, ours: bool) -> None:
     """Fills the compiler's cache for `measure`, with a model of one block, which takes little of the card."""
-    config, _ = decided(flags)
-    workload = config.workload()
+    job, _ = decided(flags)
+    config = job.config
+    workload = job.task.workload()
     layout = workload.layout(_card_bytes(hardware), "cuda", hardware.dtype.itemsize, config) or leanest(config, 1)
-    config = config.model_copy(update={"n_layers": 1})
+    job = job.with_flags(n_layers=1)
     with tempfile.TemporaryDirectory() as home:
         corpus = prepare_corpus(DataFlags(), Workspace(home), min(workload.vocab_size, 4096), workload.seq_len)
         if not ours:
-            PlainLoop(config, corpus, hardware, 1).advance(LR)
+            PlainLoop(job, corpus, hardware, 1).advance(LR)
             return
-        trainer = Trainer.build(lambda: config.build_task(corpus), config, hardware, layout)
+        trainer = Trainer.build(lambda: job.task.build(corpus), job.config, hardware, layout)
         for paths in ((), trainer.fast_paths()):
             trainer.use_layout(dataclasses.replace(layout, compiled=True, fast_paths=paths))
             trainer.rehearse()
@@ -128,9 +130,9 @@ def _time(builders: dict[str, Callable[[], PlainLoop | Trainer]], hardware: Hard
 
 
 @torch.no_grad()
-def _first_loss(config: Config, corpus: Corpus, hardware: Hardware) -> float:
+def _first_loss(job: TrainingJob, corpus: Corpus, hardware: Hardware) -> float:
     """Ours, on the weights and the batch that the plain loop begins with."""
-    task = config.build_task(corpus)
+    task = HybridBuilder(job).build(corpus)
     task.model.to(hardware.device)
     batches = (map_tensors(each, lambda tensor: tensor.to(hardware.device)) for each in task.micro_batches(0, Share(8)))
     with hardware.autocast():

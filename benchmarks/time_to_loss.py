@@ -27,6 +27,7 @@ from staticfire.data.prepare import prepare_corpus
 from staticfire.engine.hardware import Hardware, choose_hardware
 from staticfire.engine.schedule import Schedule
 from staticfire.engine.trainer import Trainer
+from staticfire.stages.train_diffusion import HybridBuilder
 
 ON_A_CPU: Json = {"size": "tiny", "tokens": 1_000_000}
 ON_A_CARD: Json = {"size": "mini", "tokens": 2_000_000}
@@ -39,7 +40,7 @@ def measure(hardware: Hardware, flags: Json, data: DataFlags | None = None, loss
     """`flags` has the plain loop's first target. Without a `loss`, the one that this target gives it is the goal."""
     with tempfile.TemporaryDirectory() as home:
         with hushed():
-            shape = decided(flags)[0].shape()
+            shape = HybridBuilder(decided(flags)[0]).shape()
             corpus = prepare_corpus(data or _offline_text(Path(home)), Workspace(home), shape.vocab_size, shape.seq_len)
         plain = _until(loss, PLAIN, flags, corpus, hardware)
         goal = loss or plain["loss"]
@@ -64,16 +65,17 @@ def _until(goal: float | None, name: str, flags: Json, corpus: Corpus, hardware:
 
 def _train(name: str, flags: Json, corpus: Corpus, hardware: Hardware) -> Json:
     """The plain loop takes the rate that we give AdamW, and our schedule."""
-    config, steps = decided(flags if name == OURS else flags | {"optimizer": "adamw"})
+    job, steps = decided(flags if name == OURS else flags | {"optimizer": "adamw"})
+    config = job.config
     assert config.lr
     gc.collect()
     torch.compiler.reset()
     loop: PlainLoop | Trainer
     if name == OURS:
         started = time.monotonic()
-        loop = default_trainer(config, corpus, hardware, steps)
+        loop = default_trainer(job, corpus, hardware, steps)
     else:
-        loop = PlainLoop(config, corpus, default_hardware(config, hardware, steps), steps)
+        loop = PlainLoop(job, corpus, default_hardware(job, hardware, steps), steps)
         started = time.monotonic()
     schedule = Schedule.plan(config, steps)
     loop.advance(config.lr * schedule.factor(0))
@@ -84,7 +86,7 @@ def _train(name: str, flags: Json, corpus: Corpus, hardware: Hardware) -> Json:
         loop.take_losses()  # waits for the device
     ended = time.monotonic()
     return {
-        "tokens": steps * config.workload().tokens_per_step,
+        "tokens": steps * job.task.workload().tokens_per_step,
         "seconds": ended - started,
         "warm_up_seconds": warm - started,
         "loss": loop.evaluate(_HELD_OUT_TOKENS)["ar_val_loss"],

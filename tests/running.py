@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from staticfire.train.job import TrainingJob
 from tests.standins import forking
 
 ROOT = Path(__file__).parents[1]
@@ -106,3 +107,8 @@ def summary(result, stage=None):
 
     stage = find_stage(stage or result["stage"])
     return stage.summary(stage.read(Result(**result)))
+
+
+def task_builder(config, **found):
+    """`found` is what preparing a run would find, such as the base."""
+    return TrainingJob.of(config).but(**found).task

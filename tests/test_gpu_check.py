@@ -49,11 +49,11 @@ def test_the_plain_loop_has_the_default_recipes_loss(flags):
 
 
 def test_the_checks_speeds_price_that_card_and_no_other(workspace):
-    config, steps = step.decided(step.ON_A_CARD["base"])
+    job, steps = step.decided(step.ON_A_CARD["base"])
     card = Hardware(None, "bf16", "NVIDIA H100 80GB HBM3")
-    remember_check({"benchmarks": {"step": {"speed": speed_of(config, card, 0.2)}, "resume": {}}}, workspace)
+    remember_check({"benchmarks": {"step": {"speed": speed_of(job, card, 0.2)}, "resume": {}}}, workspace)
     h100, l4 = (
-        plan_for(config.workload(), steps, config.model_copy(update={"gpu": gpu}), Prices(), known_speeds(workspace))
+        plan_for(job.task.workload(), steps, job.with_flags(gpu=gpu).config, Prices(), known_speeds(workspace))
         for gpu in ("H100", "L4")
     )
     assert (h100.basis, l4.basis) == ("measured", "assumed")

@@ -6,7 +6,19 @@ import graphlib
 from tests.running import ROOT
 
 LAYERS = [
-    *("config", "data", "engine", "costs", "runs", "models", "train", "grading", "evaluation", "features"),
+    *(
+        "config",
+        "migrations",
+        "data",
+        "engine",
+        "costs",
+        "runs",
+        "models",
+        "train",
+        "grading",
+        "evaluation",
+        "features",
+    ),
     *("exporting", "cloud", "serving", "sweeps", "campaign", "stages", "api", "public", "cli"),
 ]
 """The lowest first."""

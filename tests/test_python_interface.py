@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import staticfire
-from staticfire.cloud.stage import all_stages
+from staticfire.cloud.stage import all_stages, find_stage
 from staticfire.train.loop import Loop
 from tests.bases import pairs
 from tests.running import QUICK, ROOT, SMALL_MODEL, arguments, finish, start
@@ -92,15 +92,32 @@ class Config(train_diffusion.Config):
     stage: ClassVar[str] = "train_poet"
     rhyme: float = 0.25
 
-    def build_task(self, corpus):
-        task = super().build_task(corpus)
+
+class Poet(train_diffusion.HybridBuilder):
+    def build(self, corpus):
+        task = super().build(corpus)
         evaluate = task.evaluate
-        task.evaluate = lambda *arguments: evaluate(*arguments) | {"rhyme_rate": self.rhyme}
+        task.evaluate = lambda *arguments: evaluate(*arguments) | {"rhyme_rate": self.config.rhyme}
         return task
 
 
-STAGE = staticfire.training_stage(Config, "Train a poet.", [staticfire.Metric("rhyme_rate", "share", True)])
+STAGE = staticfire.training_stage(Config, "Train a poet.", [staticfire.Metric("rhyme_rate", "share", True)], task=Poet)
 """
+
+
+def test_a_stage_is_refused_without_builders_and_with_methods_that_nothing_would_call():
+    class Bare(staticfire.TrainingConfig):
+        stage = "train_bare"
+
+    class Overriding(find_stage("train_lm").config):
+        stage = "train_overriding"
+
+        def build_task(self, corpus): ...
+
+    with pytest.raises(staticfire.InputError, match="needs its builders"):
+        staticfire.training_stage(Bare, "", [])
+    with pytest.raises(staticfire.InputError, match="belong in its builders"):
+        staticfire.training_stage(Overriding, "", [])
 
 
 @pytest.mark.slow

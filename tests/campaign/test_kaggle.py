@@ -15,7 +15,7 @@ from staticfire.campaign.spec import PlatformSpec
 from staticfire.campaign.status import status_lines
 from staticfire.data.corpus import folder as corpus
 from staticfire.data.preview import Preview
-from staticfire.train.text_config import TrainingConfig
+from staticfire.train.builders import TextData
 from tests.campaigns import campaign, kaggle, write_campaign
 from tests.running import SMALL_MODEL, wait_for
 
@@ -66,7 +66,7 @@ def test_a_session_that_its_upload_has_used_up_is_not_started(kaggle, tmp_path, 
 
 @pytest.mark.parametrize(("data_tokens", "status", "cause"), [(101e9, 2, "take 202.0 GB"), (None, 0, "take 300.0 GB")])
 def test_a_plan_refuses_data_that_kaggle_cannot_hold(tmp_path, text_file, monkeypatch, data_tokens, status, cause):
-    monkeypatch.setattr(TrainingConfig, "preview_data", lambda *_: Preview(300, data_tokens, False, ""))
+    monkeypatch.setattr(TextData, "preview", lambda *_: Preview(300, data_tokens, False, ""))
     platforms = [GPU | {"tokens_per_second": 1e9}]
     ran = campaign("plan", write_campaign(tmp_path, text_file, tokens="150B", platforms=platforms))
     assert (ran.status, cause in ran.stderr, "Kaggle holds 200 GB" in ran.stderr) == (status, True, True)

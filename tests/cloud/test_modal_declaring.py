@@ -19,9 +19,10 @@ from staticfire.costs.host import HOST_GIB_VARIABLE, cpu_host
 from staticfire.costs.prices import Host, Prices
 from staticfire.data.preview import Preview
 from staticfire.models.base import Base
-from staticfire.train.estimate import estimate_job
+from staticfire.train.job import TrainingJob
 from staticfire.train.limits import host_on_cpu, host_to_train, inference_host, limits_of
-from tests.running import ROOT
+from staticfire.train.quote import quote_job
+from tests.running import ROOT, task_builder
 from tests.standins.modal_containers import pulled_in
 
 LLAMA_8B = {"model_type": "llama", "hidden_act": "silu", "vocab_size": 128_256, "hidden_size": 4096}
@@ -39,7 +40,7 @@ def config_of(stage, **flags):
 
 
 def pretraining(**flags):
-    return config_of("train_diffusion", steps=1000, **flags).filled(32_768, None)
+    return task_builder(config_of("train_diffusion", steps=1000, **flags)).filled(32_768, None)
 
 
 @pytest.mark.parametrize(
@@ -117,13 +118,13 @@ def test_the_images_python_is_not_the_laptops():
 
 
 def test_host_memory_follows_the_copies_of_the_model():
-    workload = pretraining(size="xl", gpu="H100").workload()
+    workload = pretraining(size="xl", gpu="H100").task.workload()
     model, snapshot = 4 * workload.parameters / 2**30, workload.checkpoint_bytes / 2**30
     assert host_to_train(pretraining(size="small", gpu="L4")) == Host(2, 16)
     assert model + snapshot + 5 < host_to_train(pretraining(size="xl", gpu="H100")).gib < 2 * (model + snapshot) + 5
 
     shape = {"d_model": 4096, "n_heads": 32, "d_ff": 11_008, "n_layers": 16, "gpu": "H100:8"}
-    model = 4 * pretraining(**shape).workload().parameters / 2**30
+    model = 4 * pretraining(**shape).task.workload().parameters / 2**30
     either, sharded = (host_to_train(pretraining(**shape, fsdp=fsdp)) for fsdp in (None, True))
     assert (either.cores, either.gib - sharded.gib > 6 * model) == (16, True)
 
@@ -131,15 +132,17 @@ def test_host_memory_follows_the_copies_of_the_model():
 def test_a_base_is_never_whole_on_the_host_unless_it_is_merged_or_sharded_there(tmp_path):
     base = Base("8b", "8b", LLAMA_8B | {"max_position_embeddings": 8192, "rms_norm_eps": 1e-5}, tmp_path)
     causal, hybrid = (
-        host_to_train(config_of(stage, base="8b", lora_rank=16, gpu="L4").with_base(base).filled(128_256, 512)).gib
+        host_to_train(
+            task_builder(config_of(stage, base="8b", lora_rank=16, gpu="L4"), base=base).filled(128_256, 512)
+        ).gib
         for stage in ("train_sft", "train_diffusion")
     )
     assert causal < FP32_GIB_OF_8B + 7 < FP32_GIB_OF_8B + causal < hybrid
     replicated, sharded = (
         host_to_train(
-            config_of("train_sft", base="8b", all_weights=True, gpu="H200:2", fsdp=fsdp)
-            .with_base(base)
-            .filled(128_256, 512)
+            task_builder(
+                config_of("train_sft", base="8b", all_weights=True, gpu="H200:2", fsdp=fsdp), base=base
+            ).filled(128_256, 512)
         ).gib
         for fsdp in (False, None)
     )
@@ -161,13 +164,13 @@ def test_preparing_using_and_exporting_have_room_for_their_model(tmp_path, works
 
 @pytest.mark.parametrize(("size", "too_large"), [("base", False), ("large", True), ("xl", True)])
 def test_the_estimate_and_the_cap_price_the_host_and_a_large_checkpoint_gets_a_warning(size, too_large, workspace):
-    config, data = pretraining(size=size, gpu="H100"), Preview(32_768, 10**12, True, "")
-    estimate = estimate_job(config, config, config.workload(), data, None, workspace)
-    plan, prices = estimate.chosen(), Prices()
+    job, data = pretraining(size=size, gpu="H100"), Preview(32_768, 10**12, True, "")
+    quote = quote_job(job, job, data, None, workspace)
+    plan, prices = quote.chosen(), Prices()
     rate = prices.usd_per_second("H100") + (plan.host.gib - 16) * prices.gib
     assert (plan.host.gib > 16) == (size == "xl")
-    assert (plan.usd_per_hour / 3600, limits_of(config, rented=True).usd_per_second) == pytest.approx((rate, rate))
-    assert any("30 seconds that a preemption leaves" in text for text in estimate.warnings_for(plan)) == too_large
+    assert (plan.usd_per_hour / 3600, limits_of(job, rented=True).usd_per_second) == pytest.approx((rate, rate))
+    assert any("30 seconds that a preemption leaves" in text for text in quote.warnings_for(plan)) == too_large
 
 
 def test_a_cluster_that_needs_more_memory_than_it_was_declared_with_says_how_much(monkeypatch):
@@ -175,9 +178,9 @@ def test_a_cluster_that_needs_more_memory_than_it_was_declared_with_says_how_muc
     asked = config_of("train_diffusion", gpu="H100:8", nodes=2, steps=10, max_usd=1000, **shape)
     data = Preview(32_768, 10**12, True, "")
     with pytest.raises(InputError, match=HOST_GIB_VARIABLE) as refusal:
-        launch._check_training(asked, data, None)
+        launch._check_training(TrainingJob.of(asked), data, None)
     monkeypatch.setenv(HOST_GIB_VARIABLE, re.search(r"=(\d+)", str(refusal.value))[1])
-    assert launch._check_training(asked, data, None) == "H100:8"
+    assert launch._check_training(TrainingJob.of(asked), data, None) == "H100:8"
     monkeypatch.setenv(HOST_GIB_VARIABLE, "64GB")
     with pytest.raises(InputError, match="whole GiB"):
         cpu_host()

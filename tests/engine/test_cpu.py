@@ -14,8 +14,9 @@ from staticfire.engine.hardware import choose_hardware, deterministic_kernels
 from staticfire.stages.train_diffusion import Config
 from staticfire.train import cpu_settings
 from staticfire.train.cpu_settings import set_for_cpu
+from staticfire.train.job import TrainingJob
 from staticfire_kernels.fused_attention import fused_attention
-from tests.running import train
+from tests.running import task_builder, train
 
 LONG = 3000
 """Steps of `--size tiny`."""
@@ -23,7 +24,9 @@ LONG = 3000
 
 def chosen(steps=LONG, earlier=None, **flags):
     config = Config(**flags)
-    with set_for_cpu(choose_hardware("cpu", config.precision), config, steps, earlier or {}) as hardware:
+    with set_for_cpu(
+        choose_hardware("cpu", config.precision), TrainingJob.of(config), steps, earlier or {}
+    ) as hardware:
         return torch.get_num_threads(), hardware.precision
 
 
@@ -114,8 +117,8 @@ def test_attention_in_bf16_has_the_gradients_of_fp32(masked):
 
 
 def test_compiling_repays_a_long_run_on_text_that_its_limits_let_run():
-    text = Config(size="tiny").workload()
-    examples = Config(size="tiny").with_base(None, row_tokens=50).workload()
+    text = task_builder(Config(size="tiny")).workload()
+    examples = task_builder(Config(size="tiny"), row_tokens=50).workload()
     cases = [(text, 1465, 2, math.inf), (text, 300, 1, math.inf), (text, 1e6, 1, 60), (examples, 1e6, 1, math.inf)]
     assert [repays_on_cpu(*case) for case in cases] == [True, False, False, False]
 

@@ -16,6 +16,7 @@ from staticfire.engine.workload import Layout
 from staticfire.models.base import find_base, with_weights
 from staticfire.models.causal.loading import load_model
 from staticfire.stages import train_diffusion, train_lm, train_sft
+from staticfire.train.job import TrainingJob
 from staticfire.train.loop import Loop
 from staticfire.train.recorder import Snapshot
 from tests.bases import save_base, stage, write_rows
@@ -29,12 +30,13 @@ WIDE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "v
 @pytest.fixture
 def trainer_for(workspace):
     def build(module, data, layout, base=None, **flags):
-        config = module.Config(**flags)
+        job = TrainingJob.of(module.Config(**flags))
         if base:
-            config = config.with_base(with_weights(find_base(str(base), workspace)))
-        corpus = prepare_corpus(DataFlags(data=str(data)), workspace, 300 * (not base), 2, config.needs())
-        config = config.for_data(Preview.of(corpus))
-        return Trainer.build(lambda: config.build_task(corpus), config, choose_hardware("cuda", "auto"), layout)
+            job = job.but(base=with_weights(find_base(str(base), workspace)))
+        corpus = prepare_corpus(DataFlags(data=str(data)), workspace, 300 * (not base), 2, job.data.needs())
+        job = job.task.for_data(Preview.of(corpus))
+        build.workload = job.task.workload()
+        return Trainer.build(lambda: job.task.build(corpus), job.config, choose_hardware("cuda", "auto"), layout)
 
     return build
 
@@ -198,7 +200,7 @@ def test_the_planner_is_within_a_tenth_of_the_peak(simulate, trainer_for, text_f
         trainer = trainer_for(module, data, layout, **sizes | flags)
         trainer.advance(0.001)
         trainer.advance(0.001)
-        return trainer.flags.workload()
+        return trainer_for.workload
 
     workload, peak = peak_during(two_steps)
     assert workload.memory(layout, "cuda", 2).peak == pytest.approx(peak, rel=0.1)

@@ -11,6 +11,7 @@ from staticfire.engine.hardware import choose_hardware
 from staticfire.engine.optimizer import MuonAdamW, orthogonalize
 from staticfire.engine.schedule import Schedule
 from staticfire.stages.train_diffusion import Config
+from tests.running import task_builder
 
 
 def factors(schedule):
@@ -105,5 +106,5 @@ def test_a_gpu_gets_the_precision_that_it_does_natively(monkeypatch, capability,
     ],
 )
 def test_the_default_batch_and_rate_follow_the_target_and_the_width(flags, batch, lr):
-    config = Config(**flags).filled(1024, None, train_tokens=1e6)
+    config = task_builder(Config(**flags)).filled(1024, None, train_tokens=1e6).config
     assert (config.batch, config.lr) == (batch, lr)

@@ -19,7 +19,7 @@ from staticfire.runs.folder import RunFolder
 from staticfire.stages.train_diffusion import Config
 from staticfire.train.recorder import Snapshot
 from staticfire_kernels import attention
-from tests.running import SMALL_MODEL, logged_steps, summary, train, wait_for, weights
+from tests.running import SMALL_MODEL, logged_steps, summary, task_builder, train, wait_for, weights
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -30,7 +30,7 @@ def trainer(text_file, workspace):
 
     def make(layout, device="cpu", precision="fp32", **flags):
         config = Config(**SMALL_MODEL | flags)
-        return Trainer(config.build_task(corpus), config, choose_hardware(device, precision), layout)
+        return Trainer(task_builder(config).build(corpus), config, choose_hardware(device, precision), layout)
 
     return make
 
@@ -201,11 +201,11 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_alter_it(te
 
 def plan_on(gpu, **flags):
     config = Config(gpu=gpu, **flags)
-    return next(plan for plan in make_plans(config.workload(), 100, config, Prices()) if plan.gpu == gpu)
+    return next(plan for plan in make_plans(task_builder(config).workload(), 100, config, Prices()) if plan.gpu == gpu)
 
 
 def test_the_planner_reaches_for_recomputation_low_memory_and_sharding_only_when_needed():
-    assert Config(size="xl").workload().parameters == pytest.approx(1.37e9, rel=0.01)
+    assert task_builder(Config(size="xl")).workload().parameters == pytest.approx(1.37e9, rel=0.01)
     assert not plan_on("L4", size="base").grad_ckpt
     assert (plan_on("L4", size="xl").fits, plan_on("L4", size="xl").grad_ckpt) == (True, True)
     assert not plan_on("L4", size="xl", optimizer="adamw").fits

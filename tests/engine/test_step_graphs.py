@@ -11,7 +11,8 @@ from staticfire.engine.stopping import Stop
 from staticfire.engine.trainer import Trainer
 from staticfire.engine.workload import Layout
 from staticfire.stages import train_diffusion, train_dpo, train_lm, train_sft
-from staticfire.train.identity import with_start
+from staticfire.train.identity import with_base
+from staticfire.train.job import TrainingJob
 from tests.bases import pairs, save_base, write_rows
 from tests.running import SMALL_MODEL
 
@@ -36,10 +37,10 @@ def build(workspace, bases, text_file, pairs_file, tmp_path):
 
     def trainer(job, layout, precision="fp32", **flags):
         module, defaults = jobs[job]
-        asked = with_start(module.Config(**defaults | flags), workspace)
-        corpus = asked.prepare_data(asked, None, workspace)
-        config = asked.for_data(Preview.of(corpus))
-        return Trainer.build(lambda: config.build_task(corpus), config, choose_hardware("cuda", precision), layout)
+        asked = with_base(TrainingJob.of(module.Config(**defaults | flags)), workspace)
+        corpus = asked.data.prepare(workspace)
+        job = asked.task.for_data(Preview.of(corpus))
+        return Trainer.build(lambda: job.task.build(corpus), job.config, choose_hardware("cuda", precision), layout)
 
     return trainer
 

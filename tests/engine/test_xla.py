@@ -15,8 +15,8 @@ from staticfire.engine.stopping import Stop
 from staticfire.engine.task import Share
 from staticfire.models.base import Base
 from staticfire.runs.folder import RunFolder
-from staticfire.train.attempt import AttemptSupervisor
-from staticfire.train.identity import resumed
+from staticfire.train.job import TrainingJob
+from staticfire.train.supervisor import AttemptSupervisor
 from tests.bases import refusal, stage
 from tests.running import SMALL_MODEL
 
@@ -42,9 +42,9 @@ def job(request, text_file, pairs_file, bases):
 def test_dense_batches_have_one_shape_and_the_usual_loss_and_gradients(job, workspace):
     stage(job[0], run="r", steps=1, **job[1])
     record = RunFolder(workspace.runs / "r").record()
-    config = resumed(build_config(find_stage(job[0]).config, {}), record)
-    config = config.with_base(record.base and Base.of_record(record.base, workspace.data))
-    task, outcomes = config.build_task(Corpus.open(workspace.data / record.data_name)), []
+    resumed = TrainingJob.resuming(build_config(find_stage(job[0]).config, {}), record)
+    resumed = resumed.but(base=record.base and Base.of_record(record.base, workspace.data))
+    task, outcomes = resumed.task.build(Corpus.open(workspace.data / record.data_name)), []
     for weight in task.model.parameters():
         weight.data += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
     for share in (Share(7), Share.on_cores(3, 4)):

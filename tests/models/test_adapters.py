@@ -17,7 +17,7 @@ from staticfire.models.lora import Lora, adapter_off, add_lora
 from staticfire.models.lora_tokens import untrained_tokens
 from staticfire.runs.folder import RunFolder
 from staticfire.stages import train_lm, train_sft
-from staticfire.train.identity import resumed
+from staticfire.train.job import TrainingJob
 from tests.bases import byte_level_tokenizer, logits, pairs, random_model, refusal, save_base, stage, write_rows
 from tests.models.test_causal import example_rows, their_loss
 
@@ -76,8 +76,10 @@ def task_of(kind, name, workspace, without=()):
     """A run's task. `without` are recipe flags that its config.json is to lack, as that of an earlier release does."""
     record = RunFolder(workspace.runs / name).record()
     record.config = {flag: value for flag, value in record.config.items() if flag not in without}
-    config = resumed(kind.Config.model_construct(), record).with_base(Base.of_record(record.base, workspace.data))
-    return config.build_task(Corpus.open(workspace.data / record.data_name))
+    job = TrainingJob.resuming(kind.Config.model_construct(), record).but(
+        base=Base.of_record(record.base, workspace.data)
+    )
+    return job.task.build(Corpus.open(workspace.data / record.data_name))
 
 
 def trained_names(task):
@@ -95,7 +97,7 @@ def test_a_new_run_on_a_mixture_trains_its_experts_in_balance_and_an_old_one_goe
     assert stage("evaluate", run="r").result["metrics"]["ar_loss"] == pytest.approx(result["metrics"]["ar_val_loss"])
 
     new = task_of(train_sft, "r", workspace)
-    planned = resumed(train_sft.Config(), run.record()).workload().trained_parameters
+    planned = TrainingJob.resuming(train_sft.Config(), run.record()).task.workload().trained_parameters
     assert planned == sum(new.model.get_parameter(name).numel() for name in trained_names(new))
     loss, ((nats, tokens), (balance, rows)) = new.loss(next(iter(new.micro_batches(0, Share(4)))))
     assert (loss.item(), rows) == (pytest.approx(nats / tokens + 0.02 * balance / rows), 4)

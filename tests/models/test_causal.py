@@ -16,14 +16,14 @@ from staticfire.engine import hardware
 from staticfire.engine.recipe_rules import fine_tuning_lr
 from staticfire.engine.task import Share
 from staticfire.models.base import find_base
+from staticfire.models.causal.loading import blocks_of
 from staticfire.models.causal.model import CausalModel
 from staticfire.models.causal.packing import causal_batches
 from staticfire.models.causal.scorer import Scorer
-from staticfire.models.causal.task import blocks_of
 from staticfire.models.lora import Lora, add_lora
 from staticfire.stages import train_sft
 from tests.bases import VOCAB_SIZE, byte_level_tokenizer, pairs, random_model, refusal, stage
-from tests.running import arguments, call, finish, start
+from tests.running import arguments, call, finish, start, task_builder
 
 slow = pytest.mark.slow
 # Whether the fused loss and packing are exact for it.
@@ -108,7 +108,7 @@ def test_sft_learns_the_answers_and_their_end_and_peft_loads_the_adapter(bases, 
     assert result["steps"] == 57, "57 rows, 8 times over, in batches of 8"
     checkpoint = workspace.runs / "r" / "checkpoints" / "step_000000000057"
     assert all(".lora_" in name for file in checkpoint.glob("*.safetensors") for name in load_file(file))
-    formula = train_sft.Config(lora_rank=8).with_base(find_base(str(bases(family)), workspace)).workload()
+    formula = task_builder(train_sft.Config(lora_rank=8), base=find_base(str(bases(family)), workspace)).workload()
     assert formula.parameters == json.loads((workspace.runs / "r" / "config.json").read_text())["parameters"]
 
     evaluated = stage("evaluate", run="r").result["metrics"]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from staticfire.engine.task import Share
 from staticfire.models.causal.fusing import fuse_norms
-from staticfire.models.causal.task import blocks_of
+from staticfire.models.causal.loading import blocks_of
 from staticfire.models.layers import LoweringRMSNorm
 from staticfire_kernels import lora_linear
 from tests.bases import random_model

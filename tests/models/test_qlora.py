@@ -24,11 +24,11 @@ from staticfire.models.causal.scorer import Scorer
 from staticfire.models.four_bit import Packed, count_parameters, unpack
 from staticfire.models.lora import Lora, adapter_off, add_lora
 from staticfire.stages import train_sft
-from staticfire.train.estimate import estimate_job
+from staticfire.train.quote import quote_job
 from tests.bases import byte_level_tokenizer, logits, pairs, random_model, refusal, save_base, stage, write_rows
 from tests.engine.test_cuda_memory import peak_during, trainer_for  # noqa: F401
 from tests.models.test_causal import example_rows, their_loss
-from tests.running import prose
+from tests.running import prose, task_builder
 
 pytest.importorskip("bitsandbytes")
 slow = pytest.mark.slow
@@ -181,18 +181,18 @@ def test_14b_fits_an_l4_in_4_bits_and_the_planner_suggests_that(tmp_path, worksp
     base, data = find_base(str(tmp_path), workspace), Preview(152064, 10**6, True, "")
 
     def configured(**flags):
-        return train_sft.Config(**flags).with_base(base).for_data(data)
+        return task_builder(train_sft.Config(**flags), base=base).for_data(data)
 
     def planned(**flags):
-        config = configured(**flags)
-        return plan_for(config.workload(), 100, config, Prices(), weights="streamed")
+        job = configured(**flags)
+        return plan_for(job.task.workload(), 100, job.config, Prices(), weights="streamed")
 
     small = planned(gpu="L4", load_in_4bit=True)
-    assert configured().workload().frozen_parameters == 14_770_033_664
+    assert configured().task.workload().frozen_parameters == 14_770_033_664
     assert small.fits and 10 < small.memory.weights / 2**30 < 11
     assert planned(gpu="H100", load_in_4bit=True, micro_batch=1).hours > planned(gpu="H100", micro_batch=1).hours
     with pytest.raises(InputError, match=r"makes it fit: .*--load-in-4bit"):
-        estimate_job(config := configured(gpu="L4"), config, config.workload(), data, None, workspace).chosen()
+        quote_job(job := configured(gpu="L4"), job, data, None, workspace).chosen()
 
 
 @pytest.mark.gpu
@@ -223,7 +223,7 @@ def test_the_planner_is_near_the_peak_and_the_base_is_never_whole_in_16_bits(
         trainer = trainer_for(train_sft, data, layout, base, **flags)
         torch.cuda.reset_peak_memory_stats()  # transformers copies experts for the few tokens of the scorer's trial
         trainer.advance(0.001)
-        return trainer.flags.workload()
+        return trainer_for.workload
 
     workload, peak = peak_during(step)
     assert peak < workload.memory(layout, "cuda", 2).peak < 1.25 * peak

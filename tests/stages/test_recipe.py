@@ -11,17 +11,18 @@ from staticfire.data.corpus.rows import TokenRows
 from staticfire.engine.optimizer import POLAR_EXPRESS, MuonAdamW, orthogonalize
 from staticfire.engine.schedule import Schedule
 from staticfire.engine.task import Share, Tuning
+from staticfire.migrations.runs import upgrade_record
 from staticfire.models.hybrid.model import hybrid_nats
 from staticfire.models.hybrid.objective import held_out_rows, hybrid_loss, plain_rows
 from staticfire.stages.train_diffusion import Config
 from tests.bases import refusal, stage
 from tests.models.test_block_diffusion import answers, drawn
 from tests.models.test_objective import SPECIAL, random_model
-from tests.running import QUICK, SMALL_MODEL, call, summary, train
+from tests.running import QUICK, SMALL_MODEL, call, summary, task_builder, train
 
 
 def decided(**flags):
-    return Config(data="text", tokens=1_024_000, **flags).filled(1024, 128)
+    return task_builder(Config(data="text", tokens=1_024_000, **flags)).filled(1024, 128)
 
 
 @pytest.mark.parametrize(
@@ -37,25 +38,25 @@ def decided(**flags):
     ],
 )
 def test_the_objective_that_flags_ask_for_is_priced_as_it_is_trained(flags, expected):
-    config = decided(**flags)
+    config = (job := decided(**flags)).config
     assert (config.block_size, config.ar_fraction, config.noisy_share, config.min_mask_ratio) == expected
-    assert Config(data="text", batch=config.batch, **flags).workload() == config.workload()
+    assert task_builder(Config(data="text", batch=config.batch, **flags)).workload() == job.task.workload()
 
 
 def test_a_default_hybrid_takes_three_eighths_more_arithmetic_than_a_causal_run():
-    hybrid, causal = decided().workload(), decided(ar_fraction=1).workload()
+    hybrid, causal = decided().task.workload(), decided(ar_fraction=1).task.workload()
     assert hybrid.parameters == causal.parameters == 1_066_368
     assert hybrid.flops_per_token / causal.flops_per_token == pytest.approx(1.37, abs=0.01)
 
 
 @pytest.mark.parametrize("block_size", [None, 4])
 def test_a_recipe_that_was_stored_without_a_version_is_the_first(block_size):
-    first = decided(recipe_version=1, block_size=block_size)
+    first = decided(recipe_version=1, block_size=block_size).config
     added = ["recipe_version", "full_sequence", "noisy_share", "min_mask_ratio", "qk_norm", "rope_theta", "tie_head"]
     stored = {name: value for name, value in first.recipe().items() if name not in added and "_lr_" not in name}
-    resumed = Config(data="text").with_recipe(stored)
+    resumed = Config(**upgrade_record({"stage": "train_diffusion", "config": stored})["config"])
     assert resumed.recipe() == first.recipe()
-    shape = resumed.shape()
+    shape = task_builder(resumed).shape()
     assert (shape.tied, shape.qk_norm, shape.rope_theta, shape.block_size) == (True, False, 10_000, block_size)
     assert (resumed.lr, resumed.batch, resumed.decay) == (0.01, 16, "linear")
 

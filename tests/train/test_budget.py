@@ -10,6 +10,7 @@ from staticfire.costs.prices import Prices
 from staticfire.engine.stopping import Stop
 from staticfire.engine.trainer import Trainer
 from staticfire.train import attempt, loop
+from staticfire.train.job import TrainingJob
 from tests.bases import stage
 from tests.running import QUICK, arguments, call, prose, summary, train, weights
 
@@ -122,9 +123,9 @@ def test_size_auto_grows_with_the_money_until_the_data_limits_it():
     def parameters(usd, data_tokens, **limits):
         data, asked = (
             Preview(1024, data_tokens, False, ""),
-            build_config(Config, {"size": "auto", "budget": usd, "gpu": "H100"} | limits),
+            TrainingJob.of(build_config(Config, {"size": "auto", "budget": usd, "gpu": "H100"} | limits)),
         )
-        return for_data(fitted(asked, data, Market.on_modal(Prices(), Workspace())), data).workload().parameters
+        return for_data(fitted(asked, data, Market.on_modal(Prices(), Workspace())), data).task.workload().parameters
 
     sizes = [parameters(usd, 1e12) for usd in (0.5, 5, 50, 500)]
     assert sizes == sorted(set(sizes))

@@ -17,8 +17,8 @@ from staticfire.data.prepare import prepare_corpus
 from staticfire.models.tracing import traced_workload
 from staticfire.runs.results import remember_speed
 from staticfire.stages.train_diffusion import Config
-from staticfire.train.estimate import estimate_job
-from tests.running import arguments, call, finish, prose, start, train, training
+from staticfire.train.quote import quote_job
+from tests.running import arguments, call, finish, prose, start, task_builder, train, training
 
 FILES = {
     "empty.txt": b"",
@@ -169,17 +169,18 @@ def test_checkpoints_that_outgrow_the_disk_get_a_warning_and_no_repo_is_made(tex
 @pytest.mark.parametrize(("layers", "warned"), [(16, False), (24, True)])
 def test_the_hub_needs_room_for_three_checkpoints(workspace, layers, warned):
     shape = {"d_model": 4096, "n_heads": 32, "d_ff": 11_008, "n_layers": layers}
-    config = Config(steps=100_000, gpu="H200:8", hf_repo="me/new", **shape).filled(32_768, None)
-    workload = config.workload()
-    estimate = estimate_job(config, config, workload, preview.Preview(32_768, 10**12, True, ""), None, workspace)
-    warnings = [text for text in estimate.warnings_for(estimate.chosen()) if "me/new" in text]
+    job = task_builder(Config(steps=100_000, gpu="H200:8", hf_repo="me/new", **shape)).filled(32_768, None)
+    workload = job.task.workload()
+    quote = quote_job(job, job, preview.Preview(32_768, 10**12, True, ""), None, workspace)
+    warnings = [text for text in quote.warnings_for(quote.chosen()) if "me/new" in text]
     assert (3 * workload.checkpoint_bytes > 100e9, len(warnings)) == (warned, warned)
     assert all(f"up to {3 * workload.checkpoint_bytes / 1e9:.0f} GB" in text for text in warnings)
 
 
 def test_short_rows_fill_a_micro_batch_by_tokens_and_so_take_fewer_passes():
-    flags = Config(gpu="H100", batch=4096, seq_len=4096, size="small").filled(32_768, None)
-    workload = dataclasses.replace(flags.workload(), packed=True, row_tokens=20.0, serial_passes=100)
+    job = task_builder(Config(gpu="H100", batch=4096, seq_len=4096, size="small")).filled(32_768, None)
+    flags = job.config
+    workload = dataclasses.replace(job.task.workload(), packed=True, row_tokens=20.0, serial_passes=100)
 
     def plan(flags):
         return next(plan for plan in make_plans(workload, 10, flags, Prices()) if plan.gpu == "H100")
@@ -207,11 +208,11 @@ def test_of_a_large_source_it_says_how_much_it_read(tmp_path, monkeypatch):
 @pytest.mark.parametrize("flags", [{"ar_fraction": 1}, {}, {"size": "small", "n_layers": 3, "full_sequence": True}])
 def test_the_formulas_of_a_launch_agree_with_the_traced_model(text_file, workspace, flags):
     corpus = prepare_corpus(DataFlags(data=str(text_file)), workspace, 1024, 2)
-    config = Config(**flags).filled(1024, None)
-    formula = config.workload()
-    traced = traced_workload(lambda: config.build_task(corpus), formula)
+    job = task_builder(Config(**flags)).filled(1024, None)
+    formula = job.task.workload()
+    traced = traced_workload(lambda: job.task.build(corpus), formula)
     assert traced.parameters == formula.parameters
     # Beside blocks, a CPU computes the attention that the mask hides, and the formula leaves that out.
-    assert traced.flops_per_token == pytest.approx(formula.flops_per_token, rel=0.13 if config.block_size else 0.01)
+    assert traced.flops_per_token == pytest.approx(formula.flops_per_token, rel=0.13 if job.config.block_size else 0.01)
     # The formula allows for the copy that a mixed micro-batch makes, which a purely causal one does not.
     assert traced.saved_bytes_per_token == pytest.approx(formula.saved_bytes_per_token, rel=0.05)

@@ -31,10 +31,14 @@ from staticfire.stages.train_scheduler import STAGE as _TRAIN_SCHEDULER
 from staticfire.stages.train_sft import STAGE as _TRAIN_SFT
 from staticfire.stages.train_strategist import STAGE as _TRAIN_STRATEGIST
 from staticfire.stages.train_world_model import STAGE as _TRAIN_WORLD_MODEL
-from staticfire.train.config import RunConfig
-from staticfire.train.text_config import TrainingConfig
+from staticfire.train.builders import CausalBuilder, TextData, TextTaskBuilder
+from staticfire.train.config import CausalConfig, RunConfig, TrainingConfig
+from staticfire.train.job import DataBuilder, TaskBuilder
 
 __all__ = [
+    "CausalBuilder",
+    "CausalConfig",
+    "DataBuilder",
     "DivergedError",
     "Flags",
     "InputError",
@@ -45,6 +49,9 @@ __all__ = [
     "Stage",
     "StaticfireError",
     "Task",
+    "TaskBuilder",
+    "TextData",
+    "TextTaskBuilder",
     "TrainingConfig",
     "UnreachableError",
     "__version__",

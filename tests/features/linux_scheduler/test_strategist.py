@@ -13,13 +13,14 @@ from staticfire.config.storage import DamagedError, seal
 from staticfire.features.linux_scheduler.advice import Policy
 from staticfire.features.linux_scheduler.reward import Outcomes, RewardFlags
 from staticfire.features.linux_scheduler.simulators import Neighbours
-from staticfire.features.linux_scheduler.spec import FIRST_METHOD, MethodFlags, Rule, RuleFlags, StrategistSpec
+from staticfire.features.linux_scheduler.spec import MethodFlags, Rule, RuleFlags, StrategistSpec
 from staticfire.features.linux_scheduler.strategist import GrpoTask, WarmStartTask
 from staticfire.features.linux_scheduler.teaching import choose
 from staticfire.features.linux_scheduler.transition_folder import TransitionFolder
 from staticfire.features.linux_scheduler.transitions import EXEC, FEATURES, SWITCHES, WAIT, RatioTransitions, logged
 from staticfire.features.linux_scheduler.trees import Trees
 from staticfire.features.linux_scheduler.world_model import WorldModel, WorldSimulator
+from staticfire.migrations.runs import FIRST_METHOD
 from staticfire.models.causal.model import CausalModel
 from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import folder_name

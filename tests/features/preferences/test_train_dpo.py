@@ -17,7 +17,8 @@ from staticfire.engine.workload import Layout
 from staticfire.features.preferences import task as task_module
 from staticfire.stages import train_sft
 from staticfire.stages.train_dpo import Config
-from staticfire.train.identity import with_start
+from staticfire.train.identity import with_base
+from staticfire.train.job import TrainingJob
 from tests.bases import TEMPLATE, pairs, refusal, save_base, stage, write_rows
 from tests.running import arguments, call, finish, start, summary
 
@@ -42,11 +43,12 @@ def data(tmp_path_factory):
 
 def built(workspace, **flags):
     """A task whose model has moved away from its reference."""
-    asked = with_start(
-        Config(**{name: v if isinstance(v, int | float) else str(v) for name, v in flags.items()}), workspace
+    asked = with_base(
+        TrainingJob.of(Config(**{name: v if isinstance(v, int | float) else str(v) for name, v in flags.items()})),
+        workspace,
     )
-    corpus = asked.prepare_data(asked, None, workspace)
-    task = asked.for_data(Preview.of(corpus)).build_task(corpus)
+    corpus = asked.data.prepare(workspace)
+    task = asked.task.for_data(Preview.of(corpus)).task.build(corpus)
     torch.manual_seed(1)
     for weight in trained(task.model.train()).values():
         weight.data += 0.03 * torch.randn_like(weight)
@@ -243,7 +245,8 @@ def test_the_dry_run_shows_a_pair_and_counts_the_reference(bases, data, workspac
     assert (ran.result["steps"], "shapes alone" in ran.stderr) == (2, False)
 
     ours, tuning = (
-        with_start(each(base=str(bases()), **KINDS[kind]), workspace) for each in (Config, train_sft.Config)
+        with_base(TrainingJob.of(each(base=str(bases()), **KINDS[kind])), workspace).task
+        for each in (Config, train_sft.Config)
     )
     ours, tuning = ours.workload(), tuning.workload()
     assert ours.flops_per_token - tuning.flops_per_token >= 2 * (tuning.hidden_parameters + 384 * 32)

@@ -22,19 +22,19 @@ from staticfire.config.hub import FREE_ACCOUNT_BYTES
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.meter import STARTUP_SECONDS
-from staticfire.costs.plan import make_plans
+from staticfire.costs.plan import plan_for
 from staticfire.costs.preparing import HEAD_TOKENS, Preparation
 from staticfire.costs.prices import Prices
 from staticfire.data.corpus.shards import dtype_for
 from staticfire.data.preview import READ_SECONDS
 from staticfire.runs.folder import RunRecord
 from staticfire.runs.results import known_speeds
-from staticfire.train.config import RunConfig
-from staticfire.train.estimate import MANY_PASSES
-from staticfire.train.identity import resumed, with_start
+from staticfire.train.config import RunConfig, TrainingConfig
+from staticfire.train.identity import with_base
+from staticfire.train.job import TrainingJob
 from staticfire.train.limits import limits_of
+from staticfire.train.quote import MANY_PASSES, preparation_of
 from staticfire.train.targets import target_steps
-from staticfire.train.text_config import TrainingConfig
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,17 @@ class StorageNeeds:
     """False if the source does not tell its size. It is then taken to have the target's tokens."""
 
     @classmethod
-    def of(cls, config: RunConfig, train_tokens: float | None) -> "StorageNeeds":
-        workload = config.workload()
+    def of(cls, job: TrainingJob, train_tokens: float | None) -> "StorageNeeds":
+        workload = job.task.workload()
         token_bytes = 2 if dtype_for(workload.vocab_size) == "uint16" else 4
         token_bytes += bool(workload.row_tokens)  # examples mark each token as scored or not
         base = 0
-        if config.start and config.start.pretrained:  # weights that are still on the Hub are taken to have 16 bits
-            weights = config.start.folder.glob("model*.safetensors")
+        if job.base and job.base.pretrained:  # weights that are still on the Hub are taken to have 16 bits
+            weights = job.base.folder.glob("model*.safetensors")
             base = sum(path.stat().st_size for path in weights) or 2 * workload.parameters
-        data = config.input_bytes()
+        data = job.data.stored_bytes()
         if data is None:
-            data = round(_tokens_read(config, train_tokens) * token_bytes)
+            data = round(_tokens_read(job.config, train_tokens) * token_bytes)
         return cls(data, base, workload.checkpoint_bytes, 4 * workload.trained_parameters, train_tokens is not None)
 
     @property
@@ -121,12 +121,12 @@ def plan(
     """`platforms` are those that can be asked, and `unchecked` says why others cannot."""
     unchecked = list(unchecked)
     state = state and with_raised_target(campaign, state)
-    config, state, train_tokens, preparation = _job(campaign, state, workspace, unchecked)
-    needs = StorageNeeds.of(config, train_tokens)
+    training, state, train_tokens, preparation = _job(campaign, state, workspace, unchecked)
+    needs = StorageNeeds.of(training, train_tokens)
     warnings = needs.warnings(campaign.spec) + _check_kaggles_limits(campaign, needs)
     for warning in warnings:
         warn(warning)
-    speeds = {each.name: _speed(campaign, each, config, state, workspace) for each in campaign.spec.platforms}
+    speeds = {each.name: _speed(campaign, each, training, state, workspace) for each in campaign.spec.platforms}
     for each in campaign.spec.platforms:
         hours = USUAL_QUOTA_HOURS.get(each.name, 0)
         platform = platforms.get(each.name)
@@ -180,7 +180,7 @@ def plan_lines(result: Json) -> list[str]:
     begun = f" It starts from {result['verified_tokens']:,} tokens and {result['usd_spent']:.2f} USD."
     return [
         *table(["Platform", "Jobs", "Hours", "Tokens", "USD", "Tokens/s"], rows),
-        f"{end}, for {result['usd']:,.2f} USD in all.{begun * bool(result['verified_tokens'])}",
+        f"{end}, for {result['usd']:,.2f} USD in all.{begun if result['verified_tokens'] else ''}",
         "That leaves out queues, failures, the time between ticks, preparing the data, and what Modal's cron costs.",
         *([Preparation(**result["preparation"]).line()] if result.get("preparation") else []),
         storage_line(result["storage"]),
@@ -190,32 +190,30 @@ def plan_lines(result: Json) -> list[str]:
 
 def _job(
     campaign: Campaign, state: State | None, workspace: Workspace, unchecked: list[str]
-) -> tuple[RunConfig, State, float | None, Preparation | None]:
+) -> tuple[TrainingJob, State, float | None, Preparation | None]:
     """With the tokens of its data, if they are known, and what preparing them takes, if they are many."""
     spec = campaign.spec
     if state and state.record:
         record = RunRecord.model_validate(state.record)
-        return resumed(spec.config(), record), state, record.train_tokens, None
+        return TrainingJob.resuming(spec.config(), record), state, record.train_tokens, None
     parent = parent_tokens(spec, workspace)
-    asked = with_start(spec.config(tokens=own_tokens(spec, parent)).checked(), workspace)
+    config = spec.config(tokens=own_tokens(spec, parent))
+    asked = with_base(TrainingJob.of(config).task.checked(), workspace)
     try:
-        data = asked.preview_data(asked, None, workspace, READ_SECONDS, None)
+        data = asked.data.preview(workspace, READ_SECONDS)
     except StaticfireError as error:
-        if not (isinstance(asked, TrainingConfig) and asked.data.startswith("hf:")):
+        if not (isinstance(config, TrainingConfig) and config.data.startswith("hf:")):
             raise
-        data = asked.rough_preview(workspace)
+        data = asked.data.rough_preview(workspace)
         unchecked.append(f"The data. {error}")
-    config = asked.for_data(data)
+    job = asked.task.for_data(data)
     if data.train_tokens and (passes := (config.tokens or 0) / data.train_tokens) > MANY_PASSES:
         warn(f"The target is about {passes:,.0f} passes over the data. After a few, a model learns it by heart.")
-    sizes: Json = {"steps": target_steps(config, math.inf), "tokens_per_step": config.workload().tokens_per_step}
-    save_seconds = limits_of(config, rented=False).save_seconds
+    sizes: Json = {"steps": target_steps(job, math.inf), "tokens_per_step": job.task.workload().tokens_per_step}
+    save_seconds = limits_of(job, rented=False).save_seconds
     state = State(id="plan", recipe="", record={}, parent_tokens=parent, save_seconds=save_seconds, **sizes)
-    tokens = _tokens_read(config, data.train_tokens) * (not data.prepared)
-    prices = Prices.load(spec.prices)
-    facts = data.vocab_size, data.sizes is not None, data.files, config.given().get("workers"), prices
-    is_large = tokens > HEAD_TOKENS and data.unit == "token"
-    return config, state, data.train_tokens, Preparation.of(tokens, *facts) if is_large else None
+    preparation = preparation_of(job, data, None, state.steps, Prices.load(spec.prices))
+    return job, state, data.train_tokens, preparation if preparation.tokens > HEAD_TOKENS else None
 
 
 def _check_kaggles_limits(campaign: Campaign, needs: StorageNeeds) -> list[str]:
@@ -232,15 +230,15 @@ def _check_kaggles_limits(campaign: Campaign, needs: StorageNeeds) -> list[str]:
 
 
 def _speed(
-    campaign: Campaign, platform: PlatformSpec, config: RunConfig, state: State, workspace: Workspace
+    campaign: Campaign, platform: PlatformSpec, training: TrainingJob, state: State, workspace: Workspace
 ) -> tuple[float, str]:
     """Tokens a second, and how that is known. Refuses a platform that the job cannot run on."""
-    workload = config.workload()
+    workload = training.task.workload()
     on_xla = platform.accelerator == "tpu" or platform.device == "xla"
     if on_xla:
-        config.require_xla()
+        training.task.require_xla()
     gpu = platform.gpu or ("T4:2" if platform.kind == "kaggle" and not on_xla else None)
-    on_gpu = _gpu_speed(campaign, gpu, config, workspace) if gpu else None
+    on_gpu = _gpu_speed(campaign, gpu, training, workspace) if gpu else None
     jobs = [job for job in state.jobs if job.platform == platform.name and job.settled and job.to_step > job.from_step]
     if platform.tokens_per_second:
         return platform.tokens_per_second, "given"
@@ -252,19 +250,19 @@ def _speed(
         return _TPU_FLOPS * _ASSUMED_UTILISATION["tpu"] / workload.flops_per_token, "assumed"
     from staticfire.engine.hardware import choose_hardware
 
-    flops = choose_hardware(platform.device or "auto", config.precision).product_flops()
+    flops = choose_hardware(platform.device or "auto", training.config.precision).product_flops()
     return flops * _ASSUMED_UTILISATION["local"] / workload.flops_per_token, "assumed"
 
 
-def _gpu_speed(campaign: Campaign, gpu: str, config: RunConfig, workspace: Workspace) -> tuple[float, str]:
-    if gpu.startswith("T4") and config.precision == "bf16":
+def _gpu_speed(campaign: Campaign, gpu: str, job: TrainingJob, workspace: Workspace) -> tuple[float, str]:
+    if gpu.startswith("T4") and job.config.precision == "bf16":
         raise InputError("A T4 has no bf16 arithmetic. Remove precision from [flags].")
-    flags = config.model_copy(update={"gpu": gpu})
+    flags = job.with_flags(gpu=gpu).config
     prices = Prices.load(campaign.spec.prices)
-    (on_gpu,) = (p for p in make_plans(config.workload(), 1, flags, prices, known_speeds(workspace)) if p.gpu == gpu)
+    on_gpu = plan_for(job.task.workload(), 1, flags, prices, known_speeds(workspace))
     if not on_gpu.tokens_per_second:
         raise InputError(f"The job needs {on_gpu.peak_gib:,.1f} GiB, and {gpu} has {on_gpu.usable_gib:g}.")
-    return sum(on_gpu.tokens_per_second) / 2, str(on_gpu.basis)
+    return on_gpu.speed, str(on_gpu.basis)
 
 
 def _play(campaign: Campaign, state: State, speeds: Mapping[str, float], now: float) -> tuple[State, float, str | None]:

@@ -22,7 +22,6 @@ from staticfire.config.errors import InputError, StaticfireError, UnreachableErr
 from staticfire.config.hub import StorageFullError
 from staticfire.config.storage import DamagedError
 from staticfire.runs.folder import RunRecord
-from staticfire.train.identity import resumed
 from staticfire.train.targets import retargeted
 
 
@@ -231,7 +230,7 @@ def with_raised_target(campaign: Campaign, state: State) -> State:
     record = RunRecord.model_validate(state.record)
     asked = campaign.spec.config(tokens=own_tokens(campaign.spec, state.parent_tokens))
     with hushed():
-        record = retargeted(record, asked, resumed(asked, record), record.train_tokens, state.step, 0)
+        record = retargeted(record, asked, state.step, 0)
     assert record.schedule
     checkpoints = [
         each.but(finished=each.finished and record.schedule.steps == state.steps) for each in state.checkpoints

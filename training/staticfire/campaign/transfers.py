@@ -23,7 +23,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Attempt, Charge, Ledger
 from staticfire.models.base import base_folder
 from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, folder_name
-from staticfire.train.identity import resumed
+from staticfire.train.job import TrainingJob
 from staticfire.train.limits import limits_of
 from staticfire.train.preparation import prepare_run
 
@@ -71,7 +71,7 @@ class Transfers:
             steps=record.schedule.steps,
             tokens_per_step=record.tokens_per_step,
             parent_tokens=parent,
-            save_seconds=limits_of(resumed(config, record), rented=False).save_seconds,
+            save_seconds=limits_of(TrainingJob.resuming(config, record), rented=False).save_seconds,
         )
 
     def store_inputs(self, record: RunRecord) -> None:

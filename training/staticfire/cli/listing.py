@@ -16,14 +16,14 @@ from staticfire.cloud.uploads import RemoteVolume, download
 from staticfire.config.console import duration, table, warn
 from staticfire.config.errors import InputError
 from staticfire.config.flags import did_you_mean
-from staticfire.config.results import Metric, of_trained_modes
+from staticfire.config.results import Metric
 from staticfire.config.storage import MANIFEST, DamagedError, Json, verify
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import LEDGER_FILE, OTHER_USES, USES_FILE, Attempt, Charge, Ledger
 from staticfire.costs.meter import RESERVE_SECONDS, STARTUP_SECONDS
 from staticfire.engine.flags import RUN_NAME
 from staticfire.runs.folder import SCRIPT_FOLDER, RunFolder, RunRecord
-from staticfire.runs.results import EVALUATIONS_FILE, of_trained_result, read_evaluations, remember_speed
+from staticfire.runs.results import EVALUATIONS_FILE, read_evaluations, remember_speed
 
 HISTORY_FILES = ["config.json", "metrics.jsonl", "ledger.json", "result.json", EVALUATIONS_FILE, USES_FILE]
 _DASHBOARD = "https://modal.com/id/{}"
@@ -49,9 +49,8 @@ class History:
         run = RunFolder(folder)
         if not (record := run.record()):
             raise InputError(f"{run.name} has no config.json.")
-        result = (stored := run.result()) and of_trained_result(stored, record.config)
+        result = run.result()
         evaluations = [each for each in read_evaluations(folder).values() if result and each["step"] == result["step"]]
-        evaluations = [of_trained_result(each, record.config) for each in evaluations]
         ledger, uses = (_ledger(folder, file) for file in (LEDGER_FILE, USES_FILE))
         if ledger and claimed is False and where == "local":
             ledger.settle_lost(time.time(), STARTUP_SECONDS)
@@ -60,7 +59,7 @@ class History:
             run.name,
             where,
             record,
-            [of_trained_modes(row, record.config) for row in run.metrics()],
+            run.metrics(),
             ledger or Ledger(),
             result,
             evaluations,

@@ -33,13 +33,15 @@ from staticfire.models.base import (
 )
 from staticfire.models.of_runs import split_step, writer_of
 from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, no_checkpoint
-from staticfire.runs.hub_store import HubStore, require_writable
+from staticfire.runs.hub_store import require_writable
+from staticfire.train.builders import TextData
 from staticfire.train.config import RunConfig
-from staticfire.train.estimate import DEFAULT_MAX_USD, Progress, estimate_job, job_config
-from staticfire.train.identity import C, resumed, start_wanted, with_start
+from staticfire.train.dry_run import require_repos
+from staticfire.train.identity import base_wanted, with_base
 from staticfire.train.inference import InferenceFlags, ModelFlags
+from staticfire.train.job import TrainingJob
 from staticfire.train.limits import LEAST_CPU_USD
-from staticfire.train.text_config import TrainingConfig
+from staticfire.train.quote import DEFAULT_MAX_USD, Progress, quote_job, resolve
 from staticfire.train.trackers import require_trackers, wandb_environment
 
 
@@ -86,7 +88,9 @@ def launch_flags(
     flags = default_data(config) | config.given()
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(config, RunConfig) and default_gpu:
-            flags = _training_flags(config.checked(), flags, default_gpu, data, runs, Path(scratch))
+            flags = _training_flags(
+                TrainingJob.of(config).task.checked(), flags, default_gpu, data, runs, Path(scratch)
+            )
         elif isinstance(config, DataFlags) and not _prepared_on_modal(config, data, Path(scratch)):
             preview_data(config.only_data(), Workspace(), DEFAULT_VOCAB_SIZE, _READ_SECONDS, None)
     return upload_inputs(flags, data, home / "data", config)
@@ -106,54 +110,55 @@ def capped(max_usd: float | None, what: str = "this run") -> float:
 
 
 def _training_flags(
-    config: RunConfig, flags: Json, default_gpu: str, data: RemoteVolume, runs: RemoteVolume, scratch: Path
+    asked: TrainingJob, flags: Json, default_gpu: str, data: RemoteVolume, runs: RemoteVolume, scratch: Path
 ) -> Json:
+    config = asked.config
     progress = _progress(config, runs, scratch)
     if "data" not in config.given() and (progress or (config.run and config.hf_repo and not config.fresh)):
         flags.pop("data", None)  # it is the run's own
-    config = config.model_copy(update={"gpu": config.gpu or default_gpu, "max_usd": capped(config.max_usd)})
-    if not (progress or config.start_asked_for()) and (named := config.start_named_by_data()):
+    asked = asked.with_flags(gpu=config.gpu or default_gpu, max_usd=capped(config.max_usd))
+    if not (progress or asked.task.base_asked_for()) and (named := asked.data.base_named()):
         flags["base"] = named  # it may need an upload, or the Hub's token
     for name in flags.keys() & {"world_model", "query_writer"}:
         is_remote_run(flags[name], runs)
-    if config.start_asked_for() or not progress:
-        config = _with_start(config, runs, scratch)
-    started = resumed(config, progress.record) if progress else config
+    if asked.task.base_asked_for() or not progress:
+        asked = _with_base(asked, runs, scratch)
+    # The paths in a run's record are those of a container, so only the command's files are read here.
+    builder = (TrainingJob.resuming(asked.config, progress.record).but(record=None) if progress else asked).data
     preview = None
     if progress and not flags.keys() & {"data", "mix"}:
         preview = Preview(0, progress.record.train_tokens, True, "", unit=progress.record.unit)
-    elif isinstance(started, TrainingConfig) and isinstance(config, DataFlags):
-        preview = _prepared_on_modal(config, data, scratch, started.needs(tokenizing=False))
-    preview = preview or started.preview_data(config, None, Workspace(), _READ_SECONDS, None)
-    gpu = _check_training(config, preview, progress)
-    return {"processes": parse_gpus(gpu)[1]} | flags | {"gpu": gpu, "max_usd": config.max_usd}
+    elif isinstance(builder, TextData):
+        preview = _prepared_on_modal(builder.asked, data, scratch, builder.needs(tokenizing=False))
+    gpu = _check_training(asked, preview or builder.preview(Workspace(), _READ_SECONDS), progress)
+    return {"processes": parse_gpus(gpu)[1]} | flags | {"gpu": gpu, "max_usd": asked.config.max_usd}
 
 
-def _with_start(asked: C, runs: RemoteVolume, scratch: Path) -> C:
-    if (wanted := start_wanted(asked)) and is_remote_run(wanted[0], runs):
-        name = split_step(wanted[0])[0]
+def _with_base(asked: TrainingJob, runs: RemoteVolume, scratch: Path) -> TrainingJob:
+    if (wanted := base_wanted(asked)) and is_remote_run(wanted.name, runs):
+        name = split_step(wanted.name)[0]
         folder = download(runs, f"{name}/model", ["config.json", ADAPTER_CONFIG, ABOUT_FILE], scratch / "base")
         if any(folder.iterdir()):
             shape = model_config(folder, Workspace(), name)
         else:
             record = RunFolder(download(runs, name, ["config.json"], scratch / "parent")).record()
             shape = writer_of(name, record).config_of(cast(RunRecord, record))
-        return asked.with_base(Base(wanted[0], wanted[0], shape, folder, wanted[1]))
-    if (config := with_start(asked, Workspace())).start:
-        require_weights(config.start)
-    return config
+        return asked.but(base=Base(wanted.name, wanted.name, shape, folder, wanted.pretrained))
+    if (job := with_base(asked, Workspace())).base:
+        require_weights(job.base)
+    return job
 
 
-def _check_training(asked: RunConfig, data: Preview, progress: Progress | None) -> str:
-    require_modal_device(asked.device)
-    if "processes" in asked.given() and asked.processes != (count := parse_gpus(str(asked.gpu))[1]):
-        if asked.processes > count:
-            raise InputError(f"--processes {asked.processes} needs as many GPUs. Ask for them, as in --gpu L4:2.")
-        warn(f"--processes {asked.processes} leaves some of the {count} GPUs idle, and they are billed.")
-    require_trackers(asked, installed=False)
-    config = job_config(asked, data, progress)
-    estimate = estimate_job(asked, config, config.workload(), data, progress, Workspace())
-    plan = estimate.chosen()
+def _check_training(asked: TrainingJob, data: Preview, progress: Progress | None) -> str:
+    config = asked.config
+    require_modal_device(config.device)
+    if "processes" in config.given() and config.processes != (count := parse_gpus(str(config.gpu))[1]):
+        if config.processes > count:
+            raise InputError(f"--processes {config.processes} needs as many GPUs. Ask for them, as in --gpu L4:2.")
+        warn(f"--processes {config.processes} leaves some of the {count} GPUs idle, and they are billed.")
+    require_trackers(config, installed=False)
+    quote = quote_job(asked, resolve(asked, data, progress), data, progress, Workspace())
+    plan = quote.chosen()
     assert plan.hours and plan.usd and plan.host
     if config.nodes > 1 and plan.host.gib > (declared := gpu_host(parse_gpus(plan.gpu)[1])).gib:
         raise InputError(
@@ -163,18 +168,15 @@ def _check_training(asked: RunConfig, data: Preview, progress: Progress | None) 
     say(
         f"Estimate on {plan.gpu}, with {plan.host}: {plan.hours[0]:.2f} to {plan.hours[1]:.2f} hours and "
         f"{plan.usd[0]:.2f} to {plan.usd[1]:.2f} USD, at the {plan.basis} speed and the prices of "
-        f"{estimate.prices.date}."
+        f"{quote.prices.date}."
     )
-    if estimate.preparation and estimate.preparation.containers > 1:
-        say(estimate.preparation.line())
+    if quote.preparation.containers > 1:
+        say(quote.preparation.line())
     if plan.parameters:
         say(f"That buys about {counted(plan.tokens or 0, data.unit)} for {plan.parameters:,} parameters.")
-    for warning in estimate.warnings_for(plan):
+    for warning in quote.warnings_for(plan):
         warn(warning)
-    if config.hf_repo:
-        HubStore(config.hf_repo, "").require_writable(create=False)
-    if config.publish:
-        require_writable(config.publish, "--publish", create=False)
+    require_repos(config)
     return plan.gpu
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from staticfire.cloud.billing import use_live_rates
 from staticfire.cloud.calls import Answer, Backend, Job, until_cuda_starts
@@ -29,7 +29,6 @@ from staticfire.config.flags import F
 from staticfire.config.results import Metric, Metrics, Result
 from staticfire.config.storage import Json, is_sealed
 from staticfire.config.workspace import Workspace
-from staticfire.costs.host import cpu_host
 from staticfire.costs.ledger import Charge, Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import Prices, parse_gpus
@@ -42,14 +41,17 @@ from staticfire.models.saved import stage_base
 from staticfire.runs.folder import RunFolder, RunRecord
 from staticfire.runs.results import RunResult
 from staticfire.train.attempt import train_run
-from staticfire.train.config import RunConfig
+from staticfire.train.builders import TextData
+from staticfire.train.config import RunConfig, TrainingConfig
 from staticfire.train.dry_run import DryRun, prove_and_price
-from staticfire.train.estimate import best_gpu
-from staticfire.train.identity import C, resumed
-from staticfire.train.limits import PUBLISHING_SECONDS, host_of_run, inference_host
+from staticfire.train.job import BUILDERS, Builders, DataBuilder, TaskBuilder, TrainingJob, builders_of
+from staticfire.train.limits import host_of_run, inference_host, publishing_usd
 from staticfire.train.preparation import prepare_run
+from staticfire.train.quote import best_gpu
 from staticfire.train.rented_gpu import on_cuda
 from staticfire.train.trackers import require_trackers
+
+C = TypeVar("C", bound=RunConfig)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class CheckpointModels:
     kind: type[RunConfig]
 
     def config_of(self, record: RunRecord) -> Json:
-        return resumed(self.kind.model_construct(), record).trained_config()
+        return TrainingJob.resuming(self.kind.model_construct(), record).task.trained_config()
 
     def write(self, run: RunFolder, record: RunRecord, folder: Path, workspace: Workspace) -> None:
         if not is_sealed(data := workspace.data / record.data_name):
@@ -66,7 +68,8 @@ class CheckpointModels:
                 f"training command of {run.name}, which prepares it again."
             )
         base = stage_base(reopen_base(record.base, workspace), workspace) if record.base else None
-        resumed(self.kind.model_construct(), record).with_base(base).describe_checkpoint(Corpus.open(data), run, folder)
+        job = TrainingJob.resuming(self.kind.model_construct(), record).but(base=base)
+        job.task.describe_checkpoint(Corpus.open(data), run, folder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +182,7 @@ class ResumableStage(Stage[F, R]):
     def _published(self, result: Result, job: Job, backend: Backend) -> Answer:
         if (repo := job.flags.get("publish")) and result.status == "finished":
             export = job.but(stage="export", flags={"run": result.run, "publish": repo})
-            kept = PUBLISHING_SECONDS * Prices.load(job.flags.get("prices")).cpu_usd_per_second(cpu_host())
+            kept = publishing_usd(Prices.load(job.flags.get("prices")))
             spent = result.as_json()["usd"]
             answer, charge = PaidCall(backend, export, "publish").on_cpu(EXPORT, max(_cap(job) - spent, kept))
             enter(charge, backend, result.run, under_its_cap=True)
@@ -240,13 +243,19 @@ def training_stage(
     about: str | None,
     metrics: Sequence[Metric],
     *,
+    data: type[DataBuilder] | None = None,
+    task: type[TaskBuilder] | None = None,
     packages: tuple[str, ...] = (),
     sample_titles: Mapping[str, str] | None = None,
     describe: Callable[[Metrics], list[str]] | None = None,
     model_kind: ModelKind | None = None,
     kind: type[TrainingStage[Any]] = TrainingStage,
 ) -> TrainingStage[C]:
-    """Makes and registers a stage that has the loop, the dry run, the cap and resuming. `config.stage` names it."""
+    """Makes and registers a stage that has the loop, the dry run, the cap and resuming. `config.stage` names it.
+
+    A config that extends another stage's takes that stage's builders, unless `data` or `task` names others.
+    """
+    BUILDERS[config] = _builders(config, data, task)
     stage = kind(
         name=config.stage,
         about=about,
@@ -263,6 +272,16 @@ def training_stage(
     return register(stage)
 
 
+def _builders(config: type[RunConfig], data: type[DataBuilder] | None, task: type[TaskBuilder] | None) -> Builders:
+    if any(callable(getattr(config, name, None)) for name in ("build_task", "prepare_data", "workload", "defaults")):
+        raise InputError(f"The config of {config.stage} has methods that nothing calls. They belong in its builders.")
+    if inherited := builders_of(config):
+        return Builders(data or inherited.data, task or inherited.task)
+    if not (task and (data or issubclass(config, TrainingConfig))):
+        raise InputError(f"{config.stage} needs its builders. Give training_stage a `task` and a `data`.")
+    return Builders(data or TextData, task)
+
+
 def train_here(config: RunConfig, workspace: Workspace, metrics: Sequence[Metric] = ()) -> RunResult | DryRun:
     """Prepares a run and trains it, both on this machine."""
     if config.dry_run:
@@ -273,7 +292,7 @@ def train_here(config: RunConfig, workspace: Workspace, metrics: Sequence[Metric
         raise InputError("--nodes needs a Modal cluster. On this machine, use --processes.")
     config = with_rehearsed_gpu(config, workspace)
     if config.device == "xla":
-        config.require_xla()
+        TrainingJob.of(config).task.require_xla()
     if config.device not in ("auto", "cpu"):
         from staticfire.engine.hardware import choose_hardware
 

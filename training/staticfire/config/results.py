@@ -113,12 +113,6 @@ def trained_modes(ar_fraction: float) -> list[Literal["ar", "diffusion"]]:
     return [mode for mode, weight in weights.items() if weight]
 
 
-def of_trained_modes(figures: Json, recipe: Json) -> Json:
-    """Without the figures or the sample of a mode that the run did not train, which earlier releases stored."""
-    untrained = {0: "ar", 1: "diffusion"}.get(recipe.get("ar_fraction", 0.5))
-    return {name: value for name, value in figures.items() if name.partition("_")[0] != untrained}
-
-
 def language_lines(metrics: Metrics) -> list[str]:
     if "ar_bits_per_byte" not in metrics:
         return [f"Held-out bits per byte: {metrics['diffusion_bits_per_byte']:.3f} diffusion (an upper bound)."]

@@ -74,6 +74,11 @@ class Plan:
     tokens: int | None = None
     passes: float | None = None
 
+    @property
+    def speed(self) -> float:
+        """The middle of `tokens_per_second`, or zero if the job does not fit."""
+        return sum(self.tokens_per_second or ()) / 2
+
 
 def make_plans(
     workload: Workload,
@@ -86,34 +91,19 @@ def make_plans(
     """For `steps` more steps, or if there is no target, for --hours. `speeds` are from earlier results."""
     asked, count = parse_gpus(flags.gpu or "auto")
     plans = [
-        _plan(workload, steps, flags, gpu, count, prices, speeds, weights)
+        plan_for(
+            workload, steps, flags.model_copy(update={"gpu": gpus_label(gpu.name, count)}), prices, speeds, weights
+        )
         for gpu in prices.gpus.values()
         if (gpu.always_listed or gpu.name == asked) and count <= gpu.most_in_a_container
     ]
     if fitting := [plan for plan in plans if plan.fits]:
         (best := min(fitting, key=lambda plan: sum(plan.usd or ()))).cheapest = True
-        max(fitting, key=_speed).fastest = True
+        max(fitting, key=lambda plan: plan.speed).fastest = True
         if steps is None:  # the most tokens for a dollar
-            best = min(fitting, key=lambda plan: plan.usd_per_hour / _speed(plan))
+            best = min(fitting, key=lambda plan: plan.usd_per_hour / plan.speed)
         best.best_value = True
     return plans
-
-
-def plan_for(
-    workload: Workload,
-    steps: int | None,
-    flags: RunFlags,
-    prices: Prices,
-    speeds: Sequence[Json] = (),
-    weights: HostWeights = "drawn",
-) -> Plan:
-    """The same, on the GPU that the flags name."""
-    name, count = parse_gpus(str(flags.gpu))
-    return _plan(workload, steps, flags, prices.gpus[name], count, prices, speeds, weights)
-
-
-def _speed(plan: Plan) -> float:
-    return sum(plan.tokens_per_second or ())
 
 
 def item_bytes(flags: RunFlags) -> int:
@@ -126,17 +116,18 @@ def seconds_at_least(workload: Workload, steps: int | None, device_name: str) ->
     return math.inf if steps is None else steps * _assumed_step_seconds(workload, gpu, Layout(workload.batch), 2)[0]
 
 
-def _plan(
+def plan_for(
     workload: Workload,
     steps: int | None,
     flags: RunFlags,
-    gpu: Gpu,
-    count: int,
     prices: Prices,
-    speeds: Sequence[Json],
-    weights: HostWeights,
+    speeds: Sequence[Json] = (),
+    weights: HostWeights = "drawn",
 ) -> Plan:
-    label = gpus_label(gpu.name, count)
+    """Plans the job on the GPU that the flags name. The arguments are those of `make_plans`."""
+    name, count = parse_gpus(str(flags.gpu))
+    gpu = prices.gpus[name]
+    label = gpus_label(name, count)
     processes = count * flags.nodes
     size = item_bytes(flags)
     layout = workload.layout(gpu.usable_gib * 2**30, "cuda", size, flags, processes)

@@ -89,6 +89,10 @@ class RecipeFlags(Flags):
             raise ValueError(f"{' and '.join(given)} each set the target. Give only one.")
         return self
 
+    @property
+    def has_target(self) -> bool:
+        return any(getattr(self, name) for name in TARGETS)
+
 
 class RunFlags(Flags):
     """Run, limits and hardware (not part of the recipe)."""

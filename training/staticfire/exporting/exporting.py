@@ -10,7 +10,6 @@ from staticfire import __version__
 from staticfire.config.console import duration, say, warn
 from staticfire.config.errors import InputError, StaticfireError
 from staticfire.config.hub import hub_call
-from staticfire.config.results import of_trained_modes
 from staticfire.config.storage import (
     MANIFEST,
     DamagedError,
@@ -88,7 +87,6 @@ def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int |
             for label, each in read_evaluations(run.path).items()
             if each["step"] == result.get("step")
         }
-        figures = {when: each and of_trained_modes(each, record.config) for when, each in figures.items()}
         hardware = ", ".join(sorted({a.gpu for a in ledger.attempts if a.gpu and not a.rehearsed}))
         parts += ["## Recipe", _block(base | size | record.config), "## Data", _block(data), "## Figures"]
         parts += ["Losses named `val_loss` and the other figures are held out. Diffusion figures are upper bounds."]

@@ -18,8 +18,9 @@ from torch import Tensor
 from staticfire.config.errors import InputError, TooLongError
 from staticfire.config.flags import build_config
 from staticfire.config.storage import Json
+from staticfire.data.chat.template import Turn
 from staticfire.data.corpus.rows import TokenRows
-from staticfire.data.vocabulary import Turn, Vocabulary
+from staticfire.data.vocabulary import Vocabulary
 from staticfire.models.decoding.batcher import Batcher, restarted
 from staticfire.models.decoding.decoders import Canvas
 from staticfire.models.decoding.flags import DEFAULT_NEW_TOKENS, DecodingFlags, Mode

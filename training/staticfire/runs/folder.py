@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from staticfire.config.console import take_transcript, warn
 from staticfire.config.errors import InputError
@@ -28,6 +28,7 @@ from staticfire.config.storage import (
 )
 from staticfire.engine.schedule import Schedule
 from staticfire.engine.workload import Layout, Workload
+from staticfire.migrations.runs import upgrade_figures, upgrade_record, upgrade_result
 
 STEP_FOLDER = re.compile(r"step_(\d{12})")
 
@@ -170,6 +171,11 @@ class RunRecord(BaseModel):
     members: list[str] = []
     """The runs that it consists of: a sweep's trials."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, stored: Json) -> Json:
+        return upgrade_record(stored)
+
     def layout(self) -> Layout:
         stored: Json = {
             field.name: self.execution[field.name] for field in fields(Layout) if field.name in self.execution
@@ -225,13 +231,20 @@ class RunFolder:
         path = self.path / "config.json"
         return read_record(path) if path.exists() else None
 
+    def recipe(self) -> Json:
+        """Returns the recipe, or nothing if the record is missing or damaged, which `record` reports."""
+        try:
+            return record.config if (record := self.record()) else {}
+        except InputError:
+            return {}
+
     def write_record(self, record: RunRecord) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         write_json(self.path / "config.json", record.model_dump(mode="json"))
 
     def result(self) -> Json | None:
         try:
-            return read_json(self.path / "result.json", RUN_VERSION)
+            return upgrade_result(read_json(self.path / "result.json", RUN_VERSION), self.recipe())
         except FileNotFoundError:
             return None
         except DamagedError as error:
@@ -246,7 +259,9 @@ class RunFolder:
 
     def metrics(self) -> list[Json]:
         path = self.path / "metrics.jsonl"
-        return parse_metrics(path.read_bytes(), str(path)) if path.exists() else []
+        rows = parse_metrics(path.read_bytes(), str(path)) if path.exists() else []
+        recipe = self.recipe()
+        return [upgrade_figures(row, recipe) for row in rows]
 
     def log(self, row: Json) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:

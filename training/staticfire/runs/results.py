@@ -6,13 +6,14 @@ from pathlib import Path
 
 from staticfire.config.console import counted, duration, warn
 from staticfire.config.errors import InputError
-from staticfire.config.results import ACCURACY, Metric, Metrics, Record, Result, of_source, of_trained_modes
+from staticfire.config.results import ACCURACY, Metric, Metrics, Record, Result, of_source
 from staticfire.config.storage import Json, read_json, write_json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
 from staticfire.costs.meter import Limits
 from staticfire.costs.plan import gpu_of_device
 from staticfire.engine.stopping import Stop
+from staticfire.migrations.runs import upgrade_result
 from staticfire.runs.folder import RUN_VERSION, RunFolder, RunRecord
 
 EVALUATIONS_FILE = "evaluations.json"
@@ -88,19 +89,9 @@ class RunResult(Result):
         return [f"{m.label}: {self.metrics[m.name]:.4g}" + (f" ({m.unit})" if m.unit else "") for m in shown]
 
 
-def of_trained_result(stored: Json, recipe: Json) -> Json:
-    """A stored result or evaluation, without what an earlier release gave for a mode that the run did not train."""
-    if recipe.get("ar_fraction") not in (0, 1):  # other stages have keys of the same names
-        return stored
-    found = stored | {key: of_trained_modes(stored[key], recipe) for key in ("metrics", "samples") if stored.get(key)}
-    if "curve" in stored:
-        found["curve"] = [point for point in stored["curve"] if of_trained_modes({point["mode"]: 0}, recipe)]
-    return found
-
-
 def run_result(run: RunFolder, record: RunRecord, ledger: Ledger, limits: Limits, outcome: Result) -> RunResult:
     step = run.checkpoints.newest_step()
-    rows = [of_trained_modes(row, record.config) for row in run.metrics() if row["step"] <= step]
+    rows = [row for row in run.metrics() if row["step"] <= step]
     # The first row of an attempt includes its warm-up, and earlier attempts may have had other hardware.
     first_step = ledger.attempts[-1].from_step if ledger.attempts else 0
     rates = [row["tokens_per_second"] for row in rows if row["step"] > first_step and "tokens_per_second" in row][1:]
@@ -137,7 +128,8 @@ def stop_outcome(stop: Stop) -> Result:
 def read_evaluations(folder: Path) -> dict[str, Json]:
     """Returns them by the data's name. Each has the `step` of the model that it measured."""
     path = folder / EVALUATIONS_FILE
-    return read_json(path, EVALUATIONS_VERSION)["evaluations"] if path.exists() else {}
+    stored = read_json(path, EVALUATIONS_VERSION)["evaluations"] if path.exists() else {}
+    return {label: upgrade_result(each, RunFolder(folder).recipe()) for label, each in stored.items()}
 
 
 def store_evaluation(run: RunFolder, result: Json, workspace: Workspace) -> None:

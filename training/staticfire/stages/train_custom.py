@@ -29,7 +29,8 @@ from staticfire.evaluation.kinds import ModelKind
 from staticfire.features.custom.task import CUSTOM_KIND, TaskFile
 from staticfire.models.base import base_folder
 from staticfire.runs.folder import RunFolder, RunRecord
-from staticfire.train.config import MOST_BUDGET_PASSES, RunConfig
+from staticfire.train.config import RunConfig
+from staticfire.train.job import MOST_BUDGET_PASSES, DataBuilder, TaskBuilder, TrainingJob
 
 if TYPE_CHECKING:
     from staticfire.engine.placement import Where
@@ -50,7 +51,6 @@ class Config(RunConfig):
 
     model_config = ConfigDict(extra="allow")  # the task's own flags
     stage: ClassVar[str] = "train_custom"
-    traceable: ClassVar[bool] = False
 
     task: Text | None = None
     """The Python file. With it, --help also lists the task's own flags. A named run resumes without it."""
@@ -72,13 +72,6 @@ class Config(RunConfig):
             raise ValueError("--publish writes language models. Keep this one's checkpoints with --hf-repo.")
         return self
 
-    def checked(self) -> Self:
-        if not self.task:
-            return self
-        own = _flags_of(TaskFile.find(self.task))
-        values = build_config(own, self.model_extra or {}).model_dump(mode="json", exclude_unset=True)
-        return self.model_copy(update=values)
-
     def files_of(self, name: str, path: Path) -> list[Path] | None:
         return TaskFile.find(path).files if name == "task" else files_in(path)
 
@@ -89,28 +82,34 @@ class Config(RunConfig):
     def recipe(self) -> Json:
         return self.model_dump(exclude={*RunFlags.model_fields, "task", "data"})
 
-    def prepare_data(self, asked: Self, record: RunRecord | None, workspace: Workspace) -> Corpus:
-        if kept := _kept_inputs(asked, record, workspace):
+
+class CustomData(DataBuilder):
+    """Copies the task's code and its data into one folder."""
+
+    config: Config
+    asked: Config
+
+    def prepare(self, workspace: Workspace) -> Corpus:
+        if kept := self._kept(workspace):
             return kept
-        about, files = _inputs(asked, record)
+        about, files = _inputs(self.asked, self.job.record)
         key = about["train"]["sha256"][:12]
         return Corpus.open(cached_folder(workspace, "task", key, lambda to, _: _write(about, files, to, False))[0])
 
-    def preview_data(
-        self, asked: Self, record: RunRecord | None, workspace: Workspace, seconds: float, sample_in: Path | None
-    ) -> Preview:
-        if kept := _kept_inputs(asked, record, workspace):
+    def preview(self, workspace: Workspace, seconds: float, sample_in: Path | None = None) -> Preview:
+        if kept := self._kept(workspace):
             return self.preview_of(kept)
         with tempfile.TemporaryDirectory(prefix="staticfire-") as scratch:
-            _write(*_inputs(asked, record), folder := (sample_in or Path(scratch)) / "sample-000000000000", True)
+            folder = (sample_in or Path(scratch)) / "sample-000000000000"
+            _write(*_inputs(self.asked, self.job.record), folder, True)
             preview = self.preview_of(Corpus.open(folder))
         return preview if sample_in else dataclasses.replace(preview, sample=None)
 
     def preview_of(self, corpus: Corpus) -> Preview:
         """Builds the model and the data sets, and takes a pass over two rows."""
-        task = self.build_task(corpus)
+        task = CustomBuilder(self.job).build(corpus)
         file = _task_file(corpus)
-        own = file.task(self.model_extra or {})
+        own = file.task(self.config.model_extra or {})
         rows = len(task.train_rows)
         if unknown := own.defaults.keys() - RecipeFlags.model_fields.keys():
             raise InputError(f"{file.path.name} has a default for {min(unknown)}, which is no flag of the recipe.")
@@ -122,12 +121,35 @@ class Config(RunConfig):
             0, rows, True, note, None, corpus, False, unit="example", defaults=defaults, workload=workload
         )
 
-    def for_data(self, data: Preview) -> Self:
+    def stored_bytes(self) -> int | None:
+        return sum(file.stat().st_size for file in files_in(Path(self.config.data))) if self.config.data else 0
+
+    def _kept(self, workspace: Workspace) -> Corpus | None:
+        """Returns the copy of the code and the data that a run has, if the command names no others."""
+        asked = self.asked
+        record = self.job.record
+        if not asked.task and asked.data and is_prepared_name(asked.data):
+            return Corpus.open(prepared_folder(asked.data, workspace))
+        if record and not asked.source() and (workspace.data / record.data_name).is_dir():
+            return Corpus.open(workspace.data / record.data_name)
+        return None
+
+
+class CustomBuilder(TaskBuilder):
+    config: Config
+
+    def checked(self) -> TrainingJob:
+        if not self.config.task:
+            return self.job
+        own = build_config(_flags_of(TaskFile.find(self.config.task)), self.config.model_extra or {})
+        return self.job.with_flags(**own.model_dump(mode="json", exclude_unset=True))
+
+    def for_data(self, data: Preview) -> TrainingJob:
         assert isinstance(data, TaskPreview)
-        has_target = self.hours or self.given().keys() & set(TARGETS)
+        has_target = self.config.hours or self.config.given().keys() & set(TARGETS)
         defaults = {name: value for name, value in data.defaults.items() if not (has_target and name in TARGETS)}
-        given = {name: value for name, value in self.given().items() if name in self.recipe()}
-        return self.with_recipe(_DEFAULTS | defaults | given).with_base(None, 1.0, data.workload)
+        given = {name: value for name, value in self.config.given().items() if name in self.config.recipe()}
+        return self.job.with_recipe(_DEFAULTS | defaults | given).but(row_tokens=1.0, measured=data.workload)
 
     def default_epochs(self) -> float | None:
         return 3
@@ -139,28 +161,33 @@ class Config(RunConfig):
         return super().target_tokens(10**15, train_tokens)  # no rule of tokens a parameter applies
 
     def workload(self) -> Workload:
-        assert self.measured and self.batch
+        assert self.job.measured and self.config.batch
         return dataclasses.replace(
-            self.measured, batch=self.batch, optimizer=self.optimizer, low_memory=self.low_memory
+            self.job.measured,
+            batch=self.config.batch,
+            optimizer=self.config.optimizer,
+            low_memory=self.config.low_memory,
         )
 
     def own_metrics(self, corpus: Corpus) -> Sequence[Metric]:
         return _task_file(corpus).task_class().metrics
 
-    def input_bytes(self) -> int | None:
-        return sum(file.stat().st_size for file in files_in(Path(self.data))) if self.data else 0
-
-    def build_task(self, corpus: Corpus) -> "CustomTask":
+    def build(self, corpus: Corpus) -> "CustomTask":
         from staticfire.features.custom.training import CustomTask
 
         data = corpus.folder / corpus.meta["data"] if corpus.meta["data"] else None
-        return CustomTask(_task_file(corpus), dict(self.model_extra or {}), data, self.seed, self.batch or 1)
+        return CustomTask(
+            _task_file(corpus), dict(self.config.model_extra or {}), data, self.config.seed, self.config.batch or 1
+        )
 
     def describe_checkpoint(self, corpus: Corpus, run: RunFolder, folder: Path) -> None:
-        self.build_task(corpus).describe_model(folder)
+        self.build(corpus).describe_model(folder)
 
     def shrunk(self) -> Json:
-        return {"batch": min(self.batch or 2, 2)}
+        return {"batch": min(self.config.batch or 2, 2)}
+
+    def can_trace(self) -> bool:
+        return False
 
     def load_model(self, folder: Path) -> object:
         from staticfire.features.custom.training import load_model
@@ -178,15 +205,6 @@ def _flags_of(file: TaskFile) -> type[Flags]:
 
 def _task_file(corpus: Corpus) -> TaskFile:
     return TaskFile.find(corpus.folder / corpus.meta["task"])
-
-
-def _kept_inputs(asked: Config, record: RunRecord | None, workspace: Workspace) -> Corpus | None:
-    """The copy of the code and the data that a run has, if the command names no others."""
-    if not asked.task and asked.data and is_prepared_name(asked.data):
-        return Corpus.open(prepared_folder(asked.data, workspace))
-    if record and not asked.source() and (workspace.data / record.data_name).is_dir():
-        return Corpus.open(workspace.data / record.data_name)
-    return None
 
 
 def _inputs(asked: Config, record: RunRecord | None) -> tuple[Json, dict[str, Path]]:
@@ -235,4 +253,6 @@ class _CustomStage(TrainingStage[Config]):
 
 
 _METRICS = [Metric("loss", held_out=False), Metric("val_loss", title="Held-out loss")]
-STAGE = training_stage(Config, __doc__, _METRICS, model_kind=_CustomKind(), kind=_CustomStage)
+STAGE = training_stage(
+    Config, __doc__, _METRICS, data=CustomData, task=CustomBuilder, model_kind=_CustomKind(), kind=_CustomStage
+)

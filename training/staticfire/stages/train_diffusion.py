@@ -11,9 +11,10 @@ from staticfire.cloud.workflows import training_stage
 from staticfire.config.console import warn
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Count, Positive, Share, flag
-from staticfire.config.results import LANGUAGE_METRICS, LANGUAGE_SAMPLES, Metric, language_lines, of_trained_modes
+from staticfire.config.results import LANGUAGE_METRICS, LANGUAGE_SAMPLES, Metric, language_lines
 from staticfire.config.storage import Json
 from staticfire.data.chat.examples import Conversations
+from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import SeqLen
 from staticfire.data.prepare import Needs
 from staticfire.engine.recipe_rules import batch_for, fine_tuning_lr, tuned_batch_for, tuned_lr_for
@@ -22,10 +23,10 @@ from staticfire.models.base import HYBRID, says_tied
 from staticfire.models.hybrid.llama_family import in_our_names, shape_of
 from staticfire.models.hybrid.shape import LADDER, SIZES, ModelShape, Recipe, Size, SizeName, hybrid_workload
 from staticfire.models.lora import LoraFlags
-from staticfire.train.text_config import TrainingConfig
+from staticfire.train.builders import TextData, TextTaskBuilder
+from staticfire.train.config import TrainingConfig
 
 if TYPE_CHECKING:
-    from staticfire.data.corpus.folder import Corpus
     from staticfire.models.hybrid.task import HybridTask
 
 
@@ -41,9 +42,6 @@ class Config(LoraFlags, TrainingConfig):
     """Model and objective (part of the recipe)."""
 
     stage: ClassVar[str] = "train_diffusion"
-    bf16_on_cpu: ClassVar[bool] = True
-    runs_on_xla: ClassVar[bool] = True
-    merges_adapter: ClassVar[bool] = True
 
     size: Literal[SizeName, "auto"] = "tiny"
     """Sets the dimensions, vocabulary, row length and default batch. auto suits them to the budget and the data."""
@@ -89,11 +87,12 @@ class Config(LoraFlags, TrainingConfig):
 
     @model_validator(mode="after")
     def _whole_heads(self) -> Self:
-        shape = self.shape()
-        if shape.d_model % (2 * shape.n_heads):
+        width = self.d_model or _size_of(self).d_model
+        heads = self.n_heads or _size_of(self).n_heads
+        if width % (2 * heads):
             raise ValueError(
-                f"--d-model {shape.d_model} does not split into {shape.n_heads} heads of even width, which "
-                f"RoPE needs. Make it a multiple of {2 * shape.n_heads}, or change --n-heads."
+                f"--d-model {width} does not split into {heads} heads of even width, which "
+                f"RoPE needs. Make it a multiple of {2 * heads}, or change --n-heads."
             )
         return self
 
@@ -116,31 +115,45 @@ class Config(LoraFlags, TrainingConfig):
             raise ValueError("--full-sequence trains diffusion without blocks. Drop it, or drop --block-size.")
         return self
 
-    def with_recipe(self, recipe: Json) -> Self:
-        """A recipe that names no version was stored before there were any."""
-        first = {"recipe_version": 1, "full_sequence": not recipe.get("block_size")}
-        return super().with_recipe(recipe if "recipe_version" in recipe else first | recipe)
+
+def _size_of(config: Config) -> Size:
+    return SIZES["tiny" if config.size == "auto" else config.size]
+
+
+class Data(TextData):
+    config: Config
+
+    def needs(self, tokenizing: bool = True) -> Needs:
+        return Needs(self.vocabulary(tokenizing), Conversations() if self.config.response_only else None)
+
+
+class HybridBuilder(TextTaskBuilder):
+    config: Config
+    bf16_on_cpu = True
+    runs_on_xla = True
+    merges_adapter = True
 
     def _decided(self, name: str) -> Any:
         """A flag's value as given, or else as a new run takes it."""
-        return getattr(self, name) if name in self.given() else self.defaults().get(name, getattr(self, name))
-
-    @property
-    def _size(self) -> Size:
-        return SIZES["tiny" if self.size == "auto" else self.size]
+        return (
+            getattr(self.config, name)
+            if name in self.config.given()
+            else self.defaults().get(name, getattr(self.config, name))
+        )
 
     def shapes(self) -> list[Json]:
         fixed = {"batch", *(["vocab_size"] if self.brings_tokenizer() else [])}
-        ladder = [size._asdict() for size in LADDER if self.size == "auto" and not self.d_model]
+        ladder = [size._asdict() for size in LADDER if self.config.size == "auto" and not self.config.d_model]
         return [{name: value for name, value in size.items() if name not in fixed} for size in ladder]
 
     def main_metric(self, declared: Sequence[Metric]) -> Metric | None:
-        trained = of_trained_modes({each.name: each for each in declared}, {"ar_fraction": self.ar_fraction})
-        return super().main_metric(list(trained.values()))
+        return super().main_metric(
+            [each for each in declared if self.config.ar_fraction or not each.name.startswith("ar_")]
+        )
 
-    def own_metrics(self, corpus: "Corpus") -> Sequence[Metric]:
+    def own_metrics(self, corpus: Corpus) -> Sequence[Metric]:
         causal = super().own_metrics(corpus)
-        if self.ar_fraction:
+        if self.config.ar_fraction:
             return causal
         return [dataclasses.replace(each, name=each.name.replace("ar_", "diffusion_", 1)) for each in causal]
 
@@ -148,20 +161,20 @@ class Config(LoraFlags, TrainingConfig):
         return {"model_type": HYBRID, "shape": self.shape().as_json()}
 
     def require_consistent(self) -> None:
-        lora = self.lora()
+        lora = self.config.lora()
         shape = self.shape()
-        if lora and not self.start:
+        if lora and not self.job.base:
             raise InputError("--lora-rank adapts a model that has learnt already. Give it as --base, or drop that.")
-        if not lora and (self.lora_alpha or self.lora_dropout or self.lora_targets):
+        if not lora and (self.config.lora_alpha or self.config.lora_dropout or self.config.lora_targets):
             raise InputError("The LoRA flags apply only with --lora-rank. Add it, or drop them.")
-        if not shape.block_size and (self.noisy_share < 1 or self.min_mask_ratio):
+        if not shape.block_size and (self.config.noisy_share < 1 or self.config.min_mask_ratio):
             raise InputError("--noisy-share and --min-mask-ratio are for block diffusion. Drop them, or train blocks.")
-        if self.head_lr_scale != 1 and shape.tied:
+        if self.config.head_lr_scale != 1 and shape.tied:
             raise InputError("The head is the embedding, so it has no rate of its own. Drop --head-lr-scale.")
-        if lora and (self.embedding_lr_scale, self.head_lr_scale) != (1, 1):
+        if lora and (self.config.embedding_lr_scale, self.config.head_lr_scale) != (1, 1):
             raise InputError("LoRA trains neither the embedding nor the head. Drop their --*-lr-scale.")
-        if (self.block_size or 0) > shape.seq_len:
-            raise InputError(f"--block-size {self.block_size} is more than a row of {shape.seq_len}. Lower it.")
+        if (self.config.block_size or 0) > shape.seq_len:
+            raise InputError(f"--block-size {self.config.block_size} is more than a row of {shape.seq_len}. Lower it.")
         if shape.sliding_window and shape.seq_len > shape.sliding_window:
             raise InputError(
                 f"The base attends within a sliding window of {shape.sliding_window:,} tokens, and the hybrid model "
@@ -171,28 +184,28 @@ class Config(LoraFlags, TrainingConfig):
             raise InputError(f"--lora-targets: there is no {min(unknown)!r}. Choose from {', '.join(shape.matrices)}.")
 
     def defaults(self) -> Json:
-        if not self.start:
-            rates = {} if self.given().get("tie_head") else _UNTIED_RATES
-            return self._size._asdict() | self._objective() | (_TUNED | rates if self._tuned else {})
-        shape = shape_of(self.start)
+        if not self.job.base:
+            rates = {} if self.config.given().get("tie_head") else _UNTIED_RATES
+            return _size_of(self.config)._asdict() | self._objective() | (_TUNED | rates if self._tuned else {})
+        shape = shape_of(self.job.base)
         rows = {"seq_len": min(shape.seq_len, shape.longest_context, 512), "batch": 8}
-        weights = {"tie_head": False, "load_in_4bit": bool(self.lora_rank) and self.start.in_4bit}
+        weights = {"tie_head": False, "load_in_4bit": bool(self.config.lora_rank) and self.job.base.in_4bit}
         return rows | weights | self._objective() | {"vocab_size": shape.vocab_size, "optimizer": "adamw"}
 
     def _objective(self) -> Json:
         """The defaults of the diffusion mode. A hybrid base that has one keeps its kind."""
-        base = self.start.config if self.start and self.start.hybrid else {}
+        base = self.job.base.config if self.job.base and self.job.base.hybrid else {}
         of_base = base["shape"].get("block_size") if base and base.get("ar_fraction") != 1 else _BLOCK_SIZE
-        if not self.block_size and (self.full_sequence or self.recipe_version == 1 or not of_base):
+        if not self.config.block_size and (self.config.full_sequence or self.config.recipe_version == 1 or not of_base):
             return {"full_sequence": True}
-        if self.ar_fraction == 1:
+        if self.config.ar_fraction == 1:
             return {}
-        size = self.block_size or min(of_base, self.seq_len or of_base)
-        return {"block_size": size} | (_CHEAP_BLOCKS if self._tuned and self.ar_fraction else {})
+        size = self.config.block_size or min(of_base, self.config.seq_len or of_base)
+        return {"block_size": size} | (_CHEAP_BLOCKS if self._tuned and self.config.ar_fraction else {})
 
     @property
     def _tuned(self) -> bool:
-        return self.recipe_version > 1 and not self.start
+        return self.config.recipe_version > 1 and not self.job.base
 
     def _recipe(self) -> Recipe:
         return Recipe(self._tuned, *map(self._decided, Recipe._fields[1:]))
@@ -200,77 +213,87 @@ class Config(LoraFlags, TrainingConfig):
     def default_batch(self, tokens: float, row_tokens: int) -> int:
         return (tuned_batch_for if self._tuned else batch_for)(tokens, row_tokens)
 
-    def default_lr(self, workload: Workload) -> float:
+    def default_lr(self) -> float:
+        workload = self.workload()
         if self._tuned:
-            return tuned_lr_for(self.optimizer, workload.width, workload.tokens_per_step)
-        return fine_tuning_lr(workload.width, bool(self.lora_rank)) if self.start else super().default_lr(workload)
-
-    def needs(self, tokenizing: bool = True) -> Needs:
-        return Needs(super().needs(tokenizing).vocabulary, Conversations() if self.response_only else None)
+            return tuned_lr_for(self.config.optimizer, workload.width, workload.tokens_per_step)
+        return fine_tuning_lr(workload.width, bool(self.config.lora_rank)) if self.job.base else super().default_lr()
 
     def shape(self) -> ModelShape:
-        if self.start:
-            base = shape_of(self.start)
+        if self.job.base:
+            base = shape_of(self.job.base)
             return dataclasses.replace(
                 base,
-                seq_len=self.seq_len or self.defaults()["seq_len"],
+                seq_len=self.config.seq_len or self.defaults()["seq_len"],
                 base_context=base.positions,
-                tied=base.tied or (self.tie_head and says_tied(self.start)),
-                mode_embedding=self.mode_embedding or base.mode_embedding,
+                tied=base.tied or (self.config.tie_head and says_tied(self.job.base)),
+                mode_embedding=self.config.mode_embedding or base.mode_embedding,
                 block_size=self._decided("block_size"),
             )
-        sized = {name: getattr(self, name) or value for name, value in self._size._asdict().items()}
+        sized = {name: getattr(self.config, name) or value for name, value in _size_of(self.config)._asdict().items()}
         del sized["batch"]
         theta = 10_000 * max(sized["seq_len"], 128) / 4096 if self._tuned else 10_000.0
         return ModelShape(
             **sized,
-            rope_scale=self.rope_scale,
-            rope_theta=self.rope_theta or theta,
-            mode_embedding=self.mode_embedding,
+            rope_scale=self.config.rope_scale,
+            rope_theta=self.config.rope_theta or theta,
+            mode_embedding=self.config.mode_embedding,
             block_size=self._decided("block_size"),
             tied=not self._tuned or self._decided("tie_head"),
             qk_norm=self._decided("qk_norm"),
         )
 
     def workload(self) -> Workload:
-        batch = self.batch or self.defaults()["batch"]
-        lora = self.lora()
+        batch = self.config.batch or self.defaults()["batch"]
+        lora = self.config.lora()
         return hybrid_workload(
             self.shape(),
             self._decided("ar_fraction"),
-            self.optimizer,
-            self.low_memory,
+            self.config.optimizer,
+            self.config.low_memory,
             batch,
             lora and in_our_names(lora),
-            self.row_tokens,
+            self.job.row_tokens,
             self._recipe(),
         )
 
-    def build_task(self, corpus: "Corpus") -> "HybridTask":
+    def build(self, corpus: Corpus) -> "HybridTask":
         from staticfire.models.hybrid.task import HybridTask
 
-        if self.start and self.shape().tied and not shape_of(self.start).tied:
+        if self.job.base and self.shape().tied and not shape_of(self.job.base).tied:
             warn(
-                f"{self.start.source} has a head of its own, and this run uses the embedding in its place. To keep "
+                f"{self.job.base.source} has a head of its own, and this run uses the embedding in its place. To keep "
                 "the head, start again with --fresh and without --tie-head."
             )
         shape = self.shape()
         batch = self.workload().batch
         ar_fraction = self._decided("ar_fraction")
         return HybridTask(
-            shape, corpus, batch, ar_fraction, self.seed, self.start, self.lora(), self.row_tokens, self._recipe()
+            shape,
+            corpus,
+            batch,
+            ar_fraction,
+            self.config.seed,
+            self.job.base,
+            self.config.lora(),
+            self.job.row_tokens,
+            self._recipe(),
         )
 
     def shrunk(self) -> Json:
         shape = self.shape()
         # Examples keep their length, because a shorter row might hold no answer.
-        rows = {"seq_len": shape.seq_len if self.response_only else min(shape.seq_len, max(128, self.block_size or 0))}
-        if self.start:
+        rows = {
+            "seq_len": shape.seq_len
+            if self.config.response_only
+            else min(shape.seq_len, max(128, self.config.block_size or 0))
+        }
+        if self.job.base:
             return rows | {"batch": 1}
         head = min(shape.d_model // shape.n_heads, 128)
         heads = min(shape.n_heads, 2)
         limits = {"n_layers": 2, "d_ff": 352, "batch": 4}
-        sized = {name: min(getattr(self, name), most) for name, most in limits.items()}
+        sized = {name: min(getattr(self.config, name), most) for name, most in limits.items()}
         return {"d_model": head * heads, "n_heads": heads} | sized | rows
 
     def load_model(self, folder: Path) -> object:
@@ -279,4 +302,12 @@ class Config(LoraFlags, TrainingConfig):
         return HybridModel.load(folder)
 
 
-STAGE = training_stage(Config, __doc__, LANGUAGE_METRICS, sample_titles=LANGUAGE_SAMPLES, describe=language_lines)
+STAGE = training_stage(
+    Config,
+    __doc__,
+    LANGUAGE_METRICS,
+    data=Data,
+    task=HybridBuilder,
+    sample_titles=LANGUAGE_SAMPLES,
+    describe=language_lines,
+)

@@ -15,7 +15,8 @@ from staticfire.engine.flags import RunFlags
 from staticfire.engine.workload import Layout, Memory, Workload
 from staticfire.features.preferences.results import PREFERENCE_METRICS, PreferenceKind, preference_lines
 from staticfire.features.preferences.rows import Pairs
-from staticfire.train.causal_config import AdapterConfig
+from staticfire.train.builders import AdapterBuilder, TextData
+from staticfire.train.config import AdapterConfig
 
 if TYPE_CHECKING:
     from staticfire.features.preferences.task import PreferenceTask
@@ -58,41 +59,49 @@ class Config(AdapterConfig):
     """Preferences (part of the recipe)."""
 
     stage: ClassVar[str] = "train_dpo"
-    bf16_on_cpu: ClassVar[bool] = True
-    has_usual_loss: ClassVar[bool] = False
 
     beta: Positive = 0.1
     """Scales the log-likelihood ratios in the loss. A higher value keeps the model closer to its reference."""
 
-    def default_epochs(self) -> float | None:
-        return 1
 
-    def default_lr(self, workload: Workload) -> float:
-        return float(f"{_SHARE_OF_SUPERVISED_LR * super().default_lr(workload):.2g}")
-
+class PairData(TextData):
     def needs(self, tokenizing: bool = True) -> Needs:
-        return Needs(super().needs(tokenizing).vocabulary, Pairs())
+        return Needs(self.vocabulary(tokenizing), Pairs())
 
     def preview_of(self, corpus: Corpus) -> Preview:
         data = super().preview_of(corpus)
-        seq_len = self.for_data(data).workload().seq_len
+        seq_len = self.row_length(data)
         if warning := PairSizes(**vars(corpus.sizes("val"))).warning(seq_len, which="held-out "):
             say(f"warning: {warning}")
         return data
 
+
+class DpoBuilder(AdapterBuilder):
+    config: Config
+    bf16_on_cpu = True
+    has_usual_loss = False
+
+    def default_epochs(self) -> float | None:
+        return 1
+
+    def default_lr(self) -> float:
+        return float(f"{_SHARE_OF_SUPERVISED_LR * super().default_lr():.2g}")
+
     def workload(self) -> Workload:
         return PairWorkload.of(super().workload())
 
-    def build_task(self, corpus: Corpus) -> "PreferenceTask":
+    def build(self, corpus: Corpus) -> "PreferenceTask":
         from staticfire.features.preferences.task import PreferenceTask
 
-        return PreferenceTask(*self.task_arguments(corpus), beta=self.beta)
+        return PreferenceTask(*self.task_arguments(corpus), beta=self.config.beta)
 
 
 STAGE = training_stage(
     Config,
     __doc__,
     PREFERENCE_METRICS,
+    data=PairData,
+    task=DpoBuilder,
     sample_titles=LANGUAGE_SAMPLES,
     describe=preference_lines,
     model_kind=PreferenceKind(),

@@ -17,7 +17,7 @@ from staticfire.data.prepare import Needs
 from staticfire.engine.workload import Workload
 from staticfire.features.drafting.config import DrafterFlags, PlainPrompts
 from staticfire.features.drafting.evaluation import DrafterKind
-from staticfire.features.rewards.config import AnsweringConfig, require_one_device
+from staticfire.features.rewards.config import AnsweredPrompts
 from staticfire.grading.rows import StoredRows
 from staticfire.models.base import read_about
 from staticfire.models.drafter.files import write_model
@@ -25,8 +25,9 @@ from staticfire.models.hybrid.llama_family import shape_of, unsupported_feature
 from staticfire.models.hybrid.shape import ModelShape
 from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import RunFolder
-from staticfire.train.causal_config import DEFAULT_BASE
-from staticfire.train.config import Trial
+from staticfire.train.builders import TextTaskBuilder
+from staticfire.train.config import DEFAULT_BASE, TrainingConfig, require_one_device
+from staticfire.train.job import Trial, WantedBase
 
 if TYPE_CHECKING:
     from staticfire.features.drafting.task import DrafterTask
@@ -37,11 +38,10 @@ _EPOCHS = 4
 _LR_AT_WIDTH_256 = {"muon": 4e-3, "adamw": 1e-3}
 
 
-class Config(DrafterFlags, AnsweringConfig):
+class Config(DrafterFlags, TrainingConfig):
     """Prompts (part of the recipe)."""
 
     stage: ClassVar[str] = "train_drafter"
-    traceable: ClassVar[bool] = False
 
     data: Text = BUILTIN_SOURCE
     """A file, a folder or hf:OWNER/NAME[@REV] with the prompts. It is needed for a new run."""
@@ -57,60 +57,79 @@ class Config(DrafterFlags, AnsweringConfig):
         require_one_device(self, "train_drafter")
         return self
 
+
+class PromptData(AnsweredPrompts):
+    config: Config
+
+    def needs(self, tokenizing: bool = True) -> Needs:
+        if self.config.chat_template:
+            raise InputError("The base stays as it is, with its own chat template. Drop --chat-template.")
+        return Needs(self.vocabulary(tokenizing), builder=PlainPrompts(None))
+
+    def longest_answer(self) -> int:
+        return self.config.max_new_tokens
+
+
+class DrafterBuilder(TextTaskBuilder):
+    config: Config
+
     @property
     def _frozen(self) -> SavedModel:
-        assert self.start
-        return SavedModel(self.start, read_about(self.start.folder))
+        assert self.job.base
+        return SavedModel(self.job.base, read_about(self.job.base.folder))
 
     @property
     def _base_shape(self) -> ModelShape:
-        assert self.start
-        if not self.start.hybrid and (feature := unsupported_feature(self.start.config)):
+        assert self.job.base
+        if not self.job.base.hybrid and (feature := unsupported_feature(self.job.base.config)):
             raise InputError(
-                f"{self.start.source} has {feature}. A drafter needs a Llama, Qwen2, Qwen3 or Mistral model, or a "
+                f"{self.job.base.source} has {feature}. A drafter needs a Llama, Qwen2, Qwen3 or Mistral model, or a "
                 "train_diffusion run."
             )
-        if self.start.config.get("ar_fraction") == 0:
-            raise InputError(f"{self.start.source} was trained with --ar-fraction 0, so it has no causal mode.")
-        return shape_of(self.start)
+        if self.job.base.config.get("ar_fraction") == 0:
+            raise InputError(f"{self.job.base.source} was trained with --ar-fraction 0, so it has no causal mode.")
+        return shape_of(self.job.base)
 
-    def start_by_default(self) -> tuple[str, bool] | None:
-        return DEFAULT_BASE, True
+    def default_base(self) -> WantedBase | None:
+        return WantedBase(DEFAULT_BASE)
 
     def defaults(self) -> Json:
         base = self._base_shape
-        seq_len = min(base.longest_context, _PROMPT_TOKENS + self.max_new_tokens)
-        return {"vocab_size": base.vocab_size, "seq_len": seq_len, "batch": 4, "d_model": self.drafter_sizes(base)[2]}
+        seq_len = min(base.longest_context, _PROMPT_TOKENS + self.config.max_new_tokens)
+        return {
+            "vocab_size": base.vocab_size,
+            "seq_len": seq_len,
+            "batch": 4,
+            "d_model": self.config.drafter_sizes(base)[2],
+        }
 
     def default_epochs(self) -> float | None:
         return _EPOCHS
 
-    def default_lr(self, workload: Workload) -> float:
-        return float(f"{_LR_AT_WIDTH_256[self.optimizer] * (256 / workload.width) ** 0.75:.2g}")
+    def default_lr(self) -> float:
+        return float(f"{_LR_AT_WIDTH_256[self.config.optimizer] * (256 / self.workload().width) ** 0.75:.2g}")
 
     def require_consistent(self) -> None:
-        if (self.seq_len or 0) > (context := self._base_shape.longest_context):
-            raise InputError(f"--seq-len {self.seq_len} is more than the model's {context:,} positions. Lower it.")
-
-    def needs(self, tokenizing: bool = True) -> Needs:
-        if self.chat_template:
-            raise InputError("The base stays as it is, with its own chat template. Drop --chat-template.")
-        return Needs(super().needs(tokenizing).vocabulary, builder=PlainPrompts(None))
-
-    def longest_answer(self) -> int:
-        return self.max_new_tokens
+        if (self.config.seq_len or 0) > (context := self._base_shape.longest_context):
+            raise InputError(
+                f"--seq-len {self.config.seq_len} is more than the model's {context:,} positions. Lower it."
+            )
 
     def workload(self) -> Workload:
         """With --steps or --tokens the passes are unknown, so every answer counts as new."""
-        values = self.defaults() | self.given()
-        passes = max(self.epochs or (1 if self.steps or self.tokens else _EPOCHS), 1)
-        return self.drafter_workload(self._base_shape, values["seq_len"], values["batch"], self.row_tokens, passes)
+        values = self.defaults() | self.config.given()
+        passes = max(self.config.epochs or (1 if self.config.steps or self.config.tokens else _EPOCHS), 1)
+        return self.config.drafter_workload(
+            self._base_shape, values["seq_len"], values["batch"], self.job.row_tokens, passes
+        )
 
-    def build_task(self, corpus: Corpus) -> "DrafterTask":
+    def build(self, corpus: Corpus) -> "DrafterTask":
         from staticfire.features.drafting.task import DrafterTask
 
         work = self.workload()
-        return DrafterTask(self._frozen, corpus, self._shape(), self, (work.seq_len, work.batch, work.tokens_per_step))
+        return DrafterTask(
+            self._frozen, corpus, self._shape(), self.config, (work.seq_len, work.batch, work.tokens_per_step)
+        )
 
     def describe_checkpoint(self, corpus: Corpus, run: RunFolder, folder: Path) -> None:
         write_model(self._frozen, self._shape(), folder)
@@ -119,11 +138,15 @@ class Config(DrafterFlags, AnsweringConfig):
         row = StoredRows(corpus, "train")[0]
         tokenizer = corpus.vocabulary().tokenizer
         shown = tokenizer.decode(row.ids, skip_special_tokens=False) if self._frozen.answers else row.question
-        note = f"The drafter learns the base's own answers. The price takes each to have {self.max_new_tokens} tokens."
+        tokens = self.config.max_new_tokens
+        note = f"The drafter learns the base's own answers. The price takes each to have {tokens} tokens."
         return Trial(note, {"A prompt, as the base gets it": shown}, unproven=["how many drafts the base accepts"])
 
     def shrunk(self) -> Json:
-        return {"batch": 1, "answer_batch": 2, "max_new_tokens": min(self.max_new_tokens, 8)}
+        return {"batch": 1, "answer_batch": 2, "max_new_tokens": min(self.config.max_new_tokens, 8)}
+
+    def can_trace(self) -> bool:
+        return False
 
     def load_model(self, folder: Path) -> object:
         workspace = Workspace(folder.parents[2])
@@ -132,7 +155,7 @@ class Config(DrafterFlags, AnsweringConfig):
     def _shape(self) -> "DrafterShape":
         from staticfire.models.drafter.network import DrafterShape
 
-        return DrafterShape(*self.drafter_sizes(self._base_shape))
+        return DrafterShape(*self.config.drafter_sizes(self._base_shape))
 
 
 def _describe(metrics: Metrics) -> list[str]:
@@ -152,6 +175,8 @@ STAGE = training_stage(
     Config,
     __doc__,
     _METRICS,
+    data=PromptData,
+    task=DrafterBuilder,
     sample_titles={"answers": "The base's answer to a held-out prompt"},
     describe=_describe,
     model_kind=DrafterKind(),

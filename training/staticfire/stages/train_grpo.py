@@ -15,12 +15,13 @@ from staticfire.data.corpus.folder import Corpus
 from staticfire.data.prepare import Needs, is_prepared_name
 from staticfire.engine.workload import Workload
 from staticfire.evaluation.accuracy import RewardKind
-from staticfire.features.rewards.config import AnsweringConfig, TrackingConfig, require_one_device
+from staticfire.features.rewards.config import AnsweredPrompts, TrackingBuilder, TrackingConfig
 from staticfire.grading.corpus import PromptCorpus, stored_functions
 from staticfire.grading.flags import PolicyFlags, Rewards, with_files
 from staticfire.models.causal.workload import Dimensions
-from staticfire.train.causal_config import AdapterConfig
-from staticfire.train.config import Trial
+from staticfire.train.builders import AdapterBuilder
+from staticfire.train.config import AdapterConfig, require_one_device
+from staticfire.train.job import Trial
 
 if TYPE_CHECKING:
     from staticfire.features.rewards.task import RewardTask
@@ -29,12 +30,10 @@ _SHARE_OF_LR = 0.2
 _PROMPT_TOKENS = 1024
 
 
-class Config(PolicyFlags, AdapterConfig, TrackingConfig, AnsweringConfig):
+class Config(PolicyFlags, AdapterConfig, TrackingConfig):
     """Rewards (part of the recipe)."""
 
     stage: ClassVar[str] = "train_grpo"
-    has_usual_loss: ClassVar[bool] = False
-    traceable: ClassVar[bool] = False
     other_sources: ClassVar[tuple[str, ...]] = ("reward",)
 
     reward: Rewards | None = None
@@ -57,57 +56,71 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig, AnsweringConfig):
         reward = with_files(self.reward, lambda file: str(Path(file).expanduser().absolute()))
         return super().source() | ({"reward": reward} if reward else {})
 
+
+class PromptData(AnsweredPrompts):
+    config: Config
+
+    def needs(self, tokenizing: bool = True) -> Needs:
+        return Needs(self.vocabulary(tokenizing), builder=PromptCorpus(self.config.reward))
+
+    def longest_answer(self) -> int:
+        return self.config.max_new_tokens
+
+
+class GrpoBuilder(AdapterBuilder, TrackingBuilder):
+    config: Config
+    has_usual_loss = False
+
     def defaults(self) -> Json:
-        seq_len = min(Dimensions.of(self.found_start).context, _PROMPT_TOKENS + self.max_new_tokens)
+        seq_len = min(Dimensions.of(self.base).context, _PROMPT_TOKENS + self.config.max_new_tokens)
         return super().defaults() | {"batch": 8, "seq_len": seq_len}
 
     def default_epochs(self) -> float | None:
         return 1
 
-    def default_lr(self, workload: Workload) -> float:
-        return float(f"{super().default_lr(workload) * _SHARE_OF_LR:.2g}")
-
-    def needs(self, tokenizing: bool = True) -> Needs:
-        return Needs(super().needs(tokenizing).vocabulary, builder=PromptCorpus(self.reward))
-
-    def longest_answer(self) -> int:
-        return self.max_new_tokens
+    def default_lr(self) -> float:
+        return float(f"{super().default_lr() * _SHARE_OF_LR:.2g}")
 
     def workload(self) -> Workload:
         """Answers are taken to be of the greatest length. A micro-batch's prompts are answered at once."""
         work = super().workload()
-        size = Dimensions.of(self.found_start)
+        size = Dimensions.of(self.base)
         row = work.row_tokens or work.seq_len
-        group = row + (self.generations - 1) * min(self.max_new_tokens, row)
-        cached = self.generations * size.layers * 2 * size.matrices.get("k_proj", (0, size.width))[1]
-        sampling = self.generations * 24 * work.vocab_size + 4 * cached * work.seq_len
+        group = row + (self.config.generations - 1) * min(self.config.max_new_tokens, row)
+        cached = self.config.generations * size.layers * 2 * size.matrices.get("k_proj", (0, size.width))[1]
+        sampling = self.config.generations * 24 * work.vocab_size + 4 * cached * work.seq_len
         return dataclasses.replace(
             work,
             # Drawing and the reference are forward passes, which cost half of what training a frozen base does.
-            flops_per_token=work.flops_per_token * (2 if self.beta else 1.5) * group / row,
+            flops_per_token=work.flops_per_token * (2 if self.config.beta else 1.5) * group / row,
             saved_bytes_per_token={item: max(each, item * cached) for item, each in work.saved_bytes_per_token.items()},
-            serial_passes=self.max_new_tokens + self.generations,
-            other_weight_bytes=sampling + 4 * work.parameters * bool(self.beta and self.all_weights),
+            serial_passes=self.config.max_new_tokens + self.config.generations,
+            other_weight_bytes=sampling + 4 * work.parameters * bool(self.config.beta and self.config.all_weights),
         )
 
     def own_metrics(self, corpus: Corpus) -> list[Metric]:
         names = [each.name for each in stored_functions(corpus)]
         parts = [Metric(f"reward/{each}", "", True, "Each reward", each, held_out=False) for each in names if names[1:]]
-        kl = [Metric("kl", "nats a token", title="KL from the base", held_out=False)] if self.beta else []
+        kl = [Metric("kl", "nats a token", title="KL from the base", held_out=False)] if self.config.beta else []
         return [*super().own_metrics(corpus), *parts, *kl]
 
-    def build_task(self, corpus: Corpus) -> "RewardTask":
+    def build(self, corpus: Corpus) -> "RewardTask":
         from staticfire.features.rewards.task import RewardTask
 
-        return RewardTask(*self.task_arguments(corpus), policy=self, marking=self)
+        return RewardTask(*self.task_arguments(corpus), policy=self.config, marking=self.config)
 
     def trial(self, corpus: Corpus, workspace: Workspace) -> Trial:
         from staticfire.features.rewards.task import try_rewards
 
-        return try_rewards(self.found_start, corpus, self.workload().seq_len, self, self.reward_timeout, workspace)
+        return try_rewards(
+            self.base, corpus, self.workload().seq_len, self.config, self.config.reward_timeout, workspace
+        )
 
     def shrunk(self) -> Json:
-        return super().shrunk() | {"generations": 2, "max_new_tokens": min(self.max_new_tokens, 8)}
+        return super().shrunk() | {"generations": 2, "max_new_tokens": min(self.config.max_new_tokens, 8)}
+
+    def can_trace(self) -> bool:
+        return False
 
 
 def _describe(metrics: Metrics) -> list[str]:
@@ -128,6 +141,8 @@ STAGE = training_stage(
     Config,
     __doc__,
     _METRICS,
+    data=PromptData,
+    task=GrpoBuilder,
     sample_titles={"answers": "Held-out answers"},
     describe=_describe,
     model_kind=RewardKind(),

@@ -10,11 +10,13 @@ from staticfire.config.flags import Text
 from staticfire.config.results import CAUSAL_METRICS, LANGUAGE_SAMPLES, language_lines
 from staticfire.config.storage import Json
 from staticfire.data.chat.examples import Conversations
+from staticfire.data.corpus.folder import Corpus
 from staticfire.data.prepare import Needs
-from staticfire.train.causal_config import CausalConfig
+from staticfire.train.builders import CausalBuilder, TextData
+from staticfire.train.config import CausalConfig
+from staticfire.train.job import WantedBase
 
 if TYPE_CHECKING:
-    from staticfire.data.corpus.folder import Corpus
     from staticfire.models.causal.task import CausalTask
 
 
@@ -22,8 +24,6 @@ class Config(CausalConfig):
     """Model and objective (part of the recipe)."""
 
     stage: ClassVar[str] = "train_lm"
-    bf16_on_cpu: ClassVar[bool] = True
-    runs_on_xla: ClassVar[bool] = True
 
     architecture: Text | None = None
     """Start from random weights of this model: a config.json, its folder, or OWNER/NAME[@REV] on the Hub."""
@@ -38,10 +38,27 @@ class Config(CausalConfig):
             raise ValueError("--base continues a model, and --architecture starts one from scratch. Give only one.")
         return self
 
-    def start_asked_for(self) -> tuple[str, bool] | None:
-        return (self.architecture, False) if self.architecture else super().start_asked_for()
 
-    def start_by_default(self) -> tuple[str, bool] | None:
+class Data(TextData):
+    config: Config
+
+    def needs(self, tokenizing: bool = True) -> Needs:
+        return Needs(self.vocabulary(tokenizing), Conversations() if self.config.response_only else None)
+
+
+class LmBuilder(CausalBuilder):
+    config: Config
+    bf16_on_cpu = True
+    runs_on_xla = True
+
+    def base_asked_for(self) -> WantedBase | None:
+        return (
+            WantedBase(self.config.architecture, pretrained=False)
+            if self.config.architecture
+            else super().base_asked_for()
+        )
+
+    def default_base(self) -> WantedBase | None:
         raise InputError(
             "train_lm needs a model. Give --base to continue one, or --architecture to start one from scratch, "
             "as in --architecture openai-community/gpt2."
@@ -50,18 +67,15 @@ class Config(CausalConfig):
     def defaults(self) -> Json:
         return super().defaults() | {"begin_token": True}
 
-    def build_task(self, corpus: "Corpus") -> "CausalTask":
-        task = super().build_task(corpus)
-        task.begin_tokens = bool(self.begin_token) and not corpus.examples and task.vocabulary.adds_begin
+    def build(self, corpus: Corpus) -> "CausalTask":
+        task = super().build(corpus)
+        task.begin_tokens = bool(self.config.begin_token) and not corpus.examples and task.vocabulary.adds_begin
         return task
 
     def default_epochs(self) -> float | None:
-        return 1 if self.found_start.pretrained else None
-
-    def needs(self, tokenizing: bool = True) -> Needs:
-        start = self.found_start
-        examples = Conversations() if self.response_only else None
-        return Needs(start.vocabulary if start.own_tokenizer and tokenizing else None, examples)
+        return 1 if self.base.pretrained else None
 
 
-STAGE = training_stage(Config, __doc__, CAUSAL_METRICS, sample_titles=LANGUAGE_SAMPLES, describe=language_lines)
+STAGE = training_stage(
+    Config, __doc__, CAUSAL_METRICS, data=Data, task=LmBuilder, sample_titles=LANGUAGE_SAMPLES, describe=language_lines
+)

@@ -11,7 +11,7 @@ from staticfire.config.console import counted
 from staticfire.config.results import CAUSAL_METRICS
 from staticfire.config.workspace import Workspace
 from staticfire.exporting.exporting import publish_run
-from staticfire.features.routing.config import RouterConfig
+from staticfire.features.routing.config import RouterBuilder, RouterConfig, RouterData
 from staticfire.features.routing.note_index import update_index
 from staticfire.features.routing.notes import DEFAULT_WRITTEN_QUERIES, Notes, read_notes, with_written_queries
 from staticfire.features.routing.results import HIT_AT_1, RouterKind, trained_router_lines
@@ -72,6 +72,8 @@ STAGE = training_stage(
     Config,
     __doc__,
     [*CAUSAL_METRICS, HIT_AT_1],
+    data=RouterData,
+    task=RouterBuilder,
     sample_titles={"routes": "Held-out queries"},
     describe=trained_router_lines,
     model_kind=RouterKind(),

@@ -18,7 +18,6 @@ from staticfire.config.flags import Count, Flags, Positive, Text, build_config, 
 from staticfire.config.results import Result
 from staticfire.config.storage import MANIFEST, Json, is_sealed, json_sha256
 from staticfire.config.workspace import Workspace
-from staticfire.costs.host import cpu_host
 from staticfire.costs.ledger import LEDGER_FILE, Ledger
 from staticfire.costs.prices import Prices
 from staticfire.engine.flags import TARGETS, Device, Precision, Repo, RunFlags, RunName
@@ -30,8 +29,9 @@ from staticfire.runs.folder import RunFolder
 from staticfire.runs.hub_store import require_writable
 from staticfire.train.cadence import pause_step
 from staticfire.train.dry_run import DryRun
-from staticfire.train.identity import with_start
-from staticfire.train.limits import PUBLISHING_SECONDS
+from staticfire.train.identity import with_base
+from staticfire.train.job import TrainingJob
+from staticfire.train.limits import publishing_usd
 
 _SHARED = ("data", "base", "seed", "limit", "steps", "epochs", "batch", "gpu", "prices", "device", "precision", "fresh")
 _PIPELINES_OWN: tuple[str, ...] = ("run", "data", "max_usd", "budget", "hours", "dry_run", "nodes", "publish")
@@ -248,7 +248,7 @@ def launch_chain(
     _require_exportable(pipeline, None)
     for at, (stage, flags) in enumerate(pipeline.waiting):
         if stage == "export":
-            pipeline.export_usd = PUBLISHING_SECONDS * Prices.load(config.prices).cpu_usd_per_second(cpu_host())
+            pipeline.export_usd = publishing_usd(Prices.load(config.prices))
         else:
             asked = build_config(find_stage(stage).config, flags | pipeline.limits | {"budget": config.budget})
             pipeline.waiting[at] = stage, launch_flags(asked, gpus[stage], data, runs, home)
@@ -302,11 +302,11 @@ def _require_exportable(pipeline: Pipeline, workspace: Workspace | None) -> None
     if repo := flags.get("export", {}).get("publish"):
         require_writable(repo, "--publish", create=False)
     if workspace and (types := flags.get("export", {}).get("gguf")) and "train_strategist" in flags:
-        start = with_start(
-            build_config(find_stage("train_strategist").config, flags["train_strategist"]), workspace
-        ).found_start
+        config = build_config(find_stage("train_strategist").config, flags["train_strategist"])
+        base = with_base(TrainingJob.of(config), workspace).base
+        assert base
         try:
-            require_convertible(start, types.split(","))
+            require_convertible(base, types.split(","))
         except InputError as error:
             raise InputError(f"{error} In this pipeline, give --skip-gguf or another --gguf.") from error
 

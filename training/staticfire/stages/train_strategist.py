@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -13,19 +13,20 @@ from staticfire.config.console import hushed
 from staticfire.config.results import Metric
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
+from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import FirstRules
 from staticfire.data.prepare import Needs, is_tokenized, prepare_corpus
 from staticfire.engine.workload import Workload
-from staticfire.features.linux_scheduler.config import GrpoFlags, SchedulerConfig
+from staticfire.features.linux_scheduler.config import GrpoFlags, SchedulerBuilder, SchedulerConfig, TransitionData
 from staticfire.features.linux_scheduler.results import SAMPLE_TITLES, StrategistKind, trained_strategist_lines
 from staticfire.features.linux_scheduler.reward import RewardFlags
-from staticfire.features.linux_scheduler.spec import FIRST_METHOD, MethodFlags, RuleFlags
-from staticfire.features.rewards.config import require_one_device
+from staticfire.features.linux_scheduler.spec import MethodFlags, RuleFlags
+from staticfire.migrations.runs import FIRST_METHOD
 from staticfire.runs.folder import RunFolder, RunRecord
-from staticfire.train.config import WarmStart
+from staticfire.train.config import require_one_device
+from staticfire.train.job import WarmStart
 
 if TYPE_CHECKING:
-    from staticfire.data.corpus.folder import Corpus
     from staticfire.models.causal.task import CausalTask
 
 
@@ -37,8 +38,6 @@ _WORLD_ANSWER_TOKENS = 80
 
 class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
     stage: ClassVar[str] = "train_strategist"
-    has_usual_loss: ClassVar[bool] = False
-    traceable: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _one_device(self) -> Self:
@@ -51,43 +50,52 @@ class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
             raise ValueError("--objective ratios has no scales. Drop --exec-scale and --wait-scale.")
         return self
 
-    def with_recipe(self, recipe: Json) -> Self:
-        return super().with_recipe(FIRST_METHOD | recipe)
 
-    def earlier_data(self, records: Sequence[RunRecord], workspace: Workspace) -> "Corpus | None":
-        if self.given(MethodFlags) or is_tokenized(self.data):
-            return None
-        flags = FirstRules.of(self) or self.only_data()
-        needs = self.model_copy(update=FIRST_METHOD).needs()
-        with hushed(warnings=True):
-            return prepare_corpus(flags, workspace, self.defaults()["vocab_size"], 2, needs)
-
-    def default_epochs(self) -> float | None:
-        return 1
-
-    def default_lr(self, workload: Workload) -> float:
-        return float(f"{super().default_lr(workload) * _GRPO_SHARE_OF_LR:.2g}")
+class StrategistData(TransitionData):
+    config: Config
 
     def needs(self, tokenizing: bool = True) -> Needs:
         from staticfire.features.linux_scheduler.corpus import StrategistCorpus
 
-        rule = RuleFlags(**self.given(RuleFlags))
-        reward = RewardFlags(**self.given(RewardFlags))
-        method = self.model_dump(include=set(MethodFlags.model_fields))
-        if self.teacher == "auto" and rule.given():
+        rule = RuleFlags(**self.config.given(RuleFlags))
+        reward = RewardFlags(**self.config.given(RewardFlags))
+        method = self.config.model_dump(include=set(MethodFlags.model_fields))
+        if self.config.teacher == "auto" and rule.given():
             method["teacher"] = "rule"
-        if self.objective == "auto" and (self.exec_scale or self.wait_scale):
+        if self.config.objective == "auto" and (self.config.exec_scale or self.config.wait_scale):
             method["objective"] = "changes"
-        corpus = StrategistCorpus(rule, reward, self.max_new_tokens, self.world_model, MethodFlags(**method))
-        return Needs(super().needs(tokenizing).vocabulary, builder=corpus)
+        corpus = StrategistCorpus(
+            rule, reward, self.config.max_new_tokens, self.config.world_model, MethodFlags(**method)
+        )
+        return Needs(self.vocabulary(tokenizing), builder=corpus)
+
+    def as_read_for(self, records: Sequence[RunRecord], workspace: Workspace) -> Iterator[Corpus]:
+        if self.config.given(MethodFlags) or is_tokenized(self.config.data):
+            return
+        flags = FirstRules.of(self.config) or self.config.only_data()
+        needs = StrategistData(self.job.with_flags(**FIRST_METHOD)).needs()
+        with hushed(warnings=True):
+            corpus = prepare_corpus(flags, workspace, self.vocab_size(), 2, needs)
+        yield corpus
+
+
+class StrategistBuilder(SchedulerBuilder):
+    config: Config
+    has_usual_loss = False
+
+    def default_epochs(self) -> float | None:
+        return 1
+
+    def default_lr(self) -> float:
+        return float(f"{super().default_lr() * _GRPO_SHARE_OF_LR:.2g}")
 
     def workload(self) -> Workload:
         """A row is a state with its group of answers. A world model is taken to be of the base's size."""
         work = super().workload()
-        group = self.generations
-        world = bool(self.world_model)
+        group = self.config.generations
+        world = bool(self.config.world_model)
         row = work.row_tokens or work.seq_len
-        answer, most = (1, 1) if self.prompt == "deciles" else (_ANSWER_TOKENS, self.max_new_tokens)
+        answer, most = (1, 1) if self.config.prompt == "deciles" else (_ANSWER_TOKENS, self.config.max_new_tokens)
         # Drawing and simulating are forward passes, which cost half of what training a frozen base does.
         tokens = 1.5 * (row + group * answer) + 0.5 * world * group * (_WORLD_PROMPT_TOKENS + _WORLD_ANSWER_TOKENS)
         written = group * most / work.seq_len
@@ -100,33 +108,36 @@ class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
             other_weight_bytes=world * 4 * work.parameters,
         )
 
-    def warm_start(self, corpus: "Corpus") -> WarmStart | None:
+    def warm_start(self, corpus: Corpus) -> WarmStart | None:
         from staticfire.features.linux_scheduler.strategist import WarmStartTask
 
         def build() -> WarmStartTask:
             task = WarmStartTask(*self.task_arguments(corpus))
-            task.keep_rows(self.warm_rows)
+            task.keep_rows(self.config.warm_rows)
             return task
 
-        if not (rows := min(self.warm_rows, len(corpus.sizes("train").lengths))):
+        if not (rows := min(self.config.warm_rows, len(corpus.sizes("train").lengths))):
             return None
-        steps = math.ceil(self.warm_epochs * rows / self.workload().batch)
-        return WarmStart(build, steps, self.warm_lr or super().default_lr(self.workload()))
+        steps = math.ceil(self.config.warm_epochs * rows / self.workload().batch)
+        return WarmStart(build, steps, self.config.warm_lr or super().default_lr())
 
-    def build_task(self, corpus: "Corpus") -> "CausalTask":
-        return self.continue_task(corpus, None)
+    def build(self, corpus: Corpus) -> "CausalTask":
+        return self.build_warmed(corpus, None)
 
-    def continue_task(self, corpus: "Corpus", weights: Path | None) -> "CausalTask":
+    def build_warmed(self, corpus: Corpus, weights: Path | None) -> "CausalTask":
         from staticfire.features.linux_scheduler.strategist import GrpoTask
 
-        return GrpoTask(*self.task_arguments(corpus), self, weights)
+        return GrpoTask(*self.task_arguments(corpus), self.config, weights)
 
-    def describe_checkpoint(self, corpus: "Corpus", run: RunFolder, folder: Path) -> None:
+    def describe_checkpoint(self, corpus: Corpus, run: RunFolder, folder: Path) -> None:
         warm = run.path / "warm_start" / "model" / "model.safetensors"
-        self.continue_task(corpus, warm if warm.exists() else None).describe_model(folder)
+        self.build_warmed(corpus, warm if warm.exists() else None).describe_model(folder)
 
     def shrunk(self) -> Json:
-        return super().shrunk() | {"warm_rows": min(self.warm_rows, 2), "warm_epochs": 1}
+        return super().shrunk() | {"warm_rows": min(self.config.warm_rows, 2), "warm_epochs": 1}
+
+    def can_trace(self) -> bool:
+        return False
 
 
 _METRICS = [
@@ -137,6 +148,8 @@ STAGE = training_stage(
     Config,
     __doc__,
     _METRICS,
+    data=StrategistData,
+    task=StrategistBuilder,
     sample_titles=SAMPLE_TITLES,
     describe=trained_strategist_lines,
     model_kind=StrategistKind(),

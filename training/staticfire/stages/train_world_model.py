@@ -8,7 +8,7 @@ from staticfire.cloud.workflows import training_stage
 from staticfire.config.results import CAUSAL_METRICS, Metric
 from staticfire.config.storage import Json
 from staticfire.data.prepare import Needs
-from staticfire.features.linux_scheduler.config import SchedulerConfig
+from staticfire.features.linux_scheduler.config import SchedulerBuilder, SchedulerConfig, TransitionData
 from staticfire.features.linux_scheduler.results import SAMPLE_TITLES, WorldKind, trained_world_lines
 
 if TYPE_CHECKING:
@@ -21,13 +21,17 @@ class Config(SchedulerConfig):
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the adapter's inputs that training drops. Default: 0.05."""
 
-    def defaults(self) -> Json:
-        return super().defaults() | ({} if self.all_weights else {"lora_dropout": 0.05})
 
+class WorldData(TransitionData):
     def needs(self, tokenizing: bool = True) -> Needs:
         from staticfire.features.linux_scheduler.corpus import WorldCorpus
 
-        return Needs(super().needs(tokenizing).vocabulary, builder=WorldCorpus())
+        return Needs(self.vocabulary(tokenizing), builder=WorldCorpus())
+
+
+class WorldBuilder(SchedulerBuilder):
+    def defaults(self) -> Json:
+        return super().defaults() | ({} if self.config.all_weights else {"lora_dropout": 0.05})
 
     def task_type(self) -> "type[CausalTask]":
         from staticfire.features.linux_scheduler.world_model import WorldTask
@@ -39,6 +43,8 @@ STAGE = training_stage(
     Config,
     __doc__,
     [*CAUSAL_METRICS, Metric("parse_rate", "share", True, "Held-out answers that parse")],
+    data=WorldData,
+    task=WorldBuilder,
     sample_titles=SAMPLE_TITLES,
     describe=trained_world_lines,
     model_kind=WorldKind(),

@@ -13,7 +13,7 @@ from staticfire.sweeps.flags import SweepFlags
 from staticfire.sweeps.results import SweepDryRun
 from staticfire.sweeps.running import rounds_of
 from staticfire.train.dry_run import DryRun, prove_and_price
-from staticfire.train.estimate import modal_command
+from staticfire.train.quote import modal_command
 
 _SAME_PRICE = {
     "lr",

@@ -19,7 +19,8 @@ from staticfire.sweeps.flags import SweepFlags, trial_stage
 from staticfire.sweeps.results import SweepResult, TrialResult
 from staticfire.train.cadence import pause_step
 from staticfire.train.config import RunConfig
-from staticfire.train.identity import derived_name, name_and_data, resumed, with_start
+from staticfire.train.identity import derived_name, name_and_data, with_base
+from staticfire.train.job import TrainingJob
 from staticfire.train.limits import limits_of
 from staticfire.train.preparation import prepare_run
 
@@ -118,7 +119,7 @@ def prepare_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -
 
 
 def _derived_name(flags: SweepFlags, trials: list[Json], workspace: Workspace) -> str:
-    first = with_start(flags.config_of(trials[0]), workspace)
+    first = with_base(TrainingJob.of(flags.config_of(trials[0])), workspace)
     return name_and_data(
         first, workspace, lambda data: f"sweep-{json_sha256([derived_name(first, data), trials])[:10]}"
     )[0]
@@ -242,7 +243,7 @@ class Sweep:
             later = [value for at, value in values.items() if step <= at <= saved]
             if later and (finished or step < record.schedule.steps):
                 losses[share] = self._metric.loss(later[0] if share < 1 else later[-1])
-        limits = limits_of(resumed(self.config_of(Turn(name, 1, None)), record), self.workspace.rented)
+        limits = limits_of(TrainingJob.resuming(self.config_of(Turn(name, 1, None)), record), self.workspace.rented)
         least = limits.smallest_useful_usd() + _LEAST_SECONDS * limits.usd_per_second
         return Standing(name, losses, bool(self._error(name)), ledger.usd(rehearsed=self._rehearsed), least)
 

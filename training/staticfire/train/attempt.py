@@ -24,8 +24,8 @@ from staticfire.engine.stopping import Stop, deferred_signals
 from staticfire.runs.folder import RunFolder, RunRecord
 from staticfire.runs.hub_store import HubMirror, HubStore
 from staticfire.runs.results import RunResult, run_result, stop_outcome
-from staticfire.train.config import AttemptSpec, RunConfig
-from staticfire.train.identity import resumed
+from staticfire.train.config import RunConfig
+from staticfire.train.job import AttemptSpec, TrainingJob
 from staticfire.train.limits import limits_of
 from staticfire.train.processes import follow_leader, train_in_processes
 from staticfire.train.rented_gpu import CudaStartError, on_cuda, require_rdma
@@ -44,18 +44,18 @@ def train_run(asked: RunConfig, workspace: Workspace) -> RunResult:
         stack.enter_context(workspace.claim(f"runs/{run.name}"))
         if not (record := run.record()):
             raise InputError(f"{run.path} has gone since it was opened. Repeat the command.")
-        config = resumed(asked, record)
+        job = TrainingJob.resuming(asked, record)
         _ = take_transcript()
-        meter = stack.enter_context(metering(run, limits_of(config, workspace.rented), workspace))
+        meter = stack.enter_context(metering(run, limits_of(job, workspace.rented), workspace))
         supervisor = AttemptSupervisor(meter, workspace, signals, checkpoints=run.checkpoints, run=run.name)
         if workspace.grace_seconds:
-            supervisor.grace = Grace(config.workload().checkpoint_bytes, workspace.grace_seconds)
+            supervisor.grace = Grace(job.task.workload().checkpoint_bytes, workspace.grace_seconds)
             supervisor.grace.watch_signals()
-        if config.hf_repo:
+        if asked.hf_repo:
             scratch = stack.enter_context(workspace.scratch(f"runs/{run.name}"))
-            supervisor.mirror = HubMirror(HubStore(config.hf_repo, run.name), record.id, scratch)
+            supervisor.mirror = HubMirror(HubStore(asked.hf_repo, run.name), record.id, scratch)
         try:
-            outcome = outcome_of(meter, functools.partial(_train, config, run, record, workspace, supervisor))
+            outcome = outcome_of(meter, functools.partial(_train, job, run, record, workspace, supervisor))
         except BaseException:
             supervisor.finish_upload()
             _write_log(run, traceback.format_exc())
@@ -113,7 +113,7 @@ def outcome_of(meter: Meter, work: Callable[[], Result]) -> Result:
 
 
 def _train(
-    config: RunConfig, run: RunFolder, record: RunRecord, workspace: Workspace, supervisor: AttemptSupervisor
+    job: TrainingJob, run: RunFolder, record: RunRecord, workspace: Workspace, supervisor: AttemptSupervisor
 ) -> Result:
     run.clear_result()
     meter = supervisor.meter
@@ -121,13 +121,14 @@ def _train(
     meter.begin(workspace.launch_id or uuid.uuid4().hex, step, time.time(), workspace.call_id)
     supervisor.require_wanted()
     if workspace.rented:
-        config = _on_rented_gpus(config, workspace)
+        job = job.but(config=_on_rented_gpus(job.config, workspace))
+    config = job.config
     allowed = min(meter.seconds_left, (config.hours or math.inf) * 3600 - meter.seconds)
     spec = AttemptSpec(
-        config, run, record, step, workspace.cache, workspace.rented, allowed, _pacer(config, record, meter.limits)
+        job, run, record, step, workspace.cache, workspace.rented, allowed, _pacer(job, record, meter.limits)
     )
     if config.device == "xla":  # the recipe is known by now
-        config.require_xla()
+        job.task.require_xla()
     corpus = _local_inputs(record, workspace, supervisor.between_files)
     with trackers(config, run, record, step, workspace) as supervisor.trackers:
         if config.processes > 1 or workspace.cluster:
@@ -143,12 +144,13 @@ def _train(
     return Result.model_validate({"model": str(run.model), "samples": samples})
 
 
-def _pacer(config: RunConfig, record: RunRecord, limits: Limits) -> Pacer | None:
+def _pacer(job: TrainingJob, record: RunRecord, limits: Limits) -> Pacer | None:
+    config = job.config
     if not (record.schedule and limits.max_usd and limits.usd_per_second and (config.budget or config.finish)):
         return None
     if record.finishing:  # whatever is left may go to the decay
         return Pacer(record.schedule.steps, 0)
-    return Pacer(int(most_steps(config, record.train_tokens)), reserve_seconds(limits))
+    return Pacer(int(most_steps(job, record.train_tokens)), reserve_seconds(limits))
 
 
 def _on_rented_gpus(config: RunConfig, workspace: Workspace) -> RunConfig:

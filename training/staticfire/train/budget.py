@@ -15,8 +15,8 @@ from staticfire.data.preview import Preview
 from staticfire.engine.schedule import Schedule
 from staticfire.runs.folder import RunRecord
 from staticfire.runs.results import known_speeds
-from staticfire.train.config import TOKENS_PER_PARAMETER, RunConfig
-from staticfire.train.identity import C
+from staticfire.train.config import RunConfig
+from staticfire.train.job import TOKENS_PER_PARAMETER, TrainingJob
 from staticfire.train.limits import limits_of
 from staticfire.train.targets import SHARE_OF_HOURS_FOR_STEPS, most_steps
 
@@ -34,7 +34,7 @@ _WIDTH_AT_HALF_THAT = 96
 class Market:
     """Where a job would run, as far as that decides what its money buys."""
 
-    tokens_per_second: Callable[[RunConfig], float]
+    tokens_per_second: Callable[[TrainingJob], float]
     """Zero if the job does not fit."""
     rented: bool
     usd_spent: float = 0.0
@@ -43,14 +43,14 @@ class Market:
     def on_modal(cls, prices: Prices, workspace: Workspace, usd_spent: float = 0.0) -> "Market":
         speeds = known_speeds(workspace)
 
-        def speed(config: RunConfig) -> float:
-            return sum(plan_for(config.workload(), None, config, prices, speeds).tokens_per_second or ()) / 2
+        def speed(job: TrainingJob) -> float:
+            return plan_for(job.task.workload(), None, job.config, prices, speeds).speed
 
         return cls(speed, True, usd_spent)
 
     @classmethod
     def here(cls, config: RunConfig, workspace: Workspace, ledger: Ledger | None = None) -> "Market":
-        """Of the machine that will train a run which is prepared in this workspace."""
+        """Describes the machine that will train a run which is prepared in this workspace."""
         spent = ledger.usd(rehearsed=not workspace.rented) if ledger else 0.0
         if workspace.rented:
             return cls.on_modal(Prices.load(config.prices), workspace, spent)
@@ -58,47 +58,49 @@ class Market:
 
         flops = choose_hardware(config.device, config.precision).product_flops() * _LOCAL_SHARE_OF_PEAK
 
-        def speed(config: RunConfig) -> float:
-            work = config.workload()  # narrow products are slow
+        def speed(job: TrainingJob) -> float:
+            work = job.task.workload()  # narrow products are slow
             return flops * work.width / (work.width + _WIDTH_AT_HALF_THAT * (work.width > 1)) / work.flops_per_token
 
         return cls(speed, False, spent)
 
-    def seconds(self, config: RunConfig) -> float:
-        """For steps, within --budget and --hours. The config has its recipe filled in."""
-        seconds = (config.hours or math.inf) * 3600 * SHARE_OF_HOURS_FOR_STEPS
-        if config.budget and config.gpu:
-            return min(seconds, seconds_for_steps(limits_of(config, self.rented), self.usd_spent))
+    def seconds(self, job: TrainingJob) -> float:
+        """Returns the time for steps within --budget and --hours. The job has its recipe filled in."""
+        seconds = (job.config.hours or math.inf) * 3600 * SHARE_OF_HOURS_FOR_STEPS
+        if job.config.budget and job.config.gpu:
+            return min(seconds, seconds_for_steps(limits_of(job, self.rented), self.usd_spent))
         return seconds
 
-    def steps(self, config: RunConfig, train_tokens: float, taken: int = 0) -> float:
-        """The target that the limits and the data allow. It is infinite if neither sets an end."""
-        speed = self.tokens_per_second(config) / config.workload().tokens_per_step
-        most = most_steps(config, train_tokens) if config.budget or config.has_target else math.inf
-        return min(taken + (speed and speed * self.seconds(config)), most)
+    def steps(self, job: TrainingJob, train_tokens: float, taken: int = 0) -> float:
+        """Returns the target that the limits and the data allow. It is infinite if neither sets an end."""
+        speed = self.tokens_per_second(job) / job.task.workload().tokens_per_step
+        most = most_steps(job, train_tokens) if job.config.budget or job.config.has_target else math.inf
+        return min(taken + (speed and speed * self.seconds(job)), most)
 
 
-def has_choices(asked: RunConfig) -> bool:
-    return bool(asked.shapes() or (asked.budget and not asked.batch and not asked.default_epochs()))
+def has_choices(job: TrainingJob) -> bool:
+    return bool(job.task.shapes() or (job.config.budget and not job.config.batch and not job.task.default_epochs()))
 
 
-def fitted(asked: C, data: Preview, market: Market) -> C:
-    """A new run's config, with the shape and the batch that its budget and its data call for."""
+def fitted(asked: TrainingJob, data: Preview, market: Market) -> TrainingJob:
+    """Returns a new job with the shape and the batch that its budget and its data call for."""
     if not has_choices(asked):
         return asked
-    if not (asked.budget or asked.hours or asked.tokens or asked.epochs):
+    config = asked.config
+    if not (config.budget or config.hours or config.tokens or config.epochs):
         raise InputError("--size auto suits the model to a --budget, --hours, --tokens or --epochs. Give one.")
+    shapes = asked.task.shapes() or [{}]
     candidates = []
-    for shape in asked.shapes() or [{}]:
-        config = asked.with_chosen(shape)
-        work = (filled := for_data(config, data)).workload()
+    for job in map(asked.with_chosen, shapes):
+        filled = for_data(job, data)
+        work = filled.task.workload()
         train_tokens = data.trained_tokens(work.seq_len) or math.inf
         tokens = market.steps(filled, train_tokens) * work.tokens_per_step
         if 0 < tokens < math.inf:
-            config = config.with_chosen({"batch": config.default_batch(tokens, round(work.row_tokens or work.seq_len))})
-            rank = _rank(work.parameters, worth(tokens, train_tokens), bool(asked.budget or asked.hours))
-            candidates.append((rank, config))
-    smallest = asked.with_chosen(next(iter(asked.shapes()), {}))  # what is wrong with it is said where it is priced
+            batch = job.task.default_batch(tokens, round(work.row_tokens or work.seq_len))
+            rank = _rank(work.parameters, worth(tokens, train_tokens), bool(config.budget or config.hours))
+            candidates.append((rank, job.with_chosen({"batch": batch})))
+    smallest = asked.with_chosen(shapes[0])  # what is wrong with it is said where it is priced
     return min(candidates, key=lambda each: each[0])[1] if candidates else smallest
 
 
@@ -110,20 +112,21 @@ def _rank(parameters: int, tokens: float, paid_for: bool) -> tuple[int, float]:
     return 1, abs(math.log(ratio / TOKENS_PER_PARAMETER))
 
 
-def for_data(config: C, data: Preview) -> C:
-    """For data that was read before its vocabulary was chosen."""
-    return config.for_data(dataclasses.replace(data, vocab_size=config.given().get("vocab_size", data.vocab_size)))
+def for_data(job: TrainingJob, data: Preview) -> TrainingJob:
+    """Decides every default, for data that was read before its vocabulary was chosen."""
+    return job.task.for_data(
+        dataclasses.replace(data, vocab_size=job.config.given().get("vocab_size", data.vocab_size))
+    )
 
 
-def fitted_to_its_data(asked: C, workspace: Workspace, market: Callable[[], Market]) -> C:
+def fitted_to_its_data(asked: TrainingJob, workspace: Workspace) -> TrainingJob:
     if not has_choices(asked):
         return asked
-    config = fitted(asked, asked.preview_data(asked, None, workspace, SURVEY_SECONDS, None), market())
-    if asked.shapes():
-        say(
-            f"--size auto chooses width {config.given()['d_model']} and {counted(config.given()['n_layers'], 'layer')}."
-        )
-    return config
+    job = fitted(asked, asked.data.preview(workspace, SURVEY_SECONDS), Market.here(asked.config, workspace))
+    if asked.task.shapes():
+        shape = job.config.given()
+        say(f"--size auto chooses width {shape['d_model']} and {counted(shape['n_layers'], 'layer')}.")
+    return job
 
 
 def worth(tokens: float, train_tokens: float) -> float:
@@ -134,13 +137,14 @@ def worth(tokens: float, train_tokens: float) -> float:
     return train_tokens * (1 - _REPEATS_TO_LOSE_ITS_WORTH * math.expm1(-repeats))
 
 
-def budgeted(record: RunRecord, config: RunConfig, step: int, market: Market, may_raise: bool = False) -> RunRecord:
+def budgeted(record: RunRecord, job: TrainingJob, step: int, market: Market, may_raise: bool = False) -> RunRecord:
     """The record with a first target for its budget, or for a higher one. The loop corrects that as it goes."""
+    config = job.config
     assert config.budget
     if step and not may_raise and config.budget <= (record.budget or 0):
         return record
-    most = most_steps(config, record.train_tokens)
-    steps = max(int(market.steps(config, record.train_tokens, step)), 1)
+    most = most_steps(job, record.train_tokens)
+    steps = max(int(market.steps(job, record.train_tokens, step)), 1)
     schedule = record.schedule
     changes = {"budget": max(config.budget, record.budget or 0), "timing": None}
     if not (step and schedule):
@@ -150,6 +154,6 @@ def budgeted(record: RunRecord, config: RunConfig, step: int, market: Market, ma
         schedule = schedule.extended(step, steps)
         changes = changes | {"finishing": False}
     if steps == most and not config.has_target:
-        passes = counted(config.most_passes(), "pass")
+        passes = counted(job.task.most_passes(), "pass")
         say(f"The budget buys more than {passes} over the data, so the run ends there. --epochs sets another ceiling.")
     return record.model_copy(update=changes | {"schedule": schedule})

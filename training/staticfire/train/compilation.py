@@ -24,7 +24,7 @@ from staticfire.engine.hardware import Hardware
 from staticfire.engine.task import OnPolicy
 from staticfire.engine.trainer import Trainer
 from staticfire.engine.workload import Layout
-from staticfire.train.config import RunConfig
+from staticfire.train.job import TrainingJob
 from staticfire.train.loop import Loop
 from staticfire.train.recorder import Recorder
 
@@ -36,7 +36,7 @@ LEAST_TIMED_STEPS = 200
 class Compilation:
     def __init__(
         self,
-        config: RunConfig,
+        job: TrainingJob,
         hardware: Hardware,
         group: ProcessGroup,
         cache: Path,
@@ -44,13 +44,15 @@ class Compilation:
         seconds_allowed: float = math.inf,
     ) -> None:
         """`machine` is whatever else than the model decides which kernels are built."""
-        self._config = config
+        self._config = job.config
+        self._workload = job.task.workload()
+        self._has_rows = bool(job.row_tokens)
         self._hardware = hardware
         self._group = group
         self._deadline = time.monotonic() + seconds_allowed
-        key = json_sha256([machine, repr(config.workload())])[:24]
+        key = json_sha256([machine, repr(self._workload)])[:24]
         self._kernels_file = cache / "compiled" / key
-        self._timings_file = cache / "timings" / f"{config.stage}-{key}.json"
+        self._timings_file = cache / "timings" / f"{job.config.stage}-{key}.json"
         self._cached = self._kernels_file.exists()
         self._remembered = self._read_timings()
         self._stored_graphs = _graphs_compiled()
@@ -135,7 +137,7 @@ class Compilation:
             layouts.append(dataclasses.replace(trainer.layout, compiled=True))
         if layouts[-1].compiled and trainer.fast_paths() != layouts[-1].fast_paths:
             layouts.append(dataclasses.replace(layouts[-1], fast_paths=trainer.fast_paths()))
-        if trainer.layout.graphed and self._config.row_tokens:  # padding can cost a slow card more than launches do
+        if trainer.layout.graphed and self._has_rows:  # padding can cost a slow card more than launches do
             layouts += [dataclasses.replace(layout, graphed=False) for layout in layouts]
         return layouts
 
@@ -155,7 +157,7 @@ class Compilation:
         say(f"{source} a pass on this card: {', '.join(times)}. From step {trainer.step + 1} on: {best.path}.")
 
     def _pays(self, steps: int | None, seconds_per_step: float | None = None) -> bool:
-        workload = self._config.workload()
+        workload = self._workload
         device = self._hardware.device.type
         allowed = math.inf if self._config.deterministic else self._deadline - time.monotonic()
         if device == "cpu":

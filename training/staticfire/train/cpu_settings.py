@@ -13,6 +13,7 @@ from staticfire.config.storage import Json
 from staticfire.engine import cpu
 from staticfire.engine.hardware import Hardware
 from staticfire.train.config import RunConfig
+from staticfire.train.job import TrainingJob
 
 _LEAST_BF16_SPEEDUP = 1.5
 """Of the products. Below it the casts take what they save."""
@@ -22,15 +23,15 @@ _LEAST_BF16_FLOPS = 1e12
 
 
 @contextmanager
-def set_for_cpu(hardware: Hardware, config: RunConfig, steps: int | None, earlier: Json) -> Iterator[Hardware]:
+def set_for_cpu(hardware: Hardware, job: TrainingJob, steps: int | None, earlier: Json) -> Iterator[Hardware]:
     """Yields the hardware to train on. `earlier` is the `execution` of the run's record, and is empty for a new run."""
     if hardware.device.type != "cpu":
         yield hardware
         return
     earlier = earlier if earlier.get("device") == "cpu" else {}
     before = torch.get_num_threads()
-    threads = before if _threads_are_given() else _choose_threads(config, earlier)
-    precision = "bf16" if _takes_bf16(config, steps, earlier) else hardware.precision
+    threads = before if _threads_are_given() else _choose_threads(job.config, earlier)
+    precision = "bf16" if _takes_bf16(job, steps, earlier) else hardware.precision
     torch.set_num_threads(threads)
     try:
         yield dataclasses.replace(hardware, precision=precision, name=f"{threads} threads")
@@ -55,12 +56,13 @@ def _choose_threads(config: RunConfig, earlier: Json) -> int:
     return threads
 
 
-def _takes_bf16(config: RunConfig, steps: int | None, earlier: Json) -> bool:
-    if config.precision != "auto" or not config.bf16_on_cpu or config.processes * config.nodes > 1:
+def _takes_bf16(job: TrainingJob, steps: int | None, earlier: Json) -> bool:
+    config = job.config
+    if config.precision != "auto" or not job.task.bf16_on_cpu or config.processes * config.nodes > 1:
         return False
     if earlier:
         return earlier["precision"] == "bf16" and cpu.bf16_speedup() > 1
-    workload = config.workload()
+    workload = job.task.workload()
     flops = (steps or math.inf) * workload.tokens_per_step * workload.flops_per_token
     if config.deterministic or workload.width < _LEAST_BF16_WIDTH or flops < _LEAST_BF16_FLOPS:
         return False

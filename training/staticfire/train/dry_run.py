@@ -28,10 +28,11 @@ from staticfire.runs.folder import RunFolder
 from staticfire.runs.hub_store import HubStore, require_writable
 from staticfire.train.attempt import train_run
 from staticfire.train.budget import SURVEY_SECONDS, Market, fitted, has_choices
-from staticfire.train.config import RunConfig, Trial
-from staticfire.train.estimate import Progress, best_gpu, disk_warnings, estimate_job, job_config
-from staticfire.train.identity import derived_name, different_data, run_of_earlier_rules, with_pinned_start, with_start
-from staticfire.train.preparation import prepare_run
+from staticfire.train.config import RunConfig
+from staticfire.train.identity import derived_name, different_data, run_of_earlier_rules, with_base, with_pinned_base
+from staticfire.train.job import TrainingJob, Trial
+from staticfire.train.preparation import prepare_job
+from staticfire.train.quote import Progress, best_gpu, disk_warnings, quote_job, resolve
 from staticfire.train.trackers import require_trackers
 
 OPEN_MARK = "⟦"
@@ -150,52 +151,47 @@ class DryRun(Result):
         ]
 
 
-def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
-    asked = asked.checked()
-    Prices.load(asked.prices)
+def prove_and_price(config: RunConfig, workspace: Workspace) -> DryRun:
+    asked = TrainingJob.of(config).task.checked()
+    Prices.load(config.prices)
     workspace.require_writable()
-    require_trackers(asked)
-    if asked.hf_repo:
-        HubStore(asked.hf_repo, "").require_writable(create=False)
-    if asked.publish:
-        require_writable(asked.publish, "--publish", create=False)
+    require_trackers(config)
+    require_repos(config)
     with tempfile.TemporaryDirectory(prefix="staticfire-") as folder:
-        progress = _progress(asked, asked.run, workspace)
+        progress = _progress(config, config.run, workspace)
         if not progress:
-            asked = _with_choices(with_start(asked, workspace), workspace)
-            if not asked.run and (
-                old := run_of_earlier_rules(asked, workspace, functools.partial(derived_name, asked))
-            ):
-                asked, progress = asked.as_asked(), _progress(asked, old[0], workspace)
-        started = with_pinned_start(asked, progress.name, progress.record, workspace) if progress else asked
-        if started.start:
-            require_weights(started.start)
-        data = started.preview_data(
-            asked, progress.record if progress else None, workspace, READ_SECONDS, Path(folder, "data")
-        )
+            asked = _with_choices(with_base(asked, workspace), workspace)
+            name_of = functools.partial(derived_name, asked)
+            if not config.run and (old := run_of_earlier_rules(asked, workspace, name_of)):
+                asked = asked.as_asked()
+                progress = _progress(config, old[0], workspace)
+        started = with_pinned_base(asked, progress.name, progress.record, workspace) if progress else asked
+        if started.base:
+            require_weights(started.base)
+        data = started.data.preview(workspace, READ_SECONDS, Path(folder, "data"))
         corpus = data.sample
         assert corpus
         say(data.note)
-        if data.whole and not (asked.run or progress):
-            progress = _progress(asked, derived_name(asked, corpus), workspace)
+        if data.whole and not (config.run or progress):
+            progress = _progress(config, derived_name(asked, corpus), workspace)
             asked = asked.as_asked() if progress else asked
         if data.whole and progress and progress.record.data_fingerprint != corpus.fingerprint:
             raise different_data(progress.name, progress.record)
-        config = job_config(asked, data, progress).with_base(started.start)
-        config.require_buildable()
+        job = resolve(asked, data, progress).but(base=started.base)
+        job.task.require_buildable()
         # By formula first: it refuses a model that is too large even to trace.
         with hushed():
-            estimate_job(asked, config, config.workload(), data, progress, workspace).chosen()
+            quote_job(asked, job, data, progress, workspace).chosen()
 
-        workload = _traced(config, corpus) if config.can_trace() else config.workload()
-        estimate = estimate_job(asked, config, workload, data, progress, workspace)
-        plan = estimate.chosen()
-        tried = config.trial(corpus, workspace)
-        shrunk = _rehearse(config, corpus, workspace, Workspace(Path(folder) / "rehearsal"))
+        workload = _traced(job, corpus) if job.task.can_trace() else job.task.workload()
+        quote = quote_job(asked, job, data, progress, workspace, workload)
+        plan = quote.chosen()
+        tried = job.task.trial(corpus, workspace)
+        shrunk = _rehearse(job, corpus, workspace, Workspace(Path(folder) / "rehearsal"))
         rows = marked_rows(corpus, workload.seq_len) if data.sizes is not None and not tried else []
 
     trial = tried or Trial()
-    warnings = estimate.warnings_for(plan) + disk_warnings(estimate, workspace) + trial.warnings
+    warnings = quote.warnings_for(plan) + disk_warnings(quote, workspace) + trial.warnings
     for warning in warnings:
         warn(warning)
     return DryRun(
@@ -203,8 +199,8 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
         resumes=Resumes(run=progress.name, step=progress.step) if progress else None,
         parameters=workload.parameters,
         flops_per_token=round(workload.flops_per_token),
-        steps=estimate.steps,
-        tokens=estimate.steps and estimate.steps * workload.tokens_per_step,
+        steps=quote.steps,
+        tokens=quote.steps and quote.steps * workload.tokens_per_step,
         unit=data.unit,
         usd=0.0,
         data=data.facts(),
@@ -212,35 +208,43 @@ def prove_and_price(asked: RunConfig, workspace: Workspace) -> DryRun:
         memory=plan.memory,
         host=plan.host,
         checkpoint_bytes=workload.checkpoint_bytes,
-        prices_date=estimate.prices.date,
-        preparation_usd=estimate.preparation_usd,
-        preparation=estimate.preparation,
+        prices_date=quote.prices.date,
+        preparation_usd=quote.preparation.usd,
+        preparation=quote.preparation,
         rows=rows,
         trial=trial.note,
         samples=trial.samples,
         metrics=trial.figures,
-        plans=estimate.plans,
+        plans=quote.plans,
         shrunk=shrunk,
-        unproven=_unproven(config, data, shrunk) + trial.unproven,
+        unproven=_unproven(job, data, shrunk) + trial.unproven,
         warnings=warnings,
     )
 
 
-def _with_choices(asked: RunConfig, workspace: Workspace) -> RunConfig:
-    """With the GPU, the shape and the batch that a launch would choose. The vocabulary goes with the shape."""
+def require_repos(config: RunConfig) -> None:
+    """Refuses a Hub repo that the run could not write, without creating it."""
+    if config.hf_repo:
+        HubStore(config.hf_repo, "").require_writable(create=False)
+    if config.publish:
+        require_writable(config.publish, "--publish", create=False)
+
+
+def _with_choices(asked: TrainingJob, workspace: Workspace) -> TrainingJob:
+    """Adds the GPU, the shape and the batch that a launch would choose. The vocabulary goes with the shape."""
     if not has_choices(asked):
         return asked
-    data = asked.preview_data(asked, None, workspace, SURVEY_SECONDS, None)
-    asked = asked.model_copy(update={"gpu": best_gpu(asked, workspace, data)})
-    return fitted(asked, data, Market.on_modal(Prices.load(asked.prices), workspace))
+    data = asked.data.preview(workspace, SURVEY_SECONDS)
+    asked = asked.with_flags(gpu=best_gpu(asked.config, workspace, data))
+    return fitted(asked, data, Market.on_modal(Prices.load(asked.config.prices), workspace))
 
 
-def _traced(config: RunConfig, corpus: Corpus) -> Workload:
+def _traced(job: TrainingJob, corpus: Corpus) -> Workload:
     from staticfire.models.tracing import traced_workload
 
     say("Building the full-size model on fake tensors.")
-    hollow = config.with_base(config.start and dataclasses.replace(config.start, pretrained=False))
-    return traced_workload(lambda: hollow.build_task(corpus), config.workload())
+    hollow = job.but(base=job.base and dataclasses.replace(job.base, pretrained=False))
+    return traced_workload(lambda: hollow.task.build(corpus), job.task.workload())
 
 
 def _progress(asked: RunConfig, name: str | None, workspace: Workspace) -> Progress | None:
@@ -250,53 +254,54 @@ def _progress(asked: RunConfig, name: str | None, workspace: Workspace) -> Progr
     return Progress(name, record, run.checkpoints.newest_step(), Ledger.read(run.path))
 
 
-def _rehearse(config: RunConfig, corpus: Corpus, home: Workspace, workspace: Workspace) -> list[str]:
+def _rehearse(job: TrainingJob, corpus: Corpus, home: Workspace, workspace: Workspace) -> list[str]:
     """Runs the real stage: train, pause, save, resume, evaluate and load. Returns what was shrunk for that."""
+    config = job.config
     recipe = config.recipe()
-    workload = config.workload()
+    workload = job.task.workload()
     slow = workload.flops_per_token * workload.tokens_per_step > _LARGEST_STEP_FLOPS
-    small = config.shrunk() if slow or workload.parameters > _MOST_PARAMETERS else {}
+    small = job.task.shrunk() if slow or workload.parameters > _MOST_PARAMETERS else {}
     shrunk = [f"{flag(name)} {recipe[name]} to {value}" for name, value in small.items() if value != recipe[name]]
     workspace.data.mkdir(parents=True)
     (workspace.data / _SAMPLE).symlink_to(corpus.folder.absolute())
-    start = config.start
-    if start and workload.parameters > (_MOST_PRETRAINED_PARAMETERS if start.pretrained else _MOST_PARAMETERS):
+    base = job.base
+    if base and workload.parameters > (_MOST_PRETRAINED_PARAMETERS if base.pretrained else _MOST_PARAMETERS):
         from staticfire.models.miniature import miniature
 
-        start = miniature(start, workspace.home / "miniature", corpus.vocabulary())
+        base = miniature(base, workspace.home / "miniature", corpus.vocabulary())
         shrunk.append("the model to a small one of its architecture, with random weights")
-    elif start and (start.folder / ADAPTER_CONFIG).exists():  # its own base is in the real workspace
-        start = stage_base(start, workspace, home)
+    elif base and (base.folder / ADAPTER_CONFIG).exists():  # its own base is in the real workspace
+        base = stage_base(base, workspace, home)
     say(f"Training {_STEPS} steps on the CPU, with a pause and a resume.")
 
     flags = recipe | small | {"data": _SAMPLE, "steps": _STEPS, "tokens": None, "epochs": None, "run": "dry-run"}
-    flags |= {"device": "cpu", "log_every": 1, "eval_tokens": 256 if start else 2048}
+    flags |= {"device": "cpu", "log_every": 1, "eval_tokens": 256 if base else 2048}
     flags |= {
         name: value for name, value in config.given(config.run_flags).items() if name not in RunFlags.model_fields
     }
-    rehearsal = build_config(type(config), flags).with_base(start)
+    rehearsal = TrainingJob.of(build_config(type(config), flags)).but(base=base)
     with hushed():
         for deadline, expected in ((1.0, "paused"), (None, "finished")):
             workspace.deadline = deadline  # one that has passed pauses the run after its first step
-            result = train_run(prepare_run(rehearsal, workspace).config, workspace)
+            result = train_run(prepare_job(rehearsal, workspace).config, workspace)
             if result.status == "interrupted":
                 raise KeyboardInterrupt(result.reason)
             if result.status != expected:
                 kind = InputError if result.reason == "diverged" else RunError
                 cause = f"The loss is not finite after a few steps. Lower --lr from {config.lr:g}, or drop it."
                 raise kind(f"The dry run failed. {cause if kind is InputError else result.error}")
-    config.require_stable(result.metrics, corpus)
-    config.load_model(Path(str(result.model)))
+    job.task.require_stable(result.metrics, corpus)
+    job.task.load_model(Path(str(result.model)))
     return shrunk
 
 
-def _unproven(config: RunConfig, data: Preview, shrunk: list[str]) -> list[str]:
+def _unproven(job: TrainingJob, data: Preview, shrunk: list[str]) -> list[str]:
     unproven = ["the GPU's kernels, precision, speed and memory", "that the loss stays stable over the whole run"]
     if shrunk:
         unproven.append(
-            f"the full-size model's arithmetic{', which ran on shapes alone' if config.can_trace() else ''}"
+            f"the full-size model's arithmetic{', which ran on shapes alone' if job.task.can_trace() else ''}"
         )
     if not data.all_checked:
         unproven.append("the data beyond what was read")
-    unproven += [f"uploads to {repo}" for repo in (config.hf_repo, config.publish) if repo]
+    unproven += [f"uploads to {repo}" for repo in (job.config.hf_repo, job.config.publish) if repo]
     return unproven

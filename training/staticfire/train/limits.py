@@ -10,8 +10,8 @@ from staticfire.models.of_runs import has_finished, writer_of
 from staticfire.models.saved import family_of
 from staticfire.runs.folder import RunFolder
 from staticfire.train.config import RunConfig
-from staticfire.train.identity import resumed
 from staticfire.train.inference import InferenceFlags, ModelFlags
+from staticfire.train.job import TrainingJob
 
 # Whole fp32 models that may be in host memory at once.
 _COPIES_TO_LOAD = 1.5  # with its 16-bit files mapped
@@ -23,23 +23,27 @@ PUBLISHING_SECONDS = 900
 LEAST_CPU_USD = STARTUP_SECONDS * Prices().cpu_usd_per_second(CPU_HOST)
 
 
-def host_weights(config: RunConfig) -> HostWeights:
-    if not (config.start and config.start.pretrained):
+def publishing_usd(prices: Prices) -> float:
+    return PUBLISHING_SECONDS * prices.cpu_usd_per_second(cpu_host())
+
+
+def host_weights(job: TrainingJob) -> HostWeights:
+    if not (job.base and job.base.pretrained):
         return "drawn"
-    return "merged" if config.merges_adapter and config.workload().frozen_parameters else "streamed"
+    return "merged" if job.task.merges_adapter and job.task.workload().frozen_parameters else "streamed"
 
 
-def host_to_train(config: RunConfig) -> Host:
-    """For a config that names its GPU and has its recipe filled in."""
-    name, count = parse_gpus(str(config.gpu))
-    return training_host(config.workload(), config, Prices().gpus[name], count, host_weights(config))
+def host_to_train(job: TrainingJob) -> Host:
+    """Sizes the machine of a job that names its GPU and has its recipe filled in."""
+    name, count = parse_gpus(str(job.config.gpu))
+    return training_host(job.task.workload(), job.config, Prices().gpus[name], count, host_weights(job))
 
 
 def host_of_run(asked: RunConfig, workspace: Workspace) -> Host:
-    """For the run that `asked` names, with the recipe that its folder holds."""
+    """Sizes the machine of the run that `asked` names, with the recipe that its folder holds."""
     record = RunFolder(workspace.runs / str(asked.run)).record()
     assert record
-    return host_to_train(resumed(asked, record))
+    return host_to_train(TrainingJob.resuming(asked, record))
 
 
 def inference_host(config: InferenceFlags, workspace: Workspace) -> Host:
@@ -85,17 +89,18 @@ def _fp32_bytes(model: Base) -> int:
 # Slower than any that should be met: guessing low costs a few seconds, and guessing high a checkpoint.
 _DISK_BYTES_PER_SECOND = 50e6
 _UPLOAD_BYTES_PER_SECOND = 20e6
-_TEAM_EXIT_SECONDS = 6  # torchrun must end before the attempt can report
+_TORCHRUN_EXIT_SECONDS = 6  # torchrun must end before the attempt can report
 
 
-def limits_of(config: RunConfig, rented: bool) -> Limits:
-    size = config.workload().checkpoint_bytes
+def limits_of(job: TrainingJob, rented: bool) -> Limits:
+    config = job.config
+    size = job.task.workload().checkpoint_bytes
     save_seconds = (10 if rented else 4) + 2 * size / _DISK_BYTES_PER_SECOND
     if config.processes * config.nodes > 1:
-        save_seconds += _TEAM_EXIT_SECONDS
+        save_seconds += _TORCHRUN_EXIT_SECONDS
     if config.hf_repo:
         save_seconds += 5 + size / _UPLOAD_BYTES_PER_SECOND
     prices = Prices.load(config.prices)
-    rate = prices.usd_per_second(config.gpu, config.nodes, host_to_train(config)) if config.gpu else 0.0
-    kept_usd = PUBLISHING_SECONDS * prices.cpu_usd_per_second(cpu_host()) * bool(rented and config.publish)
+    rate = prices.usd_per_second(config.gpu, config.nodes, host_to_train(job)) if config.gpu else 0.0
+    kept_usd = publishing_usd(prices) if rented and config.publish else 0.0
     return Limits(config.hours, config.cap, config.gpu, rate, rented, save_seconds, kept_usd)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic
 
 from staticfire.config.console import hushed, say, warn
 from staticfire.config.errors import InputError, UnreachableError
@@ -24,21 +23,20 @@ from staticfire.data.prepare import is_tokenized
 from staticfire.models.saved import stage_base
 from staticfire.runs.folder import Rollback, RunFolder, RunRecord, new_run_id, no_checkpoint, step_of
 from staticfire.runs.hub_store import HubStore, Listing, require_writable, stage_upload
-from staticfire.runs.results import EVALUATIONS_FILE, RunResult, of_trained_result, run_result, stop_outcome
+from staticfire.runs.results import EVALUATIONS_FILE, RunResult, run_result, stop_outcome
 from staticfire.train.budget import Market, budgeted, fitted_to_its_data
 from staticfire.train.config import RunConfig
 from staticfire.train.identity import (
-    C,
     derived_name,
     different_data,
     name_and_data,
     require_nothing_to_continue,
     require_same_recipe,
-    resumed,
     run_of_earlier_data,
-    with_pinned_start,
-    with_start,
+    with_base,
+    with_pinned_base,
 )
+from staticfire.train.job import DataBuilder, TrainingJob
 from staticfire.train.limits import limits_of
 from staticfire.train.supervisor import with_advice
 from staticfire.train.targets import first_schedule, most_steps, retargeted
@@ -47,46 +45,46 @@ SPARE_FOR_SPEED = 2.0
 """Where --budget or --hours sets the target, the machine may prove this much faster than it was estimated to be."""
 
 
-def with_exact_size(asked: RunConfig, corpus: Corpus, workspace: Workspace) -> Corpus:
-    """Reads all of it, if the target is a pass or more over all of it."""
-    if not corpus.is_assembled or all(portion.whole for portion in corpus.portions) or is_fixed(asked):
+def with_exact_size(asked: TrainingJob, corpus: Corpus, workspace: Workspace) -> Corpus:
+    """Reads all of the data, if the target is a pass or more over all of it."""
+    if not corpus.is_assembled or all(portion.whole for portion in corpus.portions) or is_fixed(asked.config):
         return corpus
     size = sum(portion.size for portion in corpus.portions)
     with hushed():
-        config = asked.for_data(asked.preview_of(corpus))
-    targets = [config.target_tokens(config.workload().parameters, each) for each in (size, 2 * size)]
+        task = asked.task.for_data(asked.data.preview_of(corpus)).task
+    targets = [task.target_tokens(task.workload().parameters, each) for each in (size, 2 * size)]
     if targets[0] == targets[1] or (targets[0] or 0) < size:
         return corpus
-    return asked.read_further(asked, None, corpus, reads_for_tokens(corpus, None), workspace)
+    return asked.data.read_further(corpus, reads_for_tokens(corpus, None), workspace)
 
 
 def is_fixed(asked: RunConfig) -> bool:
-    """Data that is given as prepared has what it has."""
+    """Whether the data is given as prepared. It is then used as it is, whatever the target."""
     return "data" in (given := asked.given()) and is_tokenized(given["data"])
 
 
 def with_enough_data(
-    asked: RunConfig,
-    config: RunConfig,
+    job: TrainingJob,
+    data: DataBuilder,
     record: RunRecord,
     corpus: Corpus,
     step: int,
     market: Callable[[], Market],
     workspace: Workspace,
 ) -> RunRecord:
-    """The record of a run at `step`, whose recipe is `config`, with data that lasts until its target."""
+    """Returns the record of a run at `step`, with data that lasts until its target."""
     before = list(map(Portion.of, record.sources))
     reads = [portion.reads for portion in before]
     if not all(portion.whole for portion in before):
-        work = config.workload()
+        work = job.task.workload()
         spare = 1.0
-        steps = record.schedule.steps if record.schedule else market().steps(config, record.train_tokens)
-        if (config.budget and not record.finishing) or not record.schedule:
-            most = most_steps(config, record.train_tokens) if config.budget else math.inf
+        steps = record.schedule.steps if record.schedule else market().steps(job, record.train_tokens)
+        if (job.config.budget and not record.finishing) or not record.schedule:
+            most = most_steps(job, record.train_tokens) if job.config.budget else math.inf
             spare = max(min(SPARE_FOR_SPEED, most / max(steps, 1)), 1)
         reads = reads_for_rows(corpus, before, step * work.batch, math.ceil(steps) * work.batch, work.seq_len, spare)
     if before and reads != [portion.reads for portion in corpus.portions]:
-        corpus = config.read_further(asked, record, corpus, reads, workspace)
+        corpus = data.read_further(corpus, reads, workspace)
         record = record.model_copy(update={"sources": corpus.meta["sources"]})
     return record.model_copy(update={"data_name": corpus.name})
 
@@ -125,61 +123,66 @@ def rolled_back(asked: RunConfig, run: RunFolder, record: RunRecord) -> RunRecor
 
 
 @dataclass(frozen=True)
-class PreparedRun(Generic[C]):
-    config: C
+class PreparedRun:
+    config: RunConfig
     """Names the run and gives no recipe, which is in config.json now. Repeating it only ever resumes."""
     result: RunResult | None
     """Set if there is nothing to train, so that no GPU need be started."""
 
 
-def prepare_run(config: C, workspace: Workspace, metrics: Sequence[Metric] = ()) -> PreparedRun[C]:
+def prepare_run(config: RunConfig, workspace: Workspace, metrics: Sequence[Metric] = ()) -> PreparedRun:
     """`metrics` are those that the stage declares."""
-    config = config.checked()
+    return prepare_job(TrainingJob.of(config), workspace, metrics)
+
+
+def prepare_job(asked: TrainingJob, workspace: Workspace, metrics: Sequence[Metric] = ()) -> PreparedRun:
+    asked = asked.task.checked()
+    config = asked.config
     corpus = None
     if config.publish:
         require_writable(config.publish, "--publish")
     if not (name := config.run):
-        config = _as_new(config, workspace)
-        name, corpus = name_and_data(config, workspace, functools.partial(derived_name, config))
+        asked = _as_new(asked, workspace)
+        name, corpus = name_and_data(asked, workspace, functools.partial(derived_name, asked))
     run = RunFolder(workspace.runs / name)
     with workspace.claim(f"runs/{name}"), workspace.scratch(f"runs/{name}") as scratch:
         workspace.request_stop(name, False)
         hub = _reach_hub(config, run)
         if config.fresh:
-            config = config if corpus else _as_new(config, workspace)
-            corpus = corpus or config.prepare_data(config, None, workspace)
-            record = _create(config, corpus, workspace)  # before anything moves
+            asked = asked if corpus else _as_new(asked, workspace)
+            record = _create(asked, corpus or asked.data.prepare(workspace), workspace)  # before anything moves
             if run.path.exists():
                 say(f"Set the earlier run aside as {run.set_aside()}.")
         else:
             if hub:
-                _catch_up(config, run, *hub, scratch)
-            record = _find_or_create(config, run, workspace, corpus)
+                _catch_up(asked, run, *hub, scratch)
+            record = _find_or_create(asked, run, workspace, corpus)
+        job = TrainingJob.resuming(config, record)
         record.metrics = list(dict.fromkeys([*metrics, *record.metrics]))
-        record.main_metric = resumed(config, record).main_metric(record.metrics)
+        record.main_metric = job.task.main_metric(record.metrics)
         run.write_record(record)
         if hub and (step := run.checkpoints.newest_step()) > max(hub[1].steps(record.id), default=0):
             say(f"Uploading step {step} to {config.hf_repo}, which does not have it yet.")
             hub[0].push(record.id, stage_upload(run.checkpoints.path(step), scratch))
-        result = _result_without_training(resumed(config, record), run, record, workspace)
+        result = _result_without_training(job, run, record, workspace)
         workspace.commit()
     done = {"run": name, "fresh": False, "rollback": None}
     return PreparedRun(build_config(type(config), config.given(config.run_flags) | done), result)
 
 
-def _as_new(asked: C, workspace: Workspace) -> C:
-    return fitted_to_its_data(with_start(asked, workspace), workspace, lambda: Market.here(asked, workspace))
+def _as_new(asked: TrainingJob, workspace: Workspace) -> TrainingJob:
+    return fitted_to_its_data(with_base(asked, workspace), workspace)
 
 
-def _find_or_create(asked: C, run: RunFolder, workspace: Workspace, corpus: Corpus | None) -> RunRecord:
+def _find_or_create(asked: TrainingJob, run: RunFolder, workspace: Workspace, corpus: Corpus | None) -> RunRecord:
     if record := run.record():
         return _resume(asked.as_asked(), run, record, workspace, corpus)
     if run.checkpoints.folders():
         raise InputError(f"{run.path} has checkpoints but no config.json. Restore it, or start again with --fresh.")
-    require_nothing_to_continue(asked)
+    require_nothing_to_continue(asked.config)
     asked = asked if corpus else _as_new(asked, workspace)
-    record = _create(asked, corpus or asked.prepare_data(asked, None, workspace), workspace)
-    if not asked.run and (earlier := run_of_earlier_data(asked, record, workspace)):
+    record = _create(asked, corpus or asked.data.prepare(workspace), workspace)
+    if not asked.config.run and (earlier := run_of_earlier_data(asked, record, workspace)):
         warn(
             f"The data has changed since this command made run {earlier}, so {run.name} starts from the beginning. "
             f"To go on with the old data instead, give --run {earlier} and no --data. To build on it, give "
@@ -188,58 +191,65 @@ def _find_or_create(asked: C, run: RunFolder, workspace: Workspace, corpus: Corp
     return record
 
 
-def _create(asked: C, corpus: Corpus, workspace: Workspace) -> RunRecord:
+def _create(asked: TrainingJob, corpus: Corpus, workspace: Workspace) -> RunRecord:
     corpus = with_exact_size(asked, corpus, workspace)
-    config = asked.for_data(data := asked.preview_of(corpus))
-    config.require_buildable()
-    seq_len = config.workload().seq_len
-    train_tokens = int(data.trained_tokens(seq_len) or 0)
+    data = asked.data.preview_of(corpus)
+    job = asked.task.for_data(data)
+    job.task.require_buildable()
+    config = job.config
+    work = job.task.workload()
+    train_tokens = int(data.trained_tokens(work.seq_len) or 0)
     record = RunRecord(
         stage=config.stage,
         id=new_run_id(),
         config=config.recipe(),
-        source=asked.source(),
+        source=asked.config.source(),
         data_name=corpus.name,
         data_fingerprint=corpus.fingerprint,
         train_tokens=train_tokens,
         reading_rules=READING_RULES,
-        sources=[each | {"whole": each["whole"] or is_fixed(asked)} for each in corpus.meta.get("sources", ())],
-        base=stage_base(config.start, workspace).record() if config.start else None,
-        row_tokens=config.row_tokens,
-        rows=data.sizes.losses(seq_len) if data.sizes else None,
-        parameters=config.workload().parameters,
-        flops_per_token=config.workload().flops_per_token,
-        schedule=None if config.budget else first_schedule(config, train_tokens),
-        metrics=list(config.own_metrics(corpus)),
+        sources=[each | {"whole": each["whole"] or is_fixed(asked.config)} for each in corpus.meta.get("sources", ())],
+        base=stage_base(job.base, workspace).record() if job.base else None,
+        row_tokens=job.row_tokens,
+        rows=data.sizes.losses(work.seq_len) if data.sizes else None,
+        parameters=work.parameters,
+        flops_per_token=work.flops_per_token,
+        schedule=None if config.budget else first_schedule(job, train_tokens),
+        metrics=list(job.task.own_metrics(corpus)),
         unit=data.unit,
-        workload=config.measured,
+        workload=job.measured,
     )
     market = functools.cache(lambda: Market.here(config, workspace))
-    record = budgeted(record, config, 0, market()) if config.budget else record
-    return with_enough_data(asked, config, record, corpus, 0, market, workspace)
+    record = budgeted(record, job, 0, market()) if config.budget else record
+    return with_enough_data(job, asked.data, record, corpus, 0, market, workspace)
 
 
-def _resume(asked: C, run: RunFolder, record: RunRecord, workspace: Workspace, corpus: Corpus | None) -> RunRecord:
+def _resume(
+    asked: TrainingJob, run: RunFolder, record: RunRecord, workspace: Workspace, corpus: Corpus | None
+) -> RunRecord:
+    config = asked.config
     require_same_recipe(asked, run.name, record)
-    config = with_pinned_start(asked, run.name, record, workspace)
+    pinned = with_pinned_base(asked, run.name, record, workspace)
     if corpus is None or corpus.fingerprint != record.data_fingerprint:
-        corpus = config.prepare_data(asked, record, workspace)
+        corpus = pinned.data.prepare(workspace)
     if corpus.fingerprint != record.data_fingerprint:
         raise different_data(run.name, record)
-    if asked.rollback:
-        run.write_record(record := rolled_back(asked, run, record))
+    if config.rollback:
+        run.write_record(record := rolled_back(config, run, record))
     run.checkpoints.resume_point()
-    ledger, step, before = Ledger.read(run.path), run.checkpoints.newest_step(), record.config
-    record = retargeted(record, asked, config, record.train_tokens, step, ledger.seconds())
+    ledger = Ledger.read(run.path)
+    step = run.checkpoints.newest_step()
+    before = record.config
+    record = retargeted(record, config, step, ledger.seconds())
+    job = TrainingJob.resuming(config, record)
     market = functools.cache(lambda: Market.here(config, workspace, ledger))
-    if asked.budget and not asked.finish:
-        record = budgeted(record, resumed(asked, record), step, market(), may_raise=record.config != before)
-    record = with_enough_data(asked, resumed(asked, record), record, corpus, step, market, workspace)
-    base = stage_base(config.start, workspace).record() if config.start else None
-    return record.model_copy(update={"base": base})
+    if config.budget and not config.finish:
+        record = budgeted(record, job, step, market(), may_raise=record.config != before)
+    record = with_enough_data(job, job.data, record, corpus, step, market, workspace)
+    return record.model_copy(update={"base": stage_base(pinned.base, workspace).record() if pinned.base else None})
 
 
-def _reach_hub(config: C, run: RunFolder) -> tuple[HubStore, Listing] | None:
+def _reach_hub(config: RunConfig, run: RunFolder) -> tuple[HubStore, Listing] | None:
     if not config.hf_repo:
         return None
     store = HubStore(config.hf_repo, run.name)
@@ -253,7 +263,7 @@ def _reach_hub(config: C, run: RunFolder) -> tuple[HubStore, Listing] | None:
         return None
 
 
-def _catch_up(config: C, run: RunFolder, store: HubStore, listing: Listing, scratch: Path) -> None:
+def _catch_up(asked: TrainingJob, run: RunFolder, store: HubStore, listing: Listing, scratch: Path) -> None:
     """Fetch the run from the Hub, if it has come further there."""
     if not (ids := listing.ids()):
         return
@@ -268,22 +278,24 @@ def _catch_up(config: C, run: RunFolder, store: HubStore, listing: Listing, scra
     if max(listing.steps(run_id), default=0) <= step:
         return
     record = store.record(listing, run_id, scratch)
-    require_same_recipe(config, run.name, record)
+    require_same_recipe(asked, run.name, record)
     if not store.pull(listing, record, run, step, scratch) and not sound:
         raise InputError(f"Every checkpoint of {run.name} on {store.repo} is damaged. Start again with --fresh.")
 
 
-def _result_without_training(config: C, run: RunFolder, record: RunRecord, workspace: Workspace) -> RunResult | None:
+def _result_without_training(
+    job: TrainingJob, run: RunFolder, record: RunRecord, workspace: Workspace
+) -> RunResult | None:
     earlier = run.result()
     ledger = Ledger.read(run.path)
-    limits = limits_of(config, workspace.rented)
+    limits = limits_of(job, workspace.rented)
     ledger.settle_lost(time.time(), STARTUP_SECONDS)
     at_target = record.schedule and run.checkpoints.newest_step() == record.schedule.steps
     if at_target and earlier and earlier["status"] == "finished" and earlier["step"] == run.checkpoints.newest_step():
         try:
             verify(run.model)
             say(f"Run {run.name} has finished already. A higher target with --run {run.name} extends it.")
-            return RunResult.model_validate(of_trained_result(earlier, record.config) | {"model": str(run.model)})
+            return RunResult.model_validate(earlier | {"model": str(run.model)})
         except DamagedError as error:
             warn(f"{error}. Writing the model again from the last checkpoint.")
     if refusal := limits.refusal(ledger):

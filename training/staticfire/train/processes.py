@@ -20,7 +20,7 @@ from typing import Any
 import staticfire
 from staticfire.config.workspace import Cluster, Workspace
 from staticfire.engine.stopping import Supervisor
-from staticfire.train.config import AttemptSpec
+from staticfire.train.job import AttemptSpec
 
 KEY_VARIABLE = "STATICFIRE_WORKER_KEY"
 _CLUSTER_PORTS = {"rendezvous": 29500, "supervisor": 29501}
@@ -44,8 +44,8 @@ def train_in_processes(spec: AttemptSpec, corpus: Path, supervisor: Supervisor, 
             spec.run.write_record(record)
         if not (desk.out_of_memory and record) or cluster:  # the platform starts a whole cluster again
             raise RuntimeError(f"torchrun ended with status {status}; its output has the cause")
-        config = spec.config.model_copy(update=dict.fromkeys(["micro_batch", "grad_ckpt", "fsdp"]))
-        spec = dataclasses.replace(spec, config=config, record=record)
+        job = spec.job.with_flags(micro_batch=None, grad_ckpt=None, fsdp=None)
+        spec = dataclasses.replace(spec, job=job, record=record)
 
 
 def follow_leader(processes: int, corpus: Path, workspace: Workspace) -> None:

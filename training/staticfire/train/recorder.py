@@ -24,6 +24,7 @@ from staticfire.engine.compiling import CompileHeartbeat
 from staticfire.engine.distributed import is_sharded, own_part, own_part_of, whole
 from staticfire.engine.stopping import Supervisor
 from staticfire.engine.trainer import Trainer
+from staticfire.migrations.runs import upgrade_checkpoint
 from staticfire.runs.folder import RunFolder
 
 CHECKPOINT_VERSION = 1
@@ -103,7 +104,7 @@ def _read_state(folder: Path, files: dict[str, dict[str, Tensor]]) -> Json:
         with safe_open(folder / file, "pt") as stored:
             if unmatched := set(stored.keys()) ^ set(tensors):
                 raise RunError(f"{folder / file} belongs to another model: only one of them has {min(unmatched)}.")
-    return {"skipped_steps": 0.0} | state  # which older checkpoints lack
+    return upgrade_checkpoint(state)
 
 
 class Recorder:

@@ -7,30 +7,31 @@ from staticfire.config.errors import InputError
 from staticfire.engine.flags import TARGETS
 from staticfire.engine.schedule import Schedule
 from staticfire.runs.folder import RunRecord, Timing
-from staticfire.train.config import MOST_DEFAULT_PASSES, TOKENS_PER_PARAMETER, RunConfig
+from staticfire.train.config import RunConfig
+from staticfire.train.job import MOST_DEFAULT_PASSES, TOKENS_PER_PARAMETER, TrainingJob
 
 SHARE_OF_HOURS_FOR_STEPS = 0.9  # the rest is for evaluations, checkpoints and a slower machine
 _DECAY_SHARE = 0.1
 
 
-def target_steps(config: RunConfig, train_tokens: float) -> int | None:
-    """None leaves the target to a timing probe."""
-    workload = config.workload()
-    if (tokens := config.target_tokens(workload.parameters, train_tokens)) is None:
-        return config.steps
-    if not (config.tokens or config.epochs):
-        passes = config.default_epochs() or MOST_DEFAULT_PASSES
+def target_steps(job: TrainingJob, train_tokens: float) -> int | None:
+    """Returns None to leave the target to a timing probe."""
+    workload = job.task.workload()
+    if (tokens := job.task.target_tokens(workload.parameters, train_tokens)) is None:
+        return job.config.steps
+    if not (job.config.tokens or job.config.epochs):
+        passes = job.task.default_epochs() or MOST_DEFAULT_PASSES
         by_size = tokens == TOKENS_PER_PARAMETER * workload.parameters
         why = f"{TOKENS_PER_PARAMETER} tokens a parameter" if by_size else f"{counted(passes, 'pass')} over the data"
         say(f"No target was given, so it is {why}.")
     return math.ceil(round(tokens / (workload.batch * (workload.row_tokens or workload.seq_len)), 6))
 
 
-def most_steps(config: RunConfig, train_tokens: float) -> float:
-    """What no budget takes a run beyond: its target, if it has one, or else a number of passes."""
-    if config.has_target:
-        return math.inf if config.epochs and math.isinf(train_tokens) else target_steps(config, train_tokens) or 0
-    steps = config.most_passes() * train_tokens / config.workload().tokens_per_step
+def most_steps(job: TrainingJob, train_tokens: float) -> float:
+    """Returns what no budget takes a run beyond: its target, if it has one, or else a number of passes."""
+    if job.config.has_target:
+        return math.inf if job.config.epochs and math.isinf(train_tokens) else target_steps(job, train_tokens) or 0
+    steps = job.task.most_passes() * train_tokens / job.task.workload().tokens_per_step
     return steps if math.isinf(steps) else math.ceil(steps)
 
 
@@ -42,8 +43,8 @@ def finishing_steps(record: RunRecord, step: int) -> int:
     )
 
 
-def first_schedule(config: RunConfig, train_tokens: float) -> Schedule | None:
-    return Schedule.plan(config, steps) if (steps := target_steps(config, train_tokens)) else None
+def first_schedule(job: TrainingJob, train_tokens: float) -> Schedule | None:
+    return Schedule.plan(job.config, steps) if (steps := target_steps(job, train_tokens)) else None
 
 
 def timed_steps(timing: Timing, seconds_used: float) -> int:
@@ -51,15 +52,9 @@ def timed_steps(timing: Timing, seconds_used: float) -> int:
     return max(int(seconds / timing.seconds_per_step), 1)
 
 
-def retargeted(
-    record: RunRecord,
-    asked: RunConfig,
-    config: RunConfig,
-    train_tokens: float,
-    step: int,
-    seconds_used: float,
-) -> RunRecord:
-    """The record of a run at `step` (whose recipe is `config`), with the target that is `asked` for now."""
+def retargeted(record: RunRecord, asked: RunConfig, step: int, seconds_used: float) -> RunRecord:
+    """Returns the record of a run at `step`, with the target that is `asked` for now."""
+    job = TrainingJob.resuming(asked, record)
     if asked.finish:
         return _finishing(record, step)
     schedule = record.schedule
@@ -72,13 +67,13 @@ def retargeted(
     if any(target.values()):
         timing = None
         recipe = recipe | target
-        steps = target_steps(config.with_recipe(recipe), train_tokens)
+        steps = target_steps(job.with_recipe(recipe), record.train_tokens)
     elif schedule and timing and asked.hours and asked.hours > timing.hours:
         timing = Timing(hours=asked.hours, seconds_per_step=timing.seconds_per_step)
         steps = max(step + timed_steps(timing, seconds_used), schedule.steps)
 
     if schedule is None:
-        schedule = Schedule.plan(config, steps) if steps else first_schedule(config, train_tokens)
+        schedule = Schedule.plan(job.config, steps) if steps else first_schedule(job, record.train_tokens)
     elif steps and steps < schedule.steps:
         raise InputError(
             f"The run's target is {counted(schedule.steps, 'step')}, and this command's is {steps:,}. A target "
@@ -87,7 +82,7 @@ def retargeted(
         )
     elif steps and steps > schedule.steps:
         say(f"Raising the target from {schedule.steps:,} to {steps:,} steps.")
-        schedule = schedule.extended(step, steps) if step else Schedule.plan(config, steps)
+        schedule = schedule.extended(step, steps) if step else Schedule.plan(job.config, steps)
     finishing = record.finishing and schedule == record.schedule
     return record.model_copy(update={"schedule": schedule, "timing": timing, "config": recipe, "finishing": finishing})
 

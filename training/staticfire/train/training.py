@@ -31,9 +31,9 @@ from staticfire.models.base import Base
 from staticfire.models.four_bit import count_parameters
 from staticfire.runs.folder import RunFolder, RunRecord, Timing
 from staticfire.train.compilation import Compilation
-from staticfire.train.config import AttemptSpec, WarmStart
 from staticfire.train.cpu_settings import set_for_cpu
 from staticfire.train.divergence import DivergenceWatch
+from staticfire.train.job import AttemptSpec, WarmStart
 from staticfire.train.loop import Loop
 from staticfire.train.recorder import Recorder, restore
 from staticfire.train.targets import timed_steps
@@ -104,20 +104,20 @@ def train(
 ) -> dict[str, str]:
     """Train to the target, and return samples."""
     advice = "Its checkpoints are intact. Use a larger GPU, --low-memory, a smaller model or a shorter --seq-len."
-    config = spec.config
+    job = spec.job
     record = spec.record
     if record.base:
-        config = config.with_base(Base.of_record(record.base, corpus_folder.parent))
-    if record.execution.get("deterministic") and "deterministic" not in config.given():
-        config = config.model_copy(update={"deterministic": True})
+        job = job.but(base=Base.of_record(record.base, corpus_folder.parent))
+    if record.execution.get("deterministic") and "deterministic" not in job.config.given():
+        job = job.with_flags(deterministic=True)
     steps = record.schedule.steps if record.schedule else None
     with (
-        set_for_cpu(hardware, config, steps, record.execution) as hardware,
-        deterministic_kernels() if config.deterministic else nullcontext(),
+        set_for_cpu(hardware, job, steps, record.execution) as hardware,
+        deterministic_kernels() if job.config.deterministic else nullcontext(),
         hardware.needing_memory(advice),
     ):
         try:
-            return _train(dataclasses.replace(spec, config=config), corpus_folder, supervisor, hardware, group)
+            return _train(dataclasses.replace(spec, job=job), corpus_folder, supervisor, hardware, group)
         except (RuntimeError, MemoryError) as error:
             if group.world_size > 1 and is_out_of_memory(error):
                 raise GroupOutOfMemory from error
@@ -137,7 +137,7 @@ def _train(
     corpus = Corpus.open(corpus_folder)
     group.follow(lambda: _wait_for_memory(spec, hardware, group.world_size, supervisor))
     machine = [_machine(hardware), _versions()]
-    compilation = Compilation(config, hardware, group, spec.cache, machine, spec.seconds_allowed)
+    compilation = Compilation(spec.job, hardware, group, spec.cache, machine, spec.seconds_allowed)
     layout = group.follow(lambda: _choose_layout(spec, hardware, group.world_size, compilation))
     if _ran_here(record, hardware, group.world_size):
         compilation.timings = dict(record.execution.get("timings", {}))
@@ -154,7 +154,7 @@ def _train(
         group.follow(lambda: run.write_record(record))
 
     def new_trainer() -> Trainer:
-        trainer = Trainer.build(lambda: config.continue_task(corpus, weights), config, hardware, layout, group)
+        trainer = Trainer.build(lambda: spec.job.task.build_warmed(corpus, weights), config, hardware, layout, group)
         compilation.begin(trainer)
         return trainer
 
@@ -175,7 +175,7 @@ def _train(
 
     write_record(layout)
     compilation.load_cache(layout)
-    warm = config.warm_start(corpus)
+    warm = spec.job.task.warm_start(corpus)
     weights = warm_weights(warm, spec, supervisor, hardware, layout) if warm else None
     if record.schedule is None:
         with new_recorder() as recorder:
@@ -261,7 +261,8 @@ def _ran_here(record: RunRecord, hardware: Hardware, processes: int) -> bool:
 def _wait_for_memory(spec: AttemptSpec, hardware: Hardware, processes: int, supervisor: Supervisor) -> None:
     if hardware.device.type != "cuda":
         return
-    config, workload = spec.config, spec.config.workload()
+    config = spec.config
+    workload = spec.job.task.workload()
 
     def fits(memory_bytes: int) -> bool:
         return workload.layout(memory_bytes, "cuda", hardware.dtype.itemsize, config, processes) is not None
@@ -276,7 +277,7 @@ def _wait_for_memory(spec: AttemptSpec, hardware: Hardware, processes: int, supe
 def _choose_layout(spec: AttemptSpec, hardware: Hardware, processes: int, compilation: Compilation) -> Layout:
     config = spec.config
     earlier = spec.record.execution
-    workload = spec.config.workload()
+    workload = spec.job.task.workload()
     device = hardware.device.type
     item_bytes = hardware.dtype.itemsize
     fixed: Json = {"micro_batch": config.micro_batch, "grad_ckpt": config.grad_ckpt, "sharded": config.fsdp}

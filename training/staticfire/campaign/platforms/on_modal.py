@@ -25,7 +25,7 @@ from staticfire.costs.host import gpu_host, host_environment
 from staticfire.costs.ledger import LEDGER_FILE, Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.runs.folder import RunFolder
-from staticfire.train.identity import resumed
+from staticfire.train.job import TrainingJob
 from staticfire.train.limits import host_to_train
 
 LATEST_JOB_KEY = "campaign-job/latest"
@@ -60,7 +60,7 @@ class ModalPlatform:
                 self._data.send(find_input(name), name)
         if record := RunFolder(run).record():  # for the `start` that follows
             asked = build_config(find_stage(order.stage).config, order.flags | {"gpu": self._gpu})
-            self._host = host_to_train(resumed(asked, record))
+            self._host = host_to_train(TrainingJob.resuming(asked, record))
         write_json(run / "prices.json", self._prices)
         self._runs.send(run, order.job.id)
 

@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json, verify, write_json
-from staticfire.data.corpus.rows import evenly_spaced, shuffled
+from staticfire.data.corpus.order import shuffled
+from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.engine.distributed import is_sharded
 from staticfire.engine.task import Share
 from staticfire.engine.workload import Workload

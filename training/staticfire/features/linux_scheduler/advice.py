@@ -70,9 +70,8 @@ class Policy:
         from peft import LoraConfig
         from safetensors.torch import load_file
 
-        from staticfire.models.causal.loading import load_model
+        from staticfire.models.causal.loading import blocks_of, load_model
         from staticfire.models.causal.scorer import Scorer
-        from staticfire.models.causal.task import blocks_of
 
         if not (path := found.base.folder / WARM_START_FILE).exists():
             return None

@@ -11,7 +11,9 @@ from staticfire.data.flags import BUILTIN_SOURCE
 from staticfire.data.prepare import is_tokenized
 from staticfire.data.preview import Preview
 from staticfire.features.linux_scheduler.transition_folder import FOLDER_FILES, SETTINGS_FILE, TransitionFolder
-from staticfire.train.causal_config import AdapterConfig
+from staticfire.train.builders import AdapterBuilder, TextData
+from staticfire.train.config import AdapterConfig
+from staticfire.train.job import TrainingJob, WantedBase
 
 
 class GrpoFlags(Flags):
@@ -58,17 +60,21 @@ class SchedulerConfig(AdapterConfig):
     def files_of(self, name: str, path: Path) -> list[Path] | None:
         return [path / file for file in FOLDER_FILES] if name == "data" and (path / SETTINGS_FILE).is_file() else None
 
-    def start_named_by_data(self) -> str | None:
-        return None if is_tokenized(self.data) else TransitionFolder.find(self.data).base
 
-    def start_by_default(self) -> tuple[str, bool] | None:
-        return self.start_named_by_data() or DEFAULT_SCHEDULER_BASE, True
+class TransitionData(TextData):
+    def base_named(self) -> str | None:
+        return None if is_tokenized(self.config.data) else TransitionFolder.find(self.config.data).base
 
-    def for_data(self, data: Preview) -> Self:
-        config = super().for_data(data)
-        if data.sample and (longest := data.longest_example()) > (config.seq_len or 0):
+
+class SchedulerBuilder(AdapterBuilder):
+    def default_base(self) -> WantedBase | None:
+        return WantedBase(self.job.data.base_named() or DEFAULT_SCHEDULER_BASE)
+
+    def for_data(self, data: Preview) -> TrainingJob:
+        job = super().for_data(data)
+        if data.sample and (longest := data.longest_example()) > (seq_len := job.task.workload().seq_len):
             raise InputError(
-                f"A transition takes up to {longest} tokens, and a row has {config.seq_len}. Raise --seq-len, or "
+                f"A transition takes up to {longest} tokens, and a row has {seq_len}. Raise --seq-len, or "
                 "choose a base with more positions."
             )
-        return config
+        return job

@@ -29,7 +29,6 @@ from staticfire.features.linux_scheduler.prompts import (
 )
 from staticfire.features.linux_scheduler.reward import RewardFlags
 from staticfire.features.linux_scheduler.spec import (
-    FIRST_METHOD,
     STRATEGIST_KIND,
     WORLD_FOLDER,
     WORLD_KIND,
@@ -41,6 +40,7 @@ from staticfire.features.linux_scheduler.spec import (
 from staticfire.features.linux_scheduler.teaching import Teaching, choose
 from staticfire.features.linux_scheduler.transition_folder import RATIOS, TransitionFolder
 from staticfire.features.linux_scheduler.transitions import Numbers, Transitions, TransitionSet
+from staticfire.migrations.runs import FIRST_METHOD
 from staticfire.models.base import Base, find_base, read_about
 from staticfire.models.saved import copy_base
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from staticfire.data.vocabulary import Turn, Vocabulary
+from staticfire.data.chat.template import Turn
+from staticfire.data.vocabulary import Vocabulary
 from staticfire.features.linux_scheduler.transitions import (
     COUNTERS,
     FEATURES,

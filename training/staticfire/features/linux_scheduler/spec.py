@@ -10,7 +10,7 @@ import numpy as np
 from staticfire.config.console import warn
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Flags
-from staticfire.config.storage import Json, read_json, write_json
+from staticfire.config.storage import read_json, write_json
 from staticfire.features.linux_scheduler.prompts import NUMBERS, DecilePrompt, Prompt
 from staticfire.features.linux_scheduler.reward import REWARDS, Reward
 from staticfire.features.linux_scheduler.transitions import SWITCHES, WAIT, Numbers, TransitionSet
@@ -73,9 +73,6 @@ class MethodFlags(Flags):
     objective: Literal["auto", "ratios", "changes"] = "auto"
     """The reward's formula. auto takes ratios, unless the data lacks them or a scale is given."""
 
-
-FIRST_METHOD: Json = {"prompt": "numbers", "teacher": "rule", "simulator": "neighbours", "objective": "changes"}
-"""That of runs which began before there was a choice."""
 
 WORLD_KIND = "outcomes"
 STRATEGIST_KIND = "actions"

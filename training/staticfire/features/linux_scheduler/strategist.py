@@ -15,7 +15,8 @@ import numpy as np
 from safetensors.torch import load_file
 
 from staticfire.data.corpus.folder import Corpus
-from staticfire.data.corpus.rows import evenly_spaced, examples_of, shuffled
+from staticfire.data.corpus.order import shuffled
+from staticfire.data.corpus.rows import evenly_spaced, examples_of
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.engine.placement import Placement
 from staticfire.engine.task import Share

@@ -35,7 +35,7 @@ from staticfire.models.causal.batched import complete, greedy_ids
 from staticfire.models.causal.loading import load_model
 from staticfire.models.causal.scorer import Scorer
 from staticfire.models.saved import family_of
-from staticfire.train.config import Trial
+from staticfire.train.job import Trial
 
 
 class RewardTask(PolicyTask):

@@ -1,11 +1,11 @@
-"""The config of train_router. It trains a sentence encoder, a language model, or the one and then the other.
+"""The config and builders of train_router, which trains a sentence encoder, a language model, or both in turn.
 
 A run has a language model if it has a base. It has an encoder if it has no base, or if --encoder names one.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, cast
 
@@ -28,9 +28,9 @@ from staticfire.features.routing.rows import ROWS_FILE, Routes, TrainingRows
 from staticfire.models.base import ROUTER_MODEL
 from staticfire.models.lora import Lora
 from staticfire.runs.folder import RunFolder, RunRecord
-from staticfire.train.causal_config import AdapterConfig
-from staticfire.train.config import Trial, WarmStart
-from staticfire.train.text_config import TrainingConfig, data_of_resume
+from staticfire.train.builders import AdapterBuilder, TextData
+from staticfire.train.config import AdapterConfig
+from staticfire.train.job import TrainingJob, Trial, WantedBase, WarmStart
 
 if TYPE_CHECKING:
     from staticfire.engine.task import Task
@@ -94,28 +94,15 @@ class RouterConfig(AdapterConfig):
             raise ValueError("A language model cannot learn a new note without training. Drop --base.")
         if (self.query_writer and not self.documents) or (self.written_queries and not self.query_writer):
             raise ValueError("--query-writer is for --documents, and --written-queries for --query-writer.")
-        if (self.encoder or self.documents) and not self.base and (own := self._language_model_flags()):
+        if (self.encoder or self.documents) and not self.base and (own := _language_model_flags(self)):
             raise ValueError(f"{flag(own[0])} is for a language model, and the encoder takes a LoRA. Drop it.")
         if self.encoder and self.base and self.processes * self.nodes > 1:
             raise ValueError(_ONE_DEVICE)
         return self
 
-    def checked(self) -> Self:
-        if (self.tokenizer or self.vocab_size) and not (self.base or self.start or is_tokenized(self.data)):
-            raise InputError("The encoder brings its own tokenizer. Drop --tokenizer and --vocab-size.")
-        return self
-
-    def start_by_default(self) -> tuple[str, bool] | None:
-        return super().start_by_default() if self._language_model_flags() else None
-
-    def can_trace(self) -> bool:
-        return bool(self.start)
-
     def files_of(self, name: str, path: Path) -> list[Path] | None:
         finders = {"encoder": files_in_encoder, "documents": note_files}
         return finders[name](path) if name in finders else None
-
-    # The data.
 
     def source(self) -> Json:
         own = self.model_dump(include={*self.other_sources}, exclude_none=True)
@@ -124,137 +111,167 @@ class RouterConfig(AdapterConfig):
                 own[name] = str(Path(own[name]).expanduser().absolute())
         return {name: value for name, value in super().source().items() if name != "data" or not self.documents} | own
 
+
+def _language_model_flags(config: RouterConfig) -> list[str]:
+    return [name for name in _FOR_A_LANGUAGE_MODEL if getattr(config, name)]
+
+
+class RouterData(TextData):
+    config: RouterConfig
+    asked: RouterConfig
+
     def needs(self, tokenizing: bool = True, is_sample: bool = False) -> Needs:
         # A chat template's system prompt would be longer than most queries.
-        vocabulary = super().needs(tokenizing).vocabulary
-        plain = Routes(self.query_field, self.slug_field)
+        vocabulary = self.vocabulary(tokenizing)
+        plain = Routes(self.config.query_field, self.config.slug_field)
         vocabulary = vocabulary and vocabulary.without_template()
-        share = self._filled("calibration_share")
-        if is_tokenized(self.data) or (self.start and not (self.encoder or share)):
+        share = RouterBuilder(self.job).decided("calibration_share")
+        if is_tokenized(self.config.data) or (self.job.base and not (self.config.encoder or share)):
             return Needs(vocabulary, plain)
-        files = EncoderFiles(self.encoder or DEFAULT_ENCODER) if self.encoder or not self.start else None
+        files = (
+            EncoderFiles(self.config.encoder or DEFAULT_ENCODER) if self.config.encoder or not self.job.base else None
+        )
         rows = RouterRows(
             **dataclasses.asdict(plain),
             calibration_share=share,
-            with_model=bool(self.start),
+            with_model=bool(self.job.base),
             encoder_sha256=files.identity if files and tokenizing else None,
             encoder=files,
             is_sample=is_sample,
         )
-        vocabulary = files.vocabulary() if files and not self.start else vocabulary
-        if not self.documents:
+        vocabulary = files.vocabulary() if files and not self.job.base else vocabulary
+        if not self.config.documents:
             return Needs(vocabulary, rows)
-        count = self.written_queries or DEFAULT_WRITTEN_QUERIES
-        return Needs(vocabulary, builder=NoteSource(self.documents, rows, self.query_writer, count))
+        count = self.config.written_queries or DEFAULT_WRITTEN_QUERIES
+        return Needs(vocabulary, builder=NoteSource(self.config.documents, rows, self.config.query_writer, count))
 
-    def prepare_data(self, asked: Self, record: RunRecord | None, workspace: Workspace) -> Corpus:
-        if kept := _kept_data(asked, record, workspace):
+    def prepare(self, workspace: Workspace) -> Corpus:
+        if kept := self._kept(workspace):
             return prepare_corpus(kept, workspace, 0, 2, Needs(None, Routes()))
-        return super().prepare_data(asked, record, workspace)
+        return super().prepare(workspace)
 
-    def preview_data(
-        self, asked: Self, record: RunRecord | None, workspace: Workspace, seconds: float, sample_in: Path | None
-    ) -> Preview:
-        if kept := _kept_data(asked, record, workspace):
+    def preview(self, workspace: Workspace, seconds: float, sample_in: Path | None = None) -> Preview:
+        if kept := self._kept(workspace):
             return preview_data(kept, workspace, 0, seconds, sample_in, Needs(None, Routes()))
-        flags, vocab_size = self._reading(asked, record, workspace)
-        needs = self._sourced(asked, record).needs(bool(sample_in), is_sample=True)
-        return preview_data(flags, workspace, vocab_size, seconds, sample_in, needs)
+        needs = self.needs(bool(sample_in), is_sample=True)
+        return preview_data(self.flags(workspace), workspace, self.vocab_size(), seconds, sample_in, needs)
 
-    def earlier_data(self, records: Sequence[RunRecord], workspace: Workspace) -> Corpus | None:
-        if not self.start or self.encoder:
+    def as_read_for(self, records: Sequence[RunRecord], workspace: Workspace) -> Iterator[Corpus]:
+        if self.job.base and not self.config.encoder:
+            yield from TextData.as_read_for(RouterData(self.job.with_flags(calibration_share=0.0)), records, workspace)
+
+    def identity(self, corpus: Corpus) -> str:
+        return super().identity(corpus) + corpus.meta.get("besides_sha256", "")
+
+    def _kept(self, workspace: Workspace) -> DataFlags | None:
+        """Names the run's own prepared data, if the command asks for no other. Notes that have changed are no other."""
+        asked = self.asked
+        record = self.job.record
+        if not (record and (workspace.data / record.data_name).is_dir()):
             return None
-        return AdapterConfig.earlier_data(self.model_copy(update={"calibration_share": 0.0}), records, workspace)
+        if asked.documents and "documents" in record.source:
+            same = (asked.source() | {"documents": record.source["documents"]}).items() <= record.source.items()
+        else:
+            same = not asked.documents and self.flags(workspace).data == record.data_name
+        return DataFlags(data=record.data_name) if same else None
 
-    def data_identity(self, corpus: Corpus) -> str:
-        return super().data_identity(corpus) + corpus.meta.get("besides_sha256", "")
 
-    # The recipe.
+class RouterBuilder(AdapterBuilder):
+    config: RouterConfig
+
+    def checked(self) -> TrainingJob:
+        config = self.config
+        if (config.tokenizer or config.vocab_size) and not (config.base or self.job.base or is_tokenized(config.data)):
+            raise InputError("The encoder brings its own tokenizer. Drop --tokenizer and --vocab-size.")
+        return self.job
+
+    def default_base(self) -> WantedBase | None:
+        return super().default_base() if _language_model_flags(self.config) else None
+
+    def can_trace(self) -> bool:
+        return bool(self.job.base)
 
     def defaults(self) -> Json:
-        if not self.start:
+        if not self.job.base:
             return _SHARED_DEFAULTS | _ENCODER_DEFAULTS | {"vocab_size": 32_768}
-        return super().defaults() | _SHARED_DEFAULTS | ({} if self.all_weights else {"lora_rank": 32})
+        return super().defaults() | _SHARED_DEFAULTS | ({} if self.config.all_weights else {"lora_rank": 32})
 
     def default_epochs(self) -> float | None:
-        return 10 if self.start else _ENCODER_EPOCHS
+        return 10 if self.job.base else _ENCODER_EPOCHS
 
-    def default_lr(self, workload: Workload) -> float:
-        return float(f"{0.7 * super().default_lr(workload):.2g}") if self.start else _ENCODER_LR
+    def default_lr(self) -> float:
+        return float(f"{0.7 * super().default_lr():.2g}") if self.job.base else _ENCODER_LR
 
-    def for_data(self, data: Preview) -> Self:
+    def for_data(self, data: Preview) -> TrainingJob:
         corpus = data.sample
-        if corpus and (self.encoder or not self.start) and "besides_sha256" not in corpus.meta:
+        if corpus and (self.config.encoder or not self.job.base) and "besides_sha256" not in corpus.meta:
             raise InputError(f"{corpus.name} was prepared without an encoder. Give the files themselves.")
-        if self.start:
+        if self.job.base:
             return super().for_data(data)
         staged = corpus.folder / ENCODER_FOLDER if corpus else None
-        frozen = EncoderFiles(str(staged if staged and staged.is_dir() else self.encoder or DEFAULT_ENCODER)).workload()
+        frozen = EncoderFiles(
+            str(staged if staged and staged.is_dir() else self.config.encoder or DEFAULT_ENCODER)
+        ).workload()
         slugs = corpus.meta["slugs"] if corpus else 0
         measured = dataclasses.replace(frozen, parameters=frozen.parameters + slugs * frozen.width)
-        return AdapterConfig.for_data(self.with_base(None, None, measured), data)
-
-    def filled(self, vocab_size: int, seq_len: int | None, train_tokens: float | None = None) -> Self:
-        return (AdapterConfig if self.start else TrainingConfig).filled(self, vocab_size, seq_len, train_tokens)
+        return AdapterBuilder.for_data(RouterBuilder(self.job.but(measured=measured)), data)
 
     def workload(self) -> Workload:
-        if self.start:
+        if self.job.base:
             return super().workload()
-        frozen = self.measured
+        frozen = self.job.measured
         assert frozen
-        adapter = self._filled("lora_rank") * 12 * frozen.width * frozen.layers  # 18 widths a block, in two of three
+        adapter = self.decided("lora_rank") * 12 * frozen.width * frozen.layers  # 18 widths a block, in two of three
         return dataclasses.replace(
             frozen,
             parameters=frozen.parameters + adapter,
-            **{name: self._filled(name) for name in ("batch", "seq_len", "optimizer", "low_memory")},
-            row_tokens=self.row_tokens,
+            **{name: self.decided(name) for name in ("batch", "seq_len", "optimizer", "low_memory")},
+            row_tokens=self.job.row_tokens,
         )
 
     def require_consistent(self) -> None:
-        if self.start:
+        if self.job.base:
             super().require_consistent()
 
     def require_buildable(self) -> None:
-        if self.start:
+        if self.job.base:
             super().require_buildable()
 
     def trained_config(self) -> Json:
         return super().trained_config() or {"model_type": ROUTER_MODEL, "parameters": self.workload().parameters}
 
     def own_metrics(self, corpus: Corpus) -> Sequence[Metric]:
-        return [] if self.start else [ENCODER_LOSS]
+        return [] if self.job.base else [ENCODER_LOSS]
 
     def main_metric(self, declared: Sequence[Metric]) -> Metric | None:
-        return super().main_metric(declared) if self.start else ENCODER_LOSS
-
-    # The tasks.
+        return super().main_metric(declared) if self.job.base else ENCODER_LOSS
 
     def task_type(self) -> "type[RouterTask]":
         from staticfire.features.routing.task import RouterTask
 
         return RouterTask
 
-    def build_task(self, corpus: Corpus) -> Any:
-        if not self.start:
+    def build(self, corpus: Corpus) -> Any:
+        if not self.job.base:
             lora = self.lora()
-            assert lora and self.seq_len
-            return self._encoder_task(corpus, lora, self.seq_len)
-        task = cast("RouterTask", super().build_task(corpus))
-        task.query_dropout = self.query_dropout
+            assert lora and self.config.seq_len
+            return self._encoder_task(corpus, lora, self.config.seq_len)
+        task = cast("RouterTask", super().build(corpus))
+        task.query_dropout = self.config.query_dropout
         return task
 
     def warm_start(self, corpus: Corpus) -> WarmStart | None:
         """Before a language model, the encoder takes its own defaults."""
-        if not (self.start and (corpus.folder / ENCODER_FOLDER).is_dir()):
+        if not (self.job.base and (corpus.folder / ENCODER_FOLDER).is_dir()):
             return None
-        if self.processes * self.nodes > 1:  # a resume need not name either model
+        if self.config.processes * self.config.nodes > 1:  # a resume need not name either model
             raise InputError(_ONE_DEVICE)
         rank, seq_len = (cast(int, _ENCODER_DEFAULTS[name]) for name in ("lora_rank", "seq_len"))
         steps = math.ceil(_ENCODER_EPOCHS * len(TrainingRows.read(corpus.folder).tuning) / self.workload().batch)
         return WarmStart(lambda: self._encoder_task(corpus, Lora(rank, 2 * rank), seq_len), steps, _ENCODER_LR)
 
-    def continue_task(self, corpus: Corpus, weights: Path | None) -> "Task":
-        task = self.build_task(corpus)
+    def build_warmed(self, corpus: Corpus, weights: Path | None) -> "Task":
+        task = self.build(corpus)
         if weights:
             task.encoder_router = weights.parent
         return task
@@ -262,7 +279,7 @@ class RouterConfig(AdapterConfig):
     def describe_checkpoint(self, corpus: Corpus, run: RunFolder, folder: Path) -> None:
         """The classifiers are fitted to what the weights compute, so this needs those."""
         warm = run.path / "warm_start" / "model" / "model.safetensors"
-        task: Any = self.continue_task(corpus, warm if self.warm_start(corpus) else None)
+        task: Any = self.build_warmed(corpus, warm if self.warm_start(corpus) else None)
         task.finish_from(folder / "model.safetensors")
         task.describe_model(folder)
 
@@ -270,12 +287,12 @@ class RouterConfig(AdapterConfig):
         if not (corpus.folder / ROWS_FILE).is_file():
             return None
         size = sum(path.stat().st_size for path in files_in_encoder(corpus.folder / ENCODER_FOLDER))
-        parts = (["the sentence encoder"] if size else []) + (["the language model"] if self.start else [])
+        parts = (["the sentence encoder"] if size else []) + (["the language model"] if self.job.base else [])
         note = f"It trains {' and then '.join(parts)} on {corpus.meta['slugs']:,} slugs."
         if size:
             note += (
                 f" Beyond the figures below, preparing stores the encoder's {size / 1e6:,.0f} MB and embeds the rows "
-                f"once{', and the encoder trains first' if self.start else ''}."
+                f"once{', and the encoder trains first' if self.job.base else ''}."
             )
         return Trial(note, unproven=["fitting the classifiers to all rows"])
 
@@ -289,26 +306,12 @@ class RouterConfig(AdapterConfig):
 
         work = self.workload()
         task = EncoderTask(
-            corpus.folder, lora, work.batch, work.tokens_per_step, seq_len, self.query_dropout, self.seed
+            corpus.folder, lora, work.batch, work.tokens_per_step, seq_len, self.config.query_dropout, self.config.seed
         )
-        task.is_warm_start = bool(self.start)
+        task.is_warm_start = bool(self.job.base)
         return task
 
-    def _filled(self, name: str) -> Any:
+    def decided(self, name: str) -> Any:
         """A flag's value: as given, or else a new run's default. A stored recipe that lacks it has the field's."""
-        is_decided = self.lr and self.vocab_size
-        return (self.model_dump() | ({} if is_decided else self.defaults()) | self.given())[name]
-
-    def _language_model_flags(self) -> list[str]:
-        return [name for name in _FOR_A_LANGUAGE_MODEL if getattr(self, name)]
-
-
-def _kept_data(asked: RouterConfig, record: RunRecord | None, workspace: Workspace) -> DataFlags | None:
-    """The run's own prepared data, if the command asks for no other. Notes that have changed since are no other."""
-    if not (record and (workspace.data / record.data_name).is_dir()):
-        return None
-    if asked.documents and "documents" in record.source:
-        same = (asked.source() | {"documents": record.source["documents"]}).items() <= record.source.items()
-    else:
-        same = not asked.documents and data_of_resume(asked, record, workspace).data == record.data_name
-    return DataFlags(data=record.data_name) if same else None
+        is_decided = self.config.lr and self.config.vocab_size
+        return (self.config.model_dump() | ({} if is_decided else self.defaults()) | self.config.given())[name]

@@ -22,8 +22,8 @@ from staticfire.data.vocabulary import Vocabulary
 from staticfire.engine.task import Share
 from staticfire.features.routing.linear import Scores, Vectors
 from staticfire.features.routing.rows import as_answer
+from staticfire.models.causal.loading import blocks_of
 from staticfire.models.causal.scorer import Scorer
-from staticfire.models.causal.task import blocks_of
 
 _ROWS_IN_A_PASS = 256
 _LONGEST_ROW = 1024

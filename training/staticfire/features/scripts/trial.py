@@ -16,7 +16,7 @@ from staticfire.features.scripts.config import ScriptFlags
 from staticfire.features.scripts.environment import python_for
 from staticfire.features.scripts.process import FILES, stamps
 from staticfire.features.scripts.running import copy_code, failure, start_script
-from staticfire.train.estimate import DEFAULT_MAX_USD, modal_command
+from staticfire.train.quote import DEFAULT_MAX_USD, modal_command
 
 
 class ScriptPlan(Record):

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from staticfire.config.errors import InputError
+from staticfire.data.chat.template import Turn
 from staticfire.data.corpus.rows import TokenRows
-from staticfire.data.vocabulary import Turn, Vocabulary
+from staticfire.data.vocabulary import Vocabulary
 from staticfire.engine.task import Share
 from staticfire.models.causal.scorer import Scorer, continue_reading
 

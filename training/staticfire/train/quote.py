@@ -1,9 +1,9 @@
-"""A job's price on each GPU, the reasons to refuse it, and the ways in which it would waste money."""
+"""A job's quote: its price on each GPU, the reasons to refuse it, and the ways in which it would waste money."""
 
 import math
 import shlex
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from staticfire.config.console import counted, hushed
 from staticfire.config.errors import InputError
@@ -25,7 +25,8 @@ from staticfire.runs.hub_store import KEPT_ON_HUB, SECONDS_BETWEEN_COMMITS
 from staticfire.runs.results import known_speeds
 from staticfire.train.budget import SURVEY_SECONDS, Market, fitted, for_data, has_choices
 from staticfire.train.config import RunConfig
-from staticfire.train.identity import C, require_nothing_to_continue, require_same_recipe, resumed, with_start
+from staticfire.train.identity import require_nothing_to_continue, require_same_recipe, with_base
+from staticfire.train.job import TrainingJob
 from staticfire.train.limits import host_weights, limits_of
 from staticfire.train.preparation import SPARE_FOR_SPEED
 from staticfire.train.targets import most_steps, retargeted, target_steps
@@ -46,34 +47,33 @@ class Progress:
     ledger: Ledger
 
 
-def job_config(asked: RunConfig, data: Preview, progress: Progress | None) -> RunConfig:
-    """The config that the job would train with."""
+def resolve(asked: TrainingJob, data: Preview, progress: Progress | None) -> TrainingJob:
+    """Returns the job as it would train: with its run's recipe, or else with every default decided."""
     if progress:
         require_same_recipe(asked, progress.name, progress.record)
-        return resumed(asked, progress.record)
-    if not asked.hf_repo and (asked.run or (data.whole and data.sample)):  # or else the run may yet be found
-        require_nothing_to_continue(asked)
+        return TrainingJob.resuming(asked.config, progress.record)
+    if not asked.config.hf_repo and (asked.config.run or (data.whole and data.sample)):  # or it may yet be found
+        require_nothing_to_continue(asked.config)
     return for_data(asked, data)
 
 
 @dataclass
-class Estimate:
-    config: RunConfig
+class Quote:
+    job: TrainingJob
     workload: Workload
     steps: int | None
     """The target. None if --hours will decide it."""
     plans: list[Plan]
     prices: Prices
     usd_spent: float
-    warnings: list[str] = field(default_factory=list)
-    preparation_usd: float = 0.0
+    warnings: list[str]
+    preparation: Preparation
     """For the container that comes before the GPU's. No plan includes it."""
-    unit: str = "token"
-    preparation: Preparation | None = None
+    unit: str
 
     def chosen(self) -> Plan:
         """The plan that a launch would follow. Raises if it cannot work."""
-        config = self.config
+        config = self.job.config
         fitting = [plan for plan in self.plans if plan.fits]
         plan = _asked_plan(self.plans, config)
         if not plan.fits:
@@ -88,8 +88,8 @@ class Estimate:
                 f"--micro-batch {config.micro_batch} does not fit on {plan.gpu}, which has room for "
                 f"{counted(plan.micro_batch or 0, 'row')}. Lower it, or drop it: the result is the same."
             )
-        limits = limits_of(config.model_copy(update={"gpu": plan.gpu}), rented=True)
-        smallest = limits.smallest_useful_usd() + self.preparation_usd
+        limits = limits_of(self.job.with_flags(gpu=plan.gpu), rented=True)
+        smallest = limits.smallest_useful_usd() + self.preparation.usd
         if config.cap and config.cap < smallest:
             raise InputError(
                 f"{'--budget' if config.budget else '--max-usd'} {config.cap:g} does not cover preparing the data, "
@@ -100,7 +100,8 @@ class Estimate:
 
     def _what_would_fit(self, plan: Plan) -> str:
         """Each change is tried on the planner."""
-        config, (name, count) = self.config.model_copy(update={"gpu": plan.gpu}), parse_gpus(plan.gpu)
+        job = self.job.with_flags(gpu=plan.gpu)
+        name, count = parse_gpus(plan.gpu)
         rare = [gpus_label(gpu.name, count) for gpu in self.prices.gpus.values() if not gpu.always_listed]
         more = [gpus_label(name, n) for n in (2, 4, 8) if count < n <= self.prices.gpus[name].most_in_a_container]
         lengths = [self.workload.seq_len >> shift for shift in range(1, 8) if self.workload.seq_len >> shift >= 64]
@@ -108,16 +109,16 @@ class Estimate:
             [{"gpu": gpu} for gpu in [*(each.gpu for each in self.plans if each.fits), *rare]],
             [{"gpu": gpu} for gpu in more],
             [{"low_memory": True}],
-            [{"lora_rank": 16}] if config.start and config.start.pretrained else [],
+            [{"lora_rank": 16}] if job.base and job.base.pretrained else [],
             [{"seq_len": length} for length in lengths],
         ]
 
         def fits(change: Json) -> bool:
-            changed = config.model_copy(update=change)
-            known = change.keys() <= type(config).model_fields.keys()
-            return known and plan_for(changed.workload(), 1, changed, self.prices).fits
+            changed = job.with_flags(**change)
+            known = change.keys() <= type(job.config).model_fields.keys()
+            return known and plan_for(changed.task.workload(), 1, changed.config, self.prices).fits
 
-        if config.start and config.start.pretrained:
+        if job.base and job.base.pretrained:
             adapter = {} if self.workload.frozen_parameters else {"lora_rank": 16}
             options.insert(-1, [] if adapter and fits(adapter) else [adapter | {"load_in_4bit": True}])
         found = filter(None, (next(filter(fits, changes), None) for changes in options))
@@ -126,12 +127,12 @@ class Estimate:
 
     def warnings_for(self, plan: Plan) -> list[str]:
         assert plan.usd and plan.hours
-        config = self.config
+        config = self.job.config
         found = list(self.warnings)
         if (
             config.max_usd
             and not config.budget
-            and config.max_usd < self.usd_spent + self.preparation_usd + plan.usd[1]
+            and config.max_usd < self.usd_spent + self.preparation.usd + plan.usd[1]
         ):
             spent = f", after {self.usd_spent:.2f} spent already" if self.usd_spent else ""
             found.append(
@@ -169,65 +170,75 @@ class Estimate:
         return found
 
 
-def estimate_job(
-    asked: RunConfig,
-    config: RunConfig,
-    workload: Workload,
+def quote_job(
+    asked: TrainingJob,
+    job: TrainingJob,
     data: Preview,
     progress: Progress | None,
     workspace: Workspace,
-) -> Estimate:
-    """`asked` may have what its budget chose for its --gpu. The other GPUs get choices of their own."""
-    if asked.epochs and data.train_tokens is None:
+    traced: Workload | None = None,
+) -> Quote:
+    """Prices `job`, which `resolve` made of `asked`, on each GPU.
+
+    `asked` may have what its budget chose for its --gpu. The other GPUs get choices of their own.
+    """
+    config = job.config
+    workload = traced or job.task.workload()
+    if asked.config.epochs and data.train_tokens is None:
         raise InputError(
             "--data does not tell its size, so --epochs has no price. Give --tokens, or bound it with --limit."
         )
-    train_tokens = data.trained_tokens(workload.seq_len) or math.inf
-    step = 0
-    ledger = Ledger()
+    step = progress.step if progress else 0
+    ledger = progress.ledger if progress else Ledger()
     if progress:
-        step = progress.step
-        ledger = progress.ledger
-        train_tokens = progress.record.train_tokens
-        schedule = retargeted(progress.record, asked, config, train_tokens, step, ledger.seconds()).schedule
+        train_tokens: float = progress.record.train_tokens
+        schedule = retargeted(progress.record, asked.config, step, ledger.seconds()).schedule
         steps = schedule.steps if schedule else None
     else:
-        steps = target_steps(config, train_tokens)
-    bought = (asked.budget and not asked.finish) or (asked.hours and not steps)
+        train_tokens = data.trained_tokens(workload.seq_len) or math.inf
+        steps = target_steps(job, train_tokens)
+    bought = (config.budget and not config.finish) or (config.hours and not steps)
 
-    prices = Prices.load(config.prices)
-    without_bf16 = "T4" if config.precision == "bf16" else None
-    if parse_gpus(config.gpu or "auto")[0] == without_bf16:
-        raise InputError("A T4 has no bf16 arithmetic. Drop --precision, or choose another --gpu.")
-    if without_bf16:
-        del prices.gpus[without_bf16]
-    plans = make_plans(workload, steps and steps - step, config, prices, known_speeds(workspace), host_weights(config))
+    prices = _usable_prices(config)
+    plans = make_plans(workload, steps and steps - step, config, prices, known_speeds(workspace), host_weights(job))
     expected: float = steps or 0
     if bought:
-        priced = config.model_copy(update={"gpu": _asked_plan(plans, config).gpu})
+        priced = job.with_flags(gpu=_asked_plan(plans, config).gpu)
         expected = Market.on_modal(prices, workspace, ledger.usd()).steps(priced, train_tokens, step)
-    preparation_usd = (preparation := _preparation(config, data, progress, expected, prices)).usd
-    if bought or asked.as_asked().shapes():
-        market = Market.on_modal(prices, workspace, ledger.usd() + preparation_usd)
+    preparation = preparation_of(job, data, progress, expected, prices)
+    if bought or asked.as_asked().task.shapes():
+        market = Market.on_modal(prices, workspace, ledger.usd() + preparation.usd)
         for at, plan in enumerate(plans):
-            on_card = (asked if asked.gpu == plan.gpu else asked.as_asked()).model_copy(update={"gpu": plan.gpu})
+            on_card = (asked if asked.config.gpu == plan.gpu else asked.as_asked()).with_flags(gpu=plan.gpu)
             if progress:
-                on_card = resumed(on_card, progress.record).model_copy(update=asked.given(RecipeFlags))
+                on_card = TrainingJob.resuming(on_card.config, progress.record)
+                on_card = on_card.with_flags(**asked.config.given(RecipeFlags))
             else:
-                on_card = for_data(fitted(on_card.with_base(config.start), data, market), data)
-            work = workload if on_card.workload() == config.workload() else on_card.workload()
+                on_card = for_data(fitted(on_card.but(base=job.base), data, market), data)
+            work = workload if on_card.task.workload() == job.task.workload() else on_card.task.workload()
             plans[at] = _bought(on_card, work, train_tokens, step, market, prices, workspace)
         _mark_best(plans, config)
     for plan in plans:
-        plan.command = _command(asked, plan, ledger.usd() + preparation_usd) if plan.fits else None
+        plan.command = _command(asked.as_asked().config, plan, ledger.usd() + preparation.usd) if plan.fits else None
     if config.budget and (chosen := _asked_plan(plans, config)).tokens:
         steps = chosen.tokens // workload.tokens_per_step
+    warnings = _data_warnings(data, workload, steps, train_tokens)
+    return Quote(job, workload, steps, plans, prices, ledger.usd(), warnings, preparation, data.unit)
 
-    estimate = Estimate(
-        config, workload, steps, plans, prices, ledger.usd(), [], preparation_usd, data.unit, preparation
-    )
+
+def _usable_prices(config: RunConfig) -> Prices:
+    prices = Prices.load(config.prices)
+    if config.precision == "bf16":
+        if parse_gpus(config.gpu or "auto")[0] == "T4":
+            raise InputError("A T4 has no bf16 arithmetic. Drop --precision, or choose another --gpu.")
+        del prices.gpus["T4"]
+    return prices
+
+
+def _data_warnings(data: Preview, workload: Workload, steps: int | None, train_tokens: float) -> list[str]:
+    warnings = []
     if steps and (passes := steps * workload.tokens_per_step / train_tokens) > MANY_PASSES:
-        estimate.warnings.append(
+        warnings.append(
             f"The target is {passes:,.0f} passes over {counted(train_tokens, data.unit)}. After a few, "
             "a model learns its data by heart and gets worse. Add data, or lower the target."
         )
@@ -236,10 +247,10 @@ def estimate_job(
         for portion in portions:
             share = portion.weight / sum(each.weight for each in portions)
             if passes <= MANY_PASSES < (own := steps * workload.tokens_per_step * share / portion.size):
-                estimate.warnings.append(f"The mix goes {own:,.0f} times over {portion.label}. Lower its weight.")
+                warnings.append(f"The mix goes {own:,.0f} times over {portion.label}. Lower its weight.")
     if warning := data.sizes and data.sample and data.sizes.warning(workload.seq_len):
-        estimate.warnings.append(warning)
-    return estimate
+        warnings.append(warning)
+    return warnings
 
 
 def _asked_plan(plans: list[Plan], config: RunConfig) -> Plan:
@@ -247,11 +258,12 @@ def _asked_plan(plans: list[Plan], config: RunConfig) -> Plan:
     return next((p for p in plans if p.gpu == gpu or (gpu.startswith("auto") and p.best_value)), plans[-1])
 
 
-def _preparation(
-    config: RunConfig, data: Preview, progress: Progress | None, steps: float, prices: Prices
+def preparation_of(
+    job: TrainingJob, data: Preview, progress: Progress | None, steps: float, prices: Prices
 ) -> Preparation:
-    """For a run that will take about so many steps."""
-    work = config.workload()
+    """Prices preparing the data of a run that will take about so many steps."""
+    config = job.config
+    work = job.task.workload()
     tokens = data.train_tokens or math.inf
     wanted = steps * work.tokens_per_step * (SPARE_FOR_SPEED if config.budget or not config.has_target else 1)
     if progress:
@@ -260,14 +272,14 @@ def _preparation(
         tokens = max(min(wanted, progress.record.train_tokens) - have, 0) if unread else 0
     elif data.unit == "token":
         tokens = 0 if data.prepared else min(tokens, max(wanted, HEAD_TOKENS))
-    weights = 2 * work.parameters * bool(config.start and config.start.pretrained and not progress)
+    weights = 2 * work.parameters * bool(job.base and job.base.pretrained and not progress)
     facts = data.vocab_size, data.sizes is not None, data.files, config.given().get("workers")
     tokens = tokens if tokens < math.inf and data.unit == "token" else 0
     return Preparation.of(tokens, *facts, prices, weights / _FETCHED_BYTES_PER_SECOND)
 
 
 def _bought(
-    config: RunConfig,
+    job: TrainingJob,
     work: Workload,
     train_tokens: float,
     step: int,
@@ -275,16 +287,17 @@ def _bought(
     prices: Prices,
     workspace: Workspace,
 ) -> Plan:
-    """The plan on the config's GPU, with what its limits buy there."""
-    steps = int(market.steps(config, train_tokens, step))
+    """Returns the plan on the job's GPU, with what its limits buy there."""
+    config = job.config
+    steps = int(market.steps(job, train_tokens, step))
     more = max(steps - step, 0) if config.budget or config.has_target else None
-    plan = plan_for(work, more, config, prices, known_speeds(workspace), host_weights(config))
+    plan = plan_for(work, more, config, prices, known_speeds(workspace), host_weights(job))
     if plan.usd and plan.hours:
         plan.parameters, plan.tokens = work.parameters, steps * work.tokens_per_step
         plan.passes = plan.tokens / train_tokens if train_tokens < math.inf else None
     if plan.hours and config.budget:  # another speed changes the tokens, and not the price
-        most = (market.seconds(config) * BESIDES_STEPS + STARTUP_SECONDS) / 3600
-        low = min(plan.hours[0], most) if steps >= most_steps(config, train_tokens) else most
+        most = (market.seconds(job) * BESIDES_STEPS + STARTUP_SECONDS) / 3600
+        low = min(plan.hours[0], most) if steps >= most_steps(job, train_tokens) else most
         plan.hours = low, max(min(plan.hours[1], most), low)
         plan.usd = plan.hours[0] * plan.usd_per_hour, plan.hours[1] * plan.usd_per_hour
     return plan
@@ -306,25 +319,27 @@ def _mark_best(plans: list[Plan], config: RunConfig) -> None:
         min(fitting, key=lambda plan: sum(plan.usd or ())).cheapest = not config.budget
 
 
-def best_gpu(asked: C, workspace: Workspace, data: Preview | None = None) -> str:
-    """What --gpu auto means, for a rehearsal, and for a dry run that has yet to choose its model."""
-    record = RunFolder(workspace.runs / asked.run).record() if asked.run and not asked.fresh else None
-    asked = (resumed(asked, record) if record else with_start(asked, workspace)).checked()
+def best_gpu(config: RunConfig, workspace: Workspace, data: Preview | None = None) -> str:
+    """Says what --gpu auto means, for a rehearsal, and for a dry run that has yet to choose its model."""
+    record = RunFolder(workspace.runs / config.run).record() if config.run and not config.fresh else None
+    asked = TrainingJob.resuming(config, record) if record else with_base(TrainingJob.of(config), workspace)
+    asked = asked.task.checked()
     if record:
         data = Preview(record.config.get("vocab_size", 0), record.train_tokens, True, "", unit=record.unit)
-    elif asked.budget or has_choices(asked):
-        data = data or asked.preview_data(asked, None, workspace, SURVEY_SECONDS, None)
+    elif config.budget or has_choices(asked):
+        data = data or asked.data.preview(workspace, SURVEY_SECONDS)
     else:
-        asked, data = asked.model_copy(update={"epochs": None}), asked.rough_preview(workspace)
-    config = asked if record else for_data(asked, data)
+        data = asked.data.rough_preview(workspace)
+        asked = asked.with_flags(epochs=None)
+    job = asked if record else for_data(asked, data)
     with hushed():
-        plans = estimate_job(asked, config, config.workload(), data, None, workspace)
-    plans.config = config.model_copy(update={"budget": None, "max_usd": None})  # a rehearsal pays for no start
-    return plans.chosen().gpu
+        quote = quote_job(asked, job, data, None, workspace)
+    quote.job = job.with_flags(budget=None, max_usd=None)  # a rehearsal pays for no start
+    return quote.chosen().gpu
 
 
-def disk_warnings(estimate: Estimate, workspace: Workspace) -> list[str]:
-    needed = (estimate.config.keep_checkpoints + 1) * estimate.workload.checkpoint_bytes
+def disk_warnings(quote: Quote, workspace: Workspace) -> list[str]:
+    needed = (quote.job.config.keep_checkpoints + 1) * quote.workload.checkpoint_bytes
     free = shutil.disk_usage(workspace.nearest_existing()).free
     if needed < free:
         return []
@@ -338,7 +353,7 @@ def _command(asked: RunConfig, plan: Plan, usd_spent: float) -> str:
     assert plan.usd
     # A cap at the estimate itself would pause the run just short of its end.
     cap = asked.max_usd or math.ceil((usd_spent + 1.1 * plan.usd[1] + plan.usd_per_hour / 20) * 10) / 10
-    given = asked.as_asked().given()
+    given = asked.given()
     flags = {name: value for name, value in given.items() if name not in ("dry_run", "device", "processes", "max_usd")}
     flags |= {"gpu": plan.gpu} | ({} if asked.budget else {"max_usd": cap})
     if "micro_batch" in flags:

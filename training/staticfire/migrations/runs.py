@@ -1,0 +1,38 @@
+"""Upgrades what earlier releases stored in a run's folder. The files themselves are left as they are."""
+
+from staticfire.config.storage import Json
+
+FIRST_METHOD: Json = {"prompt": "numbers", "teacher": "rule", "simulator": "neighbours", "objective": "changes"}
+"""How a strategist was trained before there were flags for that."""
+
+
+def upgrade_record(stored: Json) -> Json:
+    """Gives config.json the recipe flags that came later, with the values that the run has trained with."""
+    recipe = stored.get("config")
+    if not isinstance(recipe, dict):
+        return stored
+    if stored.get("stage") == "train_diffusion" and "recipe_version" not in recipe:
+        recipe = {"recipe_version": 1, "full_sequence": not recipe.get("block_size")} | recipe
+    if stored.get("stage") == "train_strategist":
+        recipe = FIRST_METHOD | recipe
+    return stored | {"config": recipe}
+
+
+def upgrade_checkpoint(state: Json) -> Json:
+    return {"skipped_steps": 0.0} | state
+
+
+def upgrade_figures(figures: Json, recipe: Json) -> Json:
+    """Drops the figures and the sample of a mode that the run did not train."""
+    untrained = {0: "ar", 1: "diffusion"}.get(recipe.get("ar_fraction", 0.5))
+    return {name: value for name, value in figures.items() if name.partition("_")[0] != untrained}
+
+
+def upgrade_result(stored: Json, recipe: Json) -> Json:
+    """Does the same for a result or an evaluation."""
+    if recipe.get("ar_fraction") not in (0, 1):  # other stages have keys of the same names
+        return stored
+    found = stored | {key: upgrade_figures(stored[key], recipe) for key in ("metrics", "samples") if stored.get(key)}
+    if "curve" in stored:
+        found["curve"] = [point for point in stored["curve"] if upgrade_figures({point["mode"]: 0}, recipe)]
+    return found
