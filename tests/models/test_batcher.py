@@ -17,9 +17,11 @@ from staticfire.models.causal.model import CausalModel
 from staticfire.models.causal.scorer import Scorer
 from staticfire.models.decoding import batcher as batching
 from staticfire.models.decoding import network
+from staticfire.models.decoding.batcher import restarted
 from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.models.decoding.pace import Pace
 from staticfire.models.decoding.packing import PackedLinear, packed
+from staticfire.models.decoding.sampler import Sampler
 from staticfire.models.hybrid.llama_family import shape_of
 from staticfire.models.hybrid.model import HybridModel
 from staticfire.models.hybrid.task import started_from
@@ -37,6 +39,7 @@ FAMILIES = {
     "gemma2": ({"head_dim": 8}, False),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, False),
     "bloom": ({}, False),
+    "mamba": ({"state_size": 4}, False),
 }
 
 
@@ -73,8 +76,19 @@ def together(model, asked, slots=3):
     return [stream.ids for stream in streams]
 
 
+def uncached(model, context, flags):
+    """The reference, which reads the whole text again for each token."""
+    sampler, text, new = Sampler(flags, model.vocabulary.unspeakable()), context, []
+    limit = model.longest_context(flags)[0]
+    while len(new) < flags.max_new_tokens and not model.vocabulary.stop_ids.intersection(new):
+        text = restarted(context, new, limit) if len(text) > limit else text
+        new.append(sampler.draw(sampler.distribution(model.causal_logits(text, 1)[0])))
+        text = [*text, new[-1]]
+    return new
+
+
 def alone(model, asked):
-    return [model.continuation(*each)[0] for each in asked]
+    return [uncached(model, *each) if each[1].mode == "ar" else model.continuation(*each)[0] for each in asked]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -83,7 +97,17 @@ def test_a_batch_gives_each_prompt_its_own_text(base, family, capsys):
     model, asked = causal(base, family, **changes), requests(6)
     assert together(model, asked) == alone(model, asked)
     assert bool(model.prepared_network) == fits
-    assert ("one sequence at a time" in capsys.readouterr().err) != fits
+    assert ("transformers' own cache" in capsys.readouterr().err) != fits
+
+
+@pytest.mark.parametrize("family", ["gemma2", "mamba"])
+def test_a_cohort_goes_on_past_its_context_and_reads_equal_prompts_once(base, family):
+    model, rows = causal(base, family, context=16, **FAMILIES[family][0]), []
+    asked = [([1, 5, 6], DecodingFlags(max_new_tokens=20, seed=seed)) for seed in range(3)]
+    expected = alone(model, asked)
+    assert (model.prepared_network, model.may_pad) == (None, family == "gemma2")
+    model.scorer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
+    assert (together(model, asked), rows[:2]) == (expected, [1, 3])
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -165,7 +189,7 @@ def test_a_hybrid_model_scores_and_answers_in_batches(base):
         assert nats == pytest.approx(float(logits[range(len(rest)), rest].sum()), abs=1e-4)
     prompts, flags = [context for context, _ in pairs], DecodingFlags(temperature=0, max_new_tokens=5)
     first, *others = alone(model, [(prompt, flags) for prompt in prompts])
-    assert model.greedy(prompts, 5, lambda place, ids: place == 0 and len(ids) == 2) == [first[:2], *others]
+    assert model.complete(prompts, 5, is_done=lambda place, ids: place == 0 and len(ids) == 2) == [first[:2], *others]
 
 
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="packing is for x86")

@@ -1,6 +1,7 @@
 """Drawing answers in batches, and GRPO's loss against TRL's."""
 
 import copy
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -10,12 +11,15 @@ import transformers
 from trl import GRPOConfig, GRPOTrainer
 
 from staticfire.features.rewards.policy import Rollout, advantages, policy_batches, policy_loss, token_weights
-from staticfire.models.causal.batched import complete, greedy_ids, likelihoods
 from staticfire.models.causal.model import CausalModel
-from staticfire.models.causal.scorer import Scorer, token_nats
+from staticfire.models.causal.scorer import Scorer, likelihoods, token_nats
 from tests.bases import random_model
 
 PROMPTS = [[1, 5, 6, 7, 8, 9], [1, 5, 20], [1, 5, 6, 30]]
+
+
+def writer(scorer, *stop_ids):
+    return CausalModel.sharing(scorer, SimpleNamespace(stop_ids=set(stop_ids), unspeakable=list), 64)
 
 
 @pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 3})])
@@ -24,22 +28,24 @@ def test_batched_answers_are_those_of_each_prompt_alone(family, changes):
     settings = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None}
     with scorer.usual_attention():
         expected = [scorer.model.generate(torch.tensor([p]), **settings)[0, len(p) :].tolist() for p in PROMPTS]
-    assert complete(scorer, PROMPTS, set(), 5) == expected
-    assert complete(scorer, PROMPTS, {expected[1][0]}, 5)[1] == expected[1][:1]
-    assert greedy_ids(scorer, PROMPTS, set(), [2, 5, 3], 2) == [expected[0][:2], expected[1], expected[2][:3]]
+    complete = writer(scorer).complete
+    assert complete(PROMPTS, 5) == expected
+    assert writer(scorer, expected[1][0]).complete(PROMPTS, 5)[1] == expected[1][:1]
+    assert complete(PROMPTS, [2, 5, 3], at_once=2) == [expected[0][:2], expected[1], expected[2][:3]]
     noise = np.random.default_rng(0).random((6, 5))
-    assert complete(scorer, PROMPTS, set(), [1, 5, 2], noise)[2:4] == complete(
-        scorer, PROMPTS[1:2], set(), 5, noise[2:4]
-    )
+    assert complete(PROMPTS, [1, 5, 2], noise_BT=noise)[2:4] == complete(PROMPTS[1:2], 5, noise_BT=noise[2:4])
     scores = likelihoods(scorer, [(PROMPTS[0], expected[0]), (PROMPTS[0], [expected[0][0], expected[0][1] + 1])])
     assert [greedy for _, greedy in scores] == [True, False]
 
 
-def test_a_prompt_is_read_once_and_a_finished_answer_leaves_the_batch():
-    scorer, shapes = Scorer(random_model("llama"), 64), []
-    scorer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(tuple(ids[0].shape)))
-    complete(scorer, PROMPTS, set(), [1, 4, 2], np.random.default_rng(0).random((6, 4)))
-    assert shapes == [(1, 2), (3, 4), (4, 1), (2, 1), (2, 1)]
+def test_what_prompts_share_is_read_once_and_a_finished_answer_leaves_the_batch():
+    model, tokens = writer(Scorer(random_model("llama"), 64)), []
+    assert model.prepared_network
+    model.scorer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
+    prompts = [[*range(40, 60), *prompt] for prompt in PROMPTS]
+    model.complete(prompts, [2, 4, 2], noise_BT=np.random.default_rng(0).random((6, 4)))
+    # The first prompt; the rest of the others; and then a token for each answer that goes on.
+    assert tokens == [26, 2 + 2 + 2, 5, 3, 2, 1]
 
 
 def test_equal_and_missing_rewards_give_no_advantage():

@@ -109,6 +109,11 @@ class Vocabulary:
         text = written([*after, *ids])
         return text[len(before) :] if text.startswith(before) else written(ids)
 
+    def answer_text(self, ids: Sequence[int]) -> str:
+        """Decodes an answer that is to be parsed. Special tokens stay, so that none can hide inside a number."""
+        ended = bool(ids) and ids[-1] in self.stop_ids
+        return self.tokenizer.decode(list(ids[: len(ids) - ended]), skip_special_tokens=False)
+
     @property
     def answer_opening(self) -> list[int]:
         """The tokens with which the template begins a plain answer. `decode` leaves them out, once they are whole."""

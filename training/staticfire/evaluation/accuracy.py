@@ -201,7 +201,7 @@ def _marked(
         parts = []
         for start in range(0, len(rows), size):
             asked = [rows[at] for at in order[start : start + size]]
-            answers += (new := model.greedy([row.ids for row in asked], most))
+            answers += (new := model.complete([row.ids for row in asked], most))
             parts.append(grader.mark(asked, new, vocabulary))
             show(len(answers), f"{len(answers):,} of {len(rows):,} rows, with {found.base.label}")
     back = np.argsort(order)

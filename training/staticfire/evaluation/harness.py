@@ -147,7 +147,9 @@ class StaticfireLM(LM):  # type: ignore[misc]
             def text(place: int, ids: list[int]) -> str:
                 return vocabulary.decode(ids, contexts[place][-4:])
 
-            answers = self._writer.greedy(contexts, most_tokens, lambda *answer: any(s in text(*answer) for s in stops))
+            answers = self._writer.complete(
+                contexts, most_tokens, is_done=lambda *answer: any(s in text(*answer) for s in stops)
+            )
             return [text(place, ids) for place, ids in enumerate(answers)]
 
         room = max(self._limit - most_tokens, self._limit // 2)

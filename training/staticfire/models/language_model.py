@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from staticfire.config.errors import InputError, TooLongError
@@ -23,14 +24,15 @@ from staticfire.data.corpus.rows import TokenRows
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.models.decoding.batcher import Batcher, restarted
 from staticfire.models.decoding.decoders import Canvas
-from staticfire.models.decoding.flags import DEFAULT_NEW_TOKENS, DecodingFlags, Mode
-from staticfire.models.decoding.network import Drafts, Network
+from staticfire.models.decoding.flags import DecodingFlags, Mode
+from staticfire.models.decoding.network import Drafts, Network, OwnCache
 from staticfire.models.decoding.pace import Pace
 from staticfire.models.decoding.sampler import Sampler
 from staticfire.models.decoding.streams import Stream
 from staticfire.models.metrics import Nats
 
 MASK_SIGN = "░"
+_SHORT_ANSWERS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -78,12 +80,24 @@ class LanguageModel(ABC):
     def require_mode(self, flags: DecodingFlags) -> None: ...
 
     @abstractmethod
-    def decoder(self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
-        """For tokens that fit the context."""
+    def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        """For each context and continuation, the latter's log-probability, and whether greedy decoding gives it."""
 
+    @abstractmethod
     def network(self) -> Network | None:
-        """Builds its causal mode for the static cache. Without one, each sequence has passes of its own."""
-        return None
+        """Builds its causal mode for the static cache. Without one, it must have an `own_cache`."""
+
+    def own_cache(self) -> OwnCache:
+        raise NotImplementedError
+
+    @property
+    def may_pad(self) -> bool:
+        """Whether texts of different lengths can share an `own_cache`."""
+        return False
+
+    def decoder(self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
+        """Writes tokens that fit the context with a diffusion mode, which `require_mode` has admitted."""
+        raise NotImplementedError
 
     @functools.cached_property
     def prepared_network(self) -> Network | None:
@@ -109,11 +123,11 @@ class LanguageModel(ABC):
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def batcher(self, slots: int | None = None, keep_states: bool = False) -> Batcher:
-        self._drop_stale_network()
-        return Batcher(self, slots, keep_states)
+    def batcher(self, slots: int | None = None, **options: Any) -> Batcher:
+        self.drop_stale_network()
+        return Batcher(self, slots, **options)
 
-    def _drop_stale_network(self) -> None:
+    def drop_stale_network(self) -> None:
         if (network := vars(self).get("prepared_network")) and not network.is_current:
             del vars(self)["prepared_network"]
             vars(self).pop("prepared_drafter", None)
@@ -136,22 +150,40 @@ class LanguageModel(ABC):
         """Whether the model drafts with a diffusion mode of its own."""
         return False
 
-    def greedy(
+    def complete(
         self,
         prompts: Sequence[Sequence[int]],
-        most_tokens: int,
+        most_tokens: int | Sequence[int],
+        *,
+        noise_BT: NDArray[np.float64] | None = None,
+        temperature: float = 1.0,
+        at_once: int | None = None,
+        check: Callable[[], None] = lambda: None,
         is_done: Callable[[int, list[int]], bool] = lambda place, answer: False,
     ) -> list[list[int]]:
-        """The tokens that follow each prompt, up to an end token, the end of the context or `is_done`."""
+        """Returns the tokens that follow each prompt, up to an end token, the end of the context or `is_done`.
+
+        Without noise there is one greedy answer to each prompt. The noise is uniform, with one row for each answer,
+        and the answers to a prompt are adjacent. They are samples of the whole distribution, with no token banned.
+        """
         self.require_mode(DecodingFlags())
         limit = self.longest_context(DecodingFlags())[0]
-        batcher = self.batcher(len(prompts))
+        copies = 1 if noise_BT is None else len(noise_BT) // len(prompts)
+        asked = []
+        for prompt, most in zip(prompts, np.broadcast_to(most_tokens, len(prompts)).tolist(), strict=True):
+            count = max(min(most, limit + 1 - len(prompt)), 1)
+            flags = DecodingFlags(temperature=0 if noise_BT is None else temperature, max_new_tokens=count)
+            asked += [(prompt, flags)] * copies
+        room = max((len(prompt) + (flags.max_new_tokens or 0) for prompt, flags in asked), default=0)
+        slots = min(at_once or len(asked), len(asked))
+        batcher = self.batcher(slots, banned=None if noise_BT is None else (), room=room)
         places = {}
-        for place, prompt in enumerate(prompts):
-            flags = DecodingFlags(temperature=0, max_new_tokens=min(most_tokens, limit + 1 - len(prompt)))
-            places[batcher.add(prompt, flags)] = place
+        for place, (prompt, flags) in enumerate(asked):
+            uniforms = () if noise_BT is None else (1 - noise_BT[place]).tolist()  # the sampler counts from the top
+            places[batcher.add(prompt, flags, uniforms=uniforms)] = place
 
         def watch(changed: list[Stream]) -> None:
+            check()
             for stream in changed:
                 if is_done(places[stream], stream.ids):
                     batcher.cancel(stream)
@@ -159,27 +191,12 @@ class LanguageModel(ABC):
         batcher.finish_all(watch)
         return [stream.ids for stream in places]
 
-    def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-        """For each context and continuation, the latter's log-probability, and whether greedy decoding gives it."""
-        self.require_mode(DecodingFlags())
-        found = []
-        for (_, continuation), logits_TV in zip(pairs, self._logits_of(pairs), strict=True):
-            nats = torch.nn.functional.cross_entropy(logits_TV, torch.tensor(continuation), reduction="sum")
-            found.append((-float(nats), logits_TV.argmax(1).tolist() == continuation))
-        return found
-
-    @torch.no_grad()
-    def _logits_of(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[Tensor]:
-        """Before each token of each continuation. On a static cache, all of them take one pass."""
-        texts = [(context + rest)[:-1] for context, rest in pairs]
-        counts = [len(rest) for _, rest in pairs]
-        self._drop_stale_network()
-        if not (network := self.prepared_network) or max(map(len, texts)) > self.longest_context(DecodingFlags())[0]:
-            return (self.causal_logits(*each).cpu().double() for each in zip(texts, counts, strict=True))
-        logits_SV = network.last_logits(texts, counts)
-        mask = self.vocabulary.special.mask
-        logits_SV[:, mask : mask + 1] = -torch.inf  # as in training, if the head has it
-        return (logits_TV.cpu().double() for logits_TV in logits_SV.split(counts))
+    def greedy_texts(
+        self, questions: Sequence[Sequence[Turn]], most_tokens: int, check: Callable[[], None] = lambda: None
+    ) -> list[str]:
+        prompts = list(map(self.vocabulary.prompt, questions))
+        answers = self.complete(prompts, most_tokens, at_once=_SHORT_ANSWERS_AT_ONCE, check=check)
+        return list(map(self.vocabulary.answer_text, answers))
 
     def opening(self, text: str) -> list[int]:
         """The tokens of a text that is to be continued."""
@@ -278,7 +295,6 @@ class LanguageModel(ABC):
             )
         return context, suffix
 
-    @torch.no_grad()
     def continuation(
         self,
         context: Sequence[int],
@@ -287,28 +303,18 @@ class LanguageModel(ABC):
         on_pass: Callable[[Canvas], None] = lambda canvas: None,
         may_end: bool = True,
     ) -> tuple[list[int], int]:
-        """The new tokens, and the forward passes that they took. It reads the weights as they are now."""
-        new: Any = []
-        if flags.mode == "speculative" and self.drafter:
-            stream = (batcher := self.batcher(1)).add(context, flags)
-            batcher.finish_all(lambda changed: on_pass(stream.ids))
-            return stream.ids, stream.passes
-        passes = 0
-        for new in self.canvases(context, flags, suffix, may_end):
-            passes += 1
-            on_pass(new)
-        return new, passes
+        """Returns the new tokens of one sequence, and the forward passes that they took."""
+        batcher = self.batcher(
+            1, banned=[*self.vocabulary.unspeakable(), *([] if may_end else self.vocabulary.stop_ids)]
+        )
+        stream = batcher.add(context, flags, suffix)
+        batcher.finish_all(lambda changed: on_pass([*stream.ids, *stream.unsettled]) if changed else None)
+        return stream.ids, stream.passes
 
-    def canvases(
-        self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int], may_end: bool
-    ) -> Iterator[Canvas]:
-        """The new tokens after each pass of one sequence."""
+    def canvases(self, context: Sequence[int], sampler: Sampler, count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
+        """Yields the new tokens after each pass of a sequence that `decoder` writes."""
         stops = self.vocabulary.stop_ids
-        (limit, at_once) = self.longest_context(flags)
-        sampler = Sampler(flags, [*self.vocabulary.unspeakable(), *([] if may_end else stops)])
-        count = flags.max_new_tokens or DEFAULT_NEW_TOKENS
-        if at_once:
-            count = min(count, limit + 1 - len(context) - len(suffix))
+        limit = self.longest_context(sampler.flags)[0]
         new: list[Any] = []
         while len(new) < count:
             recent = restarted(context, new, limit) if new else context

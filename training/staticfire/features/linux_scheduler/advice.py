@@ -4,6 +4,7 @@ Shapes: N states, F features.
 """
 
 import contextlib
+import functools
 import json
 import re
 import socket
@@ -47,6 +48,7 @@ from staticfire.models.saved import SavedModel
 
 if TYPE_CHECKING:
     from staticfire.engine.placement import Where
+    from staticfire.models.causal.model import CausalModel
     from staticfire.models.causal.scorer import Scorer
 
 
@@ -87,11 +89,14 @@ class Policy:
         return cls(Scorer(model.eval(), found.seq_len), found.vocabulary, spec.max_new_tokens, spec.prompt)
 
     def texts(self, states_NF: Numbers, check: Callable[[], None] = lambda: None) -> list[str]:
-        """Greedy."""
-        from staticfire.models.causal.batched import greedy_answers
+        """Returns the greedy answer to each state."""
+        return self._writer.greedy_texts(list(map(self.prompt.asking, states_NF)), self.max_new_tokens, check)
 
-        questions = list(map(self.prompt.asking, states_NF))
-        return greedy_answers(self.scorer, self.vocabulary, questions, self.max_new_tokens, check)
+    @functools.cached_property
+    def _writer(self) -> "CausalModel":
+        from staticfire.models.causal.model import CausalModel
+
+        return CausalModel.sharing(self.scorer, self.vocabulary)
 
     def __call__(self, states_NF: Numbers) -> Numbers:
         return self.prompt.numbers(self.texts(states_NF))

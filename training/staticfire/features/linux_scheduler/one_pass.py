@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from staticfire.features.linux_scheduler.prompts import Prompt
 from staticfire.features.linux_scheduler.transitions import Numbers
-from staticfire.models.causal.batched import answer_text
 from staticfire.models.causal.model import CausalModel
 from staticfire.models.decoding.flags import DecodingFlags
 
@@ -61,4 +60,4 @@ class OnePass:
     def texts(self, states_NF: Numbers) -> list[str]:
         streams = [self._batcher.add(self._vocabulary.prompt(self._prompt.asking(each)), _GREEDY) for each in states_NF]
         self._batcher.finish_all()
-        return [answer_text(self._vocabulary, stream.ids) for stream in streams]
+        return [self._vocabulary.answer_text(stream.ids) for stream in streams]

@@ -32,7 +32,6 @@ from staticfire.features.linux_scheduler.world_model import WorldModel, WorldSim
 from staticfire.features.rewards.policy import Groups, PolicyTask, Questions, sharing_rows
 from staticfire.grading.flags import PolicyFlags
 from staticfire.models.base import Base
-from staticfire.models.causal.batched import answer_text
 from staticfire.models.causal.loading import load_model
 from staticfire.models.causal.packing import CausalBatch
 from staticfire.models.causal.scorer import Scorer
@@ -107,7 +106,7 @@ class GrpoTask(PolicyTask):
         prompts, answers, states, explored = ([row[key] for row in rows] for key in rows[0])
         states_BF = np.array(states)
         own_B = ~np.array(explored)
-        answers_B = self._spec.prompt.numbers([answer_text(self.vocabulary, ids) for ids in answers])
+        answers_B = self._spec.prompt.numbers([self.vocabulary.answer_text(ids) for ids in answers])
         terms = self._spec.reward.terms_of(self._simulate(states_BF, applied(answers_B)), answers_B)
         rewards_B = np.sum(list(terms.values()), axis=0)
         # The logs are about the policy's own answers.

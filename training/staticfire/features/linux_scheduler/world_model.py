@@ -15,7 +15,7 @@ from staticfire.features.linux_scheduler.reward import Outcomes
 from staticfire.features.linux_scheduler.simulators import Neighbours
 from staticfire.features.linux_scheduler.transitions import FEATURES, WAIT, Numbers, Transitions, TransitionSet
 from staticfire.features.linux_scheduler.trees import Trees
-from staticfire.models.causal.batched import greedy_answers
+from staticfire.models.causal.model import CausalModel
 from staticfire.models.causal.scorer import Scorer
 from staticfire.models.causal.task import CausalTask
 
@@ -25,7 +25,7 @@ _MOST_ANSWER_TOKENS = 160
 class WorldModel:
     def __init__(self, scorer: Scorer, vocabulary: Vocabulary) -> None:
         self.scorer = scorer
-        self._vocabulary = vocabulary
+        self._writer = CausalModel.sharing(scorer, vocabulary)
 
     def predict(self, states_NF: Numbers, actions_N: Numbers, check: Callable[[], None] = lambda: None) -> Outcomes:
         """Greedy, and NaN where the answer does not say. Equal questions are asked once."""
@@ -33,9 +33,7 @@ class WorldModel:
         questions = [asking_outcome(row[:-1], row[-1]) for row in asked]
         next_NF = np.full((len(asked), len(FEATURES)), np.nan)
         others_N = np.full(len(asked), np.nan)
-        for row, text in enumerate(
-            greedy_answers(self.scorer, self._vocabulary, questions, _MOST_ANSWER_TOKENS, check)
-        ):
+        for row, text in enumerate(self._writer.greedy_texts(questions, _MOST_ANSWER_TOKENS, check)):
             if outcome := parse_outcome(asked[row, :-1], text):
                 next_NF[row], others_N[row] = outcome[0], np.nan if outcome[1] is None else outcome[1]
         return Outcomes(next_NF[back_N.ravel(), None], others_N[back_N.ravel(), None])
@@ -85,7 +83,7 @@ class WorldTask(CausalTask):
 
     def samples(self, check: Callable[[], None]) -> dict[str, str]:
         question = asking_outcome(self._data.val.states_NF[0], self._data.val.actions_N[0])
-        (answer,) = greedy_answers(self.scorer, self.vocabulary, [question], _MOST_ANSWER_TOKENS, check)
+        (answer,) = self.writer.greedy_texts([question], _MOST_ANSWER_TOKENS, check)
         return {"transitions": f"{question[0]['content']}\n-> {answer}"}
 
     @functools.cached_property

@@ -3,9 +3,7 @@
 Each batch of answers serves for one step, so the policy that drew them is the one being trained. The importance ratio
 is then 1, and nothing is clipped.
 
-Shapes: B answers, S tokens of all answers, N groups, G answers in a group.
-
-Shapes: B answers, T positions.
+Shapes: B answers, T positions, S tokens of all answers, N groups, G answers in a group.
 """
 
 import dataclasses
@@ -27,7 +25,6 @@ from staticfire.engine.placement import Placement
 from staticfire.engine.task import Share
 from staticfire.grading.flags import LossType, PolicyFlags
 from staticfire.models.base import Base
-from staticfire.models.causal.batched import complete
 from staticfire.models.causal.loading import load_model
 from staticfire.models.causal.packing import CausalBatch
 from staticfire.models.causal.scorer import Scorer, token_nats
@@ -175,11 +172,12 @@ class PolicyTask(CausalTask, ABC):
         noise_BT: NDArray[np.float64],
         check: Callable[[], None],
     ) -> list[list[int]]:
-        stop_ids = self.vocabulary.stop_ids
         training = self.model.training
         self.model.eval()
         try:
-            return complete(self.scorer, prompts, stop_ids, most_tokens, noise_BT, self.policy.temperature, check)
+            return self.writer.complete(
+                prompts, most_tokens, noise_BT=noise_BT, temperature=self.policy.temperature, check=check
+            )
         finally:
             self.model.train(training)
 

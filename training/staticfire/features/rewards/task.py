@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import psutil
-import torch
 
 from staticfire.config.console import counted, hushed, say
 from staticfire.config.errors import RewardError
@@ -31,8 +30,8 @@ from staticfire.grading.flags import MetricFlags, PolicyFlags
 from staticfire.grading.grader import Grader, Marks
 from staticfire.grading.rows import PromptRow, StoredRows
 from staticfire.models.base import Base, with_weights
-from staticfire.models.causal.batched import complete, greedy_ids
 from staticfire.models.causal.loading import load_model
+from staticfire.models.causal.model import CausalModel
 from staticfire.models.causal.scorer import Scorer
 from staticfire.models.saved import family_of
 from staticfire.train.job import Trial
@@ -69,7 +68,7 @@ class RewardTask(PolicyTask):
         vocabulary = self.vocabulary
         prompts = [row.ids for row in asked]
         at_once = rows * self.policy.generations
-        answers = greedy_ids(self.scorer, prompts, vocabulary.stop_ids, self._room(asked), at_once, check)
+        answers = self.writer.complete(prompts, self._room(asked), at_once=at_once, check=check)
         with _advising():
             marks = self._grader.mark(asked, answers, vocabulary, check)
         self.latest_samples = shown_samples(asked, marks)
@@ -127,6 +126,7 @@ def try_rewards(
     size = policy.generations
     with hushed():
         scorer = Scorer(load_model(with_weights(base).folder, workspace).eval(), seq_len)
+    writer = CausalModel(scorer, vocabulary, True, seq_len, seq_len)
     rows: list[PromptRow] = []
     answers = list[list[int]]()
     deadline = time.monotonic() + _SECONDS
@@ -136,8 +136,7 @@ def try_rewards(
         rows.append(row := stored[place])
         most = min(policy.max_new_tokens, seq_len + 1 - len(row.ids))
         noise_BT = np.random.default_rng(place).random((size, most))
-        with torch.no_grad():
-            answers += complete(scorer, [row.ids], vocabulary.stop_ids, most, noise_BT, policy.temperature)
+        answers += writer.complete([row.ids], most, noise_BT=noise_BT, temperature=policy.temperature)
     with closing(Grader(stored_functions(corpus), timeout)) as grader:
         marks = grader.mark(rows, answers, vocabulary)
 

@@ -9,7 +9,6 @@ from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.grading.flags import MetricFlags, parse_functions
 from staticfire.grading.grader import Grader, Marks
 from staticfire.grading.rows import PromptRow, StoredRows
-from staticfire.models.causal.batched import greedy_ids
 from staticfire.models.causal.task import CausalTask
 
 MOST_ROWS = 500
@@ -68,7 +67,7 @@ class TrackingTask(CausalTask):
         most = max(2 * max(len(self.vocabulary.encode(row.reference or "")) for row in asked), _LEAST_ANSWER_TOKENS)
         prompts = [row.ids for row in asked]
         room = [min(most, self.context - len(prompt)) for prompt in prompts]
-        answers = greedy_ids(self.scorer, prompts, self.vocabulary.stop_ids, room, 8 * rows, check)
+        answers = self.writer.complete(prompts, room, at_once=8 * rows, check=check)
         marks = self._grader.mark(asked, answers, self.vocabulary, check)
         self.latest_samples = shown_samples(asked, marks)
         return super().evaluate(rows, most_tokens, check) | accuracy_metrics(marks)

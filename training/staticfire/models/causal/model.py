@@ -1,6 +1,7 @@
 """A transformers model with its tokenizer, which scores text and writes it on the batcher's static cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,14 @@ from staticfire.data.corpus.rows import TokenRows
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.engine.placement import Where, own_precision
 from staticfire.models.base import find_base, read_about
-from staticfire.models.causal import batched
 from staticfire.models.causal.fusing import fuse_norms
 from staticfire.models.causal.loading import blocks_of, load_model, workspace_of
-from staticfire.models.causal.scorer import Scorer, continue_reading
+from staticfire.models.causal.scorer import Scorer, attending, likelihoods
 from staticfire.models.causal.workload import Dimensions, trained_on_answers, trained_seq_len, used_in_4bit
-from staticfire.models.decoding.decoders import Canvas, autoregressive
 from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.models.decoding.kv_cache import Pass, Span, StaticCache
 from staticfire.models.decoding.network import Network, has_room
 from staticfire.models.decoding.packing import packed
-from staticfire.models.decoding.sampler import Sampler
 from staticfire.models.family import ModelFiles
 from staticfire.models.language_model import LanguageModel
 from staticfire.models.metrics import Nats
@@ -56,32 +54,73 @@ transformers.AttentionInterface.register(_CACHED, _cached_attention)
 
 
 class CausalNetwork(Network):
-    def __init__(self, scorer: Scorer) -> None:
-        super().__init__(scorer.model)
-        self._model = model = packed(scorer.model, has_room)
+    def __init__(self, scorer: Scorer, in_training: bool) -> None:
+        super().__init__(scorer.model, in_training)
+        self._model = model = scorer.model if in_training else packed(scorer.model, has_room)
         self._plain_head = scorer.fused
         self.embedding_VD = model.get_input_embeddings().weight
         self.head_VD = model.get_output_embeddings().weight
-        model.config._attn_implementation = _CACHED
-        fuse_norms(blocks_of(model))
+        if not in_training:
+            fuse_norms(blocks_of(model))
 
     def __call__(self, ids_N: Tensor, scored_S: Tensor, this: Pass) -> tuple[Tensor, Tensor]:
+        model = self._model
         inputs = {"input_ids": ids_N[None], "position_ids": this.positions_N[None], "this_pass": this}
-        if not self._plain_head:  # no base that a drafter takes has another, so nothing wants the states
-            return ids_N[:0], self._model(**inputs, use_cache=False, logits_to_keep=scored_S).logits[0]
-        states_ND = self._model.base_model(**inputs, use_cache=False)[0][0]
-        return states_ND, self._model.get_output_embeddings()(states_ND[scored_S])
+        with attending(model, _CACHED):
+            if not self._plain_head:  # no base that a drafter takes has another, so nothing wants the states
+                return ids_N[:0], model(**inputs, use_cache=False, logits_to_keep=scored_S).logits[0]
+            states_ND = model.base_model(**inputs, use_cache=False)[0][0]
+        return states_ND, model.get_output_embeddings()(states_ND[scored_S])
+
+
+class TransformersCache:
+    """Texts on whatever cache transformers keeps for the model, padded on the left. Equal ones are read once."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        self._state: dict[str, Any] = {}
+        """The cache as keywords, because architectures name it differently. Some keep none, and read all again."""
+        self._rows: dict[int, int] = {}
+        """By a text's key, its row in the cache."""
+        self._width = 0
+        """The positions in the cache, padding included."""
+
+    def next_logits(self, texts: Mapping[int, Sequence[int]]) -> Tensor:
+        model = self._scorer.model
+        rows = [self._rows.get(key, 0) for key in texts]
+        if rows != list(range(len(self._rows))):
+            self._state = self._state if all(hasattr(each, "reorder_cache") for each in self._state.values()) else {}
+            for cache in self._state.values():
+                cache.reorder_cache(torch.tensor(rows, device=model.device))
+        read = [tuple(text) for text in texts.values()]
+        rows = list(range(len(read)))
+        if not self._state:
+            distinct = {text: row for row, text in enumerate(dict.fromkeys(read))}
+            rows = [distinct[text] for text in read]
+            read = list(distinct)
+        self._width = longest = self._width + 1 if self._state else max(map(len, read))
+        ids_BT = torch.tensor([(-1,) * (longest - len(text)) + text for text in read], device=model.device)
+        unread = slice(-1 if self._state else 0, None)
+        inputs: dict[str, Any] = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+        if any(len(text) < longest for text in read):
+            mask_BT = (ids_BT >= 0).long()
+            inputs |= {"attention_mask": mask_BT, "position_ids": (mask_BT.cumsum(1) - 1).clamp(min=0)[:, unread]}
+        with self._scorer.usual_attention():
+            output = model(ids_BT[:, unread].clamp(min=0), use_cache=True, **inputs, **self._state)
+        self._state = {key: value for key, value in output.items() if "cache" in key or key == "past_key_values"}
+        self._rows = dict(zip(texts, rows, strict=True))
+        return output.logits[rows, -1]
 
 
 @torch.no_grad()
-def network_of(scorer: Scorer, context: int) -> Network | None:
+def network_of(scorer: Scorer, context: int, in_training: bool) -> Network | None:
     """None, with a word on why, if the static cache would not give what transformers computes."""
     with own_precision(scorer.model):
         if not (cause := _why_not_by_config(scorer.model)):
-            network = CausalNetwork(scorer)
+            network = CausalNetwork(scorer, in_training)
             if not (cause := _why_not_by_trial(network, scorer, context)):
                 return network
-    say(f"Decoding one sequence at a time, because this model {cause}.")
+    say(f"Decoding on transformers' own cache, which is slower, because this model {cause}.")
     return None
 
 
@@ -90,18 +129,21 @@ def _why_not_by_config(model: Any) -> str | None:
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if getattr(model, "_is_stateful", False) or kinds:
         return "has layers that are not plain attention"
-    if "longrope" in str(getattr(config, "rope_parameters", "")):
+    if _rotates_by_longest(model):
         return "chooses its rotation by the longest text in a batch"
     if not (model._supports_attention_backend and model._supports_logits_to_keep()):
         return "has an attention of its own"
     return "attends in chunks" if getattr(config, "attention_chunk_size", None) else None
 
 
+def _rotates_by_longest(model: Any) -> bool:
+    return "longrope" in str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+
+
 def _why_not_by_trial(network: Network, scorer: Scorer, context: int) -> str | None:
     """Reads a few tokens in two passes."""
     ids_N = torch.arange(min(6, context), device=network.device)
-    cache = StaticCache()
-    cache.reserve(1, len(ids_N))
+    cache = StaticCache(1, len(ids_N))
     try:
         for part_N in (ids_N[:-2], ids_N[-2:]):
             this = Pass(cache, [Span(0, 1, len(part_N), len(ids_N))], part_N * 0, part_N)
@@ -114,9 +156,13 @@ def _why_not_by_trial(network: Network, scorer: Scorer, context: int) -> str | N
         return "does not tell its attention the window"
     with scorer.usual_attention():
         theirs = scorer.model(input_ids=ids_N[None], use_cache=False).logits[0, -2:].float()
-    tolerance = 0.1 if torch.is_autocast_enabled(network.device.type) else 1e-3
-    # Logits that are not finite are the sampler's to report.
-    return "keeps a state beside its keys and values" if (ours - theirs).norm() > tolerance * theirs.norm() else None
+    return "keeps a state beside its keys and values" if _differ(ours, theirs) else None
+
+
+def _differ(ours: Tensor, theirs: Tensor) -> bool:
+    """Logits that are not finite do not count: they are the sampler's to report."""
+    tolerance = 0.1 if torch.is_autocast_enabled(ours.device.type) else 1e-3
+    return bool((ours - theirs).float().norm() > tolerance * theirs.float().norm())
 
 
 @dataclass(frozen=True)
@@ -128,6 +174,13 @@ class CausalModel(LanguageModel):
     context: int
     begin_tokens: bool = False
     """Whether it was trained on text with the begin token in front of each document."""
+    in_training: bool = False
+
+    @classmethod
+    def sharing(cls, scorer: Scorer, vocabulary: Vocabulary, context: int | None = None) -> "CausalModel":
+        """Writes with the very model that the scorer holds, so that it follows any training."""
+        context = context or getattr(scorer.model.config.get_text_config(), "max_position_embeddings", None) or 2**20
+        return cls(scorer, vocabulary, True, context, context, in_training=True)
 
     @classmethod
     def load(cls, folder: Path | str, device: Where = "cpu", workspace: Workspace | None = None) -> "CausalModel":
@@ -154,22 +207,30 @@ class CausalModel(LanguageModel):
 
     @torch.no_grad()
     def causal_logits(self, ids: Sequence[int], last: int) -> Tensor:
-        return _Reader(self.scorer).logits(ids, last)
-
-    def greedy(
-        self,
-        prompts: Sequence[Sequence[int]],
-        most_tokens: int,
-        is_done: Callable[[int, list[int]], bool] = lambda place, answer: False,
-    ) -> list[list[int]]:
-        room = [min(most_tokens, self.context + 1 - len(prompt)) for prompt in prompts]
-        return batched.complete(self.scorer, prompts, self.vocabulary.stop_ids, room, is_done=is_done)
+        model = self.scorer.model
+        options = {"logits_to_keep": last} if model._supports_logits_to_keep() else {}
+        with self.scorer.usual_attention():
+            return model(torch.tensor([ids], device=model.device), use_cache=False, **options).logits[0, -last:]
 
     def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-        return batched.likelihoods(self.scorer, pairs)
+        return likelihoods(self.scorer, pairs)
 
     def network(self) -> Network | None:
-        return network_of(self.scorer, self.context)
+        return network_of(self.scorer, self.context, self.in_training)
+
+    def own_cache(self) -> TransformersCache:
+        return TransformersCache(self.scorer)
+
+    @functools.cached_property
+    def may_pad(self) -> bool:
+        """Tries it, because a recurrent layer may step over padding."""
+        if _rotates_by_longest(self.scorer.model):
+            return False
+        cache = self.own_cache()
+        with torch.no_grad(), own_precision(self.scorer.model):
+            cache.next_logits({0: [1, 2, 3, 4], 1: [5, 6]})
+            padded = cache.next_logits({0: [1, 2, 3, 4, 5], 1: [5, 6, 7]})[1]
+            return not _differ(padded, self.causal_logits([5, 6, 7], 1)[0])
 
     def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]:
         return self.context, False
@@ -178,26 +239,3 @@ class CausalModel(LanguageModel):
         if flags.mode != "ar":
             stages = "train_diffusion" + (" or a train_drafter" if flags.mode == "speculative" else "")
             raise InputError(f"--mode {flags.mode} needs a {stages} run. This model is causal: use --mode ar.")
-
-    def decoder(self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
-        return autoregressive(_Reader(self.scorer), sampler, context, count)
-
-
-class _Reader:
-    def __init__(self, scorer: Scorer) -> None:
-        self._scorer = scorer
-        self._state: dict[str, Any] = {}
-        self._unkept: list[int] = []
-
-    def next_logits(self, ids: Sequence[int]) -> Tensor:
-        return self.logits(ids, 1)[0]
-
-    def logits(self, ids: Sequence[int], last: int) -> Tensor:
-        model = self._scorer.model
-        self._unkept = [*self._unkept, *ids]
-        with self._scorer.usual_attention():
-            ids_1T = torch.tensor([self._unkept], device=model.device)
-            logits, self._state = continue_reading(model, ids_1T, self._state, last)
-        if self._state:  # a model that keeps none reads all of the text again
-            self._unkept = []
-        return logits[0]

@@ -1,15 +1,13 @@
 """A transformers model's loss on rows, by the fastest path that is exact for it: in all, by token, and for its experts.
 
-transformers takes it over whichever rows share a pass. Here it is taken for each row alone and then averaged, so that
-neither the micro-batch nor padding nor packing changes it.
+transformers takes the experts' loss over whichever rows share a pass. Here it is taken for each row alone and then
+averaged, so that neither the micro-batch nor padding nor packing changes it.
 
-Shapes: N tokens of a pass, B rows, T positions, E experts.
-
-Shapes: S scored tokens, D width, V vocabulary.
+Shapes: N tokens of a pass, S of them that are scored, B rows, T positions, D width, V vocabulary, E experts.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -43,8 +41,21 @@ def balance_losses(router_logits: Sequence[Tensor], active: int, batch: RowwiseB
     return (mean_of_each_row(chosen) * mean_of_each_row(probabilities)).sum(1) * probabilities[0].shape[1]
 
 
+_LOGITS_AT_ONCE = 512
+"""Rows of them."""
 _PACKED = "staticfire_packed"
 transformers.AttentionInterface.register(_PACKED, packed_attention)
+
+
+@contextmanager
+def attending(model: Any, implementation: str) -> Iterator[None]:
+    """Has a transformers model use this attention for a while."""
+    before = model.config._attn_implementation
+    model.config._attn_implementation = implementation
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
 
 
 class Scorer:
@@ -124,8 +135,7 @@ class Scorer:
 
     def all_logits(self, batch: DenseBatch) -> Tensor:
         """With attention written out: XLA has no fused kernel for it, and its autocast passes over that call."""
-        with self.usual_attention():
-            self.model.config._attn_implementation = "eager"
+        with attending(self.model, "eager"):
             return self.model(input_ids=batch.inputs_BL, use_cache=False)[0]
 
     @torch.no_grad()
@@ -142,14 +152,9 @@ class Scorer:
     def on_device(self, batch: CausalBatch) -> CausalBatch:
         return map_tensors(batch, lambda tensor: tensor.to(self.model.device))
 
-    @contextmanager
-    def usual_attention(self) -> Iterator[None]:
-        """For calls that bring a cache and no packing."""
-        self._attend(False)
-        try:
-            yield
-        finally:
-            self._attend(self.packed)
+    def usual_attention(self) -> AbstractContextManager[None]:
+        """For calls that bring no packing."""
+        return attending(self.model, self._usual_attention)
 
     def _attend(self, packed: bool) -> None:
         self.model.config._attn_implementation = _PACKED if packed else self._usual_attention
@@ -220,16 +225,6 @@ class Scorer:
         return None if exact else "lets a row reach into the next"
 
 
-def continue_reading(
-    model: Any, ids_BT: Tensor, cache: dict[str, Any], last: int, **inputs: Tensor
-) -> tuple[Tensor, dict[str, Any]]:
-    """The last logits, and the cache as keywords, because architectures name it differently. Some keep none."""
-    options = {"logits_to_keep": last} if model._supports_logits_to_keep() else {}
-    output = model(ids_BT, use_cache=True, **inputs, **options, **cache)
-    kept = {key: value for key, value in output.items() if "cache" in key or key == "past_key_values"}
-    return output.logits[:, -last:], kept
-
-
 def _agree(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and bool((first - second).abs().max() <= 1e-4 * first.abs().max())
 
@@ -244,3 +239,22 @@ def token_nats(scorer: Scorer, batch: CausalBatch, temperature: float = 1.0) -> 
         return token_cross_entropies(hidden_SD, head.weight, batch.targets_S)
     nats_S = token_cross_entropies(hidden_SD, head_VD := head.weight.detach(), batch.targets_S)
     return nats_S + head.gradient_term(hidden_SD, head_VD, batch.targets_S, nats_S.detach())
+
+
+@torch.no_grad()
+def likelihoods(scorer: Scorer, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[tuple[float, bool]]:
+    """For each context and continuation, the continuation's log-probability and whether greedy decoding gives it."""
+    (batch,) = scorer.batches(TokenRows.of(pairs), Share(len(pairs)))
+    rows_S = batch.rows_S.numpy()
+    batch = scorer.on_device(batch)
+    hidden = scorer.hidden(batch).split(_LOGITS_AT_ONCE) if scorer.fused else [None]
+    parts = []
+    for own, targets_S in zip(
+        hidden, batch.targets_S.split(_LOGITS_AT_ONCE if scorer.fused else len(rows_S)), strict=True
+    ):
+        logits_SV = scorer.logits(batch, hidden=own).float()
+        parts.append(
+            torch.stack([F.cross_entropy(logits_SV, targets_S, reduction="none"), logits_SV.argmax(1) != targets_S])
+        )
+    nats_B, missed_B = (np.bincount(rows_S, each, len(pairs)).tolist() for each in torch.cat(parts, 1).cpu().numpy())
+    return [(-nats, not missed) for nats, missed in zip(nats_B, missed_B, strict=True)]

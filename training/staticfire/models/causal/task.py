@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -129,11 +130,14 @@ class CausalTask:
         held_out = self._as_read(self.rows.held_out(most_tokens))
         return held_out_metrics({"ar": self.scorer.nats(held_out, rows, check)}, held_out, self.vocabulary.tokenizer)
 
+    @functools.cached_property
+    def writer(self) -> CausalModel:
+        return CausalModel.sharing(self.scorer, self.vocabulary, self.context)
+
     def samples(self, check: Callable[[], None]) -> dict[str, str]:
-        writer = CausalModel(self.scorer, self.vocabulary, bool(self.corpus.examples), self._seq_len, self.context)
         prompt = self.rows.held_out(1).prompt(0)
         flags = DecodingFlags(max_new_tokens=min(self._seq_len, 64), seed=self._seed)
-        ids, _ = writer.continuation(prompt, flags, (), lambda _: check(), may_end=writer.answers)
+        ids, _ = self.writer.continuation(prompt, flags, (), lambda _: check(), may_end=bool(self.corpus.examples))
         return {"ar": self.vocabulary.decode([*prompt, *ids])}
 
     def describe_model(self, folder: Path) -> None:

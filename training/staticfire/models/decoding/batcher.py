@@ -1,6 +1,7 @@
 """Continuous batching: sequences join and leave between passes, and each has settings of its own.
 
 The rows that decode lie in the first slots of the cache, and those that still read their prompts behind them.
+A model that this cache cannot hold decodes in cohorts, on caches of its own.
 A draft stands if it is the token that the model itself draws, so drafts never change the text.
 
 Shapes: N tokens in a pass, S of them that are scored, B rows, K drafts of a row.
@@ -25,10 +26,10 @@ from staticfire.engine.hardware import fits
 from staticfire.models.decoding.decoders import Canvas
 from staticfire.models.decoding.flags import CPU_SLOTS, DEFAULT_NEW_TOKENS, MOST_CUDA_SLOTS, DecodingFlags
 from staticfire.models.decoding.kv_cache import Pass, Span, StaticCache
-from staticfire.models.decoding.network import Drafts, Network
+from staticfire.models.decoding.network import Drafts, Network, OwnCache
 from staticfire.models.decoding.pace import Pace
 from staticfire.models.decoding.sampler import NOT_FINITE, Sampler, Sampling, settings_of
-from staticfire.models.decoding.streams import Row, Solo, Stream
+from staticfire.models.decoding.streams import Cohort, Row, Solo, Stream
 
 _SHARE_OF_FREE_MEMORY = 0.6
 """For the cache. It grows by half at a time, and a pass needs some too."""
@@ -37,6 +38,8 @@ _BYTES_PER_LOGIT = 32
 _PROMPT_TOKENS = {"cpu": 512, "cuda": 2048}
 """In one pass. The rows that decode wait for it."""
 _GRAPH_POSITIONS = 256
+_TOKENS_WORTH_A_WAIT = 16
+"""A row waits a pass for a prompt that is being read, if it can then copy this many more tokens."""
 _STATES = "states"
 
 
@@ -44,6 +47,9 @@ class Batchable(Protocol):
     """What a batcher needs of a `LanguageModel`."""
 
     vocabulary: Vocabulary
+
+    @property
+    def may_pad(self) -> bool: ...
 
     @property
     def prepared_network(self) -> Network | None: ...
@@ -54,8 +60,10 @@ class Batchable(Protocol):
     def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]: ...
 
     def canvases(
-        self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int], may_end: bool
+        self, context: Sequence[int], sampler: Sampler, count: int, suffix: Sequence[int]
     ) -> Iterator[Canvas]: ...
+
+    def own_cache(self) -> OwnCache: ...
 
 
 @dataclass
@@ -80,8 +88,20 @@ class _Inputs:
 class Batcher:
     """Use it from one thread."""
 
-    def __init__(self, model: Batchable, slots: int | None = None, keep_states: bool = False) -> None:
-        """Without a number of `slots`, a card takes as many rows as its memory has room for."""
+    def __init__(
+        self,
+        model: Batchable,
+        slots: int | None = None,
+        *,
+        keep_states: bool = False,
+        banned: Sequence[int] | None = None,
+        room: int = 0,
+    ) -> None:
+        """Without a number of `slots`, a card takes as many rows as its memory has room for.
+
+        `banned` tokens are never drawn; by default they are the vocabulary's unspeakable ones. A caller that knows
+        the longest text gives that as `room`, and the cache is then allocated once.
+        """
         self._model = model
         self._keep_states = keep_states
         self._slots = slots or CPU_SLOTS
@@ -89,12 +109,13 @@ class Batcher:
         self._memory: float | None = None
         """The bytes that the rows may take, if that is what limits their number."""
         self._stops = model.vocabulary.stop_ids
-        self._banned = model.vocabulary.unspeakable()
+        self._banned = model.vocabulary.unspeakable() if banned is None else banned
         self._limit = model.longest_context(DecodingFlags())[0]
         self._queue: deque[Row | Solo] = deque()
         self._rows: list[Row] = []
+        self._cohorts: list[Cohort] = []
         self._solos: list[Solo] = []
-        self._cache = StaticCache()
+        self._cache = StaticCache(self._slots, room) if room else StaticCache()
         self._left: list[int] = []
         """The text of the last row to leave, which slot 0 holds for as long as no other has come."""
         self._drafter: tuple[Drafts, dict[int, Pace]] | None = None
@@ -103,14 +124,16 @@ class Batcher:
 
     @property
     def running(self) -> int:
-        return len(self._rows) + len(self._solos)
+        return len(self._all_rows) + len(self._solos)
 
     @property
     def waiting(self) -> int:
         return len(self._queue)
 
-    def add(self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int] = ()) -> Stream:
-        """For tokens that the model has `checked`. The stream waits for a slot."""
+    def add(
+        self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int] = (), uniforms: Sequence[float] = ()
+    ) -> Stream:
+        """Queues tokens that the model has `checked`. `uniforms` decide the samples in place of the seed."""
         stream = Stream(context, flags)
         count = flags.max_new_tokens or DEFAULT_NEW_TOKENS
         model = self._model
@@ -119,11 +142,12 @@ class Batcher:
             self._drafter = model.prepared_drafter
             self._left = []
             self._on_device = None
-        if (flags.mode == "ar" or (flags.mode == "speculative" and self._drafter)) and model.prepared_network:
-            self._queue.append(Row(stream, Sampler(flags, ()), count, list(context)))
+        if flags.mode == "ar" or (flags.mode == "speculative" and self._drafter):
+            self._queue.append(Row(stream, Sampler(flags, ()), count, list(context), uniforms=list(uniforms)))
         else:
             count = min(count, limit + 1 - len(context) - len(suffix)) if at_once else count
-            self._queue.append(Solo(stream, model.canvases(context, flags, suffix, not flags.suffix), count))
+            sampler = Sampler(flags, [*self._banned, *(self._stops if flags.suffix else ())])
+            self._queue.append(Solo(stream, model.canvases(context, sampler, count, suffix), count))
         return stream
 
     def cancel(self, stream: Stream) -> None:
@@ -139,6 +163,8 @@ class Batcher:
         def work() -> None:
             self._admit()
             changed.extend(self._pass() if self._rows else ())
+            for cohort in self._cohorts:
+                changed.extend(self._cohort_pass(cohort))
 
         while not self._fits(work):
             self._start_again_with_fewer()
@@ -156,7 +182,7 @@ class Batcher:
 
     def _fits(self, work: Callable[[], object]) -> bool:
         """Running out of memory is an error only if one row alone does."""
-        if self._slots > 1 and len(self._rows) + self.waiting > 1:
+        if self._slots > 1 and len(self._all_rows) + self.waiting > 1:
             return fits(work)
         work()
         return True
@@ -164,34 +190,56 @@ class Batcher:
     def _start_again_with_fewer(self) -> None:
         """The rows keep their text, and read it again."""
         self._slots_are_open = False
-        self._slots = max(min(self._slots, len(self._rows) + 1) // 2, 1)
+        self._slots = max(min(self._slots, len(self._all_rows) + 1) // 2, 1)
         warn(f"Out of memory. Going on with {counted(self._slots, 'sequence')} at a time.")
-        for row in reversed(self._rows):
+        for row in reversed([row for row in self._all_rows if not row.stream.finish]):
             row.decoding = False
             self._queue.appendleft(row)
-        self._rows, self._left, self._cache, self._on_device = [], [], StaticCache(), None
+        self._rows = []
+        self._cohorts = []
+        self._left = []
+        self._cache = StaticCache()
+        self._on_device = None
 
     def _admit(self) -> None:
-        """As many as can begin to read their prompts in this pass."""
-        unread = sum(len(row.text) - row.read for row in self._rows if not row.decoding)
+        """Starts as many as can begin to read their prompts in this pass."""
         self._fit_slots_to_card()
-        while self._queue and self.running < self._slots:
-            if isinstance(new := self._queue[0], Solo):
+        if self._queue and not self._model.prepared_network:
+            self._form_cohorts()
+        place = 0
+        while place < min(len(self._queue), self._slots) and self.running < self._slots:
+            if isinstance(new := self._queue[place], Solo):
                 if self._memory and len(self._solos) >= CPU_SLOTS:  # they share no pass, so more gain nothing
                     return
                 self._solos.append(new)
-            elif unread >= self._prompt_tokens or not self._has_memory_for(new):
+            elif not self._has_room_for(new):
                 return
-            else:
-                self._reserve(len(self._rows) + 1, len(new.text))
-                # What another slot has read already is copied, such as a system prompt or a chat so far.
-                held = [row.text[: row.read + 1] for row in self._rows] or [self._left]
-                common = [len(os.path.commonprefix([text, new.text])) for text in held]  # noqa: RUF071 - no paths
-                new.read = max(max(common) - 1, 0)
-                self._cache.copy(common.index(max(common)), len(self._rows), new.read)
-                self._rows.append(new)
-                unread += len(new.text) - new.read
-            self._queue.popleft()
+            elif not self._start(new):
+                place += 1
+                continue
+            del self._queue[place]
+
+    def _start(self, new: Row) -> bool:
+        """Gives the row a slot with what another has read of its text, or else has it wait until that is more."""
+        held = [row.text[: row.read + 1] for row in self._rows] or [self._left]
+        common = [_in_common(text, new.text) for text in held]
+        soon = max((_in_common(row.text, new.text) for row in self._rows if not row.decoding), default=0)
+        if soon > max(*common, 1) and (soon == len(new.text) or soon >= max(common) + _TOKENS_WORTH_A_WAIT):
+            return False
+        self._reserve(len(self._rows) + 1, len(new.text))
+        new.read = max(max(common) - 1, 0)
+        new.decoding = 0 < new.read == len(new.text) - 1 and all(row.decoding for row in self._rows)
+        self._cache.copy(common.index(max(common)), len(self._rows), new.read)
+        self._rows.append(new)
+        return True
+
+    def _form_cohorts(self) -> None:
+        count = min(len(self._queue), self._slots - self.running)
+        by_length: dict[int, list[Row]] = {}
+        for row in (self._queue.popleft() for _ in range(count)):
+            assert isinstance(row, Row), "a model that has other modes has a network"
+            by_length.setdefault(0 if self._model.may_pad else len(row.text), []).append(row)
+        self._cohorts += [Cohort(self._model.own_cache(), dict(enumerate(rows))) for rows in by_length.values()]
 
     def _fit_slots_to_card(self) -> None:
         """Once, after the first pass has shown what a position takes in the cache."""
@@ -204,8 +252,10 @@ class Batcher:
             self._memory = _SHARE_OF_FREE_MEMORY * (free + self._cache.bytes_for(1, 1))
             self._slots = MOST_CUDA_SLOTS
 
-    def _has_memory_for(self, new: Row) -> bool:
-        """Whether the cache can hold this row too, until the longest of them all has ended."""
+    def _has_room_for(self, new: Row) -> bool:
+        """Whether the pass can take another prompt, and the cache this row until the longest of all has ended."""
+        if sum(len(row.text) - row.read for row in self._rows if not row.decoding) >= self._prompt_tokens:
+            return False
         if self._memory is None or not self._rows:
             return True
         rows = [*self._rows, new]
@@ -229,6 +279,18 @@ class Batcher:
         elif len(settled) >= solo.count:
             stream.finish = "length"
         return stream
+
+    def _cohort_pass(self, cohort: Cohort) -> list[Stream]:
+        rows = list(cohort.rows.values())
+        logits_BV = cohort.cache.next_logits({key: row.text for key, row in cohort.rows.items()})
+        sampling = Sampling.of((row.stream.flags for row in rows), logits_BV.shape[1])
+        settings_B4 = torch.tensor(
+            [(*settings_of(row.stream.flags), row.uniform(0)) for row in rows], dtype=torch.float64
+        )
+        banned = torch.tensor(self._banned, dtype=torch.int64, device=logits_BV.device)
+        for row, token in zip(rows, sampling.draw(logits_BV, banned, settings_B4).tolist(), strict=True):
+            self._extend(row, [token], [])
+        return [row.stream for row in rows]
 
     def _pass(self) -> list[Stream]:
         rows = [row for row in self._rows if row.decoding]
@@ -280,7 +342,7 @@ class Batcher:
     def _run(self, inputs: _Inputs, steady: bool) -> list[int]:
         network = self._network
         drafter = self._drafter
-        (graphs, banned) = self._device_state
+        graphs, banned = self._device_state
         sampling = Sampling.of((row.stream.flags for row in self._rows), len(network.head_VD))
         inputs.settings = inputs.settings or [(0, 1, 1, 0)]
 
@@ -358,27 +420,39 @@ class Batcher:
             self._device_state[0].forget()
 
     def _drop_ended(self) -> None:
-        """Also sends a row whose context is full back to the queue, with the latter half of its text."""
         self._solos = [solo for solo in self._solos if not solo.stream.finish]
+        for cohort in self._cohorts:
+            cohort.rows = {key: row for key, row in cohort.rows.items() if not self._leaves(row)}
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.rows]
         rows = self._rows
         for slot in reversed(range(len(rows))):
             row = rows[slot]
-            stream = rows[slot].stream
-            if not stream.finish and len(row.text) <= self._limit:
+            stream = row.stream
+            held = row.text
+            if not self._leaves(row):
                 continue
-            self._left = row.text[: row.read + 1]
+            self._left = held[: row.read + 1]
             if self._keep_states and stream.finish in ("stop", "length"):
                 stream.states = self._cache.tensors[_STATES][slot, 0, : row.read].to("cpu", copy=True)
-            if not stream.finish:
-                row.text = restarted(stream.context, stream.ids, self._limit)
-                row.decoding = False
-                self._queue.appendleft(row)
             last_decoding = max((at for at, each in enumerate(rows) if each.decoding), default=0)
             for source in range(max(last_decoding, slot + 1), len(rows)):
                 self._cache.copy(source, slot, rows[source].read)
                 rows[slot] = rows[source]
                 slot = source
             rows.pop()
+
+    def _leaves(self, row: Row) -> bool:
+        """A row whose context is full goes back to the queue, with the latter half of its text."""
+        is_full = not row.stream.finish and len(row.text) > self._limit
+        if is_full:
+            row.text = restarted(row.stream.context, row.stream.ids, self._limit)
+            row.decoding = False
+            self._queue.appendleft(row)
+        return is_full or bool(row.stream.finish)
+
+    @property
+    def _all_rows(self) -> list[Row]:
+        return [*self._rows, *(row for cohort in self._cohorts for row in cohort.rows.values())]
 
     @property
     def _network(self) -> Network:
@@ -394,8 +468,14 @@ class Batcher:
         """The graphs, and the banned tokens."""
         if not self._on_device:
             device = self._network.device
-            self._on_device = Graphs(device), torch.tensor(self._banned, dtype=torch.int64, device=device)
+            graphs = Graphs(device)
+            graphs.enabled &= not self._network.in_training  # its next step may move the weights
+            self._on_device = graphs, torch.tensor(self._banned, dtype=torch.int64, device=device)
         return self._on_device
+
+
+def _in_common(text: list[int], other: list[int]) -> int:
+    return len(os.path.commonprefix([text, other]))  # noqa: RUF071 - these are no paths
 
 
 def restarted(context: Sequence[int], new: Sequence[int], limit: int) -> list[int]:

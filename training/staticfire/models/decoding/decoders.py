@@ -1,18 +1,19 @@
-"""The decoders. Each yields once for every forward pass: the new tokens so far, with None for a masked one.
+"""A hybrid model's diffusion decoders. After each pass they yield the new tokens, with None for a masked one.
 
-Shapes: N tokens in a pass, D width, G heads of keys, K width of a head.
+Shapes: C texts, N tokens in a pass, D width, V vocabulary.
 
 A decoder goes on for `count` tokens. Its caller stops it at an end token.
 """
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from staticfire.models.decoding.kv_cache import Span, StaticCache
 from staticfire.models.decoding.sampler import Sampler
 from staticfire.models.hybrid.transformer import HybridTransformer
 
@@ -25,49 +26,61 @@ class NoisyBlock(NamedTuple):
 
 
 class CachedTransformer:
+    """Reads clean tokens into the static cache, and noisy blocks beside them. Its texts all have one length."""
+
     def __init__(self, model: HybridTransformer) -> None:
         self._model = model
-        self._stored: dict[int, Tensor] = {}
+        self._cache = StaticCache()
         self.length = 0
         """Lowering it forgets the tokens after it."""
 
     def read(self, clean: Sequence[int], blocks: Sequence[NoisyBlock] = ()) -> Tensor:
-        """One pass: the hidden states, (N, D), of these next clean tokens and then of the blocks."""
+        """One pass over one text: the hidden states, (N, D), of these next clean tokens and then of the blocks."""
+        return self.read_each([clean], [blocks])[0]
+
+    def read_each(self, clean: Sequence[Sequence[int]], blocks: Sequence[Sequence[NoisyBlock]]) -> Tensor:
+        """The same for C texts, whose blocks stand at the same places: (C, N, D)."""
         device = self._model.head_VD.device
         start = self.length
-        end = self.length + len(clean)
-        rows = [(id_, at, at, -1) for at, id_ in enumerate(clean, start)]
-        for number, (anchor, inputs, _) in enumerate(blocks):
-            rows += [(id_, at, anchor - 1, number) for at, id_ in enumerate(inputs, anchor)]
-        ids_N, positions_N, horizons_N, blocks_N = torch.tensor(rows, device=device).T
-        ratios_N = torch.tensor([0.0] * len(clean) + [b.ratio for b in blocks for _ in b.inputs], device=device)
-        mask = None
-        if len(rows) > 1 or blocks:
-            mask = torch.arange(start + len(rows), device=device) <= horizons_N[:, None]
-            mask[:, end:] |= blocks_N[:, None] == blocks_N[len(clean) :]
-        attentions = [functools.partial(self._attend, layer, mask) for layer in range(len(self._model.blocks))]
-        hidden = self._model.under(attentions, ids_N[None], positions_N[None], ratios_N[None])[0]
+        end = start + len(clean[0])
+        places = [(at, at, -1) for at in range(start, end)]
+        for number, (anchor, inputs, _) in enumerate(blocks[0]):
+            places += [(at, anchor - 1, number) for at in range(anchor, anchor + len(inputs))]
+        positions_N, horizons_N, blocks_N = torch.tensor(places, device=device).T
+        mask = torch.arange(start + len(places), device=device) <= horizons_N[:, None]
+        mask[:, end:] |= blocks_N[:, None] == blocks_N[end - start :]
+        ids = [
+            [*own, *(id_ for block in noisy for id_ in block.inputs)] for own, noisy in zip(clean, blocks, strict=True)
+        ]
+        ratios = [[0.0] * (end - start) + [block.ratio for block in noisy for _ in block.inputs] for noisy in blocks]
+
+        self._cache.reserve(len(ids), start + len(places))
+        slots_C1 = torch.arange(len(ids), device=device)[:, None]
+        stored_N = torch.arange(start, start + len(places), device=device)
+        attentions = [
+            functools.partial(self._attend, layer, mask, slots_C1, stored_N) for layer in range(len(self._model.blocks))
+        ]
+        ids_CN = torch.tensor(ids, device=device)
+        hidden = self._model.under(attentions, ids_CN, positions_N[None], torch.tensor(ratios, device=device))
         self.length = end  # the blocks' keys stand behind that, and the next pass overwrites them
         return hidden
 
-    def next_logits(self, ids: Sequence[int]) -> Tensor:
-        return self.logits(self.read(ids)[-1])
+    def branch(self, count: int) -> None:
+        """Makes so many texts of the first."""
+        self._cache.reserve(count, self.length)
+        for slot in range(1, count):
+            self._cache.copy(0, slot, self.length)
 
     def logits(self, hidden_ND: Tensor) -> Tensor:
         return F.linear(hidden_ND, self._model.head_VD)
 
-    def _attend(self, layer: int, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        start = self.length
-        end = self.length + q.shape[1]
-        stored = self._stored.get(layer)  # keys and values, (2, 1, G, room, K)
-        if stored is None or stored.shape[3] < end:
-            grown = k.new_empty(2, 1, k.shape[2], 2 * end + 128, k.shape[3])
-            if stored is not None:
-                grown[:, :, :, :start] = stored[:, :, :, :start]
-            self._stored[layer] = stored = grown
-        stored[0, :, :, start:end], stored[1, :, :, start:end] = k.transpose(1, 2), v.transpose(1, 2)
-        keys, values = stored[:, :, :, :end]
-        if q.is_cuda and (repeats := q.shape[2] // k.shape[2]) > 1 and q.shape[1] > 1:
+    def _attend(
+        self, layer: int, mask: Tensor, slots_C1: Tensor, stored_N: Tensor, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        span = Span(0, len(q), q.shape[1], mask.shape[1])
+        keys = span.of(self._cache.write((layer, "keys"), slots_C1, stored_N, k))
+        values = span.of(self._cache.write((layer, "values"), slots_C1, stored_N, v))
+        if q.is_cuda and (repeats := q.shape[2] // k.shape[2]) > 1:
             # With a mask, no fused kernel shares keys between heads, and a long prompt's scores would all be held.
             keys = keys.repeat_interleave(repeats, 1)
             values = values.repeat_interleave(repeats, 1)
@@ -75,18 +88,6 @@ class CachedTransformer:
 
 
 Canvas = Sequence[int | None]
-
-
-class CausalReader(Protocol):
-    def next_logits(self, ids: Sequence[int]) -> Tensor:
-        """Read these tokens, after those of the earlier calls."""
-
-
-def autoregressive(reader: CausalReader, sampler: Sampler, context: Sequence[int], count: int) -> Iterator[Canvas]:
-    new: list[int] = []
-    while len(new) < count:
-        new.append(sampler.draw(sampler.distribution(reader.next_logits(new[-1:] or context))))
-        yield new
 
 
 def speculative(

@@ -19,9 +19,10 @@ _ROOM_STEP = 256
 class StaticCache:
     """Tensors of (slots, heads, positions, width), by name. They stay where they are until more room is reserved."""
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int = 0, room: int = 0) -> None:
         self.tensors: dict[Hashable, Tensor] = {}
-        self.slots = self.room = 0
+        self.slots = slots
+        self.room = room
 
     def reserve(self, slots: int, room: int) -> bool:
         """Returns whether the tensors have moved."""
@@ -46,7 +47,7 @@ class StaticCache:
 
     def write(self, name: Hashable, slots_N: Tensor, positions_N: Tensor, values_NGK: Tensor) -> Tensor:
         if (stored := self.tensors.get(name)) is None:
-            heads, width = values_NGK.shape[1:]
+            heads, width = values_NGK.shape[-2:]
             stored = self.tensors[name] = values_NGK.new_zeros(self.slots, heads, self.room, width)
         stored[slots_N, :, positions_N] = values_NGK
         return stored

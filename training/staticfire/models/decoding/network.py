@@ -5,7 +5,7 @@ Shapes: N tokens in a pass, S of them that are scored, B rows, K drafts of a row
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import psutil
@@ -22,13 +22,15 @@ class Network(ABC):
     embedding_VD: Tensor
     head_VD: Tensor
 
-    def __init__(self, source: nn.Module) -> None:
+    def __init__(self, source: nn.Module, in_training: bool) -> None:
+        """A model that is `in_training` runs as it is. Any other is copied, and on a CPU its matrices are packed."""
+        self.in_training = in_training
         self._source = source
         self._state = weights_state(source)
 
     @property
     def is_current(self) -> bool:
-        return weights_state(self._source) == self._state
+        return self.in_training or weights_state(self._source) == self._state
 
     @property
     def device(self) -> torch.device:
@@ -40,13 +42,20 @@ class Network(ABC):
 
     def last_logits(self, texts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
         """After so many of the last tokens of each text, in one pass."""
-        (cache := StaticCache()).reserve(len(texts), max(map(len, texts)))
+        cache = StaticCache(len(texts), max(map(len, texts)))
         tokens = [(id_, slot, at) for slot, text in enumerate(texts) for at, id_ in enumerate(text)]
         ends = itertools.accumulate(map(len, texts))
         scored = [at for end, count in zip(ends, counts, strict=True) for at in range(end - count, end)]
         ids_N, slots_N, positions_N = torch.tensor(tokens, device=self.device).T
         spans = [Span(slot, 1, len(text), len(text)) for slot, text in enumerate(texts)]
         return self(ids_N, torch.tensor(scored, device=self.device), Pass(cache, spans, slots_N, positions_N))[1]
+
+
+class OwnCache(Protocol):
+    """Texts that began together on a cache of the model's own, because the static cache cannot hold that model."""
+
+    def next_logits(self, texts: Mapping[int, Sequence[int]]) -> Tensor:
+        """Returns the logits after each text. Later calls bring some of the same keys, with one token more."""
 
 
 class Drafts(Protocol):
@@ -65,13 +74,14 @@ class Drafts(Protocol):
 class HybridNetwork(Network):
     """A hybrid model's causal mode."""
 
-    def __init__(self, transformer: HybridTransformer) -> None:
-        super().__init__(transformer)
+    def __init__(self, transformer: HybridTransformer, in_training: bool) -> None:
+        super().__init__(transformer, in_training)
         self.embedding_VD = transformer.embedding.weight
         self.head_VD = transformer.head_VD
         head = nn.Linear(self.head_VD.shape[1], len(self.head_VD), bias=False, device="meta")
         head.weight = (transformer.head or transformer.embedding).weight
-        self._transformer, self._head = packed(nn.ModuleList([transformer, head]), has_room)
+        both = nn.ModuleList([transformer, head])
+        self._transformer, self._head = both if in_training else packed(both, has_room)
 
     def __call__(self, ids_N: Tensor, scored_S: Tensor, this: Pass) -> tuple[Tensor, Tensor]:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from staticfire.models.decoding.decoders import Canvas
 from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.decoding.network import OwnCache
 from staticfire.models.decoding.sampler import Sampler
 
 
@@ -32,7 +33,7 @@ class Stream:
 
 @dataclass(eq=False)
 class Row:
-    """A stream that is decoded on the static cache."""
+    """A stream that is decoded from left to right."""
 
     stream: Stream
     sampler: Sampler
@@ -43,19 +44,28 @@ class Row:
     read: int = 0
     decoding: bool = False
     """Whether its prompt is read."""
-    _uniforms: list[float] = field(default_factory=list)
+    uniforms: list[float] = field(default_factory=list)
+    """The number that decides each new token. The sampler draws those that the caller did not give."""
 
     def uniform(self, ahead: int) -> float:
         """Each new token has a number of its own, so neither the batch nor drafts change what is sampled."""
         at = len(self.stream.ids) + ahead
-        while self.stream.flags.temperature and len(self._uniforms) <= at:
-            self._uniforms.append(self.sampler.uniform())
-        return self._uniforms[at] if self._uniforms else 0.0
+        while self.stream.flags.temperature and len(self.uniforms) <= at:
+            self.uniforms.append(self.sampler.uniform())
+        return self.uniforms[at] if self.uniforms else 0.0
+
+
+@dataclass(eq=False)
+class Cohort:
+    """Rows that share an `OwnCache`. Others cannot join them."""
+
+    cache: OwnCache
+    rows: dict[int, Row]
 
 
 @dataclass(eq=False)
 class Solo:
-    """A stream that has passes of its own: in diffusion, and on a model that the static cache cannot hold."""
+    """A stream in diffusion, which has passes of its own."""
 
     stream: Stream
     canvases: Iterator[Canvas]

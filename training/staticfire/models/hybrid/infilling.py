@@ -7,14 +7,13 @@ of that, down to the last token: the nearer a token is to the suffix, the more i
 Shapes: C candidates, N tokens in a pass, S tokens of the suffix, D width, V vocabulary.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from staticfire.models.decoding.decoders import Canvas, unmask
+from staticfire.models.decoding.decoders import CachedTransformer, Canvas, NoisyBlock, unmask
 from staticfire.models.decoding.sampler import Sampler
 from staticfire.models.hybrid.transformer import HybridTransformer
 
@@ -22,54 +21,12 @@ CANDIDATES = 32
 _SCORED_SUFFIX_TOKENS = 32  # later ones hardly depend on the gap, and each costs as much
 
 
-class _Branches:
-    """Texts of one length that share their beginning, whose keys and values are stored once."""
-
-    def __init__(self, model: HybridTransformer) -> None:
-        self._model = model
-        self._length = 0
-        self._shared: dict[int, Tensor] = {}
-        self._own: dict[int, Tensor] = {}
-
-    def start(self, shared: Sequence[int]) -> None:
-        self._length = 0
-        self._shared = {}
-        self._own = {}
-        if shared:
-            self.read([shared], len(shared))
-        self._shared = self._own
-        self._own = {}
-
-    def read(self, rows: Sequence[Sequence[int]], clean: int, ratios: Sequence[float] = (0,)) -> Tensor:
-        """Hidden states, (C, N, D). The first `clean` tokens of each row are stored, and the rest is a noisy block."""
-        device = self._model.head_VD.device
-        start = self._length
-        ids_CN = torch.tensor(rows, device=device)
-        positions_N = torch.arange(start, end := start + ids_CN.shape[1], device=device)
-        noisy_N = positions_N >= start + clean
-        mask = (torch.arange(end, device=device) <= positions_N[:, None]) | noisy_N[:, None]
-        attentions = [functools.partial(self._attend, layer, mask, clean) for layer in range(len(self._model.blocks))]
-        self._length += clean
-        ratios_CN = torch.tensor(ratios, device=device)[:, None] * noisy_N
-        return self._model.under(attentions, ids_CN, positions_N[None], ratios_CN)
-
-    def _attend(self, layer: int, mask: Tensor, clean: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        own = torch.stack([k, v])  # (2, C, N, heads, head width)
-        if layer in self._own:
-            own = torch.cat([self._own[layer], own], dim=2)
-        self._own[layer] = own[:, :, : own.shape[2] - q.shape[1] + clean]
-        if layer in self._shared:
-            own = torch.cat([self._shared[layer].expand(-1, len(q), -1, -1, -1), own], dim=2)
-        keys, values = own.transpose(2, 3)
-        return F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, mask, enable_gqa=True).transpose(1, 2)
-
-
 def infill(
     model: HybridTransformer, mask_id: int, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]
 ) -> Iterator[Canvas]:
     """At temperature 0 the candidates are drawn at 1, from a fixed seed, and the likeliest whole text is chosen."""
     greedy = not sampler.flags.temperature
-    branches = _Branches(model)
+    branches = CachedTransformer(model)
     exploring = sampler
     if greedy:
         banned = sampler.allowed(torch.zeros(len(model.head_VD))).isinf().nonzero()[:, 0].tolist()
@@ -79,14 +36,17 @@ def infill(
     chosen: list[int] = []
     while left := count - len(settled):
         text = [*context, *settled]
-        branches.start(text[:-1])
+        if unread := text[branches.length : -1]:
+            branches.read(unread)
+        branches.branch(CANDIDATES + 1)
         tails: list[list[int]] = [[] for _ in samplers]
         for _ in _draw(model, branches, mask_id, samplers, text[-1], left, tails):
             yield [*settled, *[None] * left]
         if chosen:
             tails.append(chosen)
-        branches.start(text[:-1])
+        branches.length = len(text) - 1
         scores_C = _scores(model, branches, sampler, text[-1], tails, suffix[:_SCORED_SUFFIX_TOKENS], greedy)
+        branches.length = len(text) - 1
         chosen = tails[int(scores_C.argmax()) if greedy else sampler.draw(scores_C.softmax(0))]
         settled = [*settled, *chosen[: left - left // 2]]
         chosen = chosen[left - left // 2 :]
@@ -95,7 +55,7 @@ def infill(
 
 def _draw(
     model: HybridTransformer,
-    branches: _Branches,
+    branches: CachedTransformer,
     mask_id: int,
     samplers: Sequence[Sampler],
     anchor: int,
@@ -104,19 +64,22 @@ def _draw(
 ) -> Iterator[None]:
     """Extends each of `tails` to `count` tokens by block diffusion, and yields after each pass."""
     size = model.shape.block_size or 0
-    stored = 0
+    start = branches.length
     while (done := len(tails[0])) < count:
         blocks: list[list[int | None]] = [[None] * min(size, count - done) for _ in tails]
         steps = samplers[0].flags.diffusion_steps or size
         while any(None in block for block in blocks):
             shown = [[mask_id if id_ is None else id_ for id_ in b] + [mask_id] * (size - len(b)) for b in blocks]
-            rows = [[anchor, *tail][stored:] + ids[:-1] for tail, ids in zip(tails, shown, strict=True)]
-            hidden_CND = branches.read(rows, done - stored, [ids.count(mask_id) / size for ids in shown])[:, -size:]
+            texts = [[anchor, *tail] for tail in tails]
+            noisy = [
+                [NoisyBlock(start + done, [text[-1], *ids[:-1]], ids.count(mask_id) / size)]
+                for text, ids in zip(texts, shown, strict=True)
+            ]
+            hidden_CND = branches.read_each([text[branches.length - start : -1] for text in texts], noisy)[:, -size:]
             for block, hidden_ND, sampler in zip(blocks, hidden_CND, samplers, strict=True):
                 if None in block:
                     unmask(block, hidden_ND, model.head_VD, sampler, steps)
-            stored = done
-            steps = steps - 1
+            steps -= 1
             yield None
         for tail, block in zip(tails, blocks, strict=True):
             tail += [id_ for id_ in block if id_ is not None]
@@ -124,7 +87,7 @@ def _draw(
 
 def _scores(
     model: HybridTransformer,
-    branches: _Branches,
+    branches: CachedTransformer,
     sampler: Sampler,
     anchor: int,
     tails: Sequence[list[int]],
@@ -133,10 +96,9 @@ def _scores(
 ) -> Tensor:
     """The causal log-probability of the suffix behind each tail, or of both."""
     rows = [[anchor, *tail, *suffix] for tail in tails]
-    length = len(tails[0]) + len(suffix)
     first = 0 if with_tails else len(tails[0])
     scores = []
-    for row, hidden_ND in zip(rows, branches.read([row[:-1] for row in rows], length), strict=True):
+    for row, hidden_ND in zip(rows, branches.read_each([row[:-1] for row in rows], [()] * len(rows)), strict=True):
         # A token that may not be written can still stand in the suffix, so the targets' logits are the raw ones.
         logits_NV = F.linear(hidden_ND[first:], model.head_VD).cpu()
         targets_N1 = torch.tensor(row[1 + first :])[:, None]

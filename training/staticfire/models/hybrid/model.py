@@ -92,6 +92,7 @@ class HybridModel(LanguageModel):
     chat: Json | None = None
     answers: bool = False
     ar_fraction: float = 0.5
+    in_training: bool = False
 
     @classmethod
     def load(cls, folder: Path | str, device: Where = "cpu") -> "HybridModel":
@@ -163,8 +164,28 @@ class HybridModel(LanguageModel):
         logits[:, self.special.mask : self.special.mask + 1] = -torch.inf  # as in training, if the head has it
         return logits
 
+    def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        self.require_mode(DecodingFlags())
+        found = []
+        for (_, continuation), logits_TV in zip(pairs, self._logits_of(pairs), strict=True):
+            nats = torch.nn.functional.cross_entropy(logits_TV, torch.tensor(continuation), reduction="sum")
+            found.append((-float(nats), logits_TV.argmax(1).tolist() == continuation))
+        return found
+
+    @torch.no_grad()
+    def _logits_of(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[Tensor]:
+        """Yields the logits before each token of each continuation. If they fit the context, all take one pass."""
+        texts = [(context + rest)[:-1] for context, rest in pairs]
+        counts = [len(rest) for _, rest in pairs]
+        self.drop_stale_network()
+        if not (network := self.prepared_network) or max(map(len, texts)) > self.longest_context(DecodingFlags())[0]:
+            return (self.causal_logits(*each).cpu().double() for each in zip(texts, counts, strict=True))
+        logits_SV = network.last_logits(texts, counts)
+        logits_SV[:, self.special.mask : self.special.mask + 1] = -torch.inf  # as in training, if the head has it
+        return (logits_TV.cpu().double() for logits_TV in logits_SV.split(counts))
+
     def network(self) -> Network:
-        return HybridNetwork(self.transformer)
+        return HybridNetwork(self.transformer, self.in_training)
 
     def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]:
         shape = self.transformer.shape
@@ -191,8 +212,6 @@ class HybridModel(LanguageModel):
     ) -> Iterator[decoders.Canvas]:
         model = self.transformer
         mask = self.special.mask
-        if sampler.flags.mode == "ar":
-            return decoders.autoregressive(CachedTransformer(model), sampler, context, count)
         if sampler.flags.mode == "speculative":
             return decoders.speculative(model, mask, sampler, context, count)
         if model.shape.block_size and suffix:

@@ -127,7 +127,9 @@ class HybridTask:
         self._rows = rows_of(corpus, shape.seq_len, seed)
         chat = corpus.meta.get("chat")
         answers = bool(corpus.examples)
-        self._hybrid = HybridModel(self.model, corpus.tokenizer(), self._special, chat, answers, ar_fraction)
+        self._hybrid = HybridModel(
+            self.model, corpus.tokenizer(), self._special, chat, answers, ar_fraction, in_training=True
+        )
 
     def hidden_matrices(self) -> set[str]:
         names = {f"blocks.{name}" for name, weight in self.model.blocks.named_parameters() if weight.ndim == 2}
