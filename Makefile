@@ -48,7 +48,7 @@ $(XLA_VENV)/.installed: pyproject.toml $(VERSIONS)
 	test -x $(XLA_VENV)/bin/python || $(PYTHON) -m venv $(XLA_VENV)
 	grep -v -e '^torch=' -e '^triton=' $(VERSIONS) > $(XLA_VENV)/versions.txt
 	$(XLA_VENV)/bin/python -m pip install --constraint $(XLA_VENV)/versions.txt torch==2.9.0 torch_xla==2.9.0 \
-		filelock filetype huggingface_hub jinja2 loky numpy psutil pydantic pytest rich safetensors tokenizers transformers xopen
+		filelock filetype huggingface_hub jinja2 loky numpy psutil pydantic pytest rich safetensors tenacity tokenizers transformers xopen
 	$(XLA_VENV)/bin/python -m pip install --no-deps --editable .
 	touch $@
 

@@ -21,7 +21,17 @@ PYTHON = "3.11"
 INSTALLED: set[str] = set()
 """The packages that any of the images names."""
 
-_EVERYWHERE = ("filelock", "huggingface_hub", "numpy", "psutil", "pydantic", "rich", "safetensors", "tokenizers")
+_EVERYWHERE = (
+    "filelock",
+    "huggingface_hub",
+    "numpy",
+    "psutil",
+    "pydantic",
+    "rich",
+    "safetensors",
+    "tenacity",
+    "tokenizers",
+)
 _MODELS = (
     *("bitsandbytes", "filetype", "jinja2", "loky", "math-verify", "peft", "pyarrow"),
     *("markdown-it-py", "onnx", "onnxruntime", "scikit-learn", "scipy", "sentence-transformers"),
@@ -70,7 +80,7 @@ CLUSTER_IMAGE = _with_sources(_WITH_CUDA.apt_install("libibverbs1", "ibverbs-pro
 _WITH_TRL = _install(_WITH_CUDA, "datasets", "trl", cuda=True)
 GRPO_IMAGE = _with_sources(_WITH_TRL)
 """For whatever runs a user's code. Reward functions often import trl or datasets."""
-SERVE_IMAGE = _with_sources(_install(_WITH_CUDA, "fastapi", cuda=True))
+SERVE_IMAGE = _with_sources(_install(_WITH_CUDA, "fastapi", "sse-starlette", cuda=True))
 CPU_IMAGE = _with_sources(_WITH_CPU_TORCH)
 CRON_IMAGE = _with_sources(_install(_WITH_CPU_TORCH, "croniter", "kaggle", "kagglesdk"))
 EXPORT_IMAGE = _with_sources(_install(_pinned(_WITH_LLAMA_CPP), *_EVERYWHERE, *_MODELS, "gguf"))

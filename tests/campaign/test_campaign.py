@@ -7,11 +7,11 @@ import signal
 
 import pytest
 
-from staticfire.campaign.files import FolderFiles
 from staticfire.campaign.platforms import session
 from staticfire.campaign.platforms.local import LocalPlatform
 from staticfire.campaign.spec import Campaign
 from staticfire.campaign.stores.store import FolderStore
+from staticfire.cloud.files import FolderFiles
 from staticfire.config.storage import verify
 from tests.bases import stage
 from tests.campaigns import TOKENS_PER_STEP, Hook, campaign, write_campaign

@@ -6,17 +6,17 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import tenacity.nap
 from huggingface_hub import HfApi, constants
 from huggingface_hub.utils import _http
 
-import staticfire.config.hub
 from staticfire.campaign import commands
-from staticfire.campaign.files import fetch_sealed
 from staticfire.campaign.platforms import session
 from staticfire.campaign.platforms.local import LocalPlatform
 from staticfire.campaign.state import Saved, State
 from staticfire.campaign.stores.hub import HubCampaignStore
 from staticfire.campaign.transfers import Transfers
+from staticfire.cloud.files import fetch_sealed
 from staticfire.config.errors import InputError, UnreachableError
 from staticfire.config.hub import RateLimitedError, StorageFullError
 from staticfire.config.storage import DamagedError, seal
@@ -40,7 +40,7 @@ def repo(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     hub.waits = []
     clock = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: (hub.waits.append(seconds), hub.sleep(seconds))})
-    for module in (staticfire.config.hub, _http, commands):
+    for module in (tenacity.nap, _http, commands):
         monkeypatch.setattr(module, "time", clock)
     return hub.repos.setdefault("me/runs", Repo())
 
@@ -124,7 +124,7 @@ def test_a_rate_limit_is_waited_out_once(hub, repo, staged, upload):
 def test_the_header_of_a_limit_that_is_not_reached_asks_for_no_wait(hub, repo, staged):
     hub.fault = lambda method, path: 429 if "/commit/" in path and not hub.waits else None
     push(staged, 1)
-    assert hub.waits == [staticfire.config.hub.RETRY_SECONDS[0]]
+    assert hub.waits == [0.5]
 
 
 @pytest.mark.parametrize("path", ["/commit/", "/tree/", "/objects/batch"])  # the client itself retries the last two

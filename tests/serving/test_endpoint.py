@@ -11,6 +11,7 @@ import openai
 import pytest
 from fastapi.testclient import TestClient
 
+from staticfire.cloud import files
 from staticfire.cloud.calls import Job
 from staticfire.cloud.stage import find_stage
 from staticfire.config.errors import InputError
@@ -35,10 +36,12 @@ RATE, KEY = Prices().usd_per_second("L4"), "open-" + "sesame"  # so that this fi
 class Files(dict):
     """A volume through the client's API."""
 
-    read = dict.get
+    read_bytes = dict.get
+    upload = dict.update
+    download = files.Files.download
 
-    def upload(self, files):
-        self.update({path: file.read() for path, file in files.items()})
+    def fetch(self, path, target):
+        return path in self and target.write_bytes(self[path])
 
 
 def endpoint_with(seconds, **more):

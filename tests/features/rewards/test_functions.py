@@ -1,9 +1,12 @@
 """The built-in rewards, how functions are named, and calling a user's own."""
 
+import subprocess
+import sys
 import textwrap
 from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 
 from staticfire.config.errors import InputError, RewardError
@@ -14,6 +17,7 @@ from staticfire.grading.grader import Grader
 from staticfire.grading.rows import PromptRow
 from staticfire.models.base import find_base
 from staticfire.stages.train_grpo import Config
+from tests.running import wait_for
 
 ROWS = [PromptRow(f"rows.jsonl, line {n}", [1], f"q{n}", "7", {"n": n}) for n in (1, 2)]
 
@@ -129,3 +133,17 @@ def test_a_failure_names_the_row_and_the_cause(mark, body, cause):
 def test_a_file_that_does_not_load_says_why(mark, code, cause):
     with pytest.raises(RewardError, match=cause):
         mark(code)
+
+
+def test_a_function_that_is_stuck_in_a_regular_expression_ends_with_its_killed_trainer(tmp_path):
+    (tmp_path / "r.py").write_text(
+        "import os, pathlib, re\n"
+        f"pathlib.Path({str(tmp_path / 'pid')!r}).write_text(f'{{os.getpid()}}.')\n"
+        "re.match('(a+)+b', 'a' * 99)\n"
+    )
+    code = "from staticfire.grading import flags, grader; grader.Grader([flags.Function('f', 'r.py')], 60).start()"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stderr=subprocess.DEVNULL) as trainer:
+        wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text().endswith("."))
+        worker = psutil.Process(int((tmp_path / "pid").read_text()[:-1]))
+        trainer.kill()
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)

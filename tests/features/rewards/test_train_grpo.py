@@ -9,7 +9,7 @@ import pytest
 
 from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import Needs, prepare_corpus
-from staticfire.evaluation.accuracy import paired_interval
+from staticfire.evaluation.intervals import paired_interval
 from staticfire.grading.corpus import PromptCorpus
 from staticfire.grading.rows import StoredRows
 from staticfire.models.base import find_base

@@ -20,12 +20,13 @@ from staticfire.campaign.state import State
 from staticfire.campaign.status import status_lines
 from staticfire.campaign.transfers import parent_tokens
 from staticfire.cloud.calls import Backend, Job
+from staticfire.cloud.files import Files
 from staticfire.cloud.launch import credentials, default_data
 from staticfire.cloud.modal_backend import ModalBackend
 from staticfire.cloud.on_modal import shared_dict, stop_deployed_app
 from staticfire.cloud.paid_calls import spawn_conductor
 from staticfire.cloud.stage import find_stage
-from staticfire.cloud.uploads import MODEL_FLAGS, RemoteVolume, upload_inputs
+from staticfire.cloud.uploads import MODEL_FLAGS, upload_inputs
 from staticfire.config.console import say
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Flags, build_config
@@ -105,7 +106,7 @@ def tick_in_container(backend: Backend) -> Json:
     return deployed_tick(backend.workspace(backend.call_id()), run, functools.partial(run, prepare_only=True))
 
 
-def deployment(gpus: Mapping[str, str], data: RemoteVolume, home: PurePosixPath) -> tuple[str, dict[str, str]] | None:
+def deployment(gpus: Mapping[str, str], data: Files, home: PurePosixPath) -> tuple[str, dict[str, str]] | None:
     """The cron string and the secret's content. None if there is nothing to schedule."""
     named = os.environ.get(FILE_VARIABLE)
     if named == "none" or not (named or Path("campaign.toml").exists()):

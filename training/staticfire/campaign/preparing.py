@@ -14,6 +14,7 @@ from staticfire.campaign.decide import week_start
 from staticfire.campaign.recurring import Runner
 from staticfire.campaign.state import State
 from staticfire.cloud.stage import find_stage
+from staticfire.config.children import import_environment
 from staticfire.config.console import say
 from staticfire.config.errors import InputError, StaticfireError, UnreachableError
 from staticfire.config.flags import build_config
@@ -28,7 +29,6 @@ from staticfire.runs.folder import RunFolder, RunRecord
 from staticfire.train.config import RunConfig
 from staticfire.train.limits import LEAST_CPU_USD
 from staticfire.train.preparation import prepare_run
-from staticfire.train.processes import import_environment
 
 LARGE_BYTES = 64_000_000
 """Data that is stored in fewer is prepared within the tick."""

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from staticfire.campaign.files import Files, fetch_sealed
 from staticfire.campaign.spec import Campaign, Spec
 from staticfire.campaign.state import Job, Saved, State
 from staticfire.campaign.stores.store import Store
+from staticfire.cloud.files import Files, fetch_sealed
 from staticfire.cloud.stage import find_stage
 from staticfire.config.console import say
 from staticfire.config.errors import InputError, UnreachableError

@@ -2,17 +2,16 @@
 
 import codecs
 import itertools
-import shutil
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Protocol
 
 from rich.filesize import decimal
 
 from staticfire.cli.listing import History, find_history, local_names, remote_name, remote_names
+from staticfire.cloud.files import Files, FolderFiles
 from staticfire.cloud.volume_workspace import is_leased, stop_key
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, RunError
@@ -23,28 +22,42 @@ from staticfire.models.of_runs import MODELS_FOLDER, split_step
 from staticfire.runs.folder import LOG_FILE, SCRIPT_FOLDER
 
 
-class Place(Protocol):
-    label: str
+class Place(ABC):
+    """Where runs are: on this machine, or on Modal."""
 
+    label: str
+    runs: Files
+    models: Files
+    """Those that were made from checkpoints."""
+
+    @abstractmethod
     def names(self) -> list[str]: ...
+
+    @abstractmethod
     def history(self, name: str) -> History: ...
+
+    @abstractmethod
     def is_running(self, name: str) -> bool: ...
+
+    @abstractmethod
     def request_stop(self, name: str) -> None: ...
 
-    def read(self, name: str, file: str, start: int) -> bytes:
-        """A run's file from this byte on. Nothing if it does not exist."""
-
     def size(self, name: str) -> int:
-        """The bytes that `remove` frees."""
+        """Returns the bytes that `remove` frees."""
+        return sum(size for files in (self.runs, self.models) for size in files.sizes(name).values())
 
     def remove(self, name: str) -> None:
-        """With the models that were made from its checkpoints."""
+        self.runs.remove(name)
+        self.models.remove(name)
 
 
-@dataclass
-class Here:
-    workspace: Workspace
-    label: str = "on this machine"
+class Here(Place):
+    label = "on this machine"
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.runs = FolderFiles(workspace.runs)
+        self.models = FolderFiles(workspace.cache / MODELS_FOLDER)
 
     def names(self) -> list[str]:
         return local_names(self.workspace)
@@ -58,27 +71,12 @@ class Here:
     def request_stop(self, name: str) -> None:
         self.workspace.request_stop(name)
 
-    def read(self, name: str, file: str, start: int) -> bytes:
-        if not (path := self.workspace.runs / name / file).is_file():
-            return b""
-        with path.open("rb") as opened:
-            opened.seek(start)
-            return opened.read()
-
-    def size(self, name: str) -> int:
-        folders = self.workspace.runs / name, self.workspace.cache / MODELS_FOLDER / name
-        return sum(path.lstat().st_size for folder in folders for path in folder.rglob("*") if not path.is_dir())
-
     def remove(self, name: str) -> None:
         with self.workspace.claim(f"runs/{name}"):
-            if (run := self.workspace.runs / name).is_symlink():
-                run.unlink()
-            for folder in (run, self.workspace.cache / MODELS_FOLDER / name):
-                if folder.exists():
-                    shutil.rmtree(folder)
+            super().remove(name)
 
 
-class OnModal:
+class OnModal(Place):
     label = "on Modal"
 
     def __init__(self, workspace: Workspace) -> None:
@@ -88,7 +86,7 @@ class OnModal:
         self._errors = on_modal.modal_errors
         self._shared = on_modal.shared_dict()
         self.runs = on_modal.VolumeFiles("staticfire-runs", create=False)
-        self._models = on_modal.VolumeFiles("staticfire-cache", MODELS_FOLDER, create=False)
+        self.models = on_modal.VolumeFiles("staticfire-cache", MODELS_FOLDER, create=False)
 
     @classmethod
     def if_logged_in(cls, workspace: Workspace) -> "OnModal | None":
@@ -110,16 +108,9 @@ class OnModal:
         with self._errors():
             self._shared.put(stop_key(name), True)
 
-    def read(self, name: str, file: str, start: int) -> bytes:
-        return (self.runs.read(f"{name}/{file}") or b"")[start:]
-
-    def size(self, name: str) -> int:
-        return sum(size for volume in (self.runs, self._models) for size in volume.sizes(name).values())
-
     def remove(self, name: str) -> None:
         self.request_stop(name)  # for a container that is on its way
-        for volume in (self.runs, self._models):
-            volume.remove(name)
+        super().remove(name)
 
 
 def locate(value: str, workspace: Workspace) -> tuple[Place, str]:
@@ -146,7 +137,8 @@ def log_of(place: Place, name: str, follow: bool) -> Iterator[str]:
     while True:
         going_on = follow and place.is_running(name)  # asked first, so that its last words are not missed
         for (run, file), start in read.items():
-            read[run, file] += len(more := place.read(run, file, start))
+            more = place.runs.read_bytes(f"{run}/{file}", start) or b""
+            read[run, file] += len(more)
             if more:
                 yield (f"== {run}\n" if run != shown else "") + decoder.decode(more)
                 shown = run

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from staticfire.cloud.files import Files
 from staticfire.cloud.stage import Stage, all_stages
-from staticfire.cloud.uploads import RemoteVolume, download
 from staticfire.config.console import duration, table, warn
 from staticfire.config.errors import InputError
 from staticfire.config.flags import did_you_mean
@@ -144,7 +144,7 @@ def _ledger(folder: Path, file: str) -> Ledger | None:
 
 def list_runs(
     workspace: Workspace,
-    volume: RemoteVolume | None,
+    volume: Files | None,
     is_running: Callable[[str], bool] | None = None,
     billed_since: Callable[[float], dict[str, float]] | None = None,
 ) -> Json:
@@ -183,14 +183,14 @@ def _add_bills(runs: list[tuple[History, Json]], billed_since: Callable[[float],
         overview["billed_usd"] = round(sum(shares), 6) if shares else None
 
 
-def _other_usd(volume: RemoteVolume) -> float:
+def _other_usd(volume: Files) -> float:
     with tempfile.TemporaryDirectory() as scratch:
-        ledger = _ledger(download(volume, OTHER_USES, [USES_FILE], Path(scratch, OTHER_USES)), USES_FILE)
+        ledger = _ledger(volume.download(OTHER_USES, [USES_FILE], Path(scratch, OTHER_USES)), USES_FILE)
     return ledger.usd() if ledger else 0
 
 
 def find_history(
-    name: str, workspace: Workspace, volume: RemoteVolume | None, is_running: Callable[[str], bool] | None = None
+    name: str, workspace: Workspace, volume: Files | None, is_running: Callable[[str], bool] | None = None
 ) -> History:
     """`modal:NAME` is the run on Modal. Without that, one on this machine comes first."""
     local = local_names(workspace)
@@ -199,7 +199,7 @@ def find_history(
     return _read(remote_name(name.removeprefix("modal:"), volume, local), workspace, volume, is_running)
 
 
-def fetch_model(name: str, out: Path, volume: RemoteVolume | None, export: bool = False) -> Json:
+def fetch_model(name: str, out: Path, volume: Files | None, export: bool = False) -> Json:
     """Of a script's run it fetches the files and the output, finished or not."""
     name = remote_name(name, volume, [])
     assert volume
@@ -211,7 +211,7 @@ def fetch_model(name: str, out: Path, volume: RemoteVolume | None, export: bool 
     if out.exists():
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
     with _partial(out) as partial:
-        download(volume, folder, files, partial)
+        volume.download(folder, files, partial)
         if not is_script:
             verify(partial)
     return {"status": "finished", "run": name, "model": str(out)}
@@ -262,7 +262,7 @@ def _figures(run: Json) -> list[str]:
     ]
 
 
-def remote_names(volume: RemoteVolume) -> list[str]:
+def remote_names(volume: Files) -> list[str]:
     return [name for name in volume.names("") if name != OTHER_USES]
 
 
@@ -270,7 +270,7 @@ def local_names(workspace: Workspace) -> list[str]:
     return sorted(path.name for path in workspace.runs.glob("*") if path.is_dir())
 
 
-def remote_name(name: str, volume: RemoteVolume | None, also_known: list[str]) -> str:
+def remote_name(name: str, volume: Files | None, also_known: list[str]) -> str:
     remote = remote_names(volume) if volume else []
     if name not in remote or not RUN_NAME.match(name):
         hint = did_you_mean(name, also_known + remote) or " `runs` lists them."
@@ -279,12 +279,12 @@ def remote_name(name: str, volume: RemoteVolume | None, also_known: list[str]) -
 
 
 def _read(
-    name: str, workspace: Workspace, volume: RemoteVolume | None, is_running: Callable[[str], bool] | None = None
+    name: str, workspace: Workspace, volume: Files | None, is_running: Callable[[str], bool] | None = None
 ) -> History:
     if volume is None:
         return History.read(workspace.runs / name, "local", workspace.is_claimed(f"runs/{name}"))
     with tempfile.TemporaryDirectory() as scratch:
-        folder = download(volume, name, HISTORY_FILES, Path(scratch) / name)
+        folder = volume.download(name, HISTORY_FILES, Path(scratch) / name)
         unfinished = is_running and not (folder / "result.json").exists()
         return History.read(folder, "modal", is_running(name) if is_running and unfinished else None)
 

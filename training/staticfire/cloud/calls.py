@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Protocol
 
-from staticfire.cloud.uploads import RemoteVolume
+from staticfire.cloud.files import Files
 from staticfire.cloud.volume_workspace import SharedDict
 from staticfire.config.console import say
 from staticfire.config.results import Record, Result
@@ -82,8 +82,8 @@ class Backend(Protocol):
 
     home: PurePosixPath
     """Where containers mount the volumes."""
-    data: RemoteVolume
-    runs: RemoteVolume
+    data: Files
+    runs: Files
     shared: SharedDict
 
     def default_gpu(self, function: str) -> str: ...

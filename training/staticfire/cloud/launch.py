@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path, PurePosixPath
 from typing import cast
 
-from staticfire.cloud.uploads import MODEL_FLAGS, RemoteVolume, download, upload_inputs
+from staticfire.cloud.files import Files
+from staticfire.cloud.uploads import MODEL_FLAGS, upload_inputs
 from staticfire.config.console import counted, say, warn
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Flags, did_you_mean
@@ -45,7 +46,7 @@ from staticfire.train.quote import DEFAULT_MAX_USD, Progress, quote_job, resolve
 from staticfire.train.trackers import require_trackers, wandb_environment
 
 
-def require_model(name: str, runs: RemoteVolume, step: int | None = None) -> None:
+def require_model(name: str, runs: Files, step: int | None = None) -> None:
     """Raises unless the run is on Modal, with a finished model or a checkpoint."""
     if name not in (known := runs.names("")):
         local = f" For the one on this machine, give the folder {Workspace().runs / name}."
@@ -60,12 +61,12 @@ def require_model(name: str, runs: RemoteVolume, step: int | None = None) -> Non
         )
 
 
-def checkpoint_steps(name: str, runs: RemoteVolume) -> list[int]:
+def checkpoint_steps(name: str, runs: Files) -> list[int]:
     folders = (path.removesuffix(f"/{MANIFEST}") for path in runs.walk(f"{name}/checkpoints"))
     return [int(match[1]) for folder in folders if (match := STEP_FOLDER.fullmatch(folder))]
 
 
-def is_remote_run(value: str, runs: RemoteVolume) -> bool:
+def is_remote_run(value: str, runs: Files) -> bool:
     """Raises if it can only be a run, and Modal has no such one with a model."""
     name, step = split_step(value)
     if is_run := bool(RUN_NAME.fullmatch(name)) and not (Path(value).exists() or Path(name).exists()):
@@ -82,7 +83,7 @@ _READ_SECONDS = 5.0
 
 
 def launch_flags(
-    config: DataFlags | RunConfig, default_gpu: str | None, data: RemoteVolume, runs: RemoteVolume, home: PurePosixPath
+    config: DataFlags | RunConfig, default_gpu: str | None, data: Files, runs: Files, home: PurePosixPath
 ) -> Json:
     """Refuses what can be refused here, and returns the flags as a container must get them."""
     flags = default_data(config) | config.given()
@@ -109,9 +110,7 @@ def capped(max_usd: float | None, what: str = "this run") -> float:
     return max_usd or DEFAULT_MAX_USD
 
 
-def _training_flags(
-    asked: TrainingJob, flags: Json, default_gpu: str, data: RemoteVolume, runs: RemoteVolume, scratch: Path
-) -> Json:
+def _training_flags(asked: TrainingJob, flags: Json, default_gpu: str, data: Files, runs: Files, scratch: Path) -> Json:
     config = asked.config
     progress = _progress(config, runs, scratch)
     if "data" not in config.given() and (progress or (config.run and config.hf_repo and not config.fresh)):
@@ -134,14 +133,14 @@ def _training_flags(
     return {"processes": parse_gpus(gpu)[1]} | flags | {"gpu": gpu, "max_usd": asked.config.max_usd}
 
 
-def _with_base(asked: TrainingJob, runs: RemoteVolume, scratch: Path) -> TrainingJob:
+def _with_base(asked: TrainingJob, runs: Files, scratch: Path) -> TrainingJob:
     if (wanted := base_wanted(asked)) and is_remote_run(wanted.name, runs):
         name = split_step(wanted.name)[0]
-        folder = download(runs, f"{name}/model", ["config.json", ADAPTER_CONFIG, ABOUT_FILE], scratch / "base")
+        folder = runs.download(f"{name}/model", ["config.json", ADAPTER_CONFIG, ABOUT_FILE], scratch / "base")
         if any(folder.iterdir()):
             shape = model_config(folder, Workspace(), name)
         else:
-            record = RunFolder(download(runs, name, ["config.json"], scratch / "parent")).record()
+            record = RunFolder(runs.download(name, ["config.json"], scratch / "parent")).record()
             shape = writer_of(name, record).config_of(cast(RunRecord, record))
         return asked.but(base=Base(wanted.name, wanted.name, shape, folder, wanted.pretrained))
     if (job := with_base(asked, Workspace())).base:
@@ -180,11 +179,11 @@ def _check_training(asked: TrainingJob, data: Preview, progress: Progress | None
     return plan.gpu
 
 
-def _prepared_on_modal(flags: DataFlags, data: RemoteVolume, scratch: Path, needs: Needs = ANY_TEXT) -> Preview | None:
+def _prepared_on_modal(flags: DataFlags, data: Files, scratch: Path, needs: Needs = ANY_TEXT) -> Preview | None:
     """None unless --data is a name that prepare_data printed."""
     if not is_prepared_name(flags.data):
         return None
-    folder = download(data, flags.data, [CORPUS_FILE], scratch / flags.data)
+    folder = data.download(flags.data, [CORPUS_FILE], scratch / flags.data)
     if not (folder / CORPUS_FILE).exists():
         raise InputError(
             f"{flags.data} is neither a file nor data prepared on Modal. Give the text itself, or the folder "
@@ -195,14 +194,14 @@ def _prepared_on_modal(flags: DataFlags, data: RemoteVolume, scratch: Path, need
     if corpus.examples:
         for shard in (*corpus.meta["train_sizes"]["shards"], *corpus.meta["val_sizes"]["shards"]):
             name, file = posixpath.split(posixpath.normpath(f"{flags.data}/{shard}"))
-            download(data, name, [file], scratch / name)
+            data.download(name, [file], scratch / name)
     return Preview.of(corpus)
 
 
-def _progress(config: RunConfig, runs: RemoteVolume, scratch: Path) -> Progress | None:
+def _progress(config: RunConfig, runs: Files, scratch: Path) -> Progress | None:
     if not config.run or config.fresh:
         return None
-    run = RunFolder(download(runs, config.run, ["config.json", LEDGER_FILE], scratch / "run"))
+    run = RunFolder(runs.download(config.run, ["config.json", LEDGER_FILE], scratch / "run"))
     if not (record := run.record()):
         return None
     return Progress(config.run, record, max(checkpoint_steps(config.run, runs), default=0), Ledger.read(run.path))
@@ -227,8 +226,8 @@ DEFAULT_INFERENCE_USD = 1.0
 def inference_flags(
     config: ModelFlags,
     default_gpu: str | None,
-    data: RemoteVolume,
-    runs: RemoteVolume,
+    data: Files,
+    runs: Files,
     home: PurePosixPath,
     timed: bool = True,
 ) -> Json:

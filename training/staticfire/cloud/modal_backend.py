@@ -16,6 +16,7 @@ from staticfire.cloud.billing import APP_TAGS, LAUNCH_TAG
 from staticfire.cloud.calls import Answer, Job, WebFunction
 from staticfire.cloud.command_line import Command, read_command
 from staticfire.cloud.conductor import launch
+from staticfire.cloud.files import Files
 from staticfire.cloud.on_modal import (
     ConnectionLostError,
     VolumeFiles,
@@ -24,7 +25,6 @@ from staticfire.cloud.on_modal import (
     wait_for_answer,
 )
 from staticfire.cloud.stage import all_stages, find_stage
-from staticfire.cloud.uploads import RemoteVolume
 from staticfire.cloud.volume_workspace import SharedDict, VolumeWorkspace
 from staticfire.config.console import say
 from staticfire.config.errors import InputError, StaticfireError
@@ -53,8 +53,8 @@ class ModalBackend:
         self.home = home
         self._volumes = volumes
         self.shared: SharedDict = shared
-        self.data: RemoteVolume = VolumeFiles(str(volumes["data"].name))
-        self.runs: RemoteVolume = VolumeFiles(str(volumes["runs"].name))
+        self.data: Files = VolumeFiles(str(volumes["data"].name))
+        self.runs: Files = VolumeFiles(str(volumes["runs"].name))
         self.functions: dict[str, Any] = {}
         self._web: dict[str, tuple[Callable[[], Any], Json]] = {}
         self._not_needed = modal.App("staticfire-not-needed")  # never run, so its functions' images are never built

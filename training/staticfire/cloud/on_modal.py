@@ -1,19 +1,22 @@
 """Modal's client as a caller meets it: its errors in our words, its volumes, and the answers of spawned calls."""
 
+import io
 import logging
-import time
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import modal
 import modal.config
+import tenacity
 from grpclib.exceptions import StreamTerminatedError
 from modal import exception
 from modal.exception import NotFoundError
 from modal.types import FileEntryType
 
+from staticfire.cloud.files import Content, Files
 from staticfire.config.console import warn
 from staticfire.config.errors import InputError, RunError, StaticfireError, UnreachableError
 from staticfire.config.storage import MANIFEST, Json
@@ -69,20 +72,25 @@ def translated_errors() -> Iterator[None]:
 
 def wait_for_answer(call_id: str, patience: float, if_timed_out: str | None = None) -> Json:
     """What a call returns, or a failed result that says why it did not. `patience` is the seconds of outage to bear."""
-    failures = 0
-    while True:
-        try:
-            with translated_errors():
-                if answer := _poll(call_id, if_timed_out):
-                    return answer
-            failures = 0
-        except ConnectionLostError as error:
-            if failures * _SECONDS_BETWEEN_TRIES >= patience:
-                raise
-            if not failures:
-                warn(f"{error} Trying again for {patience:g} seconds.")
-            failures += 1
-            time.sleep(_SECONDS_BETWEEN_TRIES)
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            warn(f"{state.outcome.exception()} Trying again for {patience:g} seconds.")
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(ConnectionLostError),
+        stop=tenacity.stop_after_attempt(1 + math.ceil(patience / _SECONDS_BETWEEN_TRIES)),
+        wait=tenacity.wait_fixed(_SECONDS_BETWEEN_TRIES),
+        before_sleep=announce,
+        reraise=True,
+    )
+    def poll() -> Json | None:
+        with translated_errors():
+            return _poll(call_id, if_timed_out)
+
+    while not (answer := poll()):
+        pass
+    return answer
 
 
 def _is_not_the_log_stream(record: logging.LogRecord) -> bool:
@@ -151,7 +159,7 @@ def is_deployed(name: str) -> bool:
     return False
 
 
-class VolumeFiles:
+class VolumeFiles(Files):
     """A volume through the client's API, which works alike on a laptop and in a container."""
 
     def __init__(self, name: str, root: str = "", create: bool = True) -> None:
@@ -163,27 +171,22 @@ class VolumeFiles:
             return sorted(PurePosixPath(entry.path).name for entry in self._volume.listdir(str(self._root / folder)))
         return []
 
-    def walk(self, folder: str) -> list[str]:
-        """The paths, below a folder, of all files in it."""
-        return sorted(self.sizes(folder))
-
     def sizes(self, folder: str) -> dict[str, int]:
-        """In bytes, by the paths of `walk`."""
         with modal_errors(), suppress(NotFoundError, FileNotFoundError):
             entries = self._volume.listdir(str(root := self._root / folder), recursive=True)
             files = [entry for entry in entries if entry.type == FileEntryType.FILE]
             return {str(PurePosixPath("/", file.path).relative_to(root)): file.size for file in files}
         return {}
 
-    def read(self, path: str) -> bytes | None:
-        with modal_errors(), suppress(FileNotFoundError):
-            return b"".join(self._volume.read_file(str(self._root / path)))
-        return None
-
-    def upload(self, files: dict[str, Any]) -> None:
-        with modal_errors(), self._volume.batch_upload(force=True) as batch:
-            for path, file in files.items():
-                batch.put_file(file, str(self._root / path))
+    def upload(self, files: Mapping[str, Content]) -> None:
+        manifests = [path for path in files if PurePosixPath(path).name == MANIFEST]
+        for paths in filter(None, [files.keys() - manifests, manifests]):
+            with modal_errors(), self._volume.batch_upload(force=True) as batch:
+                for path in sorted(paths):
+                    content = files[path]
+                    batch.put_file(
+                        io.BytesIO(content) if isinstance(content, bytes) else content, str(self._root / path)
+                    )
 
     def fetch(self, path: str, target: Path) -> bool:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -193,11 +196,6 @@ class VolumeFiles:
         target.unlink()
         return False
 
-    def send(self, source: Path, folder: str) -> None:
-        files = [path for path in source.rglob("*") if path.is_file()]
-        for part in ([path for path in files if path != source / MANIFEST], [source / MANIFEST]):
-            self.upload({f"{folder}/{p.relative_to(source).as_posix()}": p for p in filter(Path.exists, part)})
-
-    def remove(self, folder: str) -> None:
+    def remove(self, path: str) -> None:
         with modal_errors(), suppress(NotFoundError, FileNotFoundError):
-            self._volume.remove_file(str(self._root / folder), recursive=True)
+            self._volume.remove_file(str(self._root / path), recursive=True)

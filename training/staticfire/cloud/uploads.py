@@ -1,9 +1,9 @@
-"""A volume as the laptop sees it, and putting local files on the data volume, once for each content."""
+"""Puts local files on the data volume, once for each content."""
 
-import io
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
 
+from staticfire.cloud.files import Content, Files
 from staticfire.config.console import say
 from staticfire.config.flags import Flags
 from staticfire.config.storage import Json, is_sealed, json_sha256
@@ -19,30 +19,6 @@ from staticfire.data.tokenizer import find_tokenizer
 from staticfire.data.user_code import PythonFile
 from staticfire.grading.flags import FUNCTION_FLAGS, with_files
 from staticfire.models.base import base_folder, model_files
-
-
-class RemoteVolume(Protocol):
-    def names(self, folder: str) -> list[str]:
-        """What is directly in a folder; nothing if it does not exist."""
-
-    def walk(self, folder: str) -> list[str]:
-        """The paths, below a folder, of all files in it."""
-
-    def read(self, path: str) -> bytes | None: ...
-
-    def upload(self, files: dict[str, Any]) -> None:
-        """Store local paths or file objects under these names."""
-
-
-def download(volume: RemoteVolume, folder: str, names: list[str], into: Path) -> Path:
-    """Copy those of a folder's files that exist, in this order."""
-    into.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        if (content := volume.read(f"{folder}/{name}")) is not None:
-            (into / name).parent.mkdir(parents=True, exist_ok=True)
-            (into / name).write_bytes(content)
-    return into
-
 
 MODEL_FLAGS = ("base", "architecture", "model", "world_model", "encoder", "query_writer")
 PATH_FLAGS = (
@@ -61,7 +37,7 @@ PATH_FLAGS = (
 )
 
 
-def upload_inputs(flags: Json, volume: RemoteVolume, mounted_at: PurePosixPath, config: Flags | None = None) -> Json:
+def upload_inputs(flags: Json, volume: Files, mounted_at: PurePosixPath, config: Flags | None = None) -> Json:
     """Returns the flags with each local path replaced by that of its copy. `config` may choose the files."""
     moved: Json = {}
     if (step := flags.get("checkpoint")) and (base := flags.get("base")) and Path(base).expanduser().exists():
@@ -88,13 +64,11 @@ def _is_here(flag: str, value: str) -> bool:
     return value == BUILTIN_SOURCE or (Path(value).expanduser().exists() if flag in MODEL_FLAGS else is_path(value))
 
 
-def _upload(flag: str, value: str, volume: RemoteVolume, mounted_at: PurePosixPath, config: Flags | None) -> str:
+def _upload(flag: str, value: str, volume: Files, mounted_at: PurePosixPath, config: Flags | None) -> str:
     if value == BUILTIN_SOURCE:
         top = f"{PythonDocs.label}.txt"
         docs = PythonDocs()
-        return str(
-            mounted_at / _store(volume, value, docs.fingerprint(), {top: io.BytesIO(docs.text().encode())}) / top
-        )
+        return str(mounted_at / _store(volume, value, docs.fingerprint(), {top: docs.text().encode()}) / top)
     finders = {"tokenizer": find_tokenizer, "chat_template": find_template}
     if flag in MODEL_FLAGS:
         root = base_folder(value, Workspace()) or existing_path(value)
@@ -114,7 +88,7 @@ def _upload(flag: str, value: str, volume: RemoteVolume, mounted_at: PurePosixPa
     return str(mounted_at / _store(volume, value, digest, files) / top / (pattern or ""))
 
 
-def _upload_code(value: str, volume: RemoteVolume, mounted_at: PurePosixPath) -> str:
+def _upload_code(value: str, volume: Files, mounted_at: PurePosixPath) -> str:
     if value.startswith(f"{mounted_at}/"):
         return value
     code = PythonFile.find(value)
@@ -122,9 +96,9 @@ def _upload_code(value: str, volume: RemoteVolume, mounted_at: PurePosixPath) ->
     return str(mounted_at / _store(volume, value, json_sha256(code.hashes), files) / code.path.name)
 
 
-def upload_text(text: str, name: str, volume: RemoteVolume, mounted_at: PurePosixPath) -> str:
+def upload_text(text: str, name: str, volume: Files, mounted_at: PurePosixPath) -> str:
     """Returns the path of a file of this name that has the text."""
-    return str(mounted_at / _store(volume, name, json_sha256([name, text]), {name: io.BytesIO(text.encode())}) / name)
+    return str(mounted_at / _store(volume, name, json_sha256([name, text]), {name: text.encode()}) / name)
 
 
 def _files_of(root: Path, flag: str) -> list[Path]:
@@ -137,11 +111,11 @@ def _files_of(root: Path, flag: str) -> list[Path]:
     return Listing.of(str(root)).uploads()
 
 
-def _store(volume: RemoteVolume, label: str, digest: str, files: dict[str, Any]) -> str:
+def _store(volume: Files, label: str, digest: str, files: Mapping[str, Content]) -> str:
     folder = f"uploads/{digest[:24]}"
     marker = f"{folder}.complete"
     if not volume.names(marker):
         say(f"Uploading {label}.")
         volume.upload({f"{folder}/{name}": file for name, file in files.items()})
-        volume.upload({marker: io.BytesIO(b"complete\n")})
+        volume.upload({marker: b"complete\n"})
     return folder

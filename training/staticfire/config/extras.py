@@ -19,6 +19,7 @@ EXTRAS = {
     "optuna": "sweep",
     "sentence_transformers": "router",
     "sklearn": "scheduler",
+    "sse_starlette": "serve",
     "starlette": "serve",
     "tensorboard": "tensorboard",
     "uvicorn": "serve",

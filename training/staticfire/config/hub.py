@@ -5,10 +5,10 @@ The client finds its token itself, in HF_TOKEN or the login. No code of ours sto
 
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,13 +16,14 @@ from staticfire.config.console import duration, say
 from staticfire.config.errors import InputError, StaticfireError, UnreachableError
 
 REPO_ID = r"\w[\w.-]*/\w[\w.-]*"
-RETRY_SECONDS = (0.5, 1, 2, 4, 8)
 LONGEST_WAIT_SECONDS = 300
 """The Hub counts requests in windows of this length. A call that is asked to wait for longer fails instead."""
 TIMEOUT_SECONDS = 60
 FREE_ACCOUNT_BYTES = 100e9
 """The private storage of a free account, over all of its repos."""
 
+_TRIES = 6
+_FIRST_RETRY_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 3600
 _MAY_WAIT = ContextVar("may_wait_for_the_hub", default=True)
 _STORAGE_FULL = re.compile(r"storage (limit|quota|space)", re.IGNORECASE)
@@ -40,6 +41,13 @@ class RateLimitedError(UnreachableError):
     def __init__(self, message: str, seconds: float = 0) -> None:
         super().__init__(message)
         self.seconds = min(seconds, _LONGEST_PAUSE_SECONDS)
+
+
+@dataclass
+class _OutageError(Exception):
+    cause: str
+    asked: float
+    """The seconds that the Hub has asked us to wait."""
 
 
 def parse_reference(value: str) -> tuple[str, str | None]:
@@ -60,10 +68,10 @@ def hub_environment() -> dict[str, str]:
 
 def hub_call(purpose: str, call: Callable[[], T]) -> T:
     """Run `call`, and again after rate limits and outages. `purpose` completes "Could not ..."."""
+    import tenacity
     from huggingface_hub.errors import HFValidationError
 
-    waits = iter(RETRY_SECONDS if _MAY_WAIT.get() else ())
-    while True:
+    def attempt() -> T:
         _bound_the_clients_waits()
         try:
             return call()
@@ -72,14 +80,29 @@ def hub_call(purpose: str, call: Callable[[], T]) -> T:
         except HFValidationError as error:
             raise InputError(f"Could not {purpose}: {error}") from error
         except Exception as error:
-            cause, asked = diagnose(purpose, error)
-            if (backoff := next(waits, None)) is None or asked > LONGEST_WAIT_SECONDS:
-                if asked:
-                    message = f"Could not {purpose}: {cause}. Try again in {duration(asked)}."
-                    raise RateLimitedError(message, asked) from error
-                raise UnreachableError(f"Could not {purpose}: {cause}. Try again later.") from error
-            say(f"Could not {purpose}: {cause}. Trying again in {max(asked, backoff):g} s.")
-            time.sleep(max(asked, backoff))
+            raise _OutageError(*diagnose(purpose, error)) from error
+
+    def wait(state: Any) -> float:
+        return max(state.outcome.exception().asked, _FIRST_RETRY_SECONDS * 2 ** (state.attempt_number - 1))
+
+    def announce(state: Any) -> None:
+        say(f"Could not {purpose}: {state.outcome.exception().cause}. Trying again in {state.upcoming_sleep:g} s.")
+
+    try:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda e: isinstance(e, _OutageError) and e.asked <= LONGEST_WAIT_SECONDS
+            ),
+            stop=tenacity.stop_after_attempt(_TRIES if _MAY_WAIT.get() else 1),
+            wait=wait,
+            before_sleep=announce,
+            reraise=True,
+        )(attempt)
+    except _OutageError as outage:
+        failure = f"Could not {purpose}: {outage.cause}."
+        if outage.asked:
+            raise RateLimitedError(f"{failure} Try again in {duration(outage.asked)}.", outage.asked) from outage
+        raise UnreachableError(f"{failure} Try again later.") from outage
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from staticfire.config.errors import InputError, RunError, StaticfireError
@@ -53,10 +53,14 @@ def json_sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | Path) -> None:
+    """Writes these bytes, or a copy of that file."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_bytes(content)
+        if isinstance(content, Path):
+            shutil.copyfile(content, partial)
+        else:
+            partial.write_bytes(content)
         _flush(partial)
         partial.replace(path)
     finally:
@@ -117,26 +121,25 @@ def copy_folder(
     source: Path,
     target: Path,
     after_each_file: Callable[[], None] = lambda: None,
-    durable: bool = False,
     linked: Collection[str] = (),
 ) -> None:
     """Copy a folder, with symbolic links in place of the files that `linked` names.
 
     Manifests go last, so that a copy that was cut short never looks sealed.
     """
-    for path in sorted(
-        filter(Path.is_file, source.rglob("*")), key=lambda path: (path.name == MANIFEST, -len(path.parts))
-    ):
+    for path in sorted(filter(Path.is_file, source.rglob("*")), key=manifests_last):
         (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
         if path.relative_to(source).as_posix() in linked:
             (target / LINKS_MARK).touch()
             copy.symlink_to(path.absolute())
             continue
         shutil.copyfile(path, copy)
-        if durable:
-            _flush(copy)
-            _flush(copy.parent)
         after_each_file()
+
+
+def manifests_last(path: PurePath) -> tuple[bool, int]:
+    """The order in which to copy files. An inner folder's manifest comes before that of the folder around it."""
+    return path.name == MANIFEST, -len(path.parts)
 
 
 def is_sealed(folder: Path) -> bool:

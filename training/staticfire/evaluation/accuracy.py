@@ -2,13 +2,11 @@
 
 import gc
 import json
-import math
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from staticfire.config.console import Table, counted, progress, warn
 from staticfire.config.errors import InputError
@@ -19,6 +17,7 @@ from staticfire.data.chat.examples import Conversations
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.data.prepare import Needs, prepare_held_out
+from staticfire.evaluation.intervals import paired_interval
 from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
 from staticfire.grading.corpus import PromptCorpus, require_loading, stored_functions
 from staticfire.grading.flags import Function, parse_functions
@@ -160,23 +159,6 @@ class RewardKind(ModelKind):
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
         return (ModelKind() if config.data else AccuracyKind()).measure(config, found, workspace)
-
-
-def paired_interval(gains_B: NDArray[np.float64], is_binary: bool) -> tuple[float, float] | None:
-    """Of the mean, at 95%. Right-or-wrong marks get Agresti and Min's interval, which holds when few rows differ."""
-    from scipy import stats
-
-    if is_binary:
-        better = (gains_B > 0).sum() + 0.5
-        worse = (gains_B < 0).sum() + 0.5
-        count = len(gains_B) + 2
-        middle = (better - worse) / count
-        half = stats.norm.ppf(0.975) * math.sqrt(better + worse - count * middle**2) / count
-        return max(float(middle - half), -1), min(float(middle + half), 1)
-    if len(gains_B) < 2:
-        return None
-    half = stats.t.ppf(0.975, len(gains_B) - 1) * stats.sem(gains_B)
-    return float(gains_B.mean() - half), float(gains_B.mean() + half)
 
 
 def _marked(

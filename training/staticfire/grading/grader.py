@@ -3,32 +3,28 @@
 Shapes: B answers, F functions.
 """
 
-import contextlib
 import math
 import os
-import pickle
-import subprocess
-import sys
+import re
 import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
+from staticfire.config.children import import_environment
 from staticfire.config.errors import RewardError
 from staticfire.config.extras import require_installed
 from staticfire.config.storage import Json, json_sha256
 from staticfire.data.vocabulary import Vocabulary
+from staticfire.grading import worker
 from staticfire.grading.flags import Function
 from staticfire.grading.rows import PromptRow
-from staticfire.train.processes import import_environment
 
 _LOADING_SECONDS = 600
 _POLL_SECONDS = 0.2
@@ -53,29 +49,29 @@ class Grader:
         self._timeout = timeout
         self.state = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0)
         """What a function gets as `trainer_state`."""
-        self._process: subprocess.Popen[bytes] | None = None
-        self._end: Callable[[], object] = lambda: None
+        self._worker: Any = None
 
     def start(self, check: Callable[[], None] = lambda: None) -> None:
         """Runs the files, unless that has been done."""
-        if self._process:
+        import loky
+
+        if self._worker:
             return
-        command = [sys.executable, "-B", "-m", "staticfire.grading.worker"]
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(  # in a session of its own, because stopping is the trainer's decision
-            command, stdin=pipe, stdout=pipe, env=os.environ | import_environment(), start_new_session=True
+        self._worker = loky.ProcessPoolExecutor(
+            1, initializer=worker.start, initargs=(os.getpid(),), env=import_environment()
         )
-        self._end = weakref.finalize(self, _kill, self._process)
-        request = [(name, file and str(Path(file).expanduser().absolute())) for name, file, _ in self.functions]
-        with contextlib.closing(self._answers(request, max(self._timeout, _LOADING_SECONDS), check)) as answers:
-            for function in self.functions:
-                if failure := next(answers):
-                    self.close()
-                    raise RewardError(f"{_title(function)} does not load:\n{failure}")
+        for function in self.functions:
+            file = function.file and str(Path(function.file).expanduser().absolute())
+            loading = self._worker.submit(worker.load, function.name, file)
+            if failure := self._answer(loading, max(self._timeout, _LOADING_SECONDS), check):
+                self.close()
+                raise RewardError(f"{_title(function)} does not load:\n{failure}")
 
     def close(self) -> None:
-        self._end()
-        self._process = None
+        """Kills the process with whatever it has started, such as a model's code under test."""
+        if self._worker:
+            self._worker.shutdown(kill_workers=True)
+        self._worker = None
 
     def mark(
         self,
@@ -97,15 +93,16 @@ class Grader:
         ]
         each_BF = np.empty((len(answers), len(self.functions)))
         logged = dict[str, list[float]]()
-        with contextlib.closing(self._answers(calls, self._timeout, check)) as results:
-            for row, span in zip(rows, spans, strict=True):
-                for index, function in enumerate(self.functions):
-                    if failure := _failure(result := next(results), texts[span]):
-                        self.close()
-                        raise RewardError(f"{_title(function)} failed on {row.where}:\n{failure}{_hint(failure, row)}")
-                    each_BF[span, index] = np.array(result[0], float)
-                    for name, value in result[1]:
-                        logged.setdefault(name, []).append(value)
+        self._worker.submit(worker.expect, calls)
+        for row, span in zip(rows, spans, strict=True):
+            for index, function in enumerate(self.functions):
+                result = self._answer(self._worker.submit(worker.mark), self._timeout, check)
+                if failure := _failure(result, texts[span]):
+                    self.close()
+                    raise RewardError(f"{_title(function)} failed on {row.where}:\n{failure}{_hint(failure, row)}")
+                each_BF[span, index] = np.array(result[0], float)
+                for name, value in result[1]:
+                    logged.setdefault(name, []).append(value)
         total_B = np.nansum(each_BF * [each.weight for each in self.functions], axis=1)
         means = {name: mean for name, values in logged.items() if math.isfinite(mean := sum(values) / len(values))}
         return Marks(texts, each_BF, np.where(np.isnan(each_BF).all(1), np.nan, total_B), means)
@@ -122,33 +119,19 @@ class Grader:
         keywords["completion_ids"] = list(map(list, answers))
         return keywords | {"trainer_state": self.state}, int(json_sha256([self.state.global_step, texts])[:15], 16)
 
-    def _answers(self, request: list[Any], seconds: float, check: Callable[[], None]) -> Any:
-        """Yields the answer to each entry, or a string that says why none came."""
-        process = self._process
-        assert process and process.stdin and process.stdout
-        with ThreadPoolExecutor(1, "rewards") as reader, self._closed_on_error():
-            with contextlib.suppress(BrokenPipeError):  # reading tells how it has ended
-                pickle.dump(request, process.stdin)
-                process.stdin.flush()
-            for _ in request:
-                answer = reader.submit(pickle.load, process.stdout)
-                deadline = time.monotonic() + seconds
-                while not wait([answer], _POLL_SECONDS).done and time.monotonic() < deadline:
-                    check()
-                if not answer.done():
-                    yield f"It gave no answer in {seconds:g} s. If it needs longer, raise --reward-timeout."
-                elif answer.exception():
-                    yield f"Its process ended with status {process.wait()}."
-                else:
-                    yield answer.result()
-
-    @contextlib.contextmanager
-    def _closed_on_error(self) -> Iterator[None]:
+    def _answer(self, future: Future[Any], seconds: float, check: Callable[[], None]) -> Any:
+        """Returns the worker's answer, or a string that says why none came."""
+        deadline = time.monotonic() + seconds
         try:
-            yield
-        except GeneratorExit:
-            raise
-        except BaseException:  # such as a stop. Answers are still on their way, and would be taken for later ones.
+            while not wait([future], _POLL_SECONDS).done:
+                if time.monotonic() > deadline:
+                    return f"It gave no answer in {seconds:g} s. If it needs longer, raise --reward-timeout."
+                check()
+            return future.result()
+        except BrokenExecutor as error:
+            status = re.search(r"\((-?\d+)\)\}", str(error))  # loky tells it only in words
+            return f"Its process ended with status {status[1] if status else 'unknown'}."
+        except BaseException:  # such as a stop, after which the expected calls would be taken for later ones
             self.close()
             raise
 
@@ -175,15 +158,3 @@ def _failure(result: Any, texts: Sequence[str]) -> str | None:
 def _hint(failure: str, row: PromptRow) -> str:
     lacks = "required positional argument" in failure or "required keyword" in failure or "KeyError" in failure
     return f"\nIt gets prompts, completions and completion_ids, and the columns {sorted(row.columns)}." if lacks else ""
-
-
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """With whatever it has started, such as a model's code under test."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
-            child.kill()
-    process.kill()
-    process.wait()
-    with contextlib.suppress(BrokenPipeError):
-        assert process.stdin
-        process.stdin.close()

@@ -1,28 +1,30 @@
-"""The process in which reward functions run, so that one which hangs or crashes can be ended. See grader.py.
-
-It reads pickles from standard input: first the functions, and then lists of calls. It answers each function and each
-call with a pickle of its own, which is a string if that has failed.
-"""
+"""What runs in the process of the reward functions, so that one which hangs or crashes can be ended. See grader.py."""
 
 import asyncio
+import functools
 import importlib.util
 import inspect
+import math
 import os
-import pickle
-import queue
 import random
 import sys
-import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from staticfire.config.children import end_with_parent
 from staticfire.grading import builtin
 
 Logged = list[tuple[str, float]]
+Call = tuple[int, dict[str, Any], int | None]
+"""The number of a function, its keywords and a seed."""
 _MODULES: dict[str, ModuleType] = {}
+_FUNCTIONS: list[Callable[..., Any]] = []
+_EXPECTED: deque[Call | asyncio.Task[Any]] = deque()
+_event_loop = functools.cache(asyncio.new_event_loop)
 
 
 def _load(name: str, file: str | None) -> Callable[..., Any]:
@@ -42,8 +44,9 @@ def _load(name: str, file: str | None) -> Callable[..., Any]:
     return function
 
 
-def _call(function: Callable[..., Any], keywords: dict[str, Any], seed: int | None) -> tuple[Any, Logged]:
+def _call(number: int, keywords: dict[str, Any], seed: int | None) -> tuple[Any, Logged]:
     """A built-in has no seed. A function that takes no `**kwargs` gets only what it names."""
+    function = _FUNCTIONS[number]
     logged: Logged = []
     if seed is not None:
         random.seed(seed)
@@ -84,45 +87,43 @@ def _describe(error: BaseException) -> str:
     return text.rstrip()[-4000:]
 
 
-def main() -> None:
-    # What the functions print goes to standard error, and they read nothing.
-    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+def start(parent: int) -> None:
+    import loky.process_executor
 
-    def listen() -> None:
-        try:
-            while True:
-                requests.put(pickle.load(source))
-        finally:  # the trainer has gone
-            os._exit(0)
+    end_with_parent(parent)
+    if hasattr(os, "setsid"):  # a signal to the trainer's group is for the trainer, which decides when to stop
+        os.setsid()
+    os.dup2(2, 1)  # standard output is for the command's result
+    sys.dont_write_bytecode = True  # a run's copy of the files is sealed
+    # loky would replace a process that has grown, and a function may well load a model.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
 
-    def answer(value: object) -> None:
-        pickle.dump(value, sink)
-        sink.flush()
 
-    threading.Thread(target=listen, daemon=True).start()
-    functions: list[Callable[..., Any]] = []
-    loop = asyncio.new_event_loop()
+def load(name: str, file: str | None) -> str | None:
+    """Adds a function. Like `mark`, it returns a description of what has failed."""
+    try:
+        _FUNCTIONS.append(_load(name, file))
+    except BaseException as error:  # noqa: BLE001 - the user's code may raise anything, and the trainer reports it
+        return _describe(error)
+    return None
 
-    async def awaited(index: int, keywords: dict[str, Any], seed: int | None) -> tuple[Any, Logged]:
-        marks, logged = _call(functions[index], keywords, seed)
+
+def expect(calls: list[Call]) -> None:
+    """Queues the calls that `mark` makes. Coroutines, such as calls to a judge, all wait at the same time."""
+
+    async def awaited(call: Call) -> tuple[Any, Logged]:
+        marks, logged = _call(*call)
         return await marks, logged
 
+    _EXPECTED.extend(
+        _event_loop().create_task(awaited(call)) if _is_async(_FUNCTIONS[call[0]]) else call for call in calls
+    )
+
+
+def mark() -> tuple[list[float | None], Logged] | str:
+    call = _EXPECTED.popleft()
     try:
-        for name, file in requests.get():
-            functions.append(_load(name, file))
-            answer(None)
-        while calls := requests.get():
-            # Coroutines, such as calls to a judge, all wait at the same time.
-            tasks = [loop.create_task(awaited(*call)) if _is_async(functions[call[0]]) else None for call in calls]
-            for (index, *arguments), task in zip(calls, tasks, strict=True):
-                marks, logged = loop.run_until_complete(task) if task else _call(functions[index], *arguments)
-                answer((_numbers(marks), logged))
-    except BaseException as error:  # noqa: BLE001 - the user's code may raise anything, and the trainer reports it
-        answer(_describe(error))
-
-
-if __name__ == "__main__":
-    main()
+        marks, logged = _event_loop().run_until_complete(call) if isinstance(call, asyncio.Task) else _call(*call)
+        return _numbers(marks), logged
+    except BaseException as error:  # noqa: BLE001 - as above
+        return _describe(error)

@@ -17,7 +17,7 @@ _LARGE_RUN_FILES = ("model.safetensors", "optimizer.safetensors", "metrics.jsonl
 
 
 def commit_files(
-    repo: str, purpose: str, message: str, added: Mapping[str, Path], removed: Collection[str] = ()
+    repo: str, purpose: str, message: str, added: Mapping[str, Path | bytes], removed: Collection[str] = ()
 ) -> None:
     """Removes and adds files in as few commits as the Hub advises.
 
@@ -28,7 +28,7 @@ def commit_files(
         path = PurePosixPath(name)
         return path.name in ENTRY_POINTS, -len(path.parts), path.name == MANIFEST, name
 
-    changes: list[tuple[str, Path | None]] = [(name, None) for name in removed]
+    changes: list[tuple[str, Path | bytes | None]] = [(name, None) for name in removed]
     changes += [(name, added[name]) for name in sorted(added, key=order)]
     starts = range(0, len(changes), MOST_FILES_PER_COMMIT)
     for number, start in enumerate(starts, 1):
@@ -36,7 +36,7 @@ def commit_files(
         _commit(repo, purpose, message + part, changes[start : start + MOST_FILES_PER_COMMIT])
 
 
-def _commit(repo: str, purpose: str, message: str, changes: Sequence[tuple[str, Path | None]]) -> None:
+def _commit(repo: str, purpose: str, message: str, changes: Sequence[tuple[str, Path | bytes | None]]) -> None:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     def commit() -> None:

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from staticfire.cloud.calls import Backend, Job
-from staticfire.cloud.uploads import RemoteVolume
+from staticfire.cloud.files import Files
 from staticfire.cloud.volume_workspace import Lease, SharedDict
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, RunError, StaticfireError
@@ -44,7 +44,7 @@ class EndpointMeter:
         self,
         endpoint: Endpoint,
         usd_per_second: float,
-        runs: RemoteVolume,
+        runs: Files,
         shared: SharedDict,
         arm: Callable[[float], None],
         clock: Callable[[], float] = time.monotonic,

@@ -1,12 +1,11 @@
 """Endpoints on Modal: the record of each, its dollars, and what the laptop does to see and to stop them."""
 
-import io
 import json
 import re
 import tempfile
 from pathlib import Path
 
-from staticfire.cloud.uploads import RemoteVolume, download
+from staticfire.cloud.files import Files
 from staticfire.config.console import table
 from staticfire.config.errors import InputError
 from staticfire.config.flags import did_you_mean
@@ -54,37 +53,37 @@ class Endpoint(Record):
         """Those of all its deployments."""
         return [charge for charge in ledger.charges if charge.purpose.rpartition(": ")[0] == f"serve {self.name}"]
 
-    def read_ledger(self, runs: RemoteVolume) -> Ledger:
+    def read_ledger(self, runs: Files) -> Ledger:
         with tempfile.TemporaryDirectory() as scratch:
-            return Ledger.read(download(runs, self.ledger, [USES_FILE], Path(scratch, self.ledger)), USES_FILE)
+            return Ledger.read(runs.download(self.ledger, [USES_FILE], Path(scratch, self.ledger)), USES_FILE)
 
-    def write_ledger(self, ledger: Ledger, runs: RemoteVolume) -> None:
+    def write_ledger(self, ledger: Ledger, runs: Files) -> None:
         _upload(runs, f"{self.ledger}/{USES_FILE}", ledger.model_dump())
 
-    def usd(self, runs: RemoteVolume) -> float:
+    def usd(self, runs: Files) -> float:
         return sum(charge.usd for charge in self.charges(self.read_ledger(runs)))
 
-    def write(self, runs: RemoteVolume) -> None:
+    def write(self, runs: Files) -> None:
         _upload(runs, f"{_FOLDER}/{self.app}.json", self.model_dump())
 
-    def stored(self, runs: RemoteVolume) -> "Endpoint | None":
+    def stored(self, runs: Files) -> "Endpoint | None":
         return _read(runs, f"{self.app}.json")
 
 
-def _upload(runs: RemoteVolume, path: str, value: Json) -> None:
-    runs.upload({path: io.BytesIO(json.dumps(value, indent=2).encode())})
+def _upload(runs: Files, path: str, value: Json) -> None:
+    runs.upload({path: json.dumps(value, indent=2).encode()})
 
 
-def _read(runs: RemoteVolume, file: str) -> Endpoint | None:
-    content = runs.read(path := f"{_FOLDER}/{file}")
+def _read(runs: Files, file: str) -> Endpoint | None:
+    content = runs.read_bytes(path := f"{_FOLDER}/{file}")
     return None if content is None else Endpoint.model_validate(parse_json(content, path, _VERSION))
 
 
-def endpoints(runs: RemoteVolume) -> list[Endpoint]:
+def endpoints(runs: Files) -> list[Endpoint]:
     return [endpoint for file in runs.names(_FOLDER) if (endpoint := _read(runs, file))]
 
 
-def overviews(runs: RemoteVolume) -> list[Json]:
+def overviews(runs: Files) -> list[Json]:
     """For `runs`. One whose run has been removed is left out."""
     return [
         each.model_dump(include={"name", "model", "url", "gpu", "max_usd", "ended"})
@@ -109,7 +108,7 @@ def overview_lines(found: list[Json]) -> list[str]:
     return ["", *table(["Endpoint", "Status", "GPU", "USD", "URL"], rows), *notes] if found else []
 
 
-def stop_endpoint(name: str, runs: RemoteVolume) -> tuple[Json, str]:
+def stop_endpoint(name: str, runs: Files) -> tuple[Json, str]:
     from staticfire.cloud.on_modal import stop_deployed_app
 
     if name not in (known := {each.name: each for each in endpoints(runs)}):
@@ -122,7 +121,7 @@ def stop_endpoint(name: str, runs: RemoteVolume) -> tuple[Json, str]:
     return {"status": "finished", "endpoint": name, "was_running": was_running}, text
 
 
-def serving_run(run: str, runs: RemoteVolume) -> list[str]:
+def serving_run(run: str, runs: Files) -> list[str]:
     """The endpoints that serve a run now, as `stop` takes them."""
     using = (each for each in endpoints(runs) if each.model.partition("@")[0] == run)
     return [PREFIX + each.name for each in using if each.is_deployed()]

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from fastapi.responses import JSONResponse, Response
+from sse_starlette import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
 from staticfire.config.storage import Json
@@ -96,7 +97,7 @@ class WritingResponse(EngineResponse):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._request.stream:
-            return await self._stream(send)
+            return await EventSourceResponse(self._chunks(), sep="\n")(scope, receive, send)
         texts = list(self._openings)
         finishes = dict[int, str | None]()
         async for piece in self._pieces():
@@ -105,34 +106,31 @@ class WritingResponse(EngineResponse):
         choices = [self._choice(at, text, finishes[at], "message", first=True) for at, text in enumerate(texts)]
         return await JSONResponse(self._body(choices, usage=self._usage()))(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
-        async def event(data: Json | str, more: bool = True) -> None:
-            text = data if isinstance(data, str) else json.dumps(data)
-            await send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": more})
-
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+    async def _chunks(self) -> AsyncIterator[str]:
         with_usage = self._request.stream_options.include_usage
         no_usage = {"usage": None} if with_usage else {}
         for at, text in enumerate(self._openings):
             if self._chats or text:
-                await event(self._body([self._choice(at, text, None, "delta", first=True)], **no_usage))
+                yield json.dumps(self._body([self._choice(at, text, None, "delta", first=True)], **no_usage))
         try:
             async for piece in self._pieces():
-                await event(self._body([self._choice(piece.choice, piece.text, piece.finish, "delta")], **no_usage))
+                yield json.dumps(
+                    self._body([self._choice(piece.choice, piece.text, piece.finish, "delta")], **no_usage)
+                )
         except ApiError as error:  # the status has been sent
-            return await event(error.body(), more=False)
+            yield json.dumps(error.body())
+            return
         if with_usage:
-            await event(self._body([], usage=self._usage()))
-        return await event("[DONE]", more=False)
+            yield json.dumps(self._body([], usage=self._usage()))
+        yield "[DONE]"
 
     async def _pieces(self) -> AsyncIterator[Piece]:
         unfinished = len(self._openings)
         while unfinished:
             yield (piece := await self._next_event())
             if piece.finish:
-                unfinished = unfinished - 1
-                self._completion_tokens = self._completion_tokens + piece.tokens
+                unfinished -= 1
+                self._completion_tokens += piece.tokens
 
     def _choice(self, index: int, text: str, finish: str | None, key: str, first: bool = False) -> Json:
         role = {"role": "assistant"} if first else {}

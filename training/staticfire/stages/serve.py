@@ -169,7 +169,7 @@ STAGE = register(
         run=serve,
         result=ServeResult,
         prepare=check_model,
-        requires=Requirements("serve_on_gpu", gpu=True, packages=("fastapi", "uvicorn")),
+        requires=Requirements("serve_on_gpu", gpu=True, packages=("fastapi", "sse_starlette", "uvicorn")),
         recurs=False,
     )
 )

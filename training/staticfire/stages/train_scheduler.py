@@ -8,10 +8,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from staticfire.cloud.calls import Answer, Backend, Job
+from staticfire.cloud.files import Files
 from staticfire.cloud.launch import capped, launch_flags
 from staticfire.cloud.paid_calls import CONDUCTOR, EXPORT, PREPARE, spawn_conductor
 from staticfire.cloud.stage import Stage, find_stage, register
-from staticfire.cloud.uploads import RemoteVolume, download
 from staticfire.config.console import say
 from staticfire.config.errors import InputError, RunError, StaticfireError
 from staticfire.config.flags import Count, Flags, Positive, Text, build_config, flag
@@ -233,17 +233,15 @@ def run_pipeline(config: Config, workspace: Workspace) -> PipelineResult:
     return PipelineResult.model_validate(pipeline.result())
 
 
-def launch_chain(
-    config: Config, gpus: Mapping[str, str], data: RemoteVolume, runs: RemoteVolume, home: PurePosixPath
-) -> Pipeline:
+def launch_chain(config: Config, gpus: Mapping[str, str], data: Files, runs: Files, home: PurePosixPath) -> Pipeline:
     """Does the laptop's part of a launch on Modal: every stage's checks, estimate and uploads."""
     config = config.model_copy(update={"max_usd": capped(config.budget or config.max_usd, "the pipeline")})
     with tempfile.TemporaryDirectory() as scratch:
         pipeline = config.chain(
-            lambda name: Ledger.read(download(runs, name, [LEDGER_FILE], Path(scratch, name))),
+            lambda name: Ledger.read(runs.download(name, [LEDGER_FILE], Path(scratch, name))),
             lambda name: MANIFEST in runs.names(f"{name}/model"),
             rehearsed=False,
-            result_of=lambda name: RunFolder(download(runs, name, ["result.json"], Path(scratch, name))).result(),
+            result_of=lambda name: RunFolder(runs.download(name, ["result.json"], Path(scratch, name))).result(),
         )
     _require_exportable(pipeline, None)
     for at, (stage, flags) in enumerate(pipeline.waiting):

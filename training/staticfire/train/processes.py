@@ -17,7 +17,7 @@ from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import Any
 
-import staticfire
+from staticfire.config.children import import_environment
 from staticfire.config.workspace import Cluster, Workspace
 from staticfire.engine.stopping import Supervisor
 from staticfire.train.job import AttemptSpec
@@ -54,12 +54,6 @@ def follow_leader(processes: int, corpus: Path, workspace: Workspace) -> None:
     address = workspace.cluster.addresses[0], _CLUSTER_PORTS["supervisor"]
     if status := _torchrun(processes, corpus, address, str(workspace.launch_id), workspace.cluster):
         raise RuntimeError(f"torchrun ended with status {status}; the first node's output has the cause")
-
-
-def import_environment() -> dict[str, str]:
-    """Under which a child imports this very package, and nothing from the folder that it starts in."""
-    paths = [str(Path(staticfire.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
 
 
 def _torchrun(processes: int, corpus: Path, desk: tuple[str, int], key: str, cluster: Cluster | None) -> int:

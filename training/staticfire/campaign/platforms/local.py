@@ -12,15 +12,15 @@ from pathlib import Path
 
 import filelock
 
-from staticfire.campaign.files import FolderFiles
 from staticfire.campaign.platforms.platform import JobRequest, JobStatus
 from staticfire.campaign.platforms.session import ORDER_FILE, OUTCOME_FILE
 from staticfire.campaign.spec import PlatformSpec
 from staticfire.campaign.state import Job
+from staticfire.cloud.files import FolderFiles
+from staticfire.config.children import import_environment
 from staticfire.config.storage import copy_folder, write_json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
-from staticfire.train.processes import import_environment
 
 _LOCK = "alive.lock"
 _OWNER = "owner"

@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from staticfire.campaign.files import FolderFiles
 from staticfire.campaign.platforms.kaggle_account import MOST_FILES_PER_DATASET, KaggleAccount, require_room_for_inputs
 from staticfire.campaign.platforms.kernel import REPORT_PREFIX, REPORT_SECONDS
 from staticfire.campaign.platforms.platform import JobRequest, JobStatus, Progress
 from staticfire.campaign.platforms.session import OUTCOME_FILE
 from staticfire.campaign.spec import KERNEL_EXIT_SECONDS, PlatformSpec
 from staticfire.campaign.state import Job, Quota
+from staticfire.cloud.files import FolderFiles
 from staticfire.config.errors import StaticfireError, UnreachableError
 from staticfire.config.storage import Json, json_sha256
 from staticfire.features.routing.encoder_files import ENCODER_FOLDER
@@ -58,7 +58,7 @@ def _report(line: str) -> Json | None:
 
 _EVERY_STAGE = (
     *("filelock", "filetype", "huggingface_hub", "jinja2", "loky", "numpy"),
-    *("psutil", "pydantic", "rich", "safetensors", "tokenizers", "xopen"),
+    *("psutil", "pydantic", "rich", "safetensors", "tenacity", "tokenizers", "xopen"),
 )
 _WITH_A_BASE = ("peft", "scikit-learn", "scipy", "transformers")
 _OF_A_STAGE = {

@@ -4,14 +4,12 @@ One key of the shared Dict says which call is the job. The supervisor and the co
 so the job is found even if the supervisor died just after spawning it. Giving the job up puts a mark there instead.
 """
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import modal
 from modal.exception import NotFoundError
 
-from staticfire.campaign.files import read_bytes
 from staticfire.campaign.platforms.platform import JobRequest, JobStatus, NotDeployedError
 from staticfire.campaign.spec import Campaign, PlatformSpec
 from staticfire.campaign.state import Job
@@ -79,8 +77,7 @@ class ModalPlatform:
         with modal_errors():
             call_id = self._shared.get(_key(job))
         answer = {} if call_id in (None, _GIVEN_UP) else answer_of(call_id)
-        with tempfile.TemporaryDirectory() as scratch:
-            content = read_bytes(self._runs, f"{job.id}/{LEDGER_FILE}", Path(scratch))
+        content = self._runs.read_bytes(f"{job.id}/{LEDGER_FILE}")
         ledger = Ledger.model_validate_json(content) if content else Ledger()
         if answer is None:
             return JobStatus("running", f"{len(ledger.attempts)}/{ledger.seconds()}" if content else "")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
-from staticfire.campaign.files import Files
 from staticfire.campaign.state import Job, Quota
+from staticfire.cloud.files import Files
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
 

@@ -1,16 +1,19 @@
 """A store in a private Hub repo. A commit that names its parent makes replacing its state atomic."""
 
+import posixpath
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import disable_progress_bars
 
 from staticfire.campaign.state import State
-from staticfire.campaign.stores.store import STATE_FILE, encoded, follows
+from staticfire.campaign.stores.store import STATE_FILE, Store, encoded, follows
+from staticfire.cloud.files import Content
 from staticfire.config.errors import UnreachableError
 from staticfire.config.hub import hub_call
 from staticfire.runs.hub_files import commit_files, free_pruned
@@ -19,7 +22,7 @@ from staticfire.runs.hub_store import require_writable
 _MOST_TRIES = 20
 
 
-class HubCampaignStore:
+class HubCampaignStore(Store):
     def __init__(self, repo: str, campaign: str) -> None:
         disable_progress_bars()
         self._repo = repo
@@ -30,9 +33,15 @@ class HubCampaignStore:
         require_writable(self._repo, "The store", create=False)
 
     def names(self, folder: str) -> list[str]:
+        return sorted({path.split("/")[0] for path in self.sizes(folder)})
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        if not self._exists():
+            return {}
         prefix = f"{self._prefix}/{folder}/"
-        paths = hub_call(f"list {self._repo}", lambda: self._api.list_repo_files(self._repo)) if self._exists() else []
-        return sorted({path.removeprefix(prefix).split("/")[0] for path in paths if path.startswith(prefix)})
+        entries = hub_call(f"list {self._repo}", lambda: list(self._api.list_repo_tree(self._repo, recursive=True)))
+        files = (entry for entry in entries if isinstance(entry, RepoFile) and entry.path.startswith(prefix))
+        return {file.path.removeprefix(prefix): file.size for file in files}
 
     def fetch(self, path: str, target: Path, revision: str = "main") -> bool:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -50,19 +59,19 @@ class HubCampaignStore:
 
         return hub_call(f"download {path} from {self._repo}", download)
 
-    def send(self, source: Path, folder: str) -> None:
-        paths = filter(Path.is_file, source.rglob("*"))
-        files = {f"{self._prefix}/{folder}/{path.relative_to(source).as_posix()}": path for path in paths}
+    def upload(self, files: Mapping[str, Content]) -> None:
+        folder = posixpath.commonpath(list(files))
         require_writable(self._repo, "The store")
-        commit_files(self._repo, f"upload {folder} to {self._repo}", f"Add {folder}", files)
+        added = {f"{self._prefix}/{path}": content for path, content in files.items()}
+        commit_files(self._repo, f"upload {folder} to {self._repo}", f"Add {folder}", added)
 
-    def remove(self, folder: str) -> None:
+    def remove(self, path: str) -> None:
         def commit() -> None:
-            if self.names(folder):  # on each try: a commit can succeed while its answer is lost
-                operation = CommitOperationDelete(f"{self._prefix}/{folder}/", is_folder=True)
-                self._api.create_commit(self._repo, [operation], commit_message=f"Remove {folder}")
+            if self.names(path):  # on each try: a commit can succeed while its answer is lost
+                operation = CommitOperationDelete(f"{self._prefix}/{path}/", is_folder=True)
+                self._api.create_commit(self._repo, [operation], commit_message=f"Remove {path}")
 
-        hub_call(f"remove {folder} from {self._repo}", commit)
+        hub_call(f"remove {path} from {self._repo}", commit)
 
     def free_removed(self, folder: str, is_removed: Callable[[str], bool]) -> None:
         root = PurePosixPath(self._prefix, folder)

@@ -1,33 +1,36 @@
 """What every store offers, and the simplest one: a folder, whose state a file lock makes atomic."""
 
 import os
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import Protocol
 
 import filelock
 
-from staticfire.campaign.files import Files, FolderFiles
 from staticfire.campaign.state import State
+from staticfire.cloud.files import Files, FolderFiles
 from staticfire.config.errors import InputError
 from staticfire.config.storage import write_atomically
 
 STATE_FILE = "campaign.json"
 
 
-class Store(Files, Protocol):
+class Store(Files):
     """Paths are below the campaign's name."""
 
+    @abstractmethod
     def check(self) -> None:
-        """Refuse a store that this supervisor cannot write. It changes nothing."""
+        """Refuses a store that this supervisor cannot write. It changes nothing."""
 
+    @abstractmethod
     def read(self) -> State | None:
-        """None only if the campaign has never begun."""
+        """Returns None only if the campaign has never begun."""
 
+    @abstractmethod
     def replace(self, state: State) -> bool:
-        """In one atomic step, and only if the stored revision is the one before this."""
+        """Stores the state in one atomic step, and only if the stored revision is the one before it."""
 
     def free_removed(self, folder: str, is_removed: Callable[[str], bool]) -> None:
-        """Frees the storage that removed entries of a folder still use. `is_removed` is asked about their names."""
+        """Frees any storage that removed entries of a folder still use. `is_removed` is asked about their names."""
 
 
 def follows(state: State, stored: State | None) -> bool:
@@ -38,14 +41,11 @@ def encoded(state: State) -> bytes:
     return state.model_dump_json(indent=1).encode() + b"\n"
 
 
-class FolderStore(FolderFiles):
+class FolderStore(FolderFiles, Store):
     def check(self) -> None:
         nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(f"The store {self.root.parent} cannot be written: see {nearest}.")
-
-    def free_removed(self, folder: str, is_removed: Callable[[str], bool]) -> None:
-        """Removing a folder has freed its storage already."""
 
     def read(self) -> State | None:
         path = self.root / STATE_FILE

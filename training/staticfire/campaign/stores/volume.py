@@ -4,20 +4,15 @@ A volume has no atomic step. So a revision counts once it is in the shared Dict,
 can put. It is then copied to a file of its own, because Modal drops a Dict's entries after a week without use.
 """
 
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
-
-from staticfire.campaign.files import read_bytes
 from staticfire.campaign.state import State
-from staticfire.campaign.stores.store import STATE_FILE, encoded, follows
+from staticfire.campaign.stores.store import STATE_FILE, Store, encoded, follows
 from staticfire.cloud.on_modal import VolumeFiles, modal_errors, shared_dict
 from staticfire.config.errors import UnreachableError
 
 _KEPT_REVISIONS = 10
 
 
-class VolumeStore(VolumeFiles):
+class VolumeStore(VolumeFiles, Store):
     def __init__(self, volume: str, campaign: str) -> None:
         super().__init__(volume, f"campaigns/{campaign}")
         self._key = f"campaign/{volume}/{campaign}"
@@ -26,14 +21,10 @@ class VolumeStore(VolumeFiles):
     def check(self) -> None:
         self.names("")
 
-    def free_removed(self, folder: str, is_removed: Callable[[str], bool]) -> None:
-        """Removing a folder has freed its storage already."""
-
-    def read(self) -> State | None:  # type: ignore[override]  # a store reads its state
+    def read(self) -> State | None:
         state = None
         if revisions := self.names("state"):
-            with tempfile.TemporaryDirectory() as scratch:
-                content = read_bytes(self, path := f"state/{revisions[-1]}/{STATE_FILE}", Path(scratch))
+            content = self.read_bytes(path := f"state/{revisions[-1]}/{STATE_FILE}")
             if content is None:
                 raise UnreachableError(f"The volume lists {path}, and does not give it.")
             state = State.parse(content, path)
@@ -48,9 +39,7 @@ class VolumeStore(VolumeFiles):
         with modal_errors():
             if not self._shared.put(self._key_after(stored), encoded(state), skip_if_exists=True):
                 return False
-        with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, STATE_FILE).write_bytes(encoded(state))
-            self.send(Path(scratch), f"state/{state.revision:09}")
+        self.upload({f"state/{state.revision:09}/{STATE_FILE}": encoded(state)})
         for old in self.names("state")[:-_KEPT_REVISIONS]:
             self.remove(f"state/{old}")
         return True

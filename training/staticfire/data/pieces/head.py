@@ -12,7 +12,7 @@ from staticfire.data.corpus.order import permute
 from staticfire.data.flags import DataFlags
 from staticfire.data.readers.decoding import BadRows
 from staticfire.data.readers.documents import Document
-from staticfire.data.readers.files import File, Files
+from staticfire.data.readers.files import DataFiles, File
 from staticfire.data.readers.sources import RowSource
 
 HEAD_CHARS = 64_000_000
@@ -72,7 +72,7 @@ class Head:
             return False
         if contents.size > _MOST_COMPRESSION * HEAD_CHARS:
             return True
-        files = Files(contents.entries, BadRows(self.bad_rows.most))
+        files = DataFiles(contents.entries, BadRows(self.bad_rows.most))
         chars = 0
         with hushed(warnings=True):
             if self.kind:
@@ -88,7 +88,7 @@ class Head:
         chars = 0
         units = 0
 
-        def counted(texts: Iterable[str], index: int, part: Files) -> Iterator[str]:
+        def counted(texts: Iterable[str], index: int, part: DataFiles) -> Iterator[str]:
             nonlocal chars, units
             start = chars
             for text in texts:
@@ -137,13 +137,13 @@ class Head:
         contents = self.source.contents
         return min(max(contents.size // 32, LEAST_HEAD_CHARS), HEAD_CHARS) if contents.is_remote else HEAD_CHARS
 
-    def _parts(self) -> Iterator[tuple[int, Files]]:
+    def _parts(self) -> Iterator[tuple[int, DataFiles]]:
         self.rest = None
         self.bad_rows.found[:] = []
         for index, files in enumerate(parts_of(self.source, self.flags, self.shuffled)):
             yield index, dataclasses.replace(self.source.contents, entries=files)
 
-    def _stop(self, index: int, unit: int, chars: int, part: Files) -> None:
+    def _stop(self, index: int, unit: int, chars: int, part: DataFiles) -> None:
         before = parts_of(self.source, self.flags, self.shuffled)[:index]
         within = (part.share_read() or 0) * part.size or min(chars, part.size)
         self.share = (sum(file.size for files in before for file in files) + within) / max(self.source.contents.size, 1)

@@ -6,8 +6,6 @@ Each time that more is wanted, the new pieces go into a new folder, which is sea
 import math
 import os
 import shutil
-import signal
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +13,7 @@ from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
+from staticfire.config.children import end_with_parent, import_environment
 from staticfire.config.console import duration, progress, say, warn
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.storage import DamagedError, Json, json_sha256, read_json, seal, verify, write_json
@@ -37,7 +36,8 @@ def on_this_machine(jobs: Sequence[Json], workers: int | None) -> Iterator[None]
     processes = min(workers or loky.cpu_count(), len(jobs))
     threads = math.ceil(workers / processes) if workers else loky.cpu_count()
     environment = {"RAYON_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": str(threads > 1).lower()}
-    pool = loky.ProcessPoolExecutor(processes, initializer=_end_with, initargs=(os.getpid(),), env=environment)
+    environment |= import_environment()
+    pool = loky.ProcessPoolExecutor(processes, initializer=end_with_parent, initargs=(os.getpid(),), env=environment)
     try:
         running = {pool.submit(do_job, job) for job in jobs}
         while running:
@@ -57,18 +57,6 @@ def on_this_machine(jobs: Sequence[Json], workers: int | None) -> Iterator[None]
 def do_job(job: Json) -> None:
     for _ in write_pieces(PieceJob.model_validate(job)):
         pass
-
-
-def _end_with(parent: int) -> None:
-    import psutil
-
-    def watch() -> None:
-        while psutil.Process().ppid() == parent and psutil.pid_exists(parent):
-            time.sleep(0.5)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends this process
-    threading.Thread(target=watch, daemon=True).start()
 
 
 PIECES_FILE = "pieces.json"

@@ -28,7 +28,7 @@ from staticfire.data.corpus.tokenizing import encode_text, encoded_ahead
 from staticfire.data.flags import DataFlags
 from staticfire.data.pieces.head import Cursor
 from staticfire.data.readers.decoding import BadRows
-from staticfire.data.readers.files import File, Files
+from staticfire.data.readers.files import DataFiles, File
 
 HELD_OUT_KEYS = "held_out_keys.bin"
 """In a head: eight bytes for each held-out document or prompt, by which later copies are left out."""
@@ -143,7 +143,7 @@ class _Worker:
         batch = self._batch()
         found = self._bad_rows.found
         for index in range(start.part, self._job.end.part):
-            part = Files(self._job.parts[index - self._job.start.part], self._bad_rows)
+            part = DataFiles(self._job.parts[index - self._job.start.part], self._bad_rows)
             skip = start.unit * (index == start.part)
             units = self._of_examples(part, skip) if self._examples else self._of_text(part)
             for _ in itertools.islice(units, skip):
@@ -183,7 +183,7 @@ class _Worker:
     def _batch(self) -> _Batch:
         return _Batch(bad_rows=dataclasses.replace(self._bad_rows, found=[]))
 
-    def _of_text(self, part: Files) -> Iterator[_Unit]:
+    def _of_text(self, part: DataFiles) -> Iterator[_Unit]:
         count = 0
         for document in part.documents(self._flags):
             if (text := next(texts := iter(document.pieces), None)) is None:
@@ -200,7 +200,7 @@ class _Worker:
             if (count := count + 1) == self._flags.limit:
                 return
 
-    def _of_examples(self, part: Files, skip: int) -> Iterator[_Unit]:
+    def _of_examples(self, part: DataFiles, skip: int) -> Iterator[_Unit]:
         kind = Conversations()
         limit = self._flags.limit
         count = 0

@@ -117,7 +117,7 @@ class File(NamedTuple):
 
 
 @dataclass
-class Files:
+class DataFiles:
     entries: list[File]
     bad_rows: BadRows = field(default_factory=BadRows)
     _done: int = 0

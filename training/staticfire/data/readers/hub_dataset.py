@@ -12,7 +12,7 @@ from staticfire.config.storage import json_sha256
 from staticfire.data.flags import DataFlags
 from staticfire.data.readers.decoding import BadRows
 from staticfire.data.readers.documents import Document, Row, Wanted
-from staticfire.data.readers.files import WHOLE_DATASET, File, Files, with_datasets
+from staticfire.data.readers.files import WHOLE_DATASET, DataFiles, File, with_datasets
 from staticfire.data.readers.formats import file_format
 
 _READ_BY_FILE = ("json", "parquet", "arrow")
@@ -53,7 +53,7 @@ class HubDataset:
         return self.contents.share_read() or None
 
     @functools.cached_property
-    def contents(self) -> Files:
+    def contents(self) -> DataFiles:
         """The datasets library says which files the split has. Reading them here fetches no more than is used."""
         from huggingface_hub import HfApi
 
@@ -73,6 +73,6 @@ class HubDataset:
         options = [getattr(builder.config, name, None) for name in ("field", "columns", "filters")]
         card_says_more = any(options) or not all(sizes.values()) or "ClassLabel" in repr(builder.info.features)
         if self.first_rules or card_says_more or builder.name not in _READ_BY_FILE or formats != {builder.name}:
-            return Files([File(f"{self.repo}@{self.commit}", total, WHOLE_DATASET)], self.bad_rows)
+            return DataFiles([File(f"{self.repo}@{self.commit}", total, WHOLE_DATASET)], self.bad_rows)
         request_bytes = min(max(total // 512, _REQUEST_BYTES[0]), _REQUEST_BYTES[1])
-        return Files([File(url, size, builder.name, request_bytes) for url, size in sizes.items()], self.bad_rows)
+        return DataFiles([File(url, size, builder.name, request_bytes) for url, size in sizes.items()], self.bad_rows)

@@ -13,7 +13,7 @@ from staticfire.config.storage import file_sha256, json_sha256
 from staticfire.data.flags import BUILTIN_SOURCE, DataFlags
 from staticfire.data.readers.decoding import BadRows, DataFile
 from staticfire.data.readers.documents import Columns, Document, Row, clean_cell, cleaned_cells, text_document
-from staticfire.data.readers.files import File, Files
+from staticfire.data.readers.files import DataFiles, File
 from staticfire.data.readers.folders import Listing
 from staticfire.data.readers.formats import PLAIN_TEXT, file_format
 from staticfire.data.readers.hub_dataset import HubDataset
@@ -37,7 +37,7 @@ class RowSource(Source, Protocol):
     bad_rows: BadRows
 
     @property
-    def contents(self) -> Files: ...
+    def contents(self) -> DataFiles: ...
 
     def rows(self, flags: DataFlags, columns: Columns) -> Iterator[Row]:
         """Plain text has none, and is refused."""
@@ -139,7 +139,7 @@ class LocalFiles:
         return json_sha256([(entry.format, content_sha256(Path(entry.location))) for entry in self.contents.entries])
 
     @functools.cached_property
-    def contents(self) -> Files:
+    def contents(self) -> DataFiles:
         try:
             sizes = [path.stat().st_size for path in self.files]
         except OSError as error:
@@ -148,7 +148,7 @@ class LocalFiles:
             File(str(path), size, file_format(path, self.first_rules) or "text")
             for path, size in zip(self.files, sizes, strict=True)
         ]
-        return Files(entries, self.bad_rows)
+        return DataFiles(entries, self.bad_rows)
 
     def documents(self, flags: DataFlags) -> Iterator[Document]:
         return self.contents.documents(flags)
@@ -167,7 +167,7 @@ class PythonDocs:
     label = "python-docs"
 
     def __init__(self) -> None:
-        self.contents = Files([])
+        self.contents = DataFiles([])
         self.bad_rows = BadRows()
 
     def text(self) -> str:

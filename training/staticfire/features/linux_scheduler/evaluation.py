@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from scipy import stats
 
 from staticfire.config.console import progress, say
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.engine.placement import Where
+from staticfire.evaluation.intervals import mean_interval
 from staticfire.features.linux_scheduler.advice import Policy, is_valid, spec_of
 from staticfire.features.linux_scheduler.episodes import episode
 from staticfire.features.linux_scheduler.prompts import ACTIONS
@@ -98,22 +98,14 @@ def _compared(figures: Mapping[str, Numbers]) -> Json:
         means = rows.mean(0).tolist()
         lead = first - rows[:, 0]
         policies[name] = dict(zip(("reward", "valid", "action", "wait_us"), means, strict=True)) | {
-            "reward_interval": _interval(rows[:, 0]),
+            "reward_interval": mean_interval(rows[:, 0]),
             "policy_lead": float(lead.mean()),
-            "policy_lead_interval": _interval(lead),
+            "policy_lead_interval": mean_interval(lead),
         }
         if "constant" in figures:
             gain = rows[:, 0] - figures["constant"][:, 0]
-            policies[name] |= {"over_constant": float(gain.mean()), "over_constant_interval": _interval(gain)}
+            policies[name] |= {"over_constant": float(gain.mean()), "over_constant_interval": mean_interval(gain)}
     return {"samples": len(first), "policies": policies}
-
-
-def _interval(values: Numbers) -> list[float] | None:
-    """Student's, at 95%."""
-    if len(values) < 2:
-        return None
-    half = stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5
-    return [float(values.mean() - half), float(values.mean() + half)]
 
 
 def world_figures(found: SavedModel, data: TransitionSet, rows: int, device: Where, workspace: Workspace) -> Json:

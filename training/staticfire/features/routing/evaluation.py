@@ -14,6 +14,7 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.rows import evenly_spaced
+from staticfire.evaluation.intervals import mean_interval, share_interval
 from staticfire.features.routing.baseline import OFF_TOPIC, Baseline, own_baseline
 from staticfire.features.routing.combination import Combination
 from staticfire.features.routing.folder import WITHOUT_HELD_OUT, classifiers_of
@@ -26,7 +27,6 @@ from staticfire.models.saved import SavedModel
 if TYPE_CHECKING:
     from staticfire.engine.placement import Where
 
-_Z = 1.96  # 95% intervals
 _CONFUSIONS = 10
 _SAMPLES = 5
 _BINS = 10
@@ -74,9 +74,12 @@ def routing_figures(scores: Mapping[str, NDArray[np.float64]], slugs: Sequence[s
     per_query = {method: _per_query(ranks(table, slugs, truth)) for method, table in scores.items()}
     methods = {}
     for method, figures in per_query.items():
-        intervals = {f"{name}_interval": (_normal if name == "mrr" else _wilson)(v) for name, v in figures.items()}
+        intervals = {
+            f"{name}_interval": (_bounded_interval if name == "mrr" else share_interval)(v)
+            for name, v in figures.items()
+        }
         lead = per_query["combined"]["hit_at_1"] - figures["hit_at_1"]
-        paired = {"combined_lead": float(lead.mean()), "combined_lead_interval": _normal(lead, lowest=-1)}
+        paired = {"combined_lead": float(lead.mean()), "combined_lead_interval": _bounded_interval(lead, lowest=-1)}
         methods[method] = {name: float(values.mean()) for name, values in figures.items()} | intervals | paired
     chosen = (slugs[at] for at in scores["combined"].argmax(1))
     wrong = Counter(pair for pair in zip(truth, chosen, strict=True) if pair[0] != pair[1])
@@ -93,17 +96,9 @@ def _per_query(ranks_Q: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
     return {"hit_at_1": (ranks_Q <= 1).astype(float), "hit_at_5": (ranks_Q <= 5).astype(float), "mrr": 1 / ranks_Q}
 
 
-def _wilson(hits: NDArray[np.float64]) -> list[float]:
-    count = len(hits)
-    share = float(hits.mean())
-    centre = share + _Z**2 / (2 * count)
-    half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
-    return [min(max(end / (1 + _Z**2 / count), 0), 1) for end in (centre - half, centre + half)]
-
-
-def _normal(values: NDArray[np.float64], lowest: float = 0) -> list[float]:
-    half = _Z * float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.inf
-    return [max(float(values.mean()) - half, lowest), min(float(values.mean()) + half, 1)]
+def _bounded_interval(values: NDArray[np.float64], lowest: float = 0) -> list[float]:
+    low, high = mean_interval(values) or (lowest, 1)
+    return [max(low, lowest), min(high, 1)]
 
 
 def refusal_figures(
