@@ -49,7 +49,7 @@ def test_an_endpoint_of_format_version_1_opens():
     folder = PAUSED / "volume"
     volume = SimpleNamespace(
         names=lambda inside: [path.name for path in (folder / inside).iterdir()],
-        read=lambda path: (folder / path).read_bytes(),
+        read_bytes=lambda path: (folder / path).read_bytes(),
     )
     (endpoint,) = endpoints(volume)
     assert (endpoint.app, endpoint.max_usd, endpoint.gpu) == ("staticfire-serve-kept", 5, "L4")

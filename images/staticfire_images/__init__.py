@@ -65,7 +65,7 @@ def _with_sources(image: modal.Image, *more: str) -> modal.Image:
 
 # debian_slim has the C compiler that Triton needs.
 _WITHOUT_TORCH = _install(_pinned(modal.Image.debian_slim(python_version=PYTHON)), *_EVERYWHERE)
-_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets", "pygments", "python-calamine", "trl")
+_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets", "openpyxl", "pygments", "trl")
 _WITH_CUDA = _install(_WITHOUT_TORCH, *_MODELS, "triton", "tensorboard", "wandb", cuda=True).env(
     {"TORCHINDUCTOR_COMPILE_THREADS": str(COMPILE_WORKERS)}
 )

@@ -138,7 +138,7 @@ def test_each_layout_reads_alike_from_json_csv_and_parquet(tmp_path, row, expect
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"question": "a", "answer": "b"}, "line 1: no columns 'prompt' with 'response'"),
+        ({"asked": "a", "said": "b"}, "line 1: no columns 'prompt' with 'response'"),
         ({"prompt": "a", "response": "b", "messages": []}, "Choose with --text-field"),
         ({"prompt": "a", "response": {"text": "b"}}, "holds an object"),
         ({"messages": "hello"}, "must be a list of objects"),

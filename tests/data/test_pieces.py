@@ -5,6 +5,8 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 from staticfire.config.workspace import Workspace
@@ -15,6 +17,7 @@ from staticfire.data.corpus.rows import rows_of
 from staticfire.data.flags import DataFlags
 from staticfire.data.pieces import head, worker
 from staticfire.data.prepare import Needs, prepare_corpus
+from staticfire.data.readers.decoding import skipped_rows
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.runs.folder import RunFolder
 from tests.bases import VOCAB_SIZE, refusal, stage, write_rows
@@ -75,16 +78,56 @@ def test_one_long_text_gives_the_same_tokens_however_it_is_saved(tmp_path):
     (tmp_path / "b.txt.gz").write_bytes(gzip.compress(text.replace("\n", "\r\n").encode("utf-16")))
     clean, other = (prepared(tmp_path / name, tmp_path / "home") for name in ("a.txt", "b.txt.gz"))
     assert ids(clean) == ids(other) and clean.is_assembled
-    [trained], [held_out] = documents(clean), documents(clean, "val")
-    assert trained == text.replace(held_out, "")
+    letters = "".join("".join(documents(clean) + documents(clean, "val")).split())
+    assert sorted(letters) == sorted("".join(text.split()))
+
+
+def write_sorted(path, rows):
+    if path.suffix == ".txt":
+        path.write_text("".join(row["text"] + "\n" for row in rows))
+    elif path.suffix == ".gz":
+        path.write_bytes(gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode()))
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=1))
+    elif path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        pyarrow.csv.write_csv(pyarrow.Table.from_pylist(rows), path)
+    else:
+        write_rows(path, rows)
+    return path
+
+
+def test_a_sorted_file_gives_training_text_and_held_out_text_from_all_of_it(tmp_path):
+    lines = prose(600_000).splitlines()
+    rows = [{"text": f"part{3 * at // len(lines)} {line}"} for at, line in enumerate(lines)]
+    found = {}
+    for ending in ("jsonl", "jsonl.gz", "json", "csv", "parquet", "txt"):
+        corpus = prepared(write_sorted(tmp_path / f"a.{ending}", rows), tmp_path / "home", tokens=60_000)
+        trained, held_out = (" ".join(documents(corpus, split)) for split in ("train", "val"))
+        assert len(trained) < 200_000 and all(trained.count(f"part{n}") > trained.count("part") / 8 for n in range(3))
+        assert ending == "txt" or sum(f"part{n}" in held_out for n in range(3)) == 3
+        found[ending] = ids(corpus)[:60_000]
+    assert found["jsonl"] == found["jsonl.gz"] == found["csv"] == found["parquet"]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz"])
+def test_a_bad_row_of_a_large_file_is_named_by_its_own_line(tmp_path, ending):
+    rows = [{"text": line} for line in LINES]
+    rows[1500] = {"text": 7}
+    assert (
+        "line 1501"
+        in skipped_rows(prepared(write_sorted(tmp_path / f"a.{ending}", rows), tmp_path, skip_bad_rows=1).folder)[0]
+    )
 
 
 def test_later_copies_of_held_out_documents_are_left_out(tmp_path, capsys):
     path = write_rows(tmp_path / "a.jsonl", [{"text": line} for line in [*LINES, *map(str.upper, LINES)]])
     corpus = prepared(path, tmp_path / "home")
     held_out = documents(corpus, "val")
-    assert not set(held_out) & set(map(str.lower, documents(corpus)))
-    assert f"{len(held_out)} row(s) are copies of held-out ones" in capsys.readouterr().err
+    assert not set(map(str.lower, held_out)) & set(map(str.lower, documents(corpus)))
+    late = [text for text in held_out if text.swapcase() not in held_out]  # a copy in the head is held out too
+    assert f"{len(late)} row(s) are copies of held-out ones" in capsys.readouterr().err
 
 
 def test_finished_pieces_survive_and_bad_rows_are_counted_once(folder, tmp_path, monkeypatch, workspace):

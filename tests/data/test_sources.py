@@ -15,12 +15,17 @@ import xopen
 
 from staticfire.config.errors import InputError
 from staticfire.data.chat.examples import read_examples
-from staticfire.data.flags import DataFlags, FirstRules
+from staticfire.data.flags import DataFlags
 from staticfire.data.readers.sources import open_sources
 from staticfire.features.routing.rows import Routes
+from staticfire.migrations.reading import RULES
 from tests.bases import refusal, stage, write_rows
 from tests.data.test_readers import CLEAN, ROWS, TEXTS, WAYS_TO_SAVE, expected, parquet
 from tests.running import prose
+
+
+def first_rules(**flags):
+    return DataFlags(**flags).under(RULES[1])
 
 
 def write(folder, files):
@@ -116,7 +121,7 @@ def test_arrow_and_what_save_to_disk_writes(tmp_path):
     for name, kind, slugs in [
         ("saved", DataFlags, "card bill"),
         ("a.parquet", DataFlags, "card bill"),
-        ("a.parquet", FirstRules, "1 0"),
+        ("a.parquet", first_rules, "1 0"),
     ]:
         flags = kind(data=str(tmp_path / name))
         assert [
@@ -188,7 +193,7 @@ def test_the_user_chooses_among_splits(tmp_path):
     assert splits(folder, split="extra_hard") == (["extra_hard"], None)
     assert splits(folder, val_data=str(other)) == (["extra_hard", "train"], ["other"])
     assert splits(other, val_data=str(folder)) == (["other"], ["val"])
-    assert read(folder, FirstRules) == ["extra_hard", "test", "train", "val"]
+    assert read(folder, first_rules) == ["extra_hard", "test", "train", "val"]
     with pytest.raises(InputError, match="named for the split 'tset'"):
         read(folder, split="tset")
 

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from staticfire.config.errors import InputError
 from staticfire.data.chat.examples import Conversations
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.documents import Row
+from staticfire.data.readers.columns import Row
 from staticfire.data.tokenizer import SpecialIds, as_plain_text, id_count
 from staticfire.data.vocabulary import Vocabulary
 from tests.bases import byte_level_tokenizer
@@ -72,7 +72,9 @@ def vocabulary_for(template, eos="<|endoftext|>", more=()):
 
 
 def parsed(row):
-    return Conversations().parse(Row("here", row), DataFlags())[0]
+    return Conversations().parse(
+        Row("here", dict(sorted(row.items(), key=lambda cell: cell[0] != "messages"))), DataFlags()
+    )[0]
 
 
 def answers(vocabulary, turns):

@@ -12,7 +12,7 @@ from staticfire.data.chat.template import is_scored, sides
 from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import Needs, prepare_corpus
 from staticfire.data.preview import Preview, preview_data
-from staticfire.data.readers.documents import Row
+from staticfire.data.readers.columns import Row
 from staticfire.data.readers.sources import open_sources
 from staticfire.features.preferences.rows import Pairs
 from staticfire.models.base import find_base
@@ -93,11 +93,11 @@ def test_text_field_names_other_columns(tmp_path, fields):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"query": "q"} | TEXTS, "no prompt.*other columns are 'query'.*PROMPT.CHOSEN.REJECTED"),
+        ({"asked": "q"} | TEXTS, "no prompt.*other columns are 'asked'.*PROMPT.CHOSEN.REJECTED"),
         ({"chosen": said("p", "yes"), "rejected": said("q", "no")}, "first differ in message 1"),
         ({"prompt": "p", "question": "q"} | TEXTS, "'prompt' and 'question' hold different prompts"),
         ({"prompt": said("q", "a")} | TEXTS, "'prompt' ends with an answer"),
-        ({name: str(side) for name, side in WHOLE.items()}, "not valid JSON"),
+        ({name: str(side).replace("}, {", "} {") for name, side in WHOLE.items()}, "not valid JSON"),
         ({"prompt": "q", "chosen": ["a", "b"], "rejected": "c"}, "must be a list of objects"),
         ({"prompt": "q", "images": ["a.png"]} | TEXTS, "'images'"),
         ({"prompt": "q", "response": "a"}, "no columns 'chosen' with 'rejected'"),
@@ -142,8 +142,8 @@ def test_what_is_left_out_is_counted(tmp_path, workspace, needs, capsys):
     assert "1 whose chosen and rejected answers are the same and 2 with no prompt or no answer" in told
     assert "Left out 1 bad row" in told
     assert "1 conversation(s) are left out, because the chat template gives" in told
-    assert Preview.of(corpus).sizes.losses(64) == {"rows": 4, "truncated": 1, "dropped": 2}
-    assert "Of 4 pairs, 1 have an answer that is cut at 64 tokens, and 2 " in Preview.of(corpus).sizes.warning(64)
+    assert Preview.of(corpus).sizes.losses(64) == {"rows": 4, "truncated": 0, "dropped": 3}
+    assert "Of 4 pairs, 3 are left out because they do not fit in 64 tokens" in Preview.of(corpus).sizes.warning(64)
     with pytest.raises(InputError, match="no training pair has answers that differ within the 8 tokens"):
         Preview.of(corpus).require_window(8)
     chosen, rejected = marked_rows(corpus, 64)

@@ -124,8 +124,12 @@ ASKED = [{"role": "system", "content": "Be exact."}, {"role": "user", "content":
 @pytest.mark.parametrize(
     ("row", "prompt", "reference"),
     [
-        ({"prompt": "Add", "question": "no", "input": "kept apart", "solution": 7}, "Add", "7"),
+        ({"prompt": "Add", "question": "add", "input": [3, 4], "solution": 7}, "Add", "7"),
         ({"instruction": "Add", "input": "3, 4", "output": "7"}, "Add\n\n3, 4", "7"),
+        ({"question": "Add", "context": "3, 4", "answer": 7}, "Add\n\n3, 4", "7"),
+        ({"input": "Add", "output": "7"}, "Add", "7"),
+        ({"prompt": ASKED, "reward_model": {"style": "rule", "ground_truth": "7"}}, ASKED, "7"),
+        ({"question": "Add", "answers": {"text": ["7", "7.0"], "start": [1, 2]}}, "Add", ["7", "7.0"]),
         ({"prompt": ASKED, "Answer": 7.50}, ASKED, "7.5"),
         ({"messages": [*ASKED, {"role": "assistant", "content": "7"}]}, ASKED, "7"),
         ({"problem": "[3, 4]", "ground_truth": "7", "tests": [{"a": 1}]}, "[3, 4]", "7"),

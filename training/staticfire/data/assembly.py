@@ -162,7 +162,7 @@ def read_further(
         own = each_source(flags())[index]
         if commit := head.meta["rest"].get("commit"):  # the Hub's branch may have moved on
             own = own.model_copy(update={"data": f"{own.data.partition('@')[0]}@{commit}"})
-        return open_sources(own, quiet=True)[0], own
+        return open_sources(own, rows=bool(head.examples), quiet=True)[0], own
 
     members = []
     for index, (portion, wanted) in enumerate(zip(corpus.portions, reads, strict=True)):

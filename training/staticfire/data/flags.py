@@ -1,6 +1,7 @@
 """The flags that say what text to read and how to tokenise it."""
 
 import codecs
+import functools
 import math
 import re
 import shlex
@@ -11,11 +12,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Count, Flags, Text, parse_count
+from staticfire.migrations.reading import TODAY, Rules
 
 BUILTIN_SOURCE = "builtin:python-docs"
 DEFAULT_VOCAB_SIZE = 32_768
 SMALLEST_VOCAB_SIZE = 260  # 256 bytes and four special tokens
 MOST_SOURCES = 32
+LONGEST_WINDOW = 8192
 
 
 def _known_encoding(name: str) -> str:
@@ -26,7 +29,7 @@ def _known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-SeqLen = Annotated[Count, Field(ge=2, le=8192)]
+SeqLen = Annotated[Count, Field(ge=2, le=LONGEST_WINDOW)]
 Encoding = Annotated[Text, AfterValidator(_known_encoding)]
 RowCount = Annotated[int, BeforeValidator(parse_count), Field(ge=0, le=1_000_000)]
 
@@ -73,8 +76,6 @@ def _weight(text: str) -> float:
 class DataFlags(Flags):
     """Data."""
 
-    first_rules: ClassVar[bool] = False
-    """Whether to read as the first release did, faults and all, for a run that began then."""
     may_mix: ClassVar[bool] = True
 
     data: Text = BUILTIN_SOURCE
@@ -135,7 +136,18 @@ class DataFlags(Flags):
         return self
 
     def only_data(self) -> "DataFlags":
-        return DataFlags(**self.given(DataFlags))
+        return DataFlags(**self.given(DataFlags)).under(self.rules)
+
+    @functools.cached_property
+    def rules(self) -> Rules:
+        """Those by which files are read. They are asked for at every cell."""
+        return TODAY
+
+    def under(self, rules: Rules) -> Self:
+        """Returns the flags for a run that began under these reading rules."""
+        flags = self.model_copy()
+        vars(flags)["rules"] = rules
+        return flags
 
     @property
     def held_out_name(self) -> str:
@@ -148,16 +160,6 @@ class DataFlags(Flags):
 
     def ingredients(self) -> list[Ingredient]:
         return parse_mix(self.mix) if self.mix else [Ingredient(self.data, None)]
-
-
-class FirstRules(DataFlags):
-    first_rules: ClassVar[bool] = True
-
-    @classmethod
-    def of(cls, flags: DataFlags) -> "FirstRules | None":
-        """None if they have a flag that the first release had not."""
-        given = flags.given(DataFlags)
-        return None if any(map(given.get, ("mix", "verbatim", "skip_bad_rows", "chat_template"))) else cls(**given)
 
 
 def _only_numbers(text: str) -> bool:

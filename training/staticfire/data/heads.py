@@ -1,8 +1,12 @@
 """One source of text or rows to a corpus: all of it, or its head if it is large."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import os
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from staticfire.config.console import hushed, say, warn
 from staticfire.config.errors import InputError
@@ -10,10 +14,12 @@ from staticfire.config.storage import Json, json_sha256, seal
 from staticfire.config.workspace import Workspace
 from staticfire.data.cache import cached_corpus, cached_folder, corpus_key
 from staticfire.data.chat.examples import Conversations, Example, ExampleFormat, read_examples
+from staticfire.data.chat.split import ExampleSplit
 from staticfire.data.chat.template import read_template
-from staticfire.data.chat.tokenizing import example_texts, tokenize_examples
+from staticfire.data.chat.tokenizing import tokenize_examples
 from staticfire.data.corpus.folder import Corpus
-from staticfire.data.corpus.tokenizing import TOKENIZER_SAMPLE_CHARS, tokenize_text, training_text
+from staticfire.data.corpus.split import HeldElsewhere
+from staticfire.data.corpus.tokenizing import TOKENIZER_SAMPLE_CHARS, split_text, tokenize_text, training_text
 from staticfire.data.flags import DataFlags
 from staticfire.data.pieces.head import Head
 from staticfire.data.pieces.worker import HELD_OUT_KEYS
@@ -22,9 +28,6 @@ from staticfire.data.readers.hub_dataset import HubDataset
 from staticfire.data.readers.sources import RowSource, content_sha256, open_sources
 from staticfire.data.tokenizer import TOKENIZER_FILE, load_tokenizer, train_tokenizer
 from staticfire.data.vocabulary import Vocabulary
-
-READING_RULES = 2
-"""Part of the cache's key. Raise it when the same files and flags come to give other tokens."""
 
 TokenizerChoice = Vocabulary | Path | int
 """A model's own, a tokenizer.json, or the vocabulary size of one to train."""
@@ -43,7 +46,7 @@ class Opened:
     def of(cls, flags: DataFlags, kind: ExampleFormat | None) -> "Opened":
         if flags.chat_template and not isinstance(kind, Conversations):
             raise InputError("--chat-template is for conversations: train_sft, train_dpo or --response-only. Drop it.")
-        return cls(*open_sources(flags), flags, kind)
+        return cls(*open_sources(flags, rows=bool(kind)), flags, kind)
 
     def template(self) -> str | None:
         return read_template(self.flags.chat_template) if self.flags.chat_template else None
@@ -54,16 +57,16 @@ class Opened:
         content = [self.source.fingerprint(), held_out, tokenizer, flags.text_field, flags.encoding, flags.limit]
         if self.kind:
             content.append(repr(self.kind))
-        return content if flags.first_rules else [*content, READING_RULES, flags.verbatim, self.template()]
+        return [*content, *flags.rules.key(flags.verbatim, self.template())]
 
     def name_suffix(self, tokenizer: TokenizerChoice) -> str:
         """That of the folder into which `prepare_head` puts it."""
         return corpus_key(self.key(_identity(tokenizer)))
 
-    def head(self) -> Head | None:
-        """None for what is always read whole: rows that are no plain conversations, and data of the first release."""
-        is_whole = self.flags.first_rules or self.kind not in (None, Conversations())
-        return None if is_whole else Head(self.source, self.flags, self.kind)
+    def head(self, workspace: Workspace) -> Head | None:
+        """Returns None for what is always read whole, such as rows that are no plain conversations."""
+        in_pieces = self.flags.rules.reads_in_pieces and self.kind in (None, Conversations())
+        return Head(self.source, self.flags, self.kind, workspace) if in_pieces else None
 
     def examples(self, head: Head | None) -> tuple[Iterator[Example], Iterator[Example] | None]:
         assert self.kind
@@ -71,23 +74,77 @@ class Opened:
         rows = (
             head.examples(flags.data) if head else read_examples(self.source, flags.data, flags, self.kind, flags.limit)
         )
-        return rows, read_examples(
-            self.held_out, flags.held_out_name, flags, self.kind, None
-        ) if self.held_out else None
+        if not self.held_out:
+            return rows, None
+        return rows, read_examples(self.held_out, flags.held_out_name, flags, self.kind, None)
 
 
-def prepare_head(opened: Opened, tokenizer: TokenizerChoice, seq_len: int, workspace: Workspace) -> Corpus:
+class Mix:
+    """The sources of a mix. Each is prepared by itself, once all have been read to see what they hold out."""
+
+    def __init__(self, sources: Sequence[Opened], workspace: Workspace) -> None:
+        self._sources = sources
+        self._workspace = workspace
+        self.key = sorted(json_sha256(opened.key(None)) for opened in sources)
+
+    @functools.cached_property
+    def held(self) -> HeldElsewhere:
+        with (
+            self._workspace.scratch(f"data/mix-{json_sha256(self.key)[:12]}-{os.getpid()}") as scratch,
+            hushed(warnings=True),
+        ):
+            folders = [scratch / str(number) for number in range(len(self._sources))]
+            for folder in folders:
+                folder.mkdir()
+            held = (self._of_examples if self._sources[0].kind else self._of_text)(folders)
+        for opened in self._sources:
+            opened.source.bad_rows.found.clear()
+        return held
+
+    def _of_examples(self, folders: list[Path]) -> HeldElsewhere:
+        rules = self._sources[0].flags.rules
+        kind = Conversations()
+        splits = [
+            ExampleSplit.of(*opened.examples(opened.head(self._workspace)), kind, folder, rules)
+            for opened, folder in zip(self._sources, folders, strict=True)
+        ]
+        greetings = frozenset(key for split in splits for key in split.families.greetings or ())
+        agreed = HeldElsewhere(frozenset(), greetings=greetings)
+        keys = set[int]()
+        for opened, split, folder in zip(self._sources, splits, folders, strict=True):
+            if split.families.greetings != greetings:
+                opened.source.bad_rows.found.clear()
+                split = ExampleSplit.of(*opened.examples(opened.head(self._workspace)), kind, folder, rules, agreed)
+            keys |= split.held
+        return HeldElsewhere(frozenset(keys), greetings=greetings)
+
+    def _of_text(self, folders: list[Path]) -> HeldElsewhere:
+        splits = [
+            split_text(opened.head(self._workspace) or opened.source, opened.held_out, opened.flags, folder)[2]
+            for opened, folder in zip(self._sources, folders, strict=True)
+        ]
+        keys = frozenset(key for split in splits for key in split.held_out_keys())
+        lines = np.concatenate([split.held_out_lines() for split in splits])
+        for split in splits:
+            split.elsewhere = HeldElsewhere(keys)
+        return HeldElsewhere(keys, np.concatenate([split.trained_among(lines) for split in splits]))
+
+
+def prepare_head(
+    opened: Opened, tokenizer: TokenizerChoice, seq_len: int, workspace: Workspace, mix: Mix | None = None
+) -> Corpus:
     source = opened.source
     flags = opened.flags
 
     def build(destination: Path, scratch: Path) -> None:
-        head = opened.head()
+        elsewhere = mix.held if mix else None
+        head = opened.head(workspace)
 
-        def finishing(held_out_keys: bytes, tokens: int, documents: int) -> Json:
+        def finishing(held_out_keys: Collection[int], tokens: int, documents: int) -> Json:
             write_skipped(destination / SKIPPED_FILE, source.bad_rows.found)
             if not (head and head.rest):
                 return {}
-            (destination / HELD_OUT_KEYS).write_bytes(held_out_keys)
+            (destination / HELD_OUT_KEYS).write_bytes(np.array(sorted(held_out_keys), ">u8").tobytes())
             share = max(head.share, documents / (flags.limit or float("inf")), 1e-9)
             rest = {"start": head.rest, "shuffled": head.shuffled, "tokens": round(tokens / share)}
             pinned = {"commit": source.commit} if isinstance(source, HubDataset) else {}
@@ -96,15 +153,19 @@ def prepare_head(opened: Opened, tokenizer: TokenizerChoice, seq_len: int, works
         if opened.kind:
             options: Json = {
                 "template": opened.template(),
-                "first_rules": flags.first_rules,
+                "rules": flags.rules,
+                "elsewhere": elsewhere,
                 "bad_rows": source.bad_rows,
             }
             examples = opened.examples(head)
             tokenize_examples(*examples, tokenizer, opened.kind, destination, scratch, finishing=finishing, **options)
         else:
-            tokenize_text(head or source, opened.held_out, tokenizer, flags, seq_len, destination, scratch, finishing)
+            tokenize_text(
+                head or source, opened.held_out, tokenizer, flags, seq_len, destination, scratch, finishing, elsewhere
+            )
 
-    return cached_corpus(workspace, source.label, opened.key(_identity(tokenizer)), build)
+    key = [*opened.key(_identity(tokenizer)), *(mix.key if mix else ())]
+    return cached_corpus(workspace, source.label, key, build)
 
 
 def shared_vocabulary(sources: Sequence[Opened], size: int, workspace: Workspace) -> Vocabulary:
@@ -113,9 +174,9 @@ def shared_vocabulary(sources: Sequence[Opened], size: int, workspace: Workspace
     def build(destination: Path, scratch: Path) -> None:
         def texts() -> Iterator[str]:
             for opened in sources:
-                head = opened.head()
+                head = opened.head(workspace)
                 if opened.kind:
-                    yield from example_texts(*opened.examples(head), opened.kind, scratch)
+                    yield from ExampleSplit.of(*opened.examples(head), opened.kind, scratch, opened.flags.rules).texts()
                 else:
                     share = TOKENIZER_SAMPLE_CHARS // len(sources)
                     yield from training_text(head or opened.source, opened.held_out, opened.flags, share, scratch)

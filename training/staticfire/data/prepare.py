@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -13,16 +12,16 @@ from staticfire.config.flags import flag
 from staticfire.config.storage import DamagedError, Json, copy_folder, is_sealed, verify
 from staticfire.config.workspace import Workspace
 from staticfire.data.assembly import Member, assemble, read_further, reads_for_tokens
-from staticfire.data.cache import cached_corpus, slug_of
+from staticfire.data.cache import cached_corpus, corpus_key, slug_of
 from staticfire.data.chat.examples import Conversations, ExampleFormat, read_examples
 from staticfire.data.chat.sizes import ExampleSizes
 from staticfire.data.chat.tokenizing import tokenize_examples
 from staticfire.data.corpus.folder import Corpus, is_corpus
 from staticfire.data.corpus.pretokenized import Pretokenized
 from staticfire.data.corpus.tokenizing import tokenize_held_out_text
-from staticfire.data.flags import BUILTIN_SOURCE, DataFlags, FirstRules
+from staticfire.data.flags import BUILTIN_SOURCE, DataFlags
 from staticfire.data.heads import (
-    READING_RULES,
+    Mix,
     Opened,
     TokenizerChoice,
     prepare_head,
@@ -98,13 +97,8 @@ def prepare_corpus(
     elif (folder := local_folder(flags.data)) and is_corpus(folder):
         corpus = _copied(_open_prepared(folder, flags), workspace)
     elif (builder := needs.builder) and (vocabulary := needs.vocabulary):
-        label, content = builder.key(flags, workspace)
-        corpus = cached_corpus(
-            workspace,
-            label,
-            [content, vocabulary.sha256(), *([] if flags.first_rules else [READING_RULES])],
-            lambda to, _: builder.build(flags, vocabulary, workspace, to),
-        )
+        label, key = _builders_key(builder, flags, vocabulary, workspace)
+        corpus = cached_corpus(workspace, label, key, lambda to, _: builder.build(flags, vocabulary, workspace, to))
     elif folder and (given := Pretokenized.find(folder)):
         refuse_text_flags(flags, given.vocab_size)
         corpus = cached_corpus(workspace, given.label, given.fingerprint(), lambda to, _: given.convert(to, seq_len))
@@ -128,7 +122,7 @@ def prepare_held_out(flags: DataFlags, workspace: Workspace, needs: Needs) -> Co
     if needs.builder:
         require_few_bad_rows(corpus := prepare_corpus(flags, workspace, vocabulary.size, 0, needs), flags)
         return corpus
-    source, _ = open_sources(flags, held_out=False)
+    source, _ = open_sources(flags, rows=bool(examples), to_score=True)
 
     def build(destination: Path, scratch: Path) -> None:
         def finishing(*_: object) -> Json:
@@ -147,18 +141,22 @@ def prepare_held_out(flags: DataFlags, workspace: Workspace, needs: Needs) -> Co
     return corpus
 
 
-def was_prepared_as(names: Iterable[str], flags: FirstRules, default_vocab_size: int, needs: Needs) -> bool:
-    """Whether the first release gave one of these names to the very files and flags."""
-    if needs.builder or is_tokenized(flags.data):
-        return False
+def prepared_suffix(flags: DataFlags, vocab_size: int, needs: Needs, workspace: Workspace) -> str | None:
+    """Returns how the name of one source's prepared data ends, without preparing it. None if it cannot be read."""
     try:
         with hushed(warnings=True):
-            suffix = Opened.of(flags, needs.examples).name_suffix(
-                needs.tokenizer(flags, flags.vocab_size or default_vocab_size)
-            )
-    except InputError:  # that release could not have read them
-        return False
-    return any(name.endswith(suffix) for name in names)
+            if needs.builder and needs.vocabulary:
+                return corpus_key(_builders_key(needs.builder, flags, needs.vocabulary, workspace)[1])
+            return Opened.of(flags, needs.examples).name_suffix(needs.tokenizer(flags, flags.vocab_size or vocab_size))
+    except InputError:
+        return None
+
+
+def _builders_key(
+    builder: CorpusBuilder, flags: DataFlags, vocabulary: Vocabulary, workspace: Workspace
+) -> tuple[str, object]:
+    label, content = builder.key(flags, workspace)
+    return label, [content, vocabulary.sha256(), *flags.rules.key()]
 
 
 def is_prepared_name(value: str) -> bool:
@@ -213,7 +211,8 @@ def _from_sources(flags: DataFlags, workspace: Workspace, vocab_size: int, seq_l
     tokenizer = needs.tokenizer(flags, vocab_size)
     if isinstance(tokenizer, int) and len(sources) > 1:
         tokenizer = shared_vocabulary(sources, tokenizer, workspace)
-    heads = [prepare_head(opened, tokenizer, seq_len, workspace) for opened in sources]
+    mix = Mix(sources, workspace) if sources[1:] and flags.rules.separates_relatives and not flags.val_data else None
+    heads = [prepare_head(opened, tokenizer, seq_len, workspace, mix) for opened in sources]
     if len(heads) == 1 and "rest" not in heads[0].meta:
         return heads[0]
     facts = zip(sources, heads, flags.ingredients(), strict=True)

@@ -124,7 +124,7 @@ class Preview:
     @classmethod
     def of(cls, corpus: Corpus) -> "Preview":
         note = f"{corpus.name} is prepared already."
-        sizes = corpus.sizes("train").of_kind(corpus.examples) if corpus.examples else None
+        sizes = corpus.example_sizes("train") if corpus.examples else None
         seq_len = corpus.meta.get("seq_len")
         tokens = sum(portion.size for portion in corpus.portions)
         return cls(corpus.vocab_size, tokens, True, note, seq_len, corpus, True, sizes, prepared=True)
@@ -152,7 +152,7 @@ class Preview:
         if self.sizes is not None:
             self.sizes.require_scored(seq_len, "training")
             if self.sample:
-                self.sample.sizes("val").of_kind(self.sample.examples).require_scored(seq_len, "held-out")
+                self.sample.example_sizes("val").require_scored(seq_len, "held-out")
         elif self.train_tokens is not None:
             require_window(round(self.train_tokens), None, seq_len)
 
@@ -287,13 +287,11 @@ def _of_text(
 def _of_examples(
     opened: Opened, tokenizer: TokenizerChoice, vocab_size: int, seconds: float, most_chars: int, sample_in: Path | None
 ) -> Preview:
-    kind, flags, source, val_source, template = (
-        opened.kind,
-        opened.flags,
-        opened.source,
-        opened.held_out,
-        opened.template(),
-    )
+    kind = opened.kind
+    flags = opened.flags
+    source = opened.source
+    val_source = opened.held_out
+    template = opened.template()
     assert kind
 
     def survey(source: RowSource, name: str, limit: int | None) -> tuple[list[Example], int, float | None]:
@@ -314,7 +312,7 @@ def _of_examples(
     val, val_count, _ = survey(val_source, flags.held_out_name, None) if val_source else (None, 0, 1.0)
     sample = None
     if sample_in:
-        options: Json = {"template": template, "first_rules": flags.first_rules, "bad_rows": source.bad_rows}
+        options: Json = {"template": template, "rules": flags.rules, "bad_rows": source.bad_rows}
         with hushed():
             tokenize_examples(rows, val, tokenizer, kind, sample_in, sample_in.parent, **options)
         sample = Corpus.open(sample_in)
@@ -327,7 +325,9 @@ def _of_examples(
     tokens = round(int((sizes.lengths + 1).sum()) * count / len(rows) / share) if share else None
     whole = bool(sample) and share == 1 and (count, val_count) == (len(rows), len(val or []))
     note = f"Read and checked {part} {count:,} rows."
-    return Preview(vocab_size, tokens, whole, note, None, sample, share == 1, sizes.of_kind(kind.kind))
+    return Preview(
+        vocab_size, tokens, whole, note, None, sample, share == 1, sizes.of_kind(kind.kind, flags.rules.drops_cut_pairs)
+    )
 
 
 def _characters_of_rows(example: Example) -> list[tuple[int, int]]:

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 from staticfire.config.console import say
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json, json_sha256
-from staticfire.data.chat.first_rules import one_row
 from staticfire.data.chat.template import QUOTED, Answer, ChatTemplate, Exchange, Turn, has_tools, is_scored
 from staticfire.data.tokenizer import SpecialIds, as_plain_text, ensure_special_ids, id_count, without_spare_tokens
+from staticfire.migrations.reading import first_row
 
 _ANCHORS = ("\ufdd1", "\n", ":")  # the first is a noncharacter
 
@@ -180,12 +180,33 @@ class Vocabulary:
             lost |= exchange.lost
         return rows, lost
 
+    def require_untemplated(self, turns: Sequence[Turn]) -> None:
+        """Refuses messages that hold the chat template already. It would be applied to them a second time."""
+        for turn in turns:
+            is_answer = turn["role"] == "assistant"
+            ends = self._end_markers if is_answer else self._prompt_markers
+            if marker := next((end for end in ends if turn["content"].rstrip().endswith(end)), None):
+                raise InputError(
+                    f"Its {'answer' if is_answer else 'prompt'} ends with {marker!r}, so it holds the chat template "
+                    "already, and would get it twice. Give the messages without the template's markers."
+                )
+
+    @functools.cached_property
+    def _end_markers(self) -> list[str]:
+        return [str(self.tokenizer.id_to_token(id_)) for id_ in sorted(self.stop_ids)]
+
+    @functools.cached_property
+    def _prompt_markers(self) -> list[str]:
+        marker = self._template.after_question().strip() if self.chat else ""
+        return [marker] if len(marker) > 3 else []
+
     def conversation(self, turns: Sequence[Turn]) -> tuple[list[int], list[bool]]:
-        """One row, as the first release made it: the tokens, and which belong to an answer. Prefer `rows`."""
+        """Returns one row, for reading rules that do not follow the template. Prefer `rows`."""
         if not self.chat:
             return self._plain(turns)
         written = self._specials.search(self._template.after_answer())
-        return one_row(turns, self._template, self._encode_rendered, self._id_or_eos(written[0] if written else None))
+        end_id = self._id_or_eos(written[0] if written else None)
+        return first_row(turns, self._template.as_given, self._encode_rendered, end_id, QUOTED)
 
     def _id_or_eos(self, token: str | None) -> int:
         found = self.tokenizer.token_to_id(token) if token else None

@@ -48,7 +48,7 @@ class EvaluationFlags(MetricFlags, InferenceFlags):
     subset: Text | None = None
     """The configuration of an hf: data set."""
     split: Text | None = None
-    """The split of an hf: data set or of a folder. Without it: train."""
+    """The split of an hf: data set or of a folder. Without it: the first of test, validation and train that it has."""
     limit: Count | None = None
     """Read only this many documents of --data."""
     verbatim: bool = False

@@ -70,6 +70,8 @@ class PromptCorpus:
                 try:
                     if flags.skip_bad_rows:  # here, so that the tokens and the columns keep the same rows
                         vocabulary.rows(example)
+                        if flags.rules.reads_whole_rows:
+                            vocabulary.require_untemplated(example)
                 except InputError as error:
                     source.bad_rows.add(f"{getattr(example, 'where', name)}: {error}")
                 else:
@@ -86,7 +88,7 @@ class PromptCorpus:
         given = read(held_out, flags.held_out_name, None) if held_out else None
         training, given = (rows, given) if self.trains else (None, rows)
         with tempfile.TemporaryDirectory(prefix="staticfire-") as scratch:
-            options: Json = {"bad_rows": source.bad_rows, "finishing": finishing}
+            options: Json = {"rules": flags.rules, "bad_rows": source.bad_rows, "finishing": finishing}
             tokenize_examples(training, given, vocabulary, self._format, destination, Path(scratch), **options)
 
     @property
@@ -100,7 +102,7 @@ class PromptCorpus:
             more = ", and any columns that the reward takes" if self.functions else ""
             raise InputError(f"--data is needed: rows that have a prompt{more}.")
         flags.require_unweighted()
-        return open_sources(flags, held_out=self.trains, quiet=quiet)
+        return open_sources(flags, rows=True, to_score=not self.trains, quiet=quiet)
 
     def _read(self, source: RowSource, name: str, flags: DataFlags, limit: int | None) -> Iterator[Example]:
         rows = read_examples(source, name, flags, self._format, limit)

@@ -112,7 +112,7 @@ class Grader:
     ) -> tuple[Json, int | None]:
         """And a seed, so that a function which draws random numbers gives a resumed run the same ones."""
         if not function.file:
-            return {"texts": texts, "reference": row.reference}, None
+            return {"texts": texts, "references": row.references}, None
         as_messages = [[{"role": "assistant", "content": text}] for text in texts]
         keywords: Json = {name: [value] * len(texts) for name, value in (row.columns | {"prompts": row.prompt}).items()}
         keywords["completions"] = texts if isinstance(row.prompt, str) else as_messages

@@ -16,18 +16,34 @@ from staticfire.data.chat.examples import Conversations, Example, Examples, Pars
 from staticfire.data.chat.messages import RowReader
 from staticfire.data.chat.template import Turn
 from staticfire.data.corpus.folder import Corpus, SplitName
+from staticfire.data.corpus.rows import StoredExamples
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.documents import Columns, Number, Row, fold
+from staticfire.data.readers.columns import (
+    AFTER_THE_PROMPT,
+    ANSWERS,
+    CONVERSATIONS,
+    PROMPTS,
+    RESPONSES,
+    Columns,
+    Number,
+    Row,
+    fold,
+)
 from staticfire.grading.builtin import require_markable
 from staticfire.grading.flags import Function
 
 PROMPTS_KIND = "prompts"
-_PROMPTS = ("prompt", "messages", "conversations", "instruction", "question", "problem", "query")
-_RESPONSES = ("response", "completion", "output")
-_REFERENCES = ("answer", "solution", "ground_truth", "reference", "target", *_RESPONSES, "label")
-_BESIDE_THE_PROMPT = ("system", "tools", "history", "chat_template_kwargs")
+_PROMPTS = (PROMPTS[0], *CONVERSATIONS, *PROMPTS[1:], "input")
+_REFERENCES = (*ANSWERS, *RESPONSES, "label")
+_OTHER_REFERENCES = ("answers", "final_answer", "golden_answers", "targets")
+_ADVICE = "--text-field PROMPT[+ANSWER]"
+_BESIDE_THE_PROMPT = ("system", "system_prompt", "tools", "history", "chat_template_kwargs")
 _PLACEHOLDER = "."
 """Prepared data holds examples, and an example ends with an answer."""
+
+
+Reference = str | list[str] | None
+"""The right answer, or several that are all right."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +52,13 @@ class PromptRow:
     ids: list[int]
     """The tokens after which the model answers."""
     prompt: str | list[Turn]
-    reference: str | None
-    """The right answer, for the built-in rewards."""
+    reference: Reference
+    """For the built-in rewards."""
     columns: Json
+
+    @property
+    def references(self) -> list[str]:
+        return self.reference if isinstance(self.reference, list) else [self.reference] if self.reference else []
 
     @property
     def question(self) -> str:
@@ -60,37 +80,48 @@ class Prompts:
 
     def columns(self, flags: DataFlags) -> Columns:
         layouts = [flags.text_field.split("+")] if flags.text_field else [[name] for name in _PROMPTS]
-        return Columns(layouts, "--text-field PROMPT[+ANSWER]", exact_numbers=True, all_others=True)
+        return Columns(layouts, _ADVICE, exact_numbers=True, all_others=True)
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
         read = RowReader(row.where, flags)
         cells = {fold(name): value for name, value in row.cells.items()}
+        whole = flags.rules.reads_whole_rows
         named = list(cells)[: len((flags.text_field or "").split("+"))]
         asked = {name: cells.pop(name) for name in named[:-1] or named}
-        holder = named[-1] if named[1:] else next((name for name in _REFERENCES if name in cells), None)
-        reference = cells.get(holder) if holder else None
-        turns = _messages(read, name := named[0], asked[name])
+        holder, reference = (named[-1], cells.get(named[-1])) if named[1:] else _find_reference(cells, whole)
+        name = named[0]
+        turns = read.conversation(name, asked[name])
         if turns and turns[-1]["role"] == "assistant":
             if name == "prompt":
                 raise read.refuse("its prompt ends with an assistant's message. An answer cannot be begun for it.")
             last = turns.pop()["content"]
             reference = last if reference is None else reference
-        # Where train_sft could read the row, the prompt is the one that it would make.
-        joins = not turns and (name == "instruction" or cells.keys() & _RESPONSES)
+        # The prompt is the one that train_sft would make. An `input` that is no text is for the reward.
+        joined = [key for key in AFTER_THE_PROMPT if key in cells and (key == "context" or isinstance(cells[key], str))]
+        if not whole:
+            joined = list(AFTER_THE_PROMPT) if name == "instruction" or cells.keys() & RESPONSES else []
+        known = Conversations().columns(flags).optional
         beside = {
-            key: cells[key] for key in (*_BESIDE_THE_PROMPT, *(("input", "context") if joins else ())) if key in cells
+            key: cells[key]
+            for key in (*_BESIDE_THE_PROMPT, *([] if turns else joined))
+            if key in cells and key in known
         }
-        beside = {key: value for key, value in beside.items() if key in Conversations().columns(flags).optional}
         pair = ({name: turns} if turns else asked) | {"": _PLACEHOLDER}
-        if not (found := Conversations().parse(Row(row.where, pair | beside), flags)):
+        if not (found := Conversations().examples(read, pair, beside)):
             return Parsed(left_out="with no prompt")
         *before, placeholder = found[0]
+        if whole and not flags.text_field:
+            read.require_within(
+                {key: cells[key] for key in (*PROMPTS, *joined) if key in cells}, before, "--text-field A+B+ANSWER"
+            )
         kept = {
             "prompt": turns or before[-1]["content"],
             "reference": self._reference(read, holder or "answer", reference),
             "columns": {k.strip("\ufeff \t"): _plain(v, flags) for k, v in row.cells.items() if fold(k) != "prompt"},
         }
-        return [[*before, placeholder | {"row": kept}]]
+        used = [key for key in row.cells if fold(key) in (*asked, *beside, holder)]
+        others = [key for key in row.cells if key not in used]
+        return Parsed([[*before, placeholder | {"row": kept}]], used=used, passed_on=others)
 
     def indispensable(self, examples: Examples) -> list[Example]:
         return []
@@ -107,36 +138,54 @@ class Prompts:
                     row = example[-1]["row"] | {"where": getattr(example, "where", "a row")}
                     file.write(json.dumps(row | {"columns": names | row["columns"]}) + "\n")
 
-    def _reference(self, read: RowReader, name: str, value: object) -> str | None:
-        if not self.built_ins:  # the user's own function may want any value in that column
-            return read.text(name, value) or None if isinstance(value, str | int | float) else None
-        if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
+    def _reference(self, read: RowReader, name: str, value: object) -> Reference:
+        is_whole = read.flags.rules.reads_whole_rows
+        if (
+            isinstance(value, list)
+            and value
+            and isinstance(value[-1], dict)
+            and "content" in value[-1]
+            and self.built_ins
+        ):
             value = value[-1]["content"]
-        text = read.text(name, value) or None
-        require_reference(read.where, text, self.built_ins)
-        return text
+        if is_whole and isinstance(value, list) and all(isinstance(each, str | int | float) for each in value):
+            reference: Reference = list(filter(None, (read.text(name, each) for each in value))) or None
+        elif self.built_ins or isinstance(value, str | int | float):
+            reference = read.text(name, value) or None
+        else:  # the user's own function may want any value in that column
+            reference = None
+        require_reference(read.where, reference, self.built_ins)
+        return reference
 
 
-def require_reference(where: str, reference: str | None, built_ins: Iterable[str]) -> None:
+def require_reference(where: str, reference: Reference, built_ins: Iterable[str]) -> None:
     for name in built_ins:
         if not reference:
             raise InputError(
                 f"{where}: `{name}` needs the right answer, and the row has none. Put it in a column such as "
                 "'answer' or 'solution', or name its column with --text-field PROMPT+ANSWER."
             )
-        try:
-            require_markable(name, reference)
-        except ValueError as error:
-            raise InputError(
-                f"{where}: `{name}` cannot mark it, because its answer {reference!r:.80} {error}."
-            ) from None
+        for each in reference if isinstance(reference, list) else [reference]:
+            try:
+                require_markable(name, each)
+            except ValueError as error:
+                raise InputError(
+                    f"{where}: `{name}` cannot mark it, because its answer {each!r:.80} {error}."
+                ) from None
 
 
-def _messages(read: RowReader, name: str, value: object) -> list[Turn]:
-    """None of them, if the prompt is text."""
-    parsed = read.parsed(value)
-    is_list = isinstance(parsed, list) and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in parsed)
-    return read.messages(name, value) if isinstance(value, list) or (is_list and parsed) else []
+def _find_reference(cells: dict[str, object], nested: bool) -> tuple[str | None, object]:
+    """Returns the column that holds the right answer, and that answer. It may stand inside an object."""
+    names = (*_REFERENCES, *_OTHER_REFERENCES) if nested else _REFERENCES
+    holder = next((name for name in names if name in cells), None)
+    if not nested or (holder and not isinstance(cells[holder], dict)):
+        return holder, cells.get(holder or "")
+    objects = {name: value for name, value in cells.items() if isinstance(value, dict) and holder in (None, name)}
+    for key in ("ground_truth", *names, *(("text", "value") if holder else ())):
+        for name, value in objects.items():
+            if value.get(key) is not None:
+                return name, value[key]
+    return holder, cells.get(holder or "")
 
 
 def _plain(value: Any, flags: DataFlags) -> Any:
@@ -161,13 +210,9 @@ class StoredRows(Sequence[PromptRow]):
     """
 
     def __init__(self, corpus: Corpus, split: SplitName, longest_prompt: float = math.inf) -> None:
-        sizes = corpus.sizes(split)
+        self._examples = StoredExamples(corpus, split)
         self._vocabulary = corpus.vocabulary()
-        self._tokens = corpus.stream(split)
-        self._scored = corpus.scored(split)
-        self._lengths = sizes.lengths + 1
-        self._prompts = sizes.prompts + 1
-        self._starts = np.cumsum(self._lengths) - self._lengths
+        self._prompts = self._examples.sizes.prompts + 1
         self._kept = np.flatnonzero(self._prompts <= longest_prompt)
         self.too_long = len(self._prompts) - len(self._kept)
         if self.too_long and not len(self._kept):
@@ -184,7 +229,7 @@ class StoredRows(Sequence[PromptRow]):
     @property
     def mean_tokens(self) -> float:
         """Of a row, with the answer that it was stored with."""
-        return float(self._lengths[self._kept].mean())
+        return float(self._examples.sizes.lengths[self._kept].mean() + 1)
 
     @overload
     def __getitem__(self, place: int) -> PromptRow: ...
@@ -194,11 +239,10 @@ class StoredRows(Sequence[PromptRow]):
         if isinstance(place, slice):
             return [self[at] for at in range(len(self))[place]]
         index = int(self._kept[place])
-        span = int(self._starts[index]), int(self._lengths[index])
-        ids = self._tokens.read(*span).tolist()
+        ids = self._examples.ids(index).tolist()
         if self._lines is not None:
             return PromptRow(ids=ids[: self._prompts[index]], **json.loads(self._lines[index]))
-        split = int(np.flatnonzero(self._scored.read(*span) == 0)[-1]) + 1
+        split = int(np.flatnonzero(~self._examples.scored(index))[-1]) + 1
         prompt = self._vocabulary.decode(ids[:split])
         answer = self._vocabulary.decode(ids[split:])
         where = f"held-out row {index + 1} ({prompt.strip()[-80:]!r})"

@@ -31,7 +31,9 @@ def _load(name: str, file: str | None) -> Callable[..., Any]:
     if not file:
         if name == "math":
             importlib.import_module("math_verify")
-        return lambda texts, reference: [getattr(builtin, name)(text, reference) for text in texts]
+        return lambda texts, references: [
+            max(getattr(builtin, name)(text, each) for each in references) for text in texts
+        ]
     if file not in _MODULES:
         sys.path.insert(0, str(Path(file).parent))
         spec = importlib.util.spec_from_file_location(f"staticfire_reward_{len(_MODULES)}", file)

@@ -17,13 +17,14 @@ from staticfire.config.results import Record, Result
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.data.flags import DataFlags, Encoding
+from staticfire.data.readers.columns import QUERIES
 from staticfire.data.readers.decoding import MAX_ROW_CHARS, row_too_long
 from staticfire.data.readers.documents import clean_cell
 from staticfire.data.readers.sources import read_prompts
 from staticfire.engine.flags import Precision
 from staticfire.features.routing.folder import CombiningFlags, Method, WantedPrecision, find_router
 from staticfire.features.routing.router import Route, Router, uses_language_model
-from staticfire.features.routing.rows import QUERY_COLUMNS, plain_query
+from staticfire.features.routing.rows import plain_query
 from staticfire.train.inference import InferenceFlags
 
 _STANDARD_INPUT = "-"
@@ -65,7 +66,7 @@ class Config(CombiningFlags, InferenceFlags):
         if not self.queries:
             return [str(self.query)]
         flags = DataFlags(data=self.queries, text_field=self.query_field, encoding=self.encoding)
-        return [text for _, text in read_prompts(flags, QUERY_COLUMNS, "--query-field")]
+        return [text for _, text in read_prompts(flags, QUERIES, "--query-field")]
 
     def check_inputs(self) -> None:
         if self.queries == _STANDARD_INPUT:

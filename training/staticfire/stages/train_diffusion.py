@@ -15,7 +15,7 @@ from staticfire.config.results import LANGUAGE_METRICS, LANGUAGE_SAMPLES, Metric
 from staticfire.config.storage import Json
 from staticfire.data.chat.examples import Conversations
 from staticfire.data.corpus.folder import Corpus
-from staticfire.data.flags import SeqLen
+from staticfire.data.flags import LONGEST_WINDOW, SeqLen
 from staticfire.data.prepare import Needs
 from staticfire.engine.recipe_rules import batch_for, fine_tuning_lr, tuned_batch_for, tuned_lr_for
 from staticfire.engine.workload import Workload
@@ -54,7 +54,7 @@ class Config(LoraFlags, TrainingConfig):
     d_ff: Count | None = None
     """Overrides the feed-forward width."""
     seq_len: SeqLen | None = None
-    """Overrides the tokens in a row, up to 8192."""
+    """Overrides the tokens in a row, up to 8192. With --response-only, a row holds the longest example."""
     rope_scale: Annotated[float, Field(ge=1)] = 1.0
     """Divides the positions that RoPE sees."""
     rope_theta: Annotated[float, Field(gt=1)] | None = None
@@ -191,6 +191,9 @@ class HybridBuilder(TextTaskBuilder):
         rows = {"seq_len": min(shape.seq_len, shape.longest_context, 512), "batch": 8}
         weights = {"tie_head": False, "load_in_4bit": bool(self.config.lora_rank) and self.job.base.in_4bit}
         return rows | weights | self._objective() | {"vocab_size": shape.vocab_size, "optimizer": "adamw"}
+
+    def longest_row(self) -> int:
+        return min(shape_of(self.job.base).longest_context, LONGEST_WINDOW) if self.job.base else LONGEST_WINDOW
 
     def _objective(self) -> Json:
         """The defaults of the diffusion mode. A hybrid base that has one keeps its kind."""

@@ -7,7 +7,6 @@ from staticfire.cloud.workflows import training_stage
 from staticfire.config.console import say
 from staticfire.config.flags import Positive
 from staticfire.config.results import LANGUAGE_SAMPLES
-from staticfire.data.chat.sizes import PairSizes
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.prepare import Needs
 from staticfire.data.preview import Preview
@@ -71,7 +70,7 @@ class PairData(TextData):
     def preview_of(self, corpus: Corpus) -> Preview:
         data = super().preview_of(corpus)
         seq_len = self.row_length(data)
-        if warning := PairSizes(**vars(corpus.sizes("val"))).warning(seq_len, which="held-out "):
+        if warning := corpus.example_sizes("val").warning(seq_len, which="held-out "):
             say(f"warning: {warning}")
         return data
 

@@ -26,7 +26,7 @@ from staticfire.models.hybrid.shape import ModelShape
 from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import RunFolder
 from staticfire.train.builders import TextTaskBuilder
-from staticfire.train.config import DEFAULT_BASE, TrainingConfig, require_one_device
+from staticfire.train.config import DEFAULT_BASE, LONGEST_ROW, TrainingConfig, require_one_device
 from staticfire.train.job import Trial, WantedBase
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ class Config(DrafterFlags, TrainingConfig):
     """A file, a folder or hf:OWNER/NAME[@REV] with the prompts. It is needed for a new run."""
     batch: Annotated[Count, Field(le=2**20)] | None = None
     """Answers in one optimiser step. Without it: 4."""
-    seq_len: Annotated[Count, Field(ge=2, le=2**17)] | None = None
-    """The most tokens of a prompt and its answer. Without it: up to 1024, and --max-new-tokens more."""
+    seq_len: Annotated[Count, Field(ge=2, le=LONGEST_ROW)] | None = None
+    """The most tokens of a prompt and its answer. Without it: what the longest prompt needs."""
     eval_tokens: Count = 16_384
     """An evaluation takes as many held-out prompts as would have this many tokens in the longest answers."""
 
@@ -102,6 +102,9 @@ class DrafterBuilder(TextTaskBuilder):
             "batch": 4,
             "d_model": self.config.drafter_sizes(base)[2],
         }
+
+    def longest_row(self) -> int:
+        return min(self._base_shape.longest_context, LONGEST_ROW)
 
     def default_epochs(self) -> float | None:
         return _EPOCHS

@@ -20,7 +20,7 @@ from staticfire.grading.corpus import PromptCorpus, stored_functions
 from staticfire.grading.flags import PolicyFlags, Rewards, with_files
 from staticfire.models.causal.workload import Dimensions
 from staticfire.train.builders import AdapterBuilder
-from staticfire.train.config import AdapterConfig, require_one_device
+from staticfire.train.config import LONGEST_ROW, AdapterConfig, require_one_device
 from staticfire.train.job import Trial
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig):
     """exact, number, math or FILE.py:FUNCTION. Several add up, as in "number r.py:brief=0.2". It is needed."""
     batch: Annotated[Count, Field(le=2**20)] | None = None
     """Prompts in one optimiser step, each with its --generations answers. Without it: 8."""
-    seq_len: Annotated[Count, Field(ge=2, le=2**17)] | None = None
-    """The most tokens of a prompt and its answer. Without it: up to 1024, and --max-new-tokens more."""
+    seq_len: Annotated[Count, Field(ge=2, le=LONGEST_ROW)] | None = None
+    """The most tokens of a prompt and its answer. Without it: what the longest prompt needs."""
     eval_tokens: Count = 65_536
     """An evaluation answers the held-out prompts that have about this many tokens, with the longest answers."""
 

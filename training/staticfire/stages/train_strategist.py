@@ -2,27 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
 from staticfire.cloud.workflows import training_stage
-from staticfire.config.console import hushed
 from staticfire.config.results import Metric
 from staticfire.config.storage import Json
-from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
-from staticfire.data.flags import FirstRules
-from staticfire.data.prepare import Needs, is_tokenized, prepare_corpus
+from staticfire.data.prepare import Needs
 from staticfire.engine.workload import Workload
 from staticfire.features.linux_scheduler.config import GrpoFlags, SchedulerBuilder, SchedulerConfig, TransitionData
 from staticfire.features.linux_scheduler.results import SAMPLE_TITLES, StrategistKind, trained_strategist_lines
 from staticfire.features.linux_scheduler.reward import RewardFlags
 from staticfire.features.linux_scheduler.spec import MethodFlags, RuleFlags
-from staticfire.migrations.runs import FIRST_METHOD
-from staticfire.runs.folder import RunFolder, RunRecord
+from staticfire.runs.folder import RunFolder
 from staticfire.train.config import require_one_device
 from staticfire.train.job import WarmStart
 
@@ -68,15 +63,6 @@ class StrategistData(TransitionData):
             rule, reward, self.config.max_new_tokens, self.config.world_model, MethodFlags(**method)
         )
         return Needs(self.vocabulary(tokenizing), builder=corpus)
-
-    def as_read_for(self, records: Sequence[RunRecord], workspace: Workspace) -> Iterator[Corpus]:
-        if self.config.given(MethodFlags) or is_tokenized(self.config.data):
-            return
-        flags = FirstRules.of(self.config) or self.config.only_data()
-        needs = StrategistData(self.job.with_flags(**FIRST_METHOD)).needs()
-        with hushed(warnings=True):
-            corpus = prepare_corpus(flags, workspace, self.vocab_size(), 2, needs)
-        yield corpus
 
 
 class StrategistBuilder(SchedulerBuilder):

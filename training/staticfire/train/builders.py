@@ -15,18 +15,19 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.assembly import Reads, read_further
 from staticfire.data.chat.examples import Conversations
 from staticfire.data.corpus.folder import Corpus
-from staticfire.data.flags import DataFlags, FirstRules
-from staticfire.data.heads import READING_RULES, require_few_bad_rows
-from staticfire.data.prepare import Needs, is_tokenized, prepare_corpus, was_prepared_as
+from staticfire.data.flags import DataFlags
+from staticfire.data.heads import require_few_bad_rows
+from staticfire.data.prepare import Needs, is_tokenized, prepare_corpus, prepared_suffix
 from staticfire.data.preview import Preview, preview_data
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.engine.recipe_rules import fine_tuning_lr, lr_for
 from staticfire.engine.workload import Workload
+from staticfire.migrations.reading import RULES, TODAY
 from staticfire.models.base import Base, quantisation
 from staticfire.models.causal.workload import Dimensions, causal_workload
 from staticfire.models.lora import Lora
 from staticfire.runs.folder import RunRecord
-from staticfire.train.config import DEFAULT_BASE, AdapterConfig, CausalConfig, TrainingConfig
+from staticfire.train.config import DEFAULT_BASE, LONGEST_ROW, AdapterConfig, CausalConfig, TrainingConfig
 from staticfire.train.job import DataBuilder, TaskBuilder, TrainingJob, WantedBase
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class TextData(DataBuilder):
         given = (job.record.source if job.record else {}) | self.asked.given()
         others = {name: given[name] for name in self.config.other_sources if name in given}
         self.config = self.config.model_copy(update=others)
+        self.rules = RULES[job.record.reading_rules] if job.record else TODAY
 
     def needs(self, tokenizing: bool = True) -> Needs:
         """Says what the model asks of its data."""
@@ -67,10 +69,18 @@ class TextData(DataBuilder):
         return corpus
 
     def as_read_for(self, records: Sequence[RunRecord], workspace: Workspace) -> Iterator[Corpus]:
-        flags = FirstRules.of(self.config)
-        names = [record.data_name for record in records]
-        if flags and was_prepared_as(names, flags, self.vocab_size(), self.needs()):
-            yield prepare_corpus(flags, workspace, self.vocab_size(), 2, self.needs())
+        config = self.config
+        for number in sorted({record.reading_rules for record in records}, reverse=True):
+            rules = RULES[number]
+            if is_tokenized(config.data) or not rules.knows(config.given()):
+                continue
+            earlier = type(self)(self.job.with_flags(**rules.implied_flags(config.stage)))
+            earlier.rules = rules
+            own = [record for record in records if record.reading_rules == number]
+            suffix = prepared_suffix(earlier.flags(workspace), self.vocab_size(), earlier.needs(), workspace)
+            has_its_name = suffix and any(name.endswith(suffix) for record in own for name in record.data_folders)
+            if has_its_name or (config.mix and any(record.source == config.source() for record in own)):
+                yield earlier.prepare(workspace)
 
     def preview(self, workspace: Workspace, seconds: float, sample_in: Path | None = None) -> Preview:
         needs = self.needs(tokenizing=bool(sample_in))
@@ -111,13 +121,12 @@ class TextData(DataBuilder):
     def _source_flags(self) -> DataFlags:
         """Names the files: those of the command, or else those that the run began with."""
         if not (record := self.job.record):
-            return self.asked.only_data()
+            return self.asked.only_data().under(self.rules)
         given = self.asked.given(DataFlags)
         if not given.keys() & {"data", "mix"}:
             source = {name: value for name, value in record.source.items() if name not in self.asked.other_sources}
             given = source | {name: value for name, value in given.items() if name != "vocab_size"}
-        flags = build_config(DataFlags, given)
-        return (record.reading_rules < READING_RULES and FirstRules.of(flags)) or flags
+        return build_config(DataFlags, given).under(self.rules)
 
 
 class ConversationData(TextData):
@@ -146,7 +155,7 @@ class TextTaskBuilder(TaskBuilder):
         given = self.config.given().get("seq_len")
         seq_len = given or data.seq_len or self.defaults()["seq_len"]
         if data.sizes is not None and not given:
-            seq_len = min(seq_len, -(-data.longest_example() // 32) * 32)
+            seq_len = min(self.longest_row(), -(-data.longest_example() // 32) * 32)
         data.require_window(seq_len)
         job = self.job if data.sizes is None else self.job.but(row_tokens=data.row_tokens(seq_len))
         job = type(self)(job).filled(data.vocab_size, seq_len, data.trained_tokens(seq_len))
@@ -165,6 +174,10 @@ class TextTaskBuilder(TaskBuilder):
             recipe["batch"] = self.default_batch(tokens, round(self.job.row_tokens or workload.seq_len))
         recipe["lr"] = config.lr or type(self)(self.job.with_recipe(recipe)).default_lr()
         return self.job.with_recipe(recipe)
+
+    def longest_row(self) -> int:
+        """Returns the most tokens that a row may have without --seq-len, which is what the model can read."""
+        return self.defaults()["seq_len"]
 
     def default_lr(self) -> float:
         work = self.workload()
@@ -212,6 +225,9 @@ class CausalBuilder(TextTaskBuilder):
         if base.pretrained:
             values["optimizer"] = "adamw"
         return values
+
+    def longest_row(self) -> int:
+        return min(Dimensions.of(self.base).context, LONGEST_ROW)
 
     def _can_balance(self) -> bool:
         named = {"router_aux_loss_coef", "num_experts_per_tok"} <= self.base.text_config.keys()

@@ -15,6 +15,7 @@ from staticfire.models.base import hub_reference
 from staticfire.models.lora import LoraFlags
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONGEST_ROW = 2**17
 _BASE_FLAGS = ("base", "architecture", "checkpoint")
 """The model that they name is part of the recipe, and how they spell its name is not."""
 
@@ -81,8 +82,8 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
 class CausalConfig(TrainingConfig):
     """Rows and loss (part of the recipe)."""
 
-    seq_len: Annotated[Count, Field(ge=2, le=2**17)] | None = None
-    """The most tokens in a row. Without it: 1024, or less if the model or the longest example has less."""
+    seq_len: Annotated[Count, Field(ge=2, le=LONGEST_ROW)] | None = None
+    """The most tokens in a row. Without it: the longest example, or 1024 of text, within the model's context."""
     balance_loss: Annotated[float, Field(ge=0, le=10)] | None = None
     """The weight of a mixture's load-balancing loss. Without it: the base's router_aux_loss_coef, up to 0.02."""
 

@@ -19,6 +19,7 @@ from staticfire.costs.preparing import Preparation
 from staticfire.costs.prices import Host, Prices
 from staticfire.data.chat.sizes import PAIRS
 from staticfire.data.corpus.folder import Corpus
+from staticfire.data.corpus.rows import StoredExamples
 from staticfire.data.preview import READ_SECONDS, Preview
 from staticfire.engine.flags import RunFlags
 from staticfire.engine.workload import Memory, Workload
@@ -45,19 +46,18 @@ def marked_rows(corpus: Corpus, seq_len: int, count: int = 2) -> list[str]:
 
     Of preference pairs, it gives both rows of the first.
     """
-    sizes = corpus.sizes("train")
+    examples = StoredExamples(corpus, "train")
+    sizes = corpus.example_sizes("train")
     tokenizer = corpus.tokenizer()
     rows = []
     kept = sizes.kept(seq_len)
-    starts = (sizes.lengths + 1).cumsum() - sizes.lengths - 1
-    longest = kept[sizes.kept_lengths(seq_len).argmax()]
+    longest = kept[sizes.lengths[kept].clip(max=seq_len).argmax()]
     titles = dict.fromkeys(list(dict.fromkeys([kept[0], longest, *kept[:count]]))[:count], "")
     if corpus.examples == PAIRS:
         titles = {kept[0]: "Chosen, which becomes more likely:\n", kept[1]: "Rejected, which becomes less likely:\n"}
     for index, title in titles.items():
-        span = int(starts[index]), 1 + min(int(sizes.lengths[index]), seq_len)
-        ids = corpus.stream("train").read(*span).tolist()
-        scored = corpus.scored("train").read(*span).tolist()
+        ids = examples.ids(index, seq_len).tolist()
+        scored = examples.scored(index, seq_len).tolist()
         text = title
         end = 0
         before = ""

@@ -11,8 +11,8 @@ from staticfire.config.flags import flag
 from staticfire.config.storage import Json, json_sha256
 from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
-from staticfire.data.heads import READING_RULES
 from staticfire.engine.flags import TARGETS
+from staticfire.migrations.reading import TODAY
 from staticfire.models.base import base_folder, find_base, hub_reference, reopen_base
 from staticfire.runs.folder import RunFolder, RunRecord
 from staticfire.train.config import RunConfig
@@ -45,7 +45,7 @@ def run_of_earlier_rules(
     job: TrainingJob, workspace: Workspace, name_of: Callable[[Corpus], str]
 ) -> tuple[str, Corpus] | None:
     """Finds the run that this command began under a release which read the same files otherwise, and its data."""
-    records = [record for _, record in _records(workspace, "*") if record.reading_rules < READING_RULES]
+    records = [record for _, record in _records(workspace, "*") if record.reading_rules < TODAY.number]
     records = [record for record in records if record.stage == job.config.stage]
     if job.config.fresh or not records:
         return None

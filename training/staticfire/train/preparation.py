@@ -18,8 +18,8 @@ from staticfire.costs.ledger import Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.data.assembly import reads_for_rows, reads_for_tokens
 from staticfire.data.corpus.folder import Corpus, Portion
-from staticfire.data.heads import READING_RULES
 from staticfire.data.prepare import is_tokenized
+from staticfire.migrations.reading import TODAY
 from staticfire.models.saved import stage_base
 from staticfire.runs.folder import Rollback, RunFolder, RunRecord, new_run_id, no_checkpoint, step_of
 from staticfire.runs.hub_store import HubStore, Listing, require_writable, stage_upload
@@ -207,7 +207,7 @@ def _create(asked: TrainingJob, corpus: Corpus, workspace: Workspace) -> RunReco
         data_name=corpus.name,
         data_fingerprint=corpus.fingerprint,
         train_tokens=train_tokens,
-        reading_rules=READING_RULES,
+        reading_rules=TODAY.number,
         sources=[each | {"whole": each["whole"] or is_fixed(asked.config)} for each in corpus.meta.get("sources", ())],
         base=stage_base(job.base, workspace).record() if job.base else None,
         row_tokens=job.row_tokens,
@@ -230,7 +230,7 @@ def _resume(
     config = asked.config
     require_same_recipe(asked, run.name, record)
     pinned = with_pinned_base(asked, run.name, record, workspace)
-    if corpus is None or corpus.fingerprint != record.data_fingerprint:
+    if corpus is None or corpus.fingerprint != record.data_fingerprint or record.reading_rules != TODAY.number:
         corpus = pinned.data.prepare(workspace)
     if corpus.fingerprint != record.data_fingerprint:
         raise different_data(run.name, record)

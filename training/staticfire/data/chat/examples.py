@@ -12,8 +12,19 @@ from staticfire.config.storage import Json
 from staticfire.data.chat.messages import MEDIA_FIELDS, THINKING_FIELDS, RowReader
 from staticfire.data.chat.template import Turn, is_scored
 from staticfire.data.flags import DataFlags
+from staticfire.data.readers.columns import (
+    AFTER_THE_PROMPT,
+    ANSWERS,
+    CONVERSATIONS,
+    PROMPTS,
+    RESPONSES,
+    Columns,
+    Row,
+    combined,
+    fold,
+    listed,
+)
 from staticfire.data.readers.decoding import BadRows
-from staticfire.data.readers.documents import Columns, Row, fold
 from staticfire.data.readers.sources import RowSource
 
 Example = list[Turn]
@@ -50,12 +61,18 @@ class Parsed(list[Example]):
         examples: Iterable[Example] = (),
         *,
         left_out: str = _NOTHING_TO_LEARN,
+        used: Collection[str] | None = None,
         unused: Collection[str] = (),
+        passed_on: Collection[str] = (),
         remarks: Collection[str] = (),
     ) -> None:
         super().__init__(examples)
         self.left_out = left_out
+        self.used = used
+        """The columns that it was made of, unless those are all that were read."""
         self.unused = unused
+        self.passed_on = passed_on
+        """The columns that only a reward function sees."""
         self.remarks = remarks
 
 
@@ -86,6 +103,8 @@ class ExampleReader:
     count: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
     """Rows, by the reason."""
+    used: dict[str, None] = field(default_factory=dict)
+    passed_on: set[str] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)
     remarks: Counter[str] = field(default_factory=Counter)
     """How many rows each is true of."""
@@ -99,6 +118,9 @@ class ExampleReader:
         found = found if isinstance(found, Parsed) else Parsed(found)
         if len(self.unused) <= _MOST_NAMES:
             self.unused.update(row.unused, found.unused)
+        if found and len(self.used) <= _MOST_NAMES:
+            self.used |= dict.fromkeys(row.cells if found.used is None else found.used)
+            self.passed_on.update(found.passed_on)
         if not found:
             self.left_out[found.left_out] += 1
         self.count += len(found)
@@ -112,12 +134,13 @@ class ExampleReader:
             wanted = "a prompt" if self.kind.kind == "prompts" else "both a prompt and an answer"
             cause = cause or f"it is empty, or no row has {wanted}"
             raise InputError(f"{name} has nothing to score: {cause}. Check the export.")
-        say(f"Read {count:,} row(s){f', and skipped {skipped}' if skipped else ''}.")
+        say(f"Read {count:,} row(s){f', and skipped {skipped}' if skipped else ''}. Columns used: {listed(self.used)}.")
+        if self.passed_on:
+            say(f"The model does not see {listed(sorted(self.passed_on))}. A function of yours gets those columns.")
         for remark, number in self.remarks.items():
             warn(f"{number:,} row(s) {remark}.")
         if self.unused:
-            names = ", ".join(repr(name[:40]) for name in sorted(self.unused)[:_MOST_NAMES])
-            warn(f"{name} has columns or fields that are not used: {names}.")
+            warn(f"{name} has columns or fields that are not used: {listed(sorted(self.unused))}.")
 
 
 def characters(example: Example) -> int:
@@ -139,7 +162,13 @@ def read_examples(
 
 _PAIRS = ["prompt+response", "prompt+completion", "instruction+output", "instruction+response"]
 _LAYOUTS = [layout.split("+") for layout in (*_PAIRS, "instruction+instances", "messages", "conversations")]
-_PART_OF_THE_PROMPT = ["input", "context", "system"]
+_OTHER_LAYOUTS = [
+    combined(PROMPTS, (*RESPONSES, "answer")),
+    combined(PROMPTS, ANSWERS),
+    combined(["input"], (*RESPONSES, *ANSWERS)),
+]
+_PART_OF_THE_PROMPT = [*AFTER_THE_PROMPT, "system"]
+_ADVICE = "--text-field PROMPT+RESPONSE"
 _VERDICTS = ("label", "kto_tag", "weight")
 _NOT_TRAINED = ("chosen", "rejected", "documents", *MEDIA_FIELDS)
 _MEANINGFUL = [
@@ -154,16 +183,30 @@ class Conversations:
 
     def columns(self, flags: DataFlags) -> Columns:
         layouts = [flags.text_field.split("+")] if flags.text_field else _LAYOUTS
-        optional = ([] if flags.text_field else _PART_OF_THE_PROMPT) + ([] if flags.first_rules else _MEANINGFUL)
-        advice = "--text-field PROMPT+RESPONSE, or give rows of chosen and rejected answers to train_dpo"
-        return Columns(layouts, advice, optional, exact_numbers=True)
+        optional = [] if flags.text_field else list(_PART_OF_THE_PROMPT)
+        if flags.rules.reads_tools_and_thinking:
+            optional += _MEANINGFUL
+        if flags.rules.reads_whole_rows and not flags.text_field:
+            optional += ["system_prompt", *PROMPTS]
+        advice = f"{_ADVICE}, or give rows of chosen and rejected answers to train_dpo"
+        return Columns(
+            layouts, advice, optional, exact_numbers=True, fallbacks=() if flags.text_field else _OTHER_LAYOUTS
+        )
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
         read = RowReader(row.where, flags)
-        named = [fold(name) for name in (flags.text_field or "").split("+")]
         cells: dict[str, Any] = {fold(name): value for name, value in row.cells.items()}
-        extra = {name: cells.pop(name) for name in self.columns(flags).optional if name in cells and name not in named}
-        extra = {name: value for name, value in extra.items() if value not in (None, "", [], "[]")}
+        usual = 1 if next(iter(cells)) in CONVERSATIONS else 2
+        layout = list(cells)[: len(flags.text_field.split("+")) if flags.text_field else usual]
+        extra = {name: cells.pop(name) for name in list(cells) if name not in layout}
+        found = self.examples(read, cells, extra)
+        found.used = [name for name in row.cells if fold(name) not in found.unused]
+        return found
+
+    def examples(self, read: RowReader, cells: dict[str, Any], beside: dict[str, Any]) -> Parsed:
+        """`cells` are those of a layout, and `beside` are the optional ones."""
+        flags = read.flags
+        extra = {name: value for name, value in beside.items() if value not in (None, "", [], "[]")}
         if not flags.text_field and (refused := extra.keys() & _NOT_TRAINED):
             pairs = " Preference pairs are for train_dpo." if refused & {"chosen", "rejected"} else ""
             raise read.refuse(
@@ -171,7 +214,9 @@ class Conversations:
             )
         if (rejection := _rejection(read, extra)) is not None:
             return Parsed(left_out=rejection)
-        opening = [{"role": "system", "content": read.text("system", extra.pop("system", None))}]
+        system = extra.pop("system", None) or extra.pop("system_prompt", None)
+        other_prompts = {name: extra[name] for name in PROMPTS if name in extra}
+        opening = [{"role": "system", "content": read.text("system", system)}]
         opening += history_turns(read, extra.pop("history", None))
         about = template_inputs(read, extra)
         thinking = read.thinking(extra)
@@ -183,6 +228,8 @@ class Conversations:
                 turns[-1] |= thinking
             if turns := up_to_last_answer(read, opening + turns):
                 found.append([turns[0] | about, *turns[1:]])
+                if len(cells) > 1:  # beside whole conversations, such a column mostly tells where they came from
+                    read.require_within(other_prompts, turns, "--text-field A+B+RESPONSE")
         return Parsed(found, unused=read.unused | extra.keys())
 
     def indispensable(self, examples: Examples) -> list[Example]:
@@ -197,13 +244,16 @@ def _exchanges(read: RowReader, cells: dict[str, Any], extra: dict[str, Any]) ->
     *asked, (name, answer) = cells.items()
     if not asked:
         return [read.messages(name, answer)]
-    if isinstance(asked[0][1], list):
-        plain = isinstance(answer, str) and not isinstance(read.parsed(answer), list)
-        answers = [{"role": "assistant", "content": answer}] if plain else answer
+    rules = read.flags.rules
+    listed_prompt = read.conversation(*asked[0]) if rules.reads_whole_rows or isinstance(asked[0][1], list) else None
+    if listed_prompt is not None:
+        if rules.reads_whole_rows:
+            beside = dict(asked[1:]) | {key: extra[key] for key in AFTER_THE_PROMPT if key in extra}
+            read.require_within(beside, listed_prompt, _ADVICE)
         # In trl's layout the prompt is context, and so are the answers within it.
-        context = {"weight": 0} if not read.flags.first_rules else {}
-        prompt = [turn | context if is_scored(turn) else turn for turn in read.messages(*asked[0])]
-        return [prompt + read.messages(name, answers)]
+        context = {"weight": 0} if rules.reads_tools_and_thinking else {}
+        prompt = [turn | context if is_scored(turn) else turn for turn in listed_prompt]
+        return [prompt + (read.conversation(name, answer) or _pair("", read.text(name, answer))[1:])]
     given = {key: extra.pop(key, None) for key in ("input", "context")} | {"output": answer}
     exchanges = []
     for instance in read.objects(name, answer) if name == "instances" else [given]:
@@ -211,8 +261,16 @@ def _exchanges(read: RowReader, cells: dict[str, Any], extra: dict[str, Any]) ->
             raise read.refuse("an entry of 'instances' has no 'output'. Correct that row.")
         parts = [*asked, *((key, instance.get(key)) for key in ("input", "context"))]
         prompt_text = "\n\n".join(filter(None, (read.text(*part) for part in parts)))
-        exchanges.append(_pair(prompt_text, read.text(name, instance["output"])))
+        exchanges.append([{"role": "user", "content": prompt_text}, *_answer_turns(read, name, instance["output"])])
     return exchanges
+
+
+def _answer_turns(read: RowReader, name: str, value: object) -> list[Turn]:
+    """After a plain prompt, a cell that holds a whole dialogue is the text that the model is to write."""
+    first = parsed[0] if isinstance(parsed := read.parsed(value), list) and parsed else None
+    if read.flags.rules.reads_whole_rows and isinstance(first, dict) and first.get("role") == "assistant":
+        return read.messages(name, parsed)
+    return [{"role": "assistant", "content": read.text(name, value)}]
 
 
 def _pair(prompt: str, answer: str) -> list[Turn]:
@@ -243,6 +301,11 @@ def _rejection(read: RowReader, extra: dict[str, Any]) -> str | None:
     """Why the row is not to be taught, if it says so. A label that is a word is a category, and no verdict."""
     for name in (name for name in _VERDICTS if isinstance(extra.get(name), str | int | float)):
         label = read.text(name, extra[name]).strip().lower().removesuffix(".0")
+        if name == "label" and label == "0" and read.flags.rules.reads_whole_rows and not read.flags.text_field:
+            raise read.refuse(
+                "'label' is 0, which may be a class or may mark a bad answer. To train on every row, give "
+                f"{_ADVICE}. To leave out the rows with 0, name the column 'weight'."
+            )
         # Beside columns that the user has named, a label of 0 or 1 is as likely to be a class.
         if label in ("true", "false") or (label in ("0", "1") and (name == "weight" or not read.flags.text_field)):
             del extra[name]

@@ -1,16 +1,20 @@
 """Messages in the spellings of OpenAI, ShareGPT and trl, as the turns that chat templates take."""
 
+import ast
 import contextlib
 import json
 import math
+import re
 import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
 from staticfire.config.errors import InputError
 from staticfire.data.chat.template import Turn
+from staticfire.data.corpus.split import essence
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.documents import Number, Row, cleaned_cells, fold
+from staticfire.data.readers.columns import Number, Row, fold, listed
+from staticfire.data.readers.documents import cleaned_cells
 
 THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
@@ -25,6 +29,10 @@ _ROLE_NAMES = {
 }
 _ROLES = {name: role for role, others in _ROLE_NAMES.items() for name in (role, *others)}
 _WEIGHT_FIELDS = ("weight", "train", "training", "loss")
+_PART_FIELDS = ("text", "value", "content")
+_THINKING_PARTS = ("thinking", "reasoning")
+_PYTHON_LIST = re.compile(r"\s*\[\s*\{\s*'")
+_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _VERBATIM = DataFlags(verbatim=True)
 _TRUTH = {"true": True, "false": False}
 
@@ -38,6 +46,10 @@ class RowReader:
     unused: set[str] = field(default_factory=set)
     """The fields of its messages that were not read."""
 
+    @property
+    def _weight_fields(self) -> tuple[str, ...]:
+        return (*_WEIGHT_FIELDS, "loss_weight") if self.flags.rules.reads_whole_rows else _WEIGHT_FIELDS
+
     def refuse(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")
 
@@ -45,7 +57,7 @@ class RowReader:
         if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
             if other := next((part["type"] for part in value if not str(part["type"]).endswith("text")), None):
                 raise self.refuse(f"{name!r} has a part of the type {other!r}. Only text is read.")
-            return "\n".join(self.text(name, part.get("text")) for part in value)
+            return "\n".join(self.text(name, self._text_of_part(name, part)) for part in value)
         if isinstance(value, bool | int | float):  # pandas stores an empty cell as NaN
             value = None if isinstance(value, float) and math.isnan(value) else json.dumps(value)
         return cleaned_cells(Row(self.where, {name: value}), self.flags)[0]
@@ -55,7 +67,39 @@ class RowReader:
         if type(value) is str:
             with contextlib.suppress(ValueError, RecursionError):
                 return json.loads(value, parse_int=Number, parse_float=Number)
+            if _PYTHON_LIST.match(value):  # as pandas writes a list into a CSV file
+                with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                    return ast.literal_eval(value.strip())
         return value
+
+    def conversation(self, name: str, value: object) -> list[Turn] | None:
+        """Returns the messages that a cell holds, as a list or as its text. Returns None if it is plain text."""
+        parsed = self.parsed(value)
+        if isinstance(value, list) and not (value and all(isinstance(part, dict) and "type" in part for part in value)):
+            return self.messages(name, value)  # which names what is wrong with them
+        if isinstance(parsed, list) and parsed and all(map(is_message, parsed)):
+            return self.messages(name, parsed)
+        if type(parsed) is str and _LIKE_MESSAGES.match(parsed):
+            raise self.refuse(
+                f"{name!r} begins like a list of messages, and is not valid JSON. Write it with json.dumps."
+            )
+        return None
+
+    def require_within(self, others: dict[str, Any], turns: list[Turn], advice: str) -> None:
+        """Refuses a row whose `others` hold a part of its prompt that the turns lack."""
+        texts = {name: value for name, value in others.items() if isinstance(value, str) and value.strip()}
+        said = essence("".join(turn["content"] for turn in turns)) if texts else b""
+        if lost := [name for name, text in texts.items() if essence(self.text(name, text)) not in said]:
+            raise self.refuse(
+                f"its prompt lacks the text of {listed(lost)}. Name the columns to use, in their order, with {advice}."
+            )
+
+    def _text_of_part(self, name: str, part: dict[str, Any]) -> object:
+        if not self.flags.rules.reads_whole_rows:
+            return part.get("text")
+        if not part.keys() & _PART_FIELDS:
+            raise self.refuse(f"{name!r} has a part without its 'text'. Correct that row.")
+        return _take(dict(part), *_PART_FIELDS)
 
     def objects(self, name: str, value: object) -> list[dict[str, Any]]:
         if not (isinstance(value := self.parsed(value), list) and all(isinstance(entry, dict) for entry in value)):
@@ -107,7 +151,14 @@ class RowReader:
         return self.plain_data(name, wrapped)
 
     def messages(self, name: str, value: object) -> list[Turn]:
-        return [self._message(message) for message in self.objects(name, value)]
+        turns: list[Turn] = []
+        for message in self.objects(name, value):
+            turn = self._message(message)
+            if turns and self.flags.rules.reads_whole_rows and _adds_calls(turn, turns[-1]):
+                turns[-1]["tool_calls"] = [*turns[-1].get("tool_calls", ()), *turn["tool_calls"]]
+            else:
+                turns.append(turn)
+        return turns
 
     def _message(self, message: dict[str, Any]) -> Turn:
         given = _take(message, "role", "from")
@@ -116,24 +167,31 @@ class RowReader:
         if not (message.keys() & {"content", "value"} or message.get("tool_calls") or message.get(_CALL)):
             raise self.refuse("a message has no 'content'. Correct that row.")
         content = _take(message, "content", "value")
-        if self.flags.first_rules:
+        if not self.flags.rules.reads_tools_and_thinking:
             return {"role": role, "content": self.text("content", content)}
         self.refuse_media(message)
         turn = self._answer(message, content, role) if role in ("assistant", _CALL) else self._said(content, role)
         for key in ("name", "tool_call_id"):
             turn |= {key: text} if (text := self.text(key, message.pop(key, None))) else {}
         if turn["role"] != "assistant":
-            weights = [(key, message.pop(key, None)) for key in _WEIGHT_FIELDS]
+            weights = [(key, message.pop(key, None)) for key in self._weight_fields]
             if asked := [key for key, value in weights if value not in (None, "") and self.is_scored(key, value)]:
                 self.unused.add(f"{asked[0]} of a {role} message")
         self.unused.update(key for key, value in message.items() if value not in (None, "", []))
         return turn
 
     def _said(self, content: object, role: str) -> Turn:
-        is_parts = isinstance(content, list) and content and all(isinstance(p, dict) and "text" in p for p in content)
+        is_parts = isinstance(content, list) and content and all(self._is_part(p) for p in content)
         if role == "tool" and isinstance(content, dict | list) and not is_parts:
             content = json.dumps(self.plain_data("content", content), ensure_ascii=False)
         return {"role": role, "content": self.text("content", content)}
+
+    def _is_part(self, value: object) -> bool:
+        if not isinstance(value, dict):
+            return False
+        return "text" in value or (
+            self.flags.rules.reads_whole_rows and value.get("type") == "text" and "value" in value
+        )
 
     def _answer(self, message: dict[str, Any], content: object, role: str) -> Turn:
         calls = _take(message, "tool_calls", _CALL)
@@ -141,15 +199,17 @@ class RowReader:
             calls = content
             content = None
         elif isinstance(content, list):
-            thoughts = [part for part in content if isinstance(part, dict) and part.get("type") == "thinking"]
+            thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THINKING_PARTS]
             content = [part for part in content if part not in thoughts]
             if thoughts:
-                message["thinking"] = [{"type": "text", "text": _take(dict(p), "thinking", "text")} for p in thoughts]
+                message["thinking"] = [
+                    {"type": "text", "text": _take(dict(p), *_THINKING_PARTS, *_PART_FIELDS)} for p in thoughts
+                ]
         text = self.text("content", content) or self.text("refusal", message.pop("refusal", None))
         turn = {"role": "assistant", "content": text} | self.thinking(message)
         if calls := self.parsed(calls):
             turn["tool_calls"] = [self._call(call) for call in (calls if isinstance(calls, list) else [calls])]
-        scored = [self.is_scored(key, message.pop(key, None)) for key in _WEIGHT_FIELDS]
+        scored = [self.is_scored(key, message.pop(key, None)) for key in self._weight_fields]
         return turn | ({} if all(scored) else {"weight": 0})
 
     def _call(self, call: object) -> Turn:
@@ -157,11 +217,25 @@ class RowReader:
         function = call.get("function") or call if isinstance(call, dict) else None
         if not (isinstance(call, dict) and isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise self.refuse("a tool call must be an object with the function's 'name' and its 'arguments'.")
-        arguments = self.parsed(_take(dict(function), "arguments", "parameters", "args") or {})
+        arguments = self.parsed(
+            self.parsed(_take(dict(function), "arguments", "parameters", "args") or {})
+        )  # some encode twice
         if not isinstance(arguments, dict):
             raise self.refuse(f"the 'arguments' of the call to {function['name']!r} are not a JSON object.")
         called = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
         return self.plain_data("tool_calls", ({"id": str(call["id"])} if call.get("id") else {}) | called)
+
+
+def is_message(value: object) -> bool:
+    """An answer may be JSON of its own."""
+    keys = {fold(str(key)) for key in value} if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls", _CALL})
+
+
+def _adds_calls(turn: Turn, before: Turn) -> bool:
+    """Whether a message only makes more calls, before any has been answered. They are then one turn's."""
+    is_bare = turn.keys() - {"weight"} == {"role", "content", "tool_calls"} and not turn["content"]
+    return is_bare and before["role"] == "assistant" and turn.get("weight") == before.get("weight")
 
 
 def _take(values: dict[str, Any], *names: str) -> Any:

@@ -25,8 +25,8 @@ class ExampleSizes:
     prompts: NDArray[np.int64]
     """Before the first token of an answer."""
 
-    def of_kind(self, kind: str | None) -> "ExampleSizes":
-        return PairSizes(self.lengths, self.prompts) if kind == PAIRS else self
+    def of_kind(self, kind: str | None, whole_pairs: bool = True) -> "ExampleSizes":
+        return (WholePairSizes if whole_pairs else PairSizes)(self.lengths, self.prompts) if kind == PAIRS else self
 
     def kept(self, seq_len: int) -> NDArray[np.intp]:
         """The examples that have something to score."""
@@ -79,4 +79,24 @@ class PairSizes(ExampleSizes):
             raise InputError(
                 f"Nothing is left to score: no {which} pair has answers that differ within the {seq_len:,} tokens of a "
                 f"row. The earliest difference is at token {self.prompts.min() + 1:,}. Raise --seq-len."
+            )
+
+
+class WholePairSizes(PairSizes):
+    """Only pairs that fit the row are kept. A preference is about whole answers, and may not hold for their halves."""
+
+    _LOSSES = "Of {rows:,} {which}pairs, {dropped:,} are left out because they do not fit in {seq_len:,} tokens."
+
+    def kept(self, seq_len: int) -> NDArray[np.intp]:
+        return np.flatnonzero(np.repeat(self.lengths.reshape(-1, 2).max(1) <= seq_len, 2))
+
+    def losses(self, seq_len: int) -> dict[str, int]:
+        pairs = len(self.lengths) // 2
+        return {"rows": pairs, "truncated": 0, "dropped": pairs - len(self.kept(seq_len)) // 2}
+
+    def require_scored(self, seq_len: int, which: str) -> None:
+        if not len(self.kept(seq_len)):
+            raise InputError(
+                f"Nothing is left to score: no {which} pair fits the {seq_len:,} tokens of a row. The shortest has "
+                f"{self.lengths.reshape(-1, 2).max(1).min():,}. Raise --seq-len."
             )

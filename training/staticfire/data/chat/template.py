@@ -152,6 +152,9 @@ class ChatTemplate:
         in_history = self.specials.findall(self._probe([*exchange, _ASKED], True).rpartition(_PROBE)[2])
         return found[max(in_common(found, in_history) - 1, 0)]
 
+    def after_question(self) -> str:
+        return self._probe([{"role": "user", "content": _PROBE}], True).rpartition(_PROBE)[2]
+
     def after_answer(self) -> str:
         return self._render([_ASKED, {"role": "assistant", "content": _PROBE}], False).rpartition(_PROBE)[2]
 

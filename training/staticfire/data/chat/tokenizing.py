@@ -11,17 +11,18 @@ from pathlib import Path
 from staticfire.config.console import progress, say, warn
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
-from staticfire.data.chat.examples import Example, ExampleFormat, Examples, Located, SplitOff
+from staticfire.data.chat.examples import Example, ExampleFormat, Located
+from staticfire.data.chat.sizes import PAIRS
+from staticfire.data.chat.split import ExampleSplit
 from staticfire.data.chat.template import in_common, sides
 from staticfire.data.corpus.folder import EXAMPLE_PARTS, CorpusWriter, Finishing
 from staticfire.data.corpus.shards import ShardWriter
-from staticfire.data.corpus.split import HELD_OUT_SHARE, essence
+from staticfire.data.corpus.split import HeldElsewhere
 from staticfire.data.readers.decoding import BadRows
 from staticfire.data.tokenizer import load_tokenizer, train_tokenizer
 from staticfire.data.vocabulary import Vocabulary
+from staticfire.migrations.reading import TODAY, Rules
 
-MOST_HELD_OUT_ROWS = 5000
-_TOKENIZER_SAMPLE_ROWS = 50_000
 _SEVERAL_ROWS = "become several rows each, because the chat template rewrites their history"
 _SAME_TOKENS = "are left out, because the chat template gives their chosen and rejected answers the same tokens"
 _THINKING_IS_OFF = (
@@ -34,7 +35,7 @@ _THINKING_IS_OFF = (
 class ExampleEncoder:
     vocabulary: Vocabulary
     bad_rows: BadRows = field(default_factory=BadRows)
-    first_rules: bool = False
+    rules: Rules = TODAY
     remarks: Counter[str] = field(default_factory=Counter)
     """How many examples each is true of."""
 
@@ -45,10 +46,12 @@ class ExampleEncoder:
         return [id_ for ids, *_ in rows for id_ in ids], [flag for _, scored, _ in rows for flag in scored], sizes
 
     def _rows(self, example: Example) -> list[tuple[list[int], list[bool], int]]:
-        if self.first_rules:
+        if not self.rules.follows_the_template:
             ids, scored = self.vocabulary.conversation(example)
             return [(ids, scored, scored.index(True))]
         try:
+            for side in sides(example) if self.rules.reads_whole_rows else ():
+                self.vocabulary.require_untemplated(side)
             encoded = [self.vocabulary.rows(side) for side in sides(example)]
             rows = [row for own, _ in encoded for row in own]
             lost = set[str]().union(*(own for _, own in encoded))
@@ -72,41 +75,6 @@ class ExampleEncoder:
         return [(ids, scored, in_common(rows[0].ids, rows[1].ids)) for ids, scored in rows]
 
 
-@dataclass(frozen=True)
-class _Split:
-    training: Examples
-    held_out: Examples
-    held: set[bytes]
-    count: int
-
-    @classmethod
-    def of(
-        cls, rows: Iterable[Example] | None, given: Iterable[Example] | None, kind: ExampleFormat, scratch: Path
-    ) -> "_Split":
-        data = _spooled(rows or [], scratch / "data.jsonl")
-        counts = Counter(map(prompt_key, data()))
-        if given is None:
-            held = _choose_held_out(counts, kind.indispensable(data))
-            held_out: Examples = SplitOff(lambda: (example for example in data() if prompt_key(example) in held))
-        else:
-            held_out = _spooled(given, scratch / "val.jsonl")
-            held = set(map(prompt_key, held_out()))
-            if copies := sum(counts[key] for key in held):
-                warn(
-                    f"{copies:,} row(s) have a prompt that is also in the held-out data, and are left out of training."
-                )
-        if rows is not None and counts.keys() <= held:
-            raise InputError("Nothing is left to train on: every prompt of --data is held out. Add rows that are not.")
-        return cls(lambda: (each for each in data() if prompt_key(each) not in held), held_out, held, counts.total())
-
-    def texts(self) -> Iterator[str]:
-        """To train a tokenizer on."""
-        sample = itertools.islice(self.training(), 0, None, 1 + self.count // _TOKENIZER_SAMPLE_ROWS)
-        return (
-            turn[key] for each in sample for turn in each for key in ("content", "reasoning_content") if key in turn
-        )
-
-
 def tokenize_examples(
     rows: Iterable[Example] | None,
     given: Iterable[Example] | None,
@@ -116,19 +84,20 @@ def tokenize_examples(
     scratch: Path,
     *,
     template: str | None = None,
-    first_rules: bool = False,
+    rules: Rules = TODAY,
     bad_rows: BadRows | None = None,
     finishing: Finishing | None = None,
+    elsewhere: HeldElsewhere | None = None,
 ) -> None:
     """`given` are the held-out examples. Without them, some of `rows` are held out."""
-    split = _Split.of(rows, given, kind, scratch)
+    split = ExampleSplit.of(rows, given, kind, scratch, rules, elsewhere)
     if isinstance(tokenizer, int):
         say(f"Training a tokenizer of {tokenizer:,} tokens.")
         tokenizer = Vocabulary.of(train_tokenizer(split.texts(), tokenizer), tokenizer)
     elif isinstance(tokenizer, Path):
         tokenizer = Vocabulary.of(load_tokenizer(tokenizer), None)
     writer = CorpusWriter(destination, tokenizer.with_template(template) if template else tokenizer)
-    encoder = ExampleEncoder(writer.vocabulary, bad_rows or BadRows(), first_rules)
+    encoder = ExampleEncoder(writer.vocabulary, bad_rows or BadRows(), rules)
     facts = write_examples(writer, split.training(), split.held_out(), encoder)
     if not writer.val.tokens or (rows is not None and not writer.train.tokens):
         if not encoder.bad_rows.found:
@@ -136,15 +105,12 @@ def tokenize_examples(
         raise InputError(f"Every row of a split is bad. The first: {encoder.bad_rows.found[0]}")
     facts |= kind.add_files(destination, None if rows is None else split.training, split.held_out) or {}
     if finishing:
-        facts |= finishing(b"".join(sorted(split.held)), writer.train.tokens + writer.val.tokens, split.count)
+        facts |= finishing(split.held, writer.train.tokens + writer.val.tokens, split.count)
+    if split.families.greetings:
+        facts["greetings"] = sorted(split.families.greetings)
+    if kind.kind == PAIRS and rules.drops_cut_pairs:
+        facts["whole_pairs"] = True
     writer.finish(0, {"examples": kind.kind} | facts)
-
-
-def example_texts(
-    rows: Iterable[Example], given: Iterable[Example] | None, kind: ExampleFormat, scratch: Path
-) -> Iterator[str]:
-    """A sample of the text that `tokenize_examples` would train on."""
-    return _Split.of(rows, given, kind, scratch).texts()
 
 
 def write_examples(
@@ -171,33 +137,3 @@ def write_examples(
     for remark, count in encoder.remarks.items():
         (say if remark == _SEVERAL_ROWS else warn)(f"{count:,} conversation(s) {remark}.")
     return {"text_sha256": digest.hexdigest(), "documents": done} | {name: p.summary() for name, p in parts.items()}
-
-
-def prompt_key(example: Example) -> bytes:
-    """Equal for prompts that differ only in letter case and spacing. They stay on one side of the split."""
-    asked = "\0".join(turn["content"] for turn in example if turn["role"] != "assistant")
-    return hashlib.blake2b(essence(asked), digest_size=8).digest()
-
-
-def _spooled(examples: Iterable[Example], path: Path) -> Examples:
-    with path.open("w", encoding="ascii") as file:
-        file.writelines(json.dumps([example, getattr(example, "where", "a row")]) + "\n" for example in examples)
-
-    def read() -> Iterator[Example]:
-        with path.open(encoding="ascii") as file:
-            yield from itertools.starmap(Located, map(json.loads, file))
-
-    return read
-
-
-def _choose_held_out(counts: Counter[bytes], indispensable: Iterable[Example]) -> set[bytes]:
-    candidates = sorted(counts.keys() - set(map(prompt_key, indispensable)))
-    if len(counts) < 2 or not candidates:
-        raise InputError("The data has too few different prompts to hold one out. Add rows, or give --val-data.")
-    room = min(HELD_OUT_SHARE * counts.total(), MOST_HELD_OUT_ROWS)
-    held = set()
-    for key in candidates:
-        if counts[key] <= room:
-            held.add(key)
-            room -= counts[key]
-    return held or {min(candidates, key=counts.__getitem__)}

@@ -1,7 +1,7 @@
 """Prepared data: a sealed folder of token shards, their tokenizer and corpus.json."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -24,7 +24,7 @@ ASSEMBLY_VERSION = 2
 EXAMPLE_PARTS = {"train_scored": "uint8", "train_sizes": "uint32", "val_scored": "uint8", "val_sizes": "uint32"}
 
 SplitName = Literal["train", "val"]
-Finishing = Callable[[bytes, int, int], Json]
+Finishing = Callable[[Collection[int], int, int], Json]
 """Given the keys of what is held out, and the tokens and documents in all, it adds files and returns more facts."""
 
 
@@ -141,6 +141,10 @@ class Corpus:
     def sizes(self, split: SplitName) -> ExampleSizes:
         pairs = self._part(f"{split}_sizes", "uint32")
         return ExampleSizes(*pairs.read(0, len(pairs)).reshape(-1, 2).T)
+
+    def example_sizes(self, split: SplitName) -> ExampleSizes:
+        """Returns the same sizes, but counted by pairs if it holds those."""
+        return self.sizes(split).of_kind(self.examples, self.meta.get("whole_pairs", False))
 
     def row_tokens(self, seq_len: int) -> float:
         """Of examples: the mean length of a training row, with each source at its weight."""

@@ -109,6 +109,38 @@ def lengths_of(scored_BT: NDArray[np.bool_]) -> NDArray[np.int64]:
     return (scored_BT * np.arange(1, scored_BT.shape[1] + 1)).max(1)
 
 
+class StoredExamples:
+    """One split of prepared examples, of whatever kind, by their numbers."""
+
+    def __init__(self, corpus: Corpus, split: SplitName) -> None:
+        self.sizes = corpus.sizes(split)
+        self.starts = np.cumsum(self.sizes.lengths + 1) - self.sizes.lengths - 1
+        self._tokens = corpus.stream(split)
+        self._scored = corpus.scored(split)
+        self._pad = corpus.special_ids.pad
+
+    def ids(self, index: int, seq_len: int | None = None) -> NDArray[np.int64]:
+        """Returns its first token, and up to `seq_len` more."""
+        return self._tokens.read(*self._span(index, seq_len))
+
+    def scored(self, index: int, seq_len: int | None = None) -> NDArray[np.bool_]:
+        return self._scored.read(*self._span(index, seq_len)).astype(bool)
+
+    def rows(self, indices: Sequence[int], seq_len: int, width: int) -> TokenRows:
+        """Returns these examples, cut to `seq_len` and padded to `width`."""
+        tokens = np.full((len(indices), 1 + width), self._pad, np.int64)
+        scored = np.zeros(tokens.shape, bool)
+        for row, index in enumerate(indices):
+            ids = self.ids(index, seq_len)
+            tokens[row, : len(ids)] = ids
+            scored[row, : len(ids)] = self.scored(index, seq_len)
+        return TokenRows(tokens[:, 1:], tokens[:, 0], scored[:, 1:])
+
+    def _span(self, index: int, seq_len: int | None) -> tuple[int, int]:
+        length = int(self.sizes.lengths[index])
+        return int(self.starts[index]), 1 + min(length, seq_len or length)
+
+
 class _Sources:
     """Where each source's tokens are in a corpus's streams, and how rows are dealt to them."""
 
@@ -173,10 +205,9 @@ class ExampleRows:
     def __init__(self, corpus: Corpus, seq_len: int, seed: int) -> None:
         self._seq_len = seq_len
         self._seed = seed
-        self._pad = corpus.special_ids.pad
         self._end = corpus.vocabulary().end_of_answer
         self._sources = _Sources(corpus)
-        self._train, self._val = (_Split(corpus, split, seq_len) for split in ("train", "val"))
+        self._train, self._val = (_Kept(corpus, split, seq_len) for split in ("train", "val"))
 
     def training(self, step: int, batch: int) -> TokenRows:
         return self._rows(self._train, [self._index(step * batch + row) for row in range(batch)])
@@ -199,39 +230,31 @@ class ExampleRows:
         start, end, row = within_reads(row, reads, [end - first for end in ends])
         return first + start + shuffled(row, end - start, self._seed)
 
-    def _rows(self, split: "_Split", indices: list[int], source_B: NDArray[np.str_] | None = None) -> TokenRows:
-        tokens = np.full((len(indices), 1 + self._seq_len), self._pad, np.int64)
-        scored = np.zeros(tokens.shape, bool)
-        for row, index in enumerate(indices):
-            start = int(split.starts[index])
-            length = 1 + int(split.lengths[index])
-            tokens[row, :length] = split.tokens.read(start, length)
-            scored[row, :length] = split.scored.read(start, length)
-        return TokenRows(tokens[:, 1:], tokens[:, 0], scored[:, 1:], self._end, source_B)
+    def _rows(self, split: "_Kept", places: list[int], source_B: NDArray[np.str_] | None = None) -> TokenRows:
+        rows = split.examples.rows(split.indices[places].tolist(), self._seq_len, self._seq_len)
+        return replace(rows, end_id=self._end, source_B=source_B)
 
 
 def examples_of(corpus: Corpus) -> Iterator[tuple[list[int], list[int]]]:
-    """Each training example whole and in order, as the tokens of its prompt and those from its first answer on."""
-    sizes = corpus.sizes("train")
-    stream = corpus.stream("train")
-    start = 0
-    for length, prompt in zip((sizes.lengths + 1).tolist(), (sizes.prompts + 1).tolist(), strict=True):
-        ids = stream.read(start, length).tolist()
-        start = start + length
+    """Yields each training example whole and in order, as the tokens of its prompt and those from its answer on."""
+    examples = StoredExamples(corpus, "train")
+    for index, prompt in enumerate((examples.sizes.prompts + 1).tolist()):
+        ids = examples.ids(index).tolist()
         yield ids[:prompt], ids[prompt:]
 
 
-class _Split:
+class _Kept:
+    """The examples of a split that have something to score within a row."""
+
     def __init__(self, corpus: Corpus, split: SplitName, seq_len: int) -> None:
-        sizes = corpus.sizes(split)
-        self.tokens = corpus.stream(split)
-        self.scored = corpus.scored(split)
-        self.starts = (np.cumsum(sizes.lengths + 1) - sizes.lengths - 1)[sizes.kept(seq_len)]
-        self.lengths = sizes.kept_lengths(seq_len)
+        self.examples = StoredExamples(corpus, split)
+        self.indices = self.examples.sizes.kept(seq_len)
+        self.lengths = self.examples.sizes.kept_lengths(seq_len)
+        self._starts = self.examples.starts[self.indices]
 
     def before(self, positions: list[int]) -> list[int]:
-        """How many examples begin before each of these tokens."""
-        return np.searchsorted(self.starts, positions).tolist()
+        """Counts those that begin before each of these tokens."""
+        return np.searchsorted(self._starts, positions).tolist()
 
 
 def rows_of(corpus: Corpus, seq_len: int, seed: int = 0, *, begin: bool = True) -> TextRows | ExampleRows:

@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import struct
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,8 +51,8 @@ class Spool:
             self._text.write(_LENGTH.pack(len(encoded)) + encoded)
             if document.prompt is None:
                 key.update(essence(piece))
-            chars = chars + len(piece)
-            pieces = pieces + 1
+            chars += len(piece)
+            pieces += 1
             self.chars += len(piece)
             self.no_break_spaces += piece.count("\xa0")
             yield
@@ -109,10 +110,22 @@ class Piece(NamedTuple):
     ends_document: bool
 
 
+@dataclass(frozen=True)
+class HeldElsewhere:
+    """What the sources of a mix have agreed on, so that none trains on what another holds out."""
+
+    keys: frozenset[int]
+    """Of the documents, or the families of examples, that any of them holds out."""
+    trained_lines: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """The hashes of the held-out lines that any of them trains on."""
+    greetings: frozenset[int] = frozenset()
+
+
 class Split:
     """Training and held-out pieces of `data`. With `given`, that is the held-out text."""
 
-    def __init__(self, data: Spool, given: Spool | None) -> None:
+    def __init__(self, data: Spool, given: Spool | None, elsewhere: HeldElsewhere | None = None) -> None:
+        self.elsewhere = elsewhere or HeldElsewhere(frozenset())
         self._data = data
         self._given = given
         if given is None:
@@ -126,7 +139,10 @@ class Split:
     def training(self) -> Iterator[Piece]:
         for entry, offset, text in self._data:
             cut = self._cut(entry, offset, text)
-            if cut:
+            # A long document that several sources have gives the same end in each.
+            if cut and (
+                entry.key not in self.elsewhere.keys or (not self._given and entry.key % _GROUPS in self._long)
+            ):
                 yield Piece(text[:cut], offset + cut == entry.chars)
 
     def held_out(self) -> Iterator[Piece]:
@@ -136,13 +152,24 @@ class Split:
             if text := "".join(itertools.compress(lines, ~shared)):
                 yield Piece(text, piece.ends_document)
 
-    def held_out_keys(self) -> bytes:
-        """Of the documents that are held out whole, and of their beginnings, by which a copy is known early."""
-        keys = set()
+    def held_out_keys(self) -> set[int]:
+        """Returns those of the documents that are held out whole, and of their beginnings, which tell a copy early."""
+        keys = set(self.elsewhere.keys)
         for entry, offset, text in self._given or self._data:
             if not offset and (self._given or entry.key % _GROUPS in self._whole):
                 keys |= {entry.key, text_key(text), opening_key(text)}
-        return np.array(sorted(keys), ">u8").tobytes()
+        return keys
+
+    def held_out_lines(self) -> NDArray[np.int64]:
+        """Returns the hash of each, which holds within this process."""
+        return np.concatenate([np.empty(0, np.int64), *_line_hashes(self._held_out_with_shared_lines())])
+
+    def trained_among(self, lines: NDArray[np.int64]) -> NDArray[np.int64]:
+        distinct = np.unique(lines)
+        seen = np.zeros(len(distinct), bool)
+        for hashes in _line_hashes(self.training()):
+            seen[np.searchsorted(distinct, hashes[_contains(distinct, hashes)])] = True
+        return distinct[seen]
 
     def _held_out_with_shared_lines(self) -> Iterator[Piece]:
         for entry, offset, text in self._given or self._data:
@@ -164,12 +191,8 @@ class Split:
         return start + cut_near(text[start:], cut - start)
 
     def _find_shared_lines(self) -> NDArray[np.int64]:
-        held = np.concatenate([np.empty(0, np.int64), *_line_hashes(self._held_out_with_shared_lines())])
-        distinct = np.unique(held)
-        seen = np.zeros(len(distinct), bool)
-        for hashes in _line_hashes(self.training()):
-            seen[np.searchsorted(distinct, hashes[_contains(distinct, hashes)])] = True
-        shared = distinct[seen]
+        held = self.held_out_lines()
+        shared = np.union1d(self.trained_among(held), self.elsewhere.trained_lines)
         repeated = int(_contains(shared, held).sum())
         if repeated > 0.9 * len(held):
             warn(

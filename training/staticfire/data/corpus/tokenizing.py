@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from staticfire.config.console import progress, say, warn
 from staticfire.config.errors import InputError
 from staticfire.data.corpus.folder import CorpusWriter, Finishing
-from staticfire.data.corpus.split import Piece, Split, Spool
+from staticfire.data.corpus.split import HeldElsewhere, Piece, Split, Spool
 from staticfire.data.flags import DataFlags
 from staticfire.data.readers.sources import Source
 from staticfire.data.tokenizer import id_count, load_tokenizer, train_tokenizer
@@ -40,11 +40,12 @@ def tokenize_text(
     destination: Path,
     scratch: Path,
     finishing: Finishing | None = None,
+    elsewhere: HeldElsewhere | None = None,
 ) -> None:
     """`tokenizer` is a model's own, a tokenizer.json, or the vocabulary size of one to train."""
     if not isinstance(tokenizer, int):  # before the long part, in case it is broken
         writer = CorpusWriter(destination, load_tokenizer(tokenizer) if isinstance(tokenizer, Path) else tokenizer)
-    data, given, split = _split(source, val_source, flags, scratch)
+    data, given, split = split_text(source, val_source, flags, scratch, elsewhere)
     if isinstance(tokenizer, int):
         say(f"Training a tokenizer of {tokenizer:,} tokens.")
         sample = _evenly(split.training(), TOKENIZER_SAMPLE_CHARS / data.chars)
@@ -76,7 +77,7 @@ def training_text(
     source: Source, val_source: Source | None, flags: DataFlags, chars: int, scratch: Path
 ) -> Iterator[str]:
     """About so many characters, spread over all that is not held out."""
-    data, _, split = _split(source, val_source, flags, scratch)
+    data, _, split = split_text(source, val_source, flags, scratch)
     return _evenly(split.training(), chars / data.chars)
 
 
@@ -93,7 +94,7 @@ def tokenize_held_out_text(
     data = _read(source, flags.data, flags, flags.limit, scratch / "val")
     for batch in _batches(Piece(text, offset + len(text) == entry.chars) for entry, offset, text in data):
         writer.val.write(encode_text(batch, vocabulary))
-    more = finishing(b"", writer.val.tokens, data.documents) if finishing else {}
+    more = finishing((), writer.val.tokens, data.documents) if finishing else {}
     writer.finish(0, {"text_sha256": source.fingerprint(), "documents": data.documents} | more)
 
 
@@ -101,12 +102,12 @@ def no_text(name: str) -> InputError:
     return InputError(f"{name} holds no text: it is empty, or all its rows are. Check the export.")
 
 
-def _split(
-    source: Source, val_source: Source | None, flags: DataFlags, scratch: Path
+def split_text(
+    source: Source, val_source: Source | None, flags: DataFlags, scratch: Path, elsewhere: HeldElsewhere | None = None
 ) -> tuple[Spool, Spool | None, Split]:
     data = _read(source, flags.data, flags, flags.limit, scratch / "data")
     given = _read(val_source, flags.held_out_name, flags, None, scratch / "val") if val_source else None
-    split = Split(data, given)
+    split = Split(data, given, elsewhere)
     if next(split.training(), None) is None:
         raise InputError("Nothing is left to train on: all of --data is held out. Add text that is not.")
     return data, given, split

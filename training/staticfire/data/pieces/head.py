@@ -1,4 +1,4 @@
-"""The beginning of a source. Most data ends within it, and is then prepared whole."""
+"""The head of a source, which is read first: all of most data, and a fair sample of large data."""
 
 import dataclasses
 import functools
@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from staticfire.config.console import hushed
+from staticfire.config.workspace import Workspace
 from staticfire.data.chat.examples import Example, ExampleFormat, ExampleReader, characters
 from staticfire.data.corpus.order import permute
 from staticfire.data.flags import DataFlags
+from staticfire.data.pieces.stretches import in_stretches, is_as_long_as_stored
 from staticfire.data.readers.decoding import BadRows
 from staticfire.data.readers.documents import Document
 from staticfire.data.readers.files import DataFiles, File
@@ -31,11 +33,16 @@ class Cursor(NamedTuple):
     """About how many characters come before it in the source. Pieces grow with that."""
 
 
-def parts_of(source: RowSource, flags: DataFlags, shuffled: bool) -> list[list[File]]:
-    """What can be read independently: each file, unless --limit has to count through all of them."""
+def parts_of(
+    source: RowSource, flags: DataFlags, kind: ExampleFormat | None, shuffled: bool, workspace: Workspace
+) -> list[list[File]]:
+    """Returns what can be read independently: files and their stretches, unless --limit has to count through all."""
     files = source.contents.entries
     if flags.limit:
         return [files]
+    if shuffled and flags.rules.samples_whole_files:
+        wanted = kind.columns(flags) if kind else flags.text_field
+        files = in_stretches(source, flags, wanted, workspace)
     return [[files[permute(index, len(files), 0) if shuffled else index]] for index in range(len(files))]
 
 
@@ -46,6 +53,7 @@ class Head:
     source: RowSource
     flags: DataFlags
     kind: ExampleFormat | None
+    workspace: Workspace
     rest: Cursor | None = None
     share: float = 1.0
     """Of the source."""
@@ -66,9 +74,15 @@ class Head:
 
     @functools.cached_property
     def shuffled(self) -> bool:
-        """The files of a large folder are taken in a fixed random order, so that a part of them stands for all."""
+        """Whether the source is large. It is then read in a fixed random order, so that a part of it stands for all."""
         contents = self.source.contents
-        if len(contents.entries) < 2 or contents.is_remote or self.flags.limit:
+        if not contents.entries or self.flags.limit:
+            return False
+        if not self.flags.rules.samples_whole_files and (len(contents.entries) < 2 or contents.is_remote):
+            return False
+        if contents.is_remote:
+            return contents.size > self._most_chars()
+        if contents.size < HEAD_CHARS and all(map(is_as_long_as_stored, contents.entries)):
             return False
         if contents.size > _MOST_COMPRESSION * HEAD_CHARS:
             return True
@@ -94,8 +108,8 @@ class Head:
             for text in texts:
                 if chars >= most and chars - start > most // 16:  # only a long document is cut
                     return self._stop(index, units, chars, part)
-                chars = chars + len(text)
-                units = units + 1
+                chars += len(text)
+                units += 1
                 yield text
 
         if not self.source.contents.entries:
@@ -126,8 +140,8 @@ class Head:
                 self._stop(index, unit, chars, part)
                 break
             found = reader.examples(row)[: limit and limit - count]
-            chars = chars + sum(map(characters, found))
-            count = count + len(found)
+            chars += sum(map(characters, found))
+            count += len(found)
             yield from found
             if count == limit:
                 break
@@ -137,14 +151,18 @@ class Head:
         contents = self.source.contents
         return min(max(contents.size // 32, LEAST_HEAD_CHARS), HEAD_CHARS) if contents.is_remote else HEAD_CHARS
 
+    @functools.cached_property
+    def _files(self) -> list[list[File]]:
+        return parts_of(self.source, self.flags, self.kind, self.shuffled, self.workspace)
+
     def _parts(self) -> Iterator[tuple[int, DataFiles]]:
         self.rest = None
         self.bad_rows.found[:] = []
-        for index, files in enumerate(parts_of(self.source, self.flags, self.shuffled)):
+        for index, files in enumerate(self._files):
             yield index, dataclasses.replace(self.source.contents, entries=files)
 
     def _stop(self, index: int, unit: int, chars: int, part: DataFiles) -> None:
-        before = parts_of(self.source, self.flags, self.shuffled)[:index]
+        sizes = [sum(file.size for file in files) for files in self._files]
         within = (part.share_read() or 0) * part.size or min(chars, part.size)
-        self.share = (sum(file.size for files in before for file in files) + within) / max(self.source.contents.size, 1)
+        self.share = (sum(sizes[:index]) + within) / max(sum(sizes), 1)
         self.rest = Cursor(index, unit, chars)

@@ -18,6 +18,7 @@ from staticfire.config.console import duration, progress, say, warn
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.storage import DamagedError, Json, json_sha256, read_json, seal, verify, write_json
 from staticfire.config.workspace import Workspace
+from staticfire.data.chat.examples import Conversations
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import DataFlags
 from staticfire.data.pieces.head import Cursor, parts_of
@@ -95,7 +96,7 @@ def read_rest(
                 pieces = _Reading(head, start, *reopen(), workspace, key).until(tokens - have)
         found.append(pieces)
         start = pieces.notes[-1].end
-        have = have + pieces.tokens
+        have += pieces.tokens
     return found
 
 
@@ -121,10 +122,10 @@ class _Reading:
         self._start = start
         self._flags = flags
         self._workspace = workspace
-        self._parts = parts_of(source, flags, rest["shuffled"])
+        self._parts = parts_of(source, flags, Conversations() if head.examples else None, rest["shuffled"], workspace)
         self._name = f"{head.name[:-13]}-{key}"
         self._folder = workspace.data / f"{self._name}.unfinished"
-        self._tokens_per_byte = rest["tokens"] / max(source.contents.size, 1)
+        self._tokens_per_byte = rest["tokens"] / max(sum(file.size for files in self._parts for file in files), 1)
         self._size = rest["tokens"]
 
     def until(self, tokens: float) -> Pieces:
@@ -169,6 +170,7 @@ class _Reading:
                     head=str(self._head.folder),
                     folder=str(self._folder),
                     flags=flags,
+                    rules=self._flags.rules.number,
                     parts=self._parts[begin.part : end.part],
                     start=begin,
                     end=end,

@@ -21,7 +21,8 @@ from pydantic import BaseModel
 
 from staticfire.config.storage import Json, file_sha256, write_atomically
 from staticfire.data.chat.examples import Conversations, ExampleReader, characters
-from staticfire.data.chat.tokenizing import ExampleEncoder, prompt_key
+from staticfire.data.chat.split import Families
+from staticfire.data.chat.tokenizing import ExampleEncoder
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.split import Piece, opening_key, text_key
 from staticfire.data.corpus.tokenizing import encode_text, encoded_ahead
@@ -29,6 +30,7 @@ from staticfire.data.flags import DataFlags
 from staticfire.data.pieces.head import Cursor
 from staticfire.data.readers.decoding import BadRows
 from staticfire.data.readers.files import DataFiles, File
+from staticfire.migrations.reading import RULES
 
 HELD_OUT_KEYS = "held_out_keys.bin"
 """In a head: eight bytes for each held-out document or prompt, by which later copies are left out."""
@@ -45,6 +47,7 @@ class PieceJob(BaseModel):
     """The folder with the tokenizer."""
     folder: str
     flags: Json
+    rules: int
     parts: list[list[File]]
     """From that of `start` on."""
     start: Cursor
@@ -94,7 +97,7 @@ def write_pieces(job: PieceJob) -> Generator[int, None, None]:
     if start == job.end or (job.most_tokens is not None and tokens > job.most_tokens):
         return
     Path(job.folder).mkdir(exist_ok=True)
-    worker = _Worker(job, Corpus.open(Path(job.head)), DataFlags(**job.flags))
+    worker = _Worker(job, Corpus.open(Path(job.head)), DataFlags(**job.flags).under(RULES[job.rules]))
     piece = _PieceWriter(Path(job.folder), start)
     with closing(worker.batches(start)) as batches, closing(encoded_ahead(batches, worker.encode)) as encoded:
         try:
@@ -136,6 +139,9 @@ class _Worker:
         self._vocabulary = head.vocabulary()
         self._dtype = head.meta["dtype"]
         self._held = set(np.frombuffer((head.folder / HELD_OUT_KEYS).read_bytes(), ">u8").tolist())
+        self._families = Families(
+            frozenset(head.meta.get("greetings", ())) if flags.rules.separates_relatives else None
+        )
         self._bad_rows = BadRows(flags.skip_bad_rows or 0)
 
     def batches(self, start: Cursor) -> Generator[_Batch, None, None]:
@@ -143,7 +149,8 @@ class _Worker:
         batch = self._batch()
         found = self._bad_rows.found
         for index in range(start.part, self._job.end.part):
-            part = DataFiles(self._job.parts[index - self._job.start.part], self._bad_rows)
+            files = self._job.parts[index - self._job.start.part]
+            part = DataFiles(files, self._bad_rows, has_told=[True])
             skip = start.unit * (index == start.part)
             units = self._of_examples(part, skip) if self._examples else self._of_text(part)
             for _ in itertools.islice(units, skip):
@@ -171,7 +178,7 @@ class _Worker:
         """By stream."""
         if not self._examples:
             return {"train": encode_text(batch.items, self._vocabulary).astype(np.dtype(self._dtype).newbyteorder("<"))}
-        encoder = ExampleEncoder(self._vocabulary, batch.bad_rows)
+        encoder = ExampleEncoder(self._vocabulary, batch.bad_rows, self._flags.rules)
         ids, scored, sizes = encoder.encode(batch.items)
         batch.remarks.update(encoder.remarks)
         kinds = {"train": self._dtype, "train_scored": "uint8", "train_sizes": "uint32"}
@@ -210,7 +217,7 @@ class _Worker:
                 continue
             reader = ExampleReader(kind, self._flags, self._bad_rows, count)
             found = reader.examples(row)[: limit and limit - count]
-            kept = [example for example in found if int.from_bytes(prompt_key(example)) not in self._held]
+            kept = [example for example in found if self._families.key(example) not in self._held]
             remarks = [f"{why} are skipped" for why in reader.left_out] + [_COPIES] * (len(found) - len(kept))
             remarks += [f"have {name[:40]!r}, which is not used" for name in sorted(reader.unused)]
             yield _Unit(kept, sum(map(characters, found)), len(found), remarks)

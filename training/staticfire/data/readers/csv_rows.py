@@ -10,10 +10,19 @@ from typing import Any
 
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError
+from staticfire.data.readers.columns import (
+    HEADER_SEARCH_LINES,
+    Row,
+    Wanted,
+    find_columns,
+    fold,
+    is_title_above,
+    no_columns,
+    unused_columns,
+)
 from staticfire.data.readers.decoding import MAX_ROW_CHARS, DataFile, row_too_long
-from staticfire.data.readers.documents import Row, Wanted, find_columns, no_text_column, unused_columns
+from staticfire.migrations.reading import Rules
 
-HEADER_SEARCH_LINES = 50
 _SEPARATORS = ",;\t|"
 _KEPT_SPACE = "\ud800"  # which no decoded text has
 
@@ -65,8 +74,14 @@ def read_csv(file: DataFile, text_field: Wanted, usual_separator: str) -> Iterat
                 advice = "The row is cut short, or it is no data: complete it or remove it."
             cause = f"{len(cells)} cells, but the header on line {header.line} has {width}. {advice}"
             file.bad_rows.add(file.refuse(line, cause))
-        elif [cell.lstrip(" ") for cell in cells[:width]] != header.names:  # joined exports repeat their header
+        elif not repeats_header([cell.lstrip(" ") for cell in cells[:width]], header.names, file.rules):
             yield Row(file.where(line), {header.names[i]: cells[i] for i in header.positions}, unused)
+
+
+def repeats_header(cells: list[str], names: list[str], rules: Rules) -> bool:
+    """Exports that were joined repeat their header, and not always in the same letter case."""
+    may_differ = rules.reads_tables_as_shown and len(names) > 1
+    return cells == names or (may_differ and all(fold(a) == fold(b) for a, b in zip(cells, names, strict=True)))
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -80,21 +95,24 @@ def _find_header(file: DataFile, head: list[str], text_field: Wanted, usual_sepa
     if head[0].startswith("```"):
         raise file.refuse(1, "a Markdown code fence. Remove it, and the one at the end.")
     separators = sorted(_SEPARATORS, key=lambda separator: separator != usual_separator)
-    found = []
+    found: list[_Header] = []
+    ended = False
     for number, line in enumerate(head, 1):
         for separator in separators:
             names = _split(line, separator)
+            if ended and not (file.rules.reads_tables_as_shown and is_title_above(found[-1].names, names)):
+                continue
             if positions := find_columns(names, text_field, file.where(number)):
-                padded = file.first_rules or _is_padded(head[number - 1 :], separator)
-                by_one = padded and not file.first_rules and "  " not in line.rstrip()
+                padded = not file.rules.keeps_indentation or _is_padded(head[number - 1 :], separator)
+                by_one = padded and file.rules.keeps_indentation and "  " not in line.rstrip()
                 found.append(_Header(number, separator, names, positions, padded, by_one, line.count("\t")))
                 break
         # A title can look like a header ("Text, as exported"), but then the real one follows at once.
         if found and found[-1].line < number and line.strip(_SEPARATORS + " \n"):
-            break
+            ended = True
     if not found:
         widest = max((_split(line, separator) for line in head[:5] for separator in separators), key=len)
-        raise no_text_column(widest, text_field, f"{file.path}, lines 1 to {len(head)}")
+        raise no_columns(widest, text_field, f"{file.path}, lines 1 to {len(head)}")
     first = found[0]
     last = found[-1]
     if first.separator == last.separator and first.positions == last.positions:
@@ -122,7 +140,7 @@ def _is_quoted(file: DataFile, body: Callable[[], Iterator[str]], header: _Heade
         if "expected after" in str(error):
             return False
         joined = joined or (len(taken) > 1 and width > 1) * (header.line + reader.line_num - len(taken) + 1)
-    if file.first_rules or not joined:
+    if not (joined and file.rules.checks_cells):
         return True
     if width == 1:
         warn(f"{file.where(joined)}: a cell in quotes spans lines. It is read as one row, as is any other such cell.")
@@ -141,8 +159,11 @@ def _noting(lines: Iterable[str], taken: list[str]) -> Iterator[str]:
 def _records(file: DataFile, lines: Iterable[str], header: _Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
     """Yield each record with the line on which it begins. After a bad one, reading goes on at its second line."""
     options: Any = {"delimiter": header.separator, "quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
-    line, rest, again, taken = header.line + 1, iter(lines), deque[str](), list[str]()
-    may_join = header.separator == "\t" and not file.first_rules
+    line = header.line + 1
+    rest = iter(lines)
+    again = deque[str]()
+    taken = list[str]()
+    may_join = header.separator == "\t" and file.rules.checks_cells
 
     # Of the spaces after a separator, the first is padding. The reader would skip the indentation too.
     indentation = re.compile(f'(?<={re.escape(header.separator)} ) (?! *")') if header.padded_by_one else None

@@ -5,14 +5,16 @@ import io
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import BinaryIO
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO
 
 from staticfire.config.console import printable
 from staticfire.config.errors import InputError, StaticfireError
+from staticfire.migrations.reading import TODAY, Rules
 
 SKIPPED_FILE = "skipped_rows.txt"
 
@@ -69,10 +71,14 @@ class DataFile:
     share_read: float = 0.0
     """How far the current reader has come."""
     bad_rows: BadRows = field(default_factory=BadRows)
-    first_rules: bool = False
-    """As in `DataFlags`."""
+    rules: Rules = TODAY
     remote: Callable[[], BinaryIO] | None = None
     """Opens a file that is not on this machine. Its `path` then only names it."""
+    start: int | None = None
+    """For a stretch of an uncompressed file: its first byte. It has `stored_bytes`, and begins on `first_line`."""
+    first_line: int = 1
+    partition: Mapping[str, str | None] = field(default_factory=dict)
+    """The columns that its folders' names hold, as in label=a/."""
     stored_bytes: int | None = None
 
     @property
@@ -101,15 +107,36 @@ class DataFile:
             stored = self.remote() if self.remote else os.fdopen(os.open(self.path, mode), "rb")
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}.") from error
-        with stored, xopen(stored, "rb", threads=0) as file:
-            yield file, stored
+        with stored:
+            if self.start is not None:
+                stored.seek(self.start)
+                stretch = io.BytesIO(stored.read(self.size))
+                yield stretch, stretch
+                return
+            is_zip = self.path.suffix.lower() == ".zip"
+            with self._zipped(stored) if is_zip else xopen(stored, "rb", threads=0) as file:
+                yield file, stored
+
+    def _zipped(self, stored: BinaryIO) -> Any:
+        try:
+            archive = zipfile.ZipFile(stored)
+            names = [name for name in archive.namelist() if not (name.endswith("/") or name.startswith("__MACOSX"))]
+            if len(names) != 1 or not PurePath(self.path.stem).suffix:
+                raise self.refuse(
+                    1, "this is a zip archive. Unpack it, unless it is one file, named as in rows.csv.zip."
+                )
+            return archive.open(names[0])
+        except (zipfile.BadZipFile, RuntimeError) as error:
+            raise self.refuse(
+                1, f"the zip archive is cut short, damaged or locked ({error}). Copy it again."
+            ) from error
 
     def blocks(self, *, of_rows: bool = False) -> Iterator[str]:
         """Yield the text in blocks, with every kind of line end as a newline.
 
         Where rows may be skipped, a bad byte in a file `of_rows` is left for its row to be refused.
         """
-        line = 1
+        line = self.first_line
         lenient = of_rows and bool(self.bad_rows.most)
         try:
             for text in self._decoded("surrogateescape" if lenient else "strict"):
@@ -129,7 +156,7 @@ class DataFile:
 
     def lines(self) -> Iterator[str]:
         """Yield lines with their ends, refusing an over-long one before it is all in memory."""
-        number = 1
+        number = self.first_line
         length = 0
         parts: list[str] = []
         for block in self.blocks(of_rows=True):
@@ -138,7 +165,7 @@ class DataFile:
                 if length + len(part) > MAX_ROW_CHARS:
                     raise row_too_long(self.where(number))
                 yield "".join([*parts, part, "\n"])
-                number = number + 1
+                number += 1
                 parts = []
                 length = 0
             parts.append(rest)
@@ -173,7 +200,7 @@ class DataFile:
         from filetype.types import DOCUMENT, archive
 
         head = next(self._bytes(), b"")
-        if kind := filetype.match(head, [archive.Pdf(), archive.Zip(), *DOCUMENT]):
+        if not self.start and (kind := filetype.match(head, [archive.Pdf(), archive.Zip(), *DOCUMENT])):
             name = "a PDF" if kind.extension == "pdf" else "a zip archive or an Office file"
             raise self.refuse(1, f"this file is {name}. Give text, CSV, JSON, .xlsx or .parquet.")
         if head.startswith(_LFS_POINTER):

@@ -2,27 +2,30 @@
 
 import functools
 import io
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from staticfire.config.console import warn
+from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, StaticfireError, UnreachableError
 from staticfire.config.hub import diagnose, hub_call
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.decoding import BadRows, DataFile
-from staticfire.data.readers.documents import (
+from staticfire.data.readers.columns import (
     Columns,
-    Document,
+    Number,
     Row,
     Wanted,
+    find_columns,
+    listed,
     require_columns,
-    row_document,
-    text_document,
     unused_columns,
 )
+from staticfire.data.readers.decoding import BadRows, DataFile
+from staticfire.data.readers.documents import Document, row_document, text_document
 from staticfire.data.readers.formats import PLAIN_TEXT, read_rows
+from staticfire.data.readers.json_rows import SingleObjectError
 from staticfire.data.readers.tables import as_meant, class_names_of
 
 T = TypeVar("T")
@@ -80,7 +83,7 @@ def streamed_rows(
     """Of a data set in any format that the library knows. `file` is told how far they have come."""
     rows = with_datasets(repo, lambda lib: lib.load_dataset(repo, subset, split=split, revision=commit, streaming=True))
     total = getattr((rows.info.splits or {}).get(split), "num_examples", None)
-    labels = class_names_of(rows.features.to_dict()) if rows.features and not file.first_rules else {}
+    labels = class_names_of(rows.features.to_dict()) if rows.features and file.rules.names_classes else {}
     try:
         for number, cells in enumerate(rows, 1):
             file.share_read = number / total if total else 0
@@ -101,8 +104,34 @@ def _explained(repo: str, error: Exception) -> Exception:
     return UnreachableError(f"Could not read hf:{repo}: {diagnose(f'read hf:{repo}', error)[0]}.")
 
 
+def rewritten(row: Row | str) -> str:
+    """Returns the line that stands for a row, or for the message about a bad one, in a `REWRITTEN` file."""
+
+    def written(value: object) -> str:
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{json.dumps(str(key))}:{written(each)}" for key, each in value.items()) + "}"
+        if isinstance(value, list | tuple):
+            return f"[{','.join(map(written, value))}]"
+        text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+        return value if isinstance(value, Number) else json.dumps(text, default=str)
+
+    return written({"bad": row} if isinstance(row, str) else row._asdict()) + "\n"
+
+
+def read_rewritten(file: DataFile, wanted: Wanted) -> Iterator[Row]:
+    number = Number if isinstance(wanted, Columns) and wanted.exact_numbers else float
+    with file.open() as lines:
+        for line in lines:
+            if "bad" in (row := json.loads(line, parse_int=number, parse_float=number)):
+                file.bad_rows.add(row["bad"])
+            else:
+                yield Row(row["where"], row["cells"], tuple(row["unused"]))
+
+
+REWRITTEN = "rewritten"
+"""In place of a format: the rows of a file that can only be read from its start, one in each line."""
 WHOLE_DATASET = "dataset"
-"""In place of a format: a Hub data set that only the datasets library can read, at OWNER/NAME@COMMIT."""
+"""In place of a format: a Hub data set that only the datasets library can read, at OWNER/NAME@COMMIT@SPLIT."""
 
 
 class File(NamedTuple):
@@ -114,12 +143,20 @@ class File(NamedTuple):
     format: str
     request_bytes: int = 0
     """On the Hub, how much to ask for at a time."""
+    start: int | None = None
+    first_line: int = 1
+    partition: tuple[tuple[str, str | None], ...] = ()
+    """These three are as in `DataFile`."""
+    has_company: bool = False
+    """Whether it is one of a folder's files, so that the others may hold the data."""
 
 
 @dataclass
 class DataFiles:
     entries: list[File]
     bad_rows: BadRows = field(default_factory=BadRows)
+    has_told: list[bool] = field(default_factory=list)
+    """Empty until the user has been told which columns hold the text. Copies of this object share it."""
     _done: int = 0
     _open: DataFile | None = None
 
@@ -127,6 +164,10 @@ class DataFiles:
         for entry, file in self._opened(flags):
             if entry.format not in PLAIN_TEXT:
                 for row in self._rows(entry, file, flags, flags.text_field):
+                    if row.cells and not self.has_told:
+                        self.has_told.append(True)
+                        others = f" Not used: {listed(row.unused)}." if row.unused else ""
+                        say(f"The text of {file.path} is in {listed(row.cells)}.{others}")
                     try:
                         yield row_document(row, flags)
                     except InputError as error:
@@ -144,16 +185,14 @@ class DataFiles:
         for entry, file in self._opened(flags):
             if entry.format not in PLAIN_TEXT:
                 yield from self._rows(entry, file, flags, columns)
-            else:
+            elif entry.has_company:
                 warn(f"{file.path} is plain text, which has no rows, so it is not read.")
+            else:
+                yield from _rows_of_text(file, columns)
 
     def require_rows(self, columns: Columns) -> None:
-        if all(entry.format in PLAIN_TEXT for entry in self.entries):
-            raise InputError(
-                f"{self.entries[0].location} is read as plain text, and this job needs rows with "
-                f"{' and '.join(columns.layouts[0])}. Give a file whose name ends in .csv, .tsv, .json, .jsonl, "
-                ".xlsx or .parquet."
-            )
+        if all(entry.format in PLAIN_TEXT and entry.has_company for entry in self.entries):
+            raise _not_rows(self.entries[0].location, columns)
 
     @property
     def size(self) -> int:
@@ -172,16 +211,42 @@ class DataFiles:
         for entry in self.entries:
             self._open = file = DataFile(Path(entry.location.replace("hf://datasets/", "hf:", 1)), flags.encoding)
             file.bad_rows = self.bad_rows
-            file.first_rules = flags.first_rules
+            file.rules = flags.rules
+            file.start = entry.start
+            file.first_line = entry.first_line
+            file.partition = dict(entry.partition)
             file.stored_bytes = entry.size
             if entry.request_bytes:
                 file.remote = functools.partial(open_on_hub, entry.location, entry.size, entry.request_bytes)
             yield entry, file
-            self._done = self._done + entry.size
+            self._done += entry.size
             self._open = None
 
     def _rows(self, entry: File, file: DataFile, flags: DataFlags, wanted: Wanted) -> Iterator[Row]:
-        if entry.format != WHOLE_DATASET:
-            return read_rows(file, entry.format, wanted)
-        repo, commit = entry.location.split("@")
-        return streamed_rows(file, repo, commit, flags.subset, flags.split or "train", wanted)
+        try:
+            if entry.format == WHOLE_DATASET:
+                repo, commit, split = entry.location.split("@", 2)
+                yield from streamed_rows(file, repo, commit, flags.subset, split, wanted)
+            elif entry.format == REWRITTEN:
+                yield from read_rewritten(file, wanted)
+            else:
+                yield from read_rows(file, entry.format, wanted)
+        except SingleObjectError:
+            if not entry.has_company:
+                raise
+            warn(f"{file.path} is not read: it is a single object, without the columns.")
+
+
+def _rows_of_text(file: DataFile, columns: Wanted) -> Iterator[Row]:
+    """Excel saves a table as Unicode Text under the name .txt, with tabs."""
+    assert isinstance(columns, Columns)
+    if not find_columns(next(file.lines(), "").split("\t"), columns, file.where(1)):
+        raise _not_rows(str(file.path), columns)
+    return read_rows(file, "tsv", columns)
+
+
+def _not_rows(name: str, columns: Columns) -> InputError:
+    return InputError(
+        f"{name} is read as plain text, and this job needs rows with {' and '.join(columns.layouts[0])}. Give a file "
+        "whose name ends in .csv, .tsv, .json, .jsonl, .xlsx or .parquet."
+    )

@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
+from staticfire.data.readers.columns import Row, Wanted
 from staticfire.data.readers.csv_rows import read_csv
 from staticfire.data.readers.decoding import DataFile
-from staticfire.data.readers.documents import Row, Wanted
 from staticfire.data.readers.json_rows import read_json_rows
-from staticfire.data.readers.tables import read_arrow, read_parquet, read_workbook
+from staticfire.data.readers.tables import read_arrow, read_parquet
+from staticfire.data.readers.workbooks import read_workbook
+from staticfire.migrations.reading import TODAY, Rules, first_ending
 
-_FIRST_FORMATS = {
+FORMATS = {
     ".txt": "text",
     ".text": "text",
     ".rst": "text",
@@ -23,8 +25,6 @@ _FIRST_FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
-}
-FORMATS = _FIRST_FORMATS | {
     ".jl": "json",
     ".jsonlines": "json",
     ".tab": "tsv",
@@ -38,17 +38,17 @@ PLAIN_TEXT = ("text", "markdown")
 """The formats that have no rows."""
 
 # Compression, and the numbers that log rotation, `split -d` and sharded writers append.
-_WRAPPING = re.compile(r"(\.(gz|gzip|zst|zstd|xz|bz2)|[.-]\d+(-of-\d+)?)+$")
+_WRAPPING = re.compile(r"(\.(gz|gzip|zst|zstd|xz|bz2|zip)|[.-]\d+(-of-\d+)?)+$")
 
 
 def bare_name(path: PurePath) -> PurePath:
     return PurePath(_WRAPPING.sub("", path.name.lower()))
 
 
-def file_format(path: PurePath, first_rules: bool = False) -> str | None:
-    if first_rules:
-        return _FIRST_FORMATS.get(PurePath(path.name.lower().removesuffix(".gz")).suffix)
-    return FORMATS.get(bare_name(path).suffix)
+def file_format(path: PurePath, rules: Rules = TODAY) -> str | None:
+    if path.suffix.lower() == ".zip" and not rules.checks_folder_names:
+        return None
+    return FORMATS.get(bare_name(path).suffix if rules.knows_folders else first_ending(path))
 
 
 def is_source_code(path: PurePath) -> bool:

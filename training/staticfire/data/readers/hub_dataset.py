@@ -1,19 +1,23 @@
 """An `hf:` data set at one commit."""
 
+import dataclasses
 import functools
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
+from staticfire.config.console import say
 from staticfire.config.hub import hub_call, parse_reference
 from staticfire.config.storage import json_sha256
 from staticfire.data.flags import DataFlags
+from staticfire.data.readers.columns import Row, Wanted
 from staticfire.data.readers.decoding import BadRows
-from staticfire.data.readers.documents import Document, Row, Wanted
+from staticfire.data.readers.documents import Document
 from staticfire.data.readers.files import WHOLE_DATASET, DataFiles, File, with_datasets
 from staticfire.data.readers.formats import file_format
+from staticfire.migrations.reading import TODAY, Rules
 
 _READ_BY_FILE = ("json", "parquet", "arrow")
 _REQUEST_BYTES = (1 << 16, 1 << 24)
@@ -25,16 +29,26 @@ class HubDataset:
     commit: str
     subset: str | None
     split: str
-    first_rules: bool = False
+    rules: Rules = TODAY
     bad_rows: BadRows = field(default_factory=BadRows)
 
     @classmethod
-    def resolve(cls, value: str, subset: str | None, split: str | None, first_rules: bool = False) -> "HubDataset":
+    def resolve(cls, value: str, subset: str | None, split: str | None, rules: Rules = TODAY) -> "HubDataset":
         from huggingface_hub import HfApi
 
         repo, revision = parse_reference(value)
         info = hub_call(f"find the data set {value}", lambda: HfApi().dataset_info(repo, revision=revision))
-        return cls(repo, str(info.sha), subset, split or "train", first_rules=first_rules)
+        return cls(repo, str(info.sha), subset, split or "train", rules=rules)
+
+    def with_first_split_of(self, preferred: Sequence[str]) -> "HubDataset":
+        def splits(datasets: Any) -> list[str]:
+            builder = datasets.load_dataset_builder(self.repo, self.subset, revision=self.commit)
+            return list(map(str, builder.config.data_files))
+
+        known = with_datasets(self.repo, splits)
+        split = next((each for each in preferred if each in known), self.split)
+        say(f"Reading the {split} split of hf:{self.repo}.")
+        return dataclasses.replace(self, split=split)
 
     @property
     def label(self) -> str:
@@ -72,7 +86,12 @@ class HubDataset:
         formats = {file_format(PurePosixPath(url)) for url in sizes}
         options = [getattr(builder.config, name, None) for name in ("field", "columns", "filters")]
         card_says_more = any(options) or not all(sizes.values()) or "ClassLabel" in repr(builder.info.features)
-        if self.first_rules or card_says_more or builder.name not in _READ_BY_FILE or formats != {builder.name}:
-            return DataFiles([File(f"{self.repo}@{self.commit}", total, WHOLE_DATASET)], self.bad_rows)
+        if (
+            not self.rules.reads_in_pieces
+            or card_says_more
+            or builder.name not in _READ_BY_FILE
+            or formats != {builder.name}
+        ):
+            return DataFiles([File(f"{self.repo}@{self.commit}@{self.split}", total, WHOLE_DATASET)], self.bad_rows)
         request_bytes = min(max(total // 512, _REQUEST_BYTES[0]), _REQUEST_BYTES[1])
         return DataFiles([File(url, size, builder.name, request_bytes) for url, size in sizes.items()], self.bad_rows)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from staticfire.config.errors import InputError
-from staticfire.data.readers.decoding import MAX_ROW_CHARS, DataFile, row_too_long
-from staticfire.data.readers.documents import (
+from staticfire.data.readers.columns import (
     Columns,
+    NoColumnsError,
     Number,
     Row,
     Wanted,
@@ -16,6 +16,7 @@ from staticfire.data.readers.documents import (
     require_columns,
     unused_columns,
 )
+from staticfire.data.readers.decoding import MAX_ROW_CHARS, DataFile, row_too_long
 
 MAX_NESTING = 32
 
@@ -32,6 +33,10 @@ class _Object(list[tuple[str, Any]]):
 
 class _BadValue(InputError):
     """A fault of one row, and not of the file beneath it."""
+
+
+class SingleObjectError(InputError):
+    """All of the file is one object, which lacks the columns. Beside other files, it describes them."""
 
 
 def read_json_rows(file: DataFile, text_field: Wanted) -> Iterator[Row]:
@@ -53,13 +58,16 @@ def read_json_rows(file: DataFile, text_field: Wanted) -> Iterator[Row]:
         positions, unused = layouts[names]
         return Row(where, {names[i]: _plain(value[i][1]) for i in positions}, unused)
 
-    for line, value in _Scanner(file, Number if exact else float).rows():
+    scanner = _Scanner(file, Number if exact else float)
+    for line, value in scanner.rows():
         where = file.where(line)
         inner = _wrapped_rows(value, text_field, where) if isinstance(value, _Object) else None
         for number, each in enumerate(inner or [value], 1):
             try:
                 row = row_of(each, f"{where}, row {number}" if inner else where)
             except InputError as error:
+                if isinstance(error, NoColumnsError) and not inner and scanner.is_only_value():
+                    raise SingleObjectError(str(error)) from None
                 file.bad_rows.add(error, alone=bool(layouts))
             else:
                 yield row
@@ -72,11 +80,34 @@ def _plain(value: object) -> object:
 
 
 def _wrapped_rows(pairs: _Object, text_field: Wanted, where: str) -> list[_Object] | None:
-    """The rows of `{"version": 1, "data": [rows]}`, when one list alone could be meant."""
+    """Returns the rows of a table that pandas wrote, or of `{"data": [rows]}` if one list alone could be meant."""
+    if pairs and type(pairs[0][1]) is not str and (rows := _pandas_rows(pairs)):
+        return rows
     lists = [v for _, v in pairs if type(v) is list and v and all(isinstance(x, _Object) for x in v)]
     if len(lists) != 1 or find_columns([name for name, _ in pairs], text_field, where):
         return None
     return lists[0] if find_columns([name for name, _ in lists[0][0]], text_field, where) else None
+
+
+def _pandas_rows(pairs: _Object) -> list[_Object] | None:
+    """`to_json` writes an object for each column by default, with the rows' numbers as its keys."""
+    parts = dict(pairs)
+    if {"columns", "data"} <= parts.keys() <= {"columns", "data", "index"} and type(parts["data"]) is list:
+        fits = (type(row) is list and len(row) == len(parts["columns"]) for row in parts["data"])
+        is_table = type(parts["columns"]) is list and all(isinstance(name, str) for name in parts["columns"])
+        return (
+            [_Object(zip(parts["columns"], row, strict=True)) for row in parts["data"]]
+            if is_table and all(fits)
+            else None
+        )
+    if not all(isinstance(value, _Object) for value in parts.values()):
+        return None
+    if all(map(str.isdecimal, parts)):
+        return list(parts.values())
+    numbers = [key for key, _ in pairs[0][1]]
+    if not all(map(str.isdecimal, numbers)) or any([key for key, _ in cells] != numbers for _, cells in pairs):
+        return None
+    return [_Object((name, cells[at][1]) for name, cells in pairs) for at in range(len(numbers))]
 
 
 def _too_deep(value: object, depth: int = 1) -> bool:
@@ -95,11 +126,14 @@ class _Scanner:
         self.decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_int=number, parse_float=number)
         self.text = ""
         self.position = 0
-        self.line = 1
+        self._values = 0
+        self.line = file.first_line
 
     def rows(self) -> Iterator[tuple[int, object]]:
         while first := self._peek():
+            self._values += 1
             if first == "[":
+                self._values += 1
                 yield from self._array()
             elif self.line == 1 and (wrapper := _WRAPPER.match(self.text, self.position)) and self._is_huge():
                 self._move_to(self.position + len(wrapper[0]))
@@ -112,6 +146,10 @@ class _Scanner:
                     self._skip_row(error)
                 if self._peek() == ",":
                     self._expect(",")
+
+    def is_only_value(self) -> bool:
+        """Whether the row that was yielded last is all of the file."""
+        return self._values == 1 and self.file.start is None and not self._peek()
 
     def _skip_row(self, error: InputError) -> None:
         """Goes on at the next line that begins as a row does. Within an array, no line can be trusted to."""

@@ -1,8 +1,9 @@
 """What a `--data` value points at, its fingerprint, and its documents, rows or prompts."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -11,12 +12,14 @@ from staticfire.config.console import hushed
 from staticfire.config.errors import InputError
 from staticfire.config.storage import file_sha256, json_sha256
 from staticfire.data.flags import BUILTIN_SOURCE, DataFlags
+from staticfire.data.readers.columns import AFTER_THE_PROMPT, PROMPTS, Columns, Row, combined
 from staticfire.data.readers.decoding import BadRows, DataFile
-from staticfire.data.readers.documents import Columns, Document, Row, clean_cell, cleaned_cells, text_document
+from staticfire.data.readers.documents import Document, clean_cell, cleaned_cells, text_document
 from staticfire.data.readers.files import DataFiles, File
 from staticfire.data.readers.folders import Listing
 from staticfire.data.readers.formats import PLAIN_TEXT, file_format
 from staticfire.data.readers.hub_dataset import HubDataset
+from staticfire.migrations.reading import TODAY, Rules
 
 
 class Source(Protocol):
@@ -55,52 +58,67 @@ def each_source(flags: DataFlags) -> list[DataFlags]:
         if len(ingredients) > 1 and Path(data).is_file() and (file_format(Path(data)) or "text") in PLAIN_TEXT:
             others.add("text_field")
         own = {name: value for name, value in flags.given(DataFlags).items() if name not in others}
-        found.append(DataFlags(**own, data=data))
+        found.append(DataFlags(**own, data=data).under(flags.rules))
     return found
 
 
-def open_sources(flags: DataFlags, *, held_out: bool = True, quiet: bool = False) -> tuple[RowSource, RowSource | None]:
-    """That of --data, and that of --val-data or of the validation split beside the data, if `held_out` wants one."""
+def open_sources(
+    flags: DataFlags, *, rows: bool = False, to_score: bool = False, quiet: bool = False
+) -> tuple[RowSource, RowSource | None]:
+    """Opens --data, and --val-data or else the validation split beside the data.
+
+    `rows` says that the job reads no source code. Data `to_score` is all held out: of a folder, it is the test split.
+    """
     with hushed(warnings=True) if quiet else contextlib.nullcontext():
-        opened = [_with_validation(each, held_out and not flags.val_data) for each in each_source(flags)]
+        preferred = ("test", "validation", "train") if to_score else ()
+        opened = [_open_data(each, rows, preferred, not (to_score or flags.val_data)) for each in each_source(flags)]
         source = _joined([pair[0] for pair in opened])
         validation = [pair[1] for pair in opened if pair[1]]
         if flags.val_data:
-            validation = [_open(flags.val_data, flags, None, False, is_held_out=True)[0]]
-    source.bad_rows.most, given = flags.skip_bad_rows or 0, _joined(validation) if validation else None
+            validation = [_open(flags.val_data, flags, None, rows, ("validation", "train", "test"), False)[0]]
+    source.bad_rows.most = flags.skip_bad_rows or 0
+    given = _joined(validation) if validation else None
     if given:
         given.bad_rows = source.bad_rows
     return source, given
 
 
-def _with_validation(flags: DataFlags, wanted: bool) -> tuple[RowSource, RowSource | None]:
+def _open_data(
+    flags: DataFlags, rows: bool, preferred: Sequence[str], with_validation: bool
+) -> tuple[RowSource, RowSource | None]:
     remote = any(value and value.startswith("hf:") for value in (flags.data, flags.val_data))
     if not remote and (flags.subset or (flags.split and flags.data == BUILTIN_SOURCE)):
         raise InputError("--subset and --split are for hf: data sets. Drop them, or give hf:OWNER/NAME.")
-    return _open(flags.data, flags, None if remote else flags.split, wanted)
+    if flags.data.startswith("hf:") and preferred and not flags.split:
+        return HubDataset.resolve(flags.data, flags.subset, None).with_first_split_of(preferred), None
+    return _open(flags.data, flags, None if remote else flags.split, rows, preferred, with_validation)
 
 
 def _joined(sources: list[RowSource]) -> RowSource:
-    """Several as one, for a job that does not mix them."""
+    """Makes several one, for a job that does not mix them."""
     local = [source for source in sources if isinstance(source, LocalFiles)]
     if len(sources) > 1 and len(local) < len(sources):
         raise InputError("This job reads several sources as one, and they must be files or folders.")
-    return LocalFiles(local[0].root, [path for each in local for path in each.files]) if sources[1:] else sources[0]
+    if len(sources) == 1:
+        return sources[0]
+    partitions = {path: values for each in local for path, values in each.partitions.items()}
+    return dataclasses.replace(local[0], files=[path for each in local for path in each.files], partitions=partitions)
 
 
 def _open(
-    value: str, flags: DataFlags, split: str | None, with_validation: bool, is_held_out: bool = False
+    value: str, flags: DataFlags, split: str | None, rows: bool, preferred: Sequence[str], with_validation: bool
 ) -> tuple[RowSource, RowSource | None]:
     """Only the `hf:` prefix leads to the Hub: a mistyped path is an error."""
     if value == BUILTIN_SOURCE:
         return PythonDocs(), None
     if value.startswith("hf:"):
-        return HubDataset.resolve(value, flags.subset, flags.split, flags.first_rules), None
-    listing = Listing.of(value, flags.first_rules)
-    files, validation = listing.choose(split, is_held_out)
+        return HubDataset.resolve(value, flags.subset, flags.split, flags.rules), None
+    listing = Listing.of(value, flags.rules, rows)
+    files, validation = listing.choose(split, preferred)
     validation = validation if with_validation else []
     listing.explain(files, validation)
-    local = functools.partial(LocalFiles, listing.root, first_rules=flags.first_rules)
+    partitions = {path: listing.partition(path) for path in listing.files} if flags.rules.checks_folder_names else {}
+    local = functools.partial(LocalFiles, listing.root, rules=flags.rules, partitions=partitions)
     return local(files), local(validation) if validation else None
 
 
@@ -115,13 +133,14 @@ def content_sha256(path: Path) -> str:
 class LocalFiles:
     root: Path
     files: list[Path]
-    first_rules: bool = False
+    rules: Rules = TODAY
     bad_rows: BadRows = field(default_factory=BadRows)
+    partitions: Mapping[Path, tuple[tuple[str, str | None], ...]] = field(default_factory=dict)
 
     @classmethod
     def find(cls, value: str, *, quiet: bool = False) -> "LocalFiles":
         """Of a folder with splits, the training files."""
-        listing = Listing.of(value)
+        listing = Listing.of(value, for_rows=True)
         files, _ = listing.choose(None)
         if not quiet:
             listing.explain(files, [])
@@ -136,7 +155,10 @@ class LocalFiles:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        return json_sha256([(entry.format, content_sha256(Path(entry.location))) for entry in self.contents.entries])
+        entries = self.contents.entries
+        return json_sha256(
+            [(entry.format, content_sha256(Path(entry.location)), *entry.partition) for entry in entries]
+        )
 
     @functools.cached_property
     def contents(self) -> DataFiles:
@@ -145,7 +167,13 @@ class LocalFiles:
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror}.") from error
         entries = [
-            File(str(path), size, file_format(path, self.first_rules) or "text")
+            File(
+                str(path),
+                size,
+                file_format(path, self.rules) or "text",
+                partition=self.partitions.get(path, ()),
+                has_company=len(self.files) > 1,
+            )
             for path, size in zip(self.files, sizes, strict=True)
         ]
         return DataFiles(entries, self.bad_rows)
@@ -212,6 +240,10 @@ def _cells(flags: DataFlags, names: Sequence[str], advice: str) -> Iterator[tupl
     if is_plain_text(source):
         yield from text_lines(source, flags)
         return
-    layouts = [flags.text_field.split("+")] if flags.text_field else [[name] for name in names]
-    for row in source.rows(flags, Columns(layouts, advice, optional=["input"] if "instruction" in names else [])):
+    if flags.text_field:
+        columns = Columns([flags.text_field.split("+")], advice)
+    else:
+        beside = AFTER_THE_PROMPT if "prompt" in names else ()
+        columns = Columns(combined(names), advice, beside, fallbacks=[combined(PROMPTS), [["input"]]])
+    for row in source.rows(flags, columns):
         yield row.where, "\n\n".join(filter(None, cleaned_cells(row, flags)))

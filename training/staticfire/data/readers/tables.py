@@ -1,18 +1,24 @@
-"""Binary tables: Parquet and Arrow as pyarrow and the datasets library write them, and Excel workbooks."""
+"""Binary tables: Parquet and Arrow as pyarrow and the datasets library write them."""
 
 import datetime
-import itertools
+import decimal
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO
 
-from staticfire.config.console import say, warn
+import numpy as np
+
 from staticfire.config.errors import InputError, StaticfireError
-from staticfire.data.readers.csv_rows import HEADER_SEARCH_LINES
+from staticfire.data.readers.columns import (
+    Row,
+    Wanted,
+    require_columns,
+    unused_columns,
+)
 from staticfire.data.readers.decoding import DataFile
-from staticfire.data.readers.documents import Row, Wanted, find_columns, no_text_column, require_columns, unused_columns
 
 _BATCH_ROWS = 256
+_NARROW_FLOATS = {"float": np.float32, "halffloat": np.float16}
 _Batches = Callable[[list[str]], Iterator[Any]]
 
 
@@ -55,7 +61,11 @@ def read_arrow(file: DataFile, text_field: Wanted) -> Iterator[Row]:
 
 
 def as_meant(value: object, class_names: list[str] | None, depth: int = 0) -> object:
-    """Gives a ClassLabel its name, and drops the nulls with which Arrow makes nested objects alike."""
+    """Names a ClassLabel, spells decimals and dates, and drops the nulls with which Arrow makes objects alike."""
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}"
+    if isinstance(value, datetime.date | datetime.time):
+        return str(value)
     if class_names and type(value) is int:
         return class_names[value] if 0 <= value < len(class_names) else None
     if isinstance(value, list):
@@ -78,14 +88,22 @@ def _rows(
     with file.open() as content:
         try:
             schema, batches = opened(content)
-            positions = require_columns(schema.names, text_field, str(file.path))
-            wanted = [schema.names[i] for i in positions]
-            unused = unused_columns(schema.names, positions)
+            partition = {name: value for name, value in file.partition.items() if name not in schema.names}
+            columns = [*schema.names, *partition]
+            positions = require_columns(columns, text_field, str(file.path))
+            wanted = [columns[i] for i in positions]
+            unused = unused_columns(columns, positions)
+            narrow = [each.name for each in schema if each.name in wanted and str(each.type) in _NARROW_FLOATS]
             stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            names = {} if file.first_rules else class_names_of(stored.get("info", {}).get("features") or {})
-            for batch in batches(wanted):
+            names = class_names_of(stored.get("info", {}).get("features") or {}) if file.rules.names_classes else {}
+            for batch in batches([name for name in wanted if name not in partition] or schema.names[:1]):
                 for cells in batch.to_pylist():
                     number += 1
+                    cells |= partition
+                    for name in narrow if file.rules.reads_tables_as_shown else ():  # 0.1, and not 0.10000000149
+                        cells[name] = cells[name] and float(
+                            str(_NARROW_FLOATS[str(schema.field(name).type)](cells[name]))
+                        )
                     meant = {name: as_meant(cells[name], names.get(name)) for name in wanted}
                     yield Row(f"{file.path}, row {number}", meant, unused)
         except StaticfireError:
@@ -94,64 +112,3 @@ def _rows(
             raise InputError(
                 f"{file.path}, row {number + 1}: this {kind} file is cut short or damaged ({error}). Copy it again."
             ) from error
-
-
-_Sheet = list[list[str]]
-
-
-def read_workbook(file: DataFile, text_field: Wanted) -> Iterator[Row]:
-    sheets = {name: rows for name, rows in _sheets(file).items() if any(map(any, rows))}
-    headers = {name: _header(rows, text_field, f"{file.path}, sheet {name!r}") for name, rows in sheets.items()}
-    if sheets and not any(headers.values()):
-        widest = max((row for rows in sheets.values() for row in rows[:5]), key=lambda row: sum(map(bool, row)))
-        raise no_text_column([name for name in widest if name], text_field, str(file.path))
-    done = 0
-    total = sum(map(len, sheets.values()))
-    for name, rows in sheets.items():
-        where = f"{file.path}, sheet {name!r}"
-        if not (header := headers[name]):
-            warn(f"{where} is not read: it lacks the columns.")
-            continue
-        line, positions = header
-        if any(map(any, rows[: line - 1])):
-            say(f"{where}: the header is in row {line}; what stands above it is not read.")
-        names = rows[line - 1]
-        unused = unused_columns(rows[line - 1], positions)
-        for number, cells in enumerate(rows[line:], line + 1):
-            file.share_read = (done := done + 1) / total
-            if cells != names:  # joined exports repeat their header
-                picked = {names[i]: cells[i] for i in positions} if any(map(str.strip, cells)) else {}
-                yield Row(f"{where}, row {number}", dict(picked), unused)
-
-
-def _sheets(file: DataFile) -> dict[str, _Sheet]:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    with file.open() as content:
-        try:
-            book = CalamineWorkbook.from_filelike(content)
-            cells = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
-        except CalamineError as error:
-            raise InputError(
-                f"{file.path} is no Excel workbook, or is cut short, damaged or locked ({error}). Save it again."
-            ) from error
-    return {name: [list(map(_as_typed, row)) for row in rows] for name, rows in cells.items()}
-
-
-def _as_typed(value: object) -> str:
-    """A workbook stores what looks like a number, a date or a truth value as one."""
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, float):
-        return f"{value:.15g}"
-    return value.isoformat(" ") if isinstance(value, datetime.datetime) else str(value)
-
-
-def _header(rows: _Sheet, text_field: Wanted, where: str) -> tuple[int, list[int]] | None:
-    """The number of the header's row, and the positions of the wanted columns."""
-    filled = ((number, row) for number, row in enumerate(rows[:HEADER_SEARCH_LINES], 1) if any(row))
-    found = ((number, find_columns(row, text_field, f"{where}, row {number}")) for number, row in filled)
-    # A title can look like a header, but then the real one follows at once.
-    run = itertools.takewhile(lambda each: each[1], itertools.dropwhile(lambda each: not each[1], found))
-    headers = [(number, positions) for number, positions in run if positions]
-    return max(headers, key=lambda each: sum(map(bool, rows[each[0] - 1])), default=None)

@@ -9,7 +9,7 @@ from pydantic import Field
 from staticfire.config.flags import Count
 from staticfire.data.chat.examples import Example
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.documents import Columns, Row
+from staticfire.data.readers.columns import Columns, Row
 from staticfire.data.readers.sources import LocalFiles, RowSource, is_plain_text, text_lines
 from staticfire.engine.flags import RecipeFlags
 from staticfire.engine.workload import Workload

@@ -26,8 +26,8 @@ from staticfire.config.errors import InputError, RunError, UnreachableError
 from staticfire.config.flags import did_you_mean
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
+from staticfire.data.readers.columns import Columns
 from staticfire.data.readers.decoding import DataFile
-from staticfire.data.readers.documents import Columns
 from staticfire.data.readers.json_rows import read_json_rows
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.features.linux_scheduler.episodes import nice_of

@@ -14,7 +14,8 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.cache import cached_folder
 from staticfire.data.chat.examples import Example
 from staticfire.data.chat.sizes import ExampleSizes
-from staticfire.data.chat.tokenizing import MOST_HELD_OUT_ROWS, ExampleEncoder, write_examples
+from staticfire.data.chat.split import MOST_HELD_OUT_ROWS
+from staticfire.data.chat.tokenizing import ExampleEncoder, write_examples
 from staticfire.data.corpus.folder import CorpusWriter
 from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import is_prepared_name, prepared_folder
@@ -81,7 +82,7 @@ class WorldCorpus:
         writer = CorpusWriter(destination, vocabulary)
         numbers = data.write(destination)
         besides = json_sha256([numbers, added])
-        encoder = ExampleEncoder(vocabulary, first_rules=flags.first_rules)
+        encoder = ExampleEncoder(vocabulary, rules=flags.rules)
         facts = write_examples(writer, examples(data.train), examples(data.val), encoder)
         writer.finish(0, facts | {"examples": self.kind, "text_sha256": numbers, "besides_sha256": besides})
 

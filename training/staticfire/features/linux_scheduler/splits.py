@@ -9,8 +9,8 @@ import numpy as np
 
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
+from staticfire.data.readers.columns import Columns, Row
 from staticfire.data.readers.decoding import DataFile
-from staticfire.data.readers.documents import Columns, Row
 from staticfire.data.readers.json_rows import read_json_rows
 from staticfire.features.linux_scheduler.transition_folder import (
     OTHERS,

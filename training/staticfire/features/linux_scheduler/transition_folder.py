@@ -15,8 +15,8 @@ from staticfire.config.errors import InputError
 from staticfire.config.hub import download_snapshot, parse_reference
 from staticfire.config.storage import Json, json_sha256, read_json, write_json
 from staticfire.data.flags import BUILTIN_SOURCE
+from staticfire.data.readers.columns import Columns, Row, fold
 from staticfire.data.readers.decoding import DataFile
-from staticfire.data.readers.documents import Columns, Row, fold
 from staticfire.data.readers.folders import existing_path
 from staticfire.data.readers.json_rows import read_json_rows
 from staticfire.data.readers.sources import content_sha256

@@ -13,18 +13,32 @@ from staticfire.data.chat.examples import (
     template_inputs,
     up_to_last_answer,
 )
-from staticfire.data.chat.messages import MEDIA_FIELDS, RowReader
+from staticfire.data.chat.messages import MEDIA_FIELDS, RowReader, is_message
 from staticfire.data.chat.sizes import PAIRS
 from staticfire.data.chat.template import Turn, in_common, is_scored
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.documents import Columns, Row, fold
+from staticfire.data.readers.columns import (
+    AFTER_THE_PROMPT,
+    CONVERSATIONS,
+    PROMPTS,
+    RESPONSES,
+    Columns,
+    Row,
+    combined,
+    fold,
+)
 
 _ADVICE = "--text-field PROMPT+CHOSEN+REJECTED"
 _PROMPTS = ("prompt", "question", "instruction", "conversations", "messages")
-_AFTER_THE_PROMPT = ("input", "context")
+_OTHER_PROMPTS = tuple(name for name in PROMPTS if name not in _PROMPTS)
+"""These count where a row has none of the others."""
+_OTHER_LAYOUTS = [
+    [["chosen_response", "rejected_response"], ["preferred_output", "non_preferred_output"]],
+    combined(RESPONSES, ["rejected_response"]),
+    combined(CONVERSATIONS, ["rejected_response", "rejected_messages"]),
+]
 _MEANINGFUL = ("history", "tools", "functions", "chat_template_kwargs", *MEDIA_FIELDS)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SAME = "whose chosen and rejected answers are the same"
 _IMPLICIT = "have no prompt, so the words that chosen and rejected both begin with are taken as the user's message"
 
@@ -39,8 +53,10 @@ class Pairs(Conversations):
         layout = flags.text_field.split("+") if flags.text_field else ["chosen", "rejected"]
         if not len(set(map(fold, layout))) == len(layout) > 1:
             raise InputError(f"A pair takes two or three different columns. Write {_ADVICE}, or CHOSEN+REJECTED.")
-        prompt = [] if layout[2:] else [*_PROMPTS, *_AFTER_THE_PROMPT, "system"]
-        return Columns([layout], _ADVICE, [*prompt, *_MEANINGFUL], exact_numbers=True)
+        prompt = [] if layout[2:] else [*_PROMPTS, *AFTER_THE_PROMPT, "system"]
+        prompt += _OTHER_PROMPTS if prompt and flags.rules.reads_whole_rows else ()
+        others = () if flags.text_field else _OTHER_LAYOUTS
+        return Columns([layout], _ADVICE, [*prompt, *_MEANINGFUL], exact_numbers=True, fallbacks=others)
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
         read = RowReader(row.where, flags)
@@ -48,15 +64,24 @@ class Pairs(Conversations):
         count = len(self.columns(flags).layouts[0])
         *named, chosen, rejected = cells[:count]
         extra: dict[str, Any] = {fold(name): value for name, value in cells[count:]}
-        has_prompt_column = bool(named or extra.keys() & {*_PROMPTS, *_AFTER_THE_PROMPT})
+        if isinstance(request := read.parsed(extra.get("input")), dict) and "messages" in request:  # as OpenAI has it
+            extra |= {"input": None, "messages": request["messages"], "tools": request.get("tools")}
+        for name in _OTHER_PROMPTS:
+            if (value := extra.pop(name, None)) and extra.keys() & _PROMPTS:
+                read.unused.add(name)
+            elif value:
+                extra["prompt"] = value
+        has_prompt_column = bool(named or extra.keys() & {*_PROMPTS, *AFTER_THE_PROMPT})
         extra = {name: value for name, value in extra.items() if value not in (None, "", [], "[]")}
         read.refuse_media(extra)
         system = read.text("system", extra.pop("system", None))
         opening = history_turns(read, extra.pop("history", None))
         about = template_inputs(read, extra)
-        both = [_turns(read, *cell, "assistant") for cell in (chosen, rejected)]
+        both = [_turns(read, name, value, "assistant") for name, value in (chosen, rejected)]
         if not all(both):
             return Parsed()
+        if fold(chosen[0]) in CONVERSATIONS and both[1][0]["role"] == "assistant":  # in place of its last answer
+            both[1] = [*both[0][:-1], *both[1]]
         if both[0] == both[1]:
             return Parsed(left_out=_SAME)
 
@@ -82,14 +107,9 @@ class Pairs(Conversations):
 def _turns(read: RowReader, name: str, value: object, role: str) -> list[Turn]:
     """Of messages, one message, a transcript, or else plain text, which `role` says."""
     parsed = read.parsed(value)
-    listed = parsed if isinstance(parsed, list) else [parsed]
-    if all(isinstance(each, dict) and _is_message(each) for each in listed) and (listed or parsed is value):
-        return read.messages(name, listed)
-    if isinstance(value, list) and not all(isinstance(part, dict) and "type" in part for part in value):
-        return read.messages(name, value)  # which names what is wrong with them
+    if (turns := read.conversation(name, [parsed] if is_message(parsed) else value)) is not None:
+        return turns
     text = read.text(name, value)
-    if _LIKE_MESSAGES.match(text) and type(parsed) is str:
-        raise read.refuse(f"{name!r} begins like a list of messages, and is not valid JSON. Write it with json.dumps.")
     before, *said = _SPEAKER.split(text)
     if not before and said[:1] == ["Human"] and "Assistant" in said[::2]:
         roles = ["user" if speaker == "Human" else "assistant" for speaker in said[::2]]
@@ -97,18 +117,12 @@ def _turns(read: RowReader, name: str, value: object, role: str) -> list[Turn]:
     return [{"role": role, "content": text}] if text else []
 
 
-def _is_message(value: dict[str, Any]) -> bool:
-    """An answer may be JSON of its own."""
-    keys = set(map(fold, value))
-    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls", "function_call"})
-
-
 def _prompt(read: RowReader, named: list[tuple[str, object]], extra: dict[str, Any], chosen: list[Turn]) -> list[Turn]:
     found = {name: turns for name in _PROMPTS if (turns := _asking(read, name, extra.get(name), chosen))}
     if any(turns != next(iter(found.values())) for turns in found.values()):
         raise read.refuse(f"{' and '.join(map(repr, found))} hold different prompts. Choose with {_ADVICE}.")
     prompt = _asking(read, *named[0], chosen) if named else next(iter(found.values()), [])
-    for name, value in [*named[1:], *((name, extra.get(name)) for name in _AFTER_THE_PROMPT)]:
+    for name, value in [*named[1:], *((name, extra.get(name)) for name in AFTER_THE_PROMPT)]:
         if not prompt:
             prompt = _asking(read, name, value, chosen)
         elif (text := read.text(name, value)) and text != prompt[-1]["content"]:

@@ -29,10 +29,9 @@ from torch import Tensor, nn
 from staticfire.config.console import warn
 from staticfire.config.storage import Json, write_json
 from staticfire.config.workspace import Workspace
-from staticfire.data.chat.sizes import PairSizes
 from staticfire.data.corpus.folder import Corpus, SplitName
 from staticfire.data.corpus.order import shuffled
-from staticfire.data.corpus.rows import TokenRows, evenly_spaced
+from staticfire.data.corpus.rows import StoredExamples, TokenRows, evenly_spaced
 from staticfire.engine.placement import Placement
 from staticfire.engine.task import Share, map_tensors
 from staticfire.models.base import ABOUT_FILE, Base, read_about
@@ -48,30 +47,22 @@ from staticfire.models.saved import SavedModel
 
 
 class PairSplit:
-    """The pairs of one split that differ within `seq_len` tokens, cut to that length."""
+    """The pairs of one split that are trained on in rows of `seq_len` tokens."""
 
     def __init__(self, corpus: Corpus, split: SplitName, seq_len: int) -> None:
-        self.sizes = PairSizes(**vars(corpus.sizes(split)))
+        self.sizes = corpus.example_sizes(split)
         self._seq_len = seq_len
-        self._tokens = corpus.stream(split)
-        self._scored = corpus.scored(split)
-        self._pad = corpus.special_ids.pad
-        lengths = self.sizes.lengths
-        kept = self.sizes.kept(seq_len)
-        self._starts_P2 = (np.cumsum(lengths + 1) - lengths - 1)[kept].reshape(-1, 2)
-        self._lengths_P2 = 1 + lengths[kept].clip(max=seq_len).reshape(-1, 2)
+        self._examples = StoredExamples(corpus, split)
+        self._indices_P2 = self.sizes.kept(seq_len).reshape(-1, 2)
 
     def __len__(self) -> int:
-        return len(self._starts_P2)
+        return len(self._indices_P2)
 
     def rows(self, pairs: Sequence[int]) -> TokenRows:
-        starts_R, lengths_R = (each[list(pairs)].ravel().tolist() for each in (self._starts_P2, self._lengths_P2))
+        indices_R = self._indices_P2[list(pairs)].ravel()
+        longest = min(int(self.sizes.lengths[indices_R].max()), self._seq_len)
         # Packing looks for shared tokens only if some row has padding.
-        tokens = np.full((len(starts_R), max(lengths_R) + 1), self._pad, np.int64)
-        scored = np.zeros(tokens.shape, bool)
-        for row, span in enumerate(zip(starts_R, lengths_R, strict=True)):
-            tokens[row, : span[1]], scored[row, : span[1]] = self._tokens.read(*span), self._scored.read(*span)
-        return TokenRows(tokens[:, 1:], tokens[:, 0], scored[:, 1:])
+        return self._examples.rows(indices_R.tolist(), self._seq_len, longest + 1)
 
     def sample(self, most_tokens: int) -> list[int]:
         """All of them, or evenly spaced ones with about so many tokens."""

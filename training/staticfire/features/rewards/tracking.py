@@ -64,7 +64,7 @@ class TrackingTask(CausalTask):
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
         asked = some_rows(self._held_out, most_tokens)
-        most = max(2 * max(len(self.vocabulary.encode(row.reference or "")) for row in asked), _LEAST_ANSWER_TOKENS)
+        most = max(2 * max(len(self.vocabulary.encode("".join(row.references))) for row in asked), _LEAST_ANSWER_TOKENS)
         prompts = [row.ids for row in asked]
         room = [min(most, self.context - len(prompt)) for prompt in prompts]
         answers = self.writer.complete(prompts, room, at_once=8 * rows, check=check)

@@ -5,7 +5,7 @@ A run has a language model if it has a base. It has an encoder if it has no base
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, cast
 
@@ -27,7 +27,7 @@ from staticfire.features.routing.preparing import NoteSource, RouterRows
 from staticfire.features.routing.rows import ROWS_FILE, Routes, TrainingRows
 from staticfire.models.base import ROUTER_MODEL
 from staticfire.models.lora import Lora
-from staticfire.runs.folder import RunFolder, RunRecord
+from staticfire.runs.folder import RunFolder
 from staticfire.train.builders import AdapterBuilder, TextData
 from staticfire.train.config import AdapterConfig
 from staticfire.train.job import TrainingJob, Trial, WantedBase, WarmStart
@@ -156,10 +156,6 @@ class RouterData(TextData):
         needs = self.needs(bool(sample_in), is_sample=True)
         return preview_data(self.flags(workspace), workspace, self.vocab_size(), seconds, sample_in, needs)
 
-    def as_read_for(self, records: Sequence[RunRecord], workspace: Workspace) -> Iterator[Corpus]:
-        if self.job.base and not self.config.encoder:
-            yield from TextData.as_read_for(RouterData(self.job.with_flags(calibration_share=0.0)), records, workspace)
-
     def identity(self, corpus: Corpus) -> str:
         return super().identity(corpus) + corpus.meta.get("besides_sha256", "")
 
@@ -195,6 +191,9 @@ class RouterBuilder(AdapterBuilder):
         if not self.job.base:
             return _SHARED_DEFAULTS | _ENCODER_DEFAULTS | {"vocab_size": 32_768}
         return super().defaults() | _SHARED_DEFAULTS | ({} if self.config.all_weights else {"lora_rank": 32})
+
+    def longest_row(self) -> int:
+        return super().longest_row() if self.job.base else self.defaults()["seq_len"]
 
     def default_epochs(self) -> float | None:
         return 10 if self.job.base else _ENCODER_EPOCHS

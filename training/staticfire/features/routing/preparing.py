@@ -19,7 +19,7 @@ from staticfire.data.chat.sizes import ExampleSizes
 from staticfire.data.chat.tokenizing import tokenize_examples
 from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.documents import Row
+from staticfire.data.readers.columns import Row
 from staticfire.data.readers.sources import open_sources
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.features.routing.encoder_files import ENCODER_FOLDER, EncoderFiles
@@ -180,13 +180,15 @@ class NoteSource:
         own = {each.name: getattr(self.rows, each.name) for each in dataclasses.fields(self.rows)}
         kind = _NoteRows(source=self, notes=notes, workspace=workspace, **own)
         with workspace.scratch(f"data/notes-{destination.name}") as scratch:
-            tokenize_examples(examples, self._held_out(flags), vocabulary, kind, destination, scratch)
+            tokenize_examples(
+                examples, self._held_out(flags), vocabulary, kind, destination, scratch, rules=flags.rules
+            )
 
     def _held_out(self, flags: DataFlags) -> list[Example] | None:
         if not flags.val_data:
             return None
         flags = flags.model_copy(update={"data": flags.val_data, "val_data": None})
-        return list(read_examples(open_sources(flags, held_out=False)[0], flags.data, flags, self.rows, None))
+        return list(read_examples(open_sources(flags, rows=True)[0], flags.data, flags, self.rows, None))
 
 
 def cross_validated(folder: Path) -> dict[str, Scores]:

@@ -13,6 +13,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import Needs
+from staticfire.data.readers.columns import QUERIES
 from staticfire.data.readers.sources import read_prompts
 from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
 from staticfire.features.routing.baseline import OFF_TOPIC, fitted_baseline
@@ -21,7 +22,7 @@ from staticfire.features.routing.evaluation import router_figures
 from staticfire.features.routing.folder import RouterEvaluationFlags, find_router, is_encoder_alone
 from staticfire.features.routing.lexical import Lexical
 from staticfire.features.routing.router import Router, uses_language_model
-from staticfire.features.routing.rows import QUERY_COLUMNS, Routes
+from staticfire.features.routing.rows import Routes
 from staticfire.models.saved import SavedModel
 from staticfire.train.inference import InferenceFlags
 
@@ -133,7 +134,7 @@ def _off_topic(config: EvaluationFlags) -> list[str]:
     if not (file := RouterEvaluationFlags(**config.given(RouterEvaluationFlags)).off_topic):
         return OFF_TOPIC
     flags = DataFlags(data=file, encoding=config.encoding)
-    return [text for _, text in read_prompts(flags, QUERY_COLUMNS, "a column named query")]
+    return [text for _, text in read_prompts(flags, QUERIES, "a column named query")]
 
 
 def _baseline_encoder(config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Path | None:

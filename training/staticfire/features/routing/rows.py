@@ -1,6 +1,7 @@
 """Rows of a query and its slug: as examples whose answer is the slug, and as text to fit and calibrate a router."""
 
 import hashlib
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -17,13 +18,14 @@ from staticfire.config.storage import Json, read_json, write_json
 from staticfire.data.chat.examples import Example, Examples
 from staticfire.data.corpus.split import essence
 from staticfire.data.flags import DataFlags
-from staticfire.data.readers.documents import Columns, Row, clean_cell, cleaned_cells
+from staticfire.data.readers.columns import PROMPTS, QUERIES, SLUGS, Columns, Row, combined
+from staticfire.data.readers.documents import clean_cell, cleaned_cells
 from staticfire.features.routing.folder import ROUTER_VERSION
 from staticfire.features.routing.lexical import Lexical
 
 HELD_OUT_FILE = "held_out.json"
-QUERY_COLUMNS = ("query", "text")
-SLUG_COLUMNS = ("slug", "category", "label")
+_OTHER_QUERIES = (*PROMPTS, "utterance", "sentence", "message", "input")
+_OTHER_SLUGS = ("intent", "class", "topic", "route", "label_text")
 LONGEST_SLUG = 200
 
 
@@ -35,9 +37,10 @@ class Routes:
     slug_field: str | None = None
 
     def columns(self, flags: DataFlags) -> Columns:
-        queries = [self.query_field] if self.query_field else QUERY_COLUMNS
-        slugs = [self.slug_field] if self.slug_field else SLUG_COLUMNS
-        return Columns([[query, slug] for query in queries for slug in slugs], "--query-field and --slug-field")
+        queries = [[self.query_field]] if self.query_field else [QUERIES, _OTHER_QUERIES]
+        slugs = [[self.slug_field]] if self.slug_field else [SLUGS, _OTHER_SLUGS]
+        usual, *others = itertools.starmap(combined, itertools.product(queries, slugs))
+        return Columns(usual, "--query-field and --slug-field", fallbacks=others)
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
         if len(row.cells) < 2:
