@@ -61,7 +61,7 @@ def test_a_damaged_newest_checkpoint_is_passed_over_aloud(text_file, workspace):
     train(text_file, run="r", steps=12, pause_at=0.5, ckpt_every=2)
     flip_a_bit(RunFolder(workspace.runs / "r").checkpoints.path(6) / "model.safetensors")
     said = stage("generate", run="r", prompt="the", max_new_tokens=2).stderr
-    assert ("Going back" in said, "checkpoint of step 4" in said) == (True, True)
+    assert ("newest sound checkpoint" in said, "checkpoint of step 4" in said) == (True, True)
 
 
 @pytest.mark.parametrize("kind", ["lm", "sft", "hybrid LoRA", "router", "custom", "world model", "strategist"])
@@ -120,10 +120,10 @@ def test_a_diverged_run_stops_keeps_its_best_checkpoint_and_rolls_back(text_file
     assert again.result["metrics"]["ar_val_loss"] < back.result["metrics"]["ar_val_loss"]
 
 
-def test_a_run_that_is_told_to_train_on_says_that_it_was_better(text_file, rate_explodes):
+def test_a_run_that_is_told_to_train_on_gives_the_model_from_before(text_file, rate_explodes):
     result = train(text_file, steps=100, lr=0.02, eval_every=20, ckpt_every=5, no_stop_diverged=True).result
     assert (result["status"], result["best_step"]) == ("finished", 40)
-    assert "--checkpoint 40 uses that" in result["message"]
+    assert result["model_step"] == 40
 
 
 def test_a_rollback_without_a_new_rate_repeats_the_run_exactly(text_file, workspace):

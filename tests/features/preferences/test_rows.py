@@ -144,7 +144,7 @@ def test_what_is_left_out_is_counted(tmp_path, workspace, needs, capsys):
     assert "1 conversation(s) are left out, because the chat template gives" in told
     assert Preview.of(corpus).sizes.losses(64) == {"rows": 4, "truncated": 0, "dropped": 3}
     assert "Of 4 pairs, 3 are left out because they do not fit in 64 tokens" in Preview.of(corpus).sizes.warning(64)
-    with pytest.raises(InputError, match="no training pair has answers that differ within the 8 tokens"):
+    with pytest.raises(InputError, match="no training pair fits the 8 tokens of a row"):
         Preview.of(corpus).require_window(8)
     chosen, rejected = marked_rows(corpus, 64)
     assert chosen.startswith("Chosen")

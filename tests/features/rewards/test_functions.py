@@ -34,7 +34,7 @@ ROWS = [PromptRow(f"rows.jsonl, line {n}", [1], f"q{n}", "7", {"n": n}) for n in
         ("number", r"\boxed{\frac{1}{2}} of 8", "0.5", True),
         ("number", "10-3", "-3", False),
         ("number", "It is −3.", "-3", True),
-        ("number", "1,2,3", "3", True),
+        ("number", "1, 2, 3", "3", True),
         ("number", "17", "7", False),
         ("number", "1/0", "1", False),
         ("number", "9" * 5000, "9", False),

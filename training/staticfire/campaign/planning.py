@@ -64,16 +64,16 @@ class StorageNeeds:
 
     @property
     def job_inputs(self) -> int:
-        return self.data + self.base + self.checkpoint
+        return self.data + self.base + 2 * self.checkpoint  # the newest and the best
 
     @property
     def job_output(self) -> int:
-        """A kernel leaves its last two checkpoints, and at the end the model."""
-        return 2 * self.checkpoint + self.model
+        """A kernel leaves its last two checkpoints and its best, and at the end the model."""
+        return 3 * self.checkpoint + self.model
 
     def in_store(self, spec: Spec) -> Json:
         """The peak, when the last checkpoint has arrived with the model and the oldest is not pruned yet."""
-        checkpoints = (spec.keep_checkpoints + 1) * self.checkpoint + self.model
+        checkpoints = (spec.keep_checkpoints + 1) * 2 * self.checkpoint + self.model
         return {
             "bytes": self.data + self.base + checkpoints,
             "input_bytes": self.data + self.base,

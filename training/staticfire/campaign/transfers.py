@@ -1,6 +1,7 @@
 """The supervisor's work with files: beginning a run, and carrying it between the store and the platforms.
 
-In the store, a checkpoint is a sealed run folder with that one checkpoint. Its name is never used twice.
+In the store, a checkpoint is a sealed run folder with that checkpoint, and the run's best one if that is another.
+Its name is never used twice.
 """
 
 import shutil
@@ -16,13 +17,13 @@ from staticfire.campaign.state import Job, Saved, State
 from staticfire.campaign.stores.store import Store
 from staticfire.cloud.files import Files, fetch_sealed
 from staticfire.cloud.stage import find_stage
-from staticfire.config.console import say
+from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, UnreachableError
 from staticfire.config.storage import MANIFEST, DamagedError, Json, copy_folder, is_sealed, json_sha256, seal, verify
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Attempt, Charge, Ledger
 from staticfire.models.base import base_folder
-from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, folder_name
+from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, best_row, folder_name
 from staticfire.train.job import TrainingJob
 from staticfire.train.limits import limits_of
 from staticfire.train.preparation import prepare_run
@@ -135,6 +136,9 @@ class Transfers:
         if not (record := run.record()) or record.id != state.record["id"] or (finished and not run.result()):
             raise DamagedError("The job's config.json or result.json is not of this campaign")
         run.amend_log(step, {})
+        best = best_row(run.metrics(), steps, record.main_metric)
+        if best and best["step"] != step:
+            _fetch_best(files, best["step"], run, last_try=job.bad_copies > 0)
         seal(run.path)
         saved = Saved(name=f"{folder_name(step)}-{job.id}-{uuid.uuid4().hex[:6]}", step=step, finished=finished)
         self._send_checked(run.path, f"{CHECKPOINTS}/{saved.name}", scratch)
@@ -183,6 +187,16 @@ class Transfers:
                 fetch_sealed(self.store, name, Path(copy))
         except DamagedError as error:  # the source is sound, so this is worth trying again
             raise UnreachableError(f"The upload arrived damaged, and does not count: {error}.") from error
+
+
+def _fetch_best(files: Files, step: int, run: RunFolder, last_try: bool) -> None:
+    try:
+        fetch_sealed(files, f"{CHECKPOINTS}/{folder_name(step)}", run.checkpoints.path(step))
+    except DamagedError as error:
+        if not last_try:
+            raise
+        warn(f"{error}. That was the best checkpoint so far, and the campaign goes on without it.")
+        shutil.rmtree(run.checkpoints.path(step), ignore_errors=True)
 
 
 def input_names(record: Json) -> list[str]:

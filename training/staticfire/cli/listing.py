@@ -23,7 +23,7 @@ from staticfire.costs.ledger import LEDGER_FILE, OTHER_USES, USES_FILE, Attempt,
 from staticfire.costs.meter import RESERVE_SECONDS, STARTUP_SECONDS
 from staticfire.engine.flags import RUN_NAME
 from staticfire.runs.folder import SCRIPT_FOLDER, RunFolder, RunRecord
-from staticfire.runs.results import EVALUATIONS_FILE, read_evaluations, remember_speed
+from staticfire.runs.results import EVALUATIONS_FILE, model_step, read_evaluations, remember_speed
 
 HISTORY_FILES = ["config.json", "metrics.jsonl", "ledger.json", "result.json", EVALUATIONS_FILE, USES_FILE]
 _DASHBOARD = "https://modal.com/id/{}"
@@ -50,7 +50,9 @@ class History:
         if not (record := run.record()):
             raise InputError(f"{run.name} has no config.json.")
         result = run.result()
-        evaluations = [each for each in read_evaluations(folder).values() if result and each["step"] == result["step"]]
+        evaluations = [
+            each for each in read_evaluations(folder).values() if result and each["step"] == model_step(result)
+        ]
         ledger, uses = (_ledger(folder, file) for file in (LEDGER_FILE, USES_FILE))
         if ledger and claimed is False and where == "local":
             ledger.settle_lost(time.time(), STARTUP_SECONDS)
@@ -88,6 +90,9 @@ class History:
         return self.record.metrics or (self.stage.metrics if self.stage else ())
 
     def latest(self, name: str) -> float | None:
+        """Returns a metric as it was last measured. A finished run's held-out metrics are those of its model."""
+        if self.result and self.result.get("model_step") and name in self.result["metrics"]:
+            return self.result["metrics"][name]
         return next((row[name] for row in reversed(self.rows) if name in row), None)
 
     def held_out(self) -> Json | None:

@@ -32,7 +32,7 @@ from staticfire.models.base import (
     model_config,
     require_weights,
 )
-from staticfire.models.of_runs import split_step, writer_of
+from staticfire.models.of_runs import Checkpoint, split_step, writer_of
 from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, no_checkpoint
 from staticfire.runs.hub_store import require_writable
 from staticfire.train.builders import TextData
@@ -46,14 +46,14 @@ from staticfire.train.quote import DEFAULT_MAX_USD, Progress, quote_job, resolve
 from staticfire.train.trackers import require_trackers, wandb_environment
 
 
-def require_model(name: str, runs: Files, step: int | None = None) -> None:
+def require_model(name: str, runs: Files, step: Checkpoint | None = None) -> None:
     """Raises unless the run is on Modal, with a finished model or a checkpoint."""
     if name not in (known := runs.names("")):
         local = f" For the one on this machine, give the folder {Workspace().runs / name}."
         hint = local if (Workspace().runs / name).exists() else did_you_mean(name, known) or " `runs` lists them."
         raise InputError(f"There is no run {name!r} on Modal.{hint}")
     steps = checkpoint_steps(name, runs)
-    if step and step not in steps:
+    if isinstance(step, int) and step not in steps:
         raise no_checkpoint(name, step, steps)
     if not steps and MANIFEST not in runs.names(f"{name}/model"):
         raise InputError(

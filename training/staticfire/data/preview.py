@@ -120,6 +120,8 @@ class Preview:
     prepared: bool = False
     files: int = 1
     """How many can be tokenised side by side."""
+    longest_reference: int = 0
+    """The tokens of the longest right answer, where rows are prompts."""
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Preview":
@@ -127,7 +129,8 @@ class Preview:
         sizes = corpus.example_sizes("train") if corpus.examples else None
         seq_len = corpus.meta.get("seq_len")
         tokens = sum(portion.size for portion in corpus.portions)
-        return cls(corpus.vocab_size, tokens, True, note, seq_len, corpus, True, sizes, prepared=True)
+        data = cls(corpus.vocab_size, tokens, True, note, seq_len, corpus, True, sizes, prepared=True)
+        return dataclasses.replace(data, longest_reference=corpus.meta.get("longest_reference", 0))
 
     def row_tokens(self, seq_len: int) -> float | None:
         """The mean length of a row, if rows are examples."""
@@ -182,7 +185,8 @@ def preview_data(
         )
     if needs.builder:
         sizes = needs.builder.sizes(flags)
-        return Preview(default_vocab_size, int((sizes.lengths + 1).sum()), False, "", sizes=sizes)
+        data = Preview(default_vocab_size, int((sizes.lengths + 1).sum()), False, "", sizes=sizes)
+        return dataclasses.replace(data, longest_reference=int((sizes.lengths - sizes.prompts).max()))
     if folder and (tokens := Pretokenized.find(folder)):
         refuse_text_flags(flags, tokens.vocab_size)
         preview = _of_tokens(tokens, sample_in)

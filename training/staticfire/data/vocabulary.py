@@ -14,12 +14,30 @@ from tokenizers import Tokenizer
 
 from staticfire.config.console import say
 from staticfire.config.errors import InputError
+from staticfire.config.flags import read_settings
 from staticfire.config.storage import Json, json_sha256
 from staticfire.data.chat.template import QUOTED, Answer, ChatTemplate, Exchange, Turn, has_tools, is_scored
 from staticfire.data.tokenizer import SpecialIds, as_plain_text, ensure_special_ids, id_count, without_spare_tokens
 from staticfire.migrations.reading import first_row
 
 _ANCHORS = ("\ufdd1", "\n", ":")  # the first is a noncharacter
+_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+_KINDS_OF_ANSWER: tuple[Json, ...] = ({}, {"reasoning_content": "c"}, {"content": "", "tool_calls": [_CALL]})
+_ANSWER_MARKERS = re.compile(r"[<\[]/?(think|thinking|reasoning|answer|tool_calls?)[>\]]", re.IGNORECASE)
+"""Special tokens that models write in answers, even where their template does not."""
+
+
+def has_thinking(template: str) -> bool:
+    return bool(re.search(r"</?think>|\[THINK\]|<\|channel\|>analysis", template))
+
+
+def generation_ends(folder: Path) -> tuple[int, ...]:
+    """Returns the end tokens of a transformers model, which may be more than its tokenizer's one."""
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        if path.is_file():
+            ends = read_settings(path, "The model's").get("eos_token_id", [])
+            return tuple(id_ for id_ in (ends if isinstance(ends, list) else [ends]) if isinstance(id_, int))
+    return ()
 
 
 class ScoredRow(NamedTuple):
@@ -38,6 +56,8 @@ class Vocabulary:
     """The chat `template`, and the named special `tokens` that it may use."""
     named_tokens: Json | None = field(default=None, compare=False)
     """Of a pretrained tokenizer, for a template that it is given later."""
+    other_ends: tuple[int, ...] = field(default=(), compare=False)
+    """The tokens that end an answer by the model's generation_config.json."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, size: int | None) -> "Vocabulary":
@@ -70,7 +90,8 @@ class Vocabulary:
         begin = loaded.eos_token_id if loaded.bos_token_id is None else loaded.bos_token_id
         tokens = {key: value for key, value in loaded.special_tokens_map.items() if isinstance(value, str)}
         chat = {"template": loaded.get_chat_template(), "tokens": tokens} if loaded.chat_template else None
-        return cls(tokenizer, SpecialIds(size + 1, begin, loaded.eos_token_id, size), size, chat, tokens)
+        special = SpecialIds(size + 1, begin, loaded.eos_token_id, size)
+        return cls(tokenizer, special, size, chat, tokens, generation_ends(folder))
 
     def tokens_sha256(self) -> str:
         return json_sha256([self.tokenizer.to_str(), dataclasses.asdict(self.special), self.size])
@@ -94,6 +115,12 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode_raw(self, text: str) -> list[int] | None:
+        """Returns the tokens of a prompt that spells out its own special tokens, and None for one that has none."""
+        if not self._special_ids.intersection(ids := self._with_specials.encode(text, add_special_tokens=False).ids):
+            return None
+        return [self.special.bos, *ids] if self.adds_begin and ids[0] != self.special.bos else ids
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """Some tokenizers drop a leading space, so a continuation is decoded `after` what it continues."""
@@ -134,15 +161,20 @@ class Vocabulary:
     def _answer_markup(self) -> tuple[list[int], set[int]]:
         """How a plain answer opens, and the special tokens inside any. gpt-oss's template names a channel there."""
         answers = []
-        for more in ({}, {"reasoning_content": "c"}) if self.chat else ():
+        for more in _KINDS_OF_ANSWER if self.chat else ():
             turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"} | more]
             with contextlib.suppress(InputError):  # a template that takes no such turn still prompts
                 row = self.rows(turns)[0][0]
                 answers.append(list(itertools.compress(row.ids, row.scored))[:-1])
-        if not (inner := self._special_ids.intersection(itertools.chain(*answers))):
-            return [], set()
-        inner -= self.stop_ids
-        return answers[0][: max((at + 1 for at, id_ in enumerate(answers[0]) if id_ in inner), default=0)], inner
+        inner = self._special_ids.intersection(itertools.chain(*answers)) - self.stop_ids
+        plain = answers[0] if answers else []
+        opening = plain[: max((at + 1 for at, id_ in enumerate(plain) if id_ in inner), default=0)]
+        named = {id_ for id_ in self._special_ids if _ANSWER_MARKERS.fullmatch(str(self.tokenizer.id_to_token(id_)))}
+        return opening, inner | named
+
+    @property
+    def thinks(self) -> bool:
+        return has_thinking((self.chat or {}).get("template", ""))
 
     @functools.cached_property
     def adds_begin(self) -> bool:
@@ -151,7 +183,7 @@ class Vocabulary:
 
     @functools.cached_property
     def stop_ids(self) -> set[int]:
-        return {self.special.eos, self.end_of_answer}
+        return {self.special.eos, self.end_of_answer, *(id_ for id_ in self.other_ends if id_ < self.size)}
 
     @functools.cached_property
     def end_of_answer(self) -> int:

@@ -25,10 +25,10 @@ from staticfire.grading.grader import Grader, Marks
 from staticfire.grading.rows import PROMPTS_KIND, PromptRow, Prompts, StoredRows, require_reference
 from staticfire.models.base import ADAPTER_CONFIG, base_of_adapter, reopen_base
 from staticfire.models.causal.workload import used_in_4bit
-from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.decoding.flags import DecodingFlags, answer_limit
 from staticfire.models.saved import SavedModel, stage_base
 
-_NEW_TOKENS = 512
+_USUAL_ANSWER = 512
 _TOKENS_IN_A_PASS = 32_768
 _COMMAND = "modal volume get staticfire-{} {}"
 
@@ -60,6 +60,8 @@ class AccuracyEvaluation(Evaluation):
     def notes(self) -> list[str]:
         part = f", evenly spaced among {self.rows_in_all:,}" if self.rows < self.rows_in_all else ""
         notes = [f"{counted(self.rows, 'row')}{part}, with greedy answers of up to {self.max_new_tokens:,} tokens."]
+        if cut := self.metrics.get("cut_rows"):
+            notes.append(f"{counted(int(cut), 'answer')} reached that limit or the model's context, and did not end.")
         if not self.base:
             return [*notes, "The model names no base to compare it with."]
         scale, unit = (100, " points") if self.metrics["is_binary"] else (1, "")
@@ -102,7 +104,7 @@ class AccuracyKind(ModelKind):
         corpus, functions, rows, count = self._questions(config, found, workspace)
         base = _base_of(config, found, workspace)
         name = "accuracy" if config.metric else "reward"
-        most = config.max_new_tokens or _trained_tokens(config, workspace) or _NEW_TOKENS
+        most = config.max_new_tokens or _trained_tokens(config, workspace) or _limit_for(rows, found)
         with closing(Grader(functions, config.reward_timeout)) as grader:
             grader.start()
             marked = [_marked(config, each, rows, most, grader, workspace) for each in filter(None, [found, base])]
@@ -178,22 +180,27 @@ def _marked(
         if long := next((row for row in rows if len(row.ids) > limit), None):
             raise InputError(f"{long.where}: its prompt has {len(long.ids):,} tokens, and the model reads {limit:,}.")
         order = sorted(range(len(rows)), key=lambda at: -len(rows[at].ids))
-        size = config.micro_batch or max(_TOKENS_IN_A_PASS // (len(rows[order[0]].ids) + most), 1)
+        size = config.micro_batch or max(_TOKENS_IN_A_PASS // (len(rows[order[0]].ids) + min(most, _USUAL_ANSWER)), 1)
         answers = list[list[int]]()
         parts = []
-        for start in range(0, len(rows), size):
-            asked = [rows[at] for at in order[start : start + size]]
-            answers += (new := model.complete([row.ids for row in asked], most))
+        for start in range(0, len(rows), 4 * size):  # more than a batch, so that one long answer holds up few
+            asked = [rows[at] for at in order[start : start + 4 * size]]
+            answers += (new := model.complete([row.ids for row in asked], most, at_once=size))
             parts.append(grader.mark(asked, new, vocabulary))
             show(len(answers), f"{len(answers):,} of {len(rows):,} rows, with {found.base.label}")
     back = np.argsort(order)
     texts = [text for part in parts for text in part.texts]
-    each_BF, total_B = (
-        np.concatenate([getattr(part, name) for part in parts])[back] for name in ("each_BF", "total_B")
+    each_BF, total_B, cut_B = (
+        np.concatenate([getattr(part, name) for part in parts])[back] for name in ("each_BF", "total_B", "cut_B")
     )
-    truncated = [answer[-1] not in vocabulary.stop_ids for answer in answers]
-    figures = {"length": float(np.mean(list(map(len, answers)))), "truncated": float(np.mean(truncated))}
-    return Marks([texts[at] for at in back], each_BF, total_B, {}), figures
+    figures = {"length": float(np.mean(list(map(len, answers)))), "truncated": float(cut_B.mean())}
+    figures["cut_rows"] = int(cut_B.sum())
+    return Marks([texts[at] for at in back], each_BF, total_B, {}, cut_B), figures
+
+
+def _limit_for(rows: Sequence[PromptRow], found: SavedModel) -> int:
+    longest = max((len(found.vocabulary.encode(each)) for row in rows for each in row.references), default=0)
+    return answer_limit(max(longest, found.seq_len), found.vocabulary.thinks)
 
 
 def _trained_tokens(config: EvaluationFlags, workspace: Workspace) -> int | None:
@@ -216,8 +223,11 @@ def _base_of(config: EvaluationFlags, found: SavedModel, workspace: Workspace) -
 
 def _changed(row: PromptRow, at: int, own: Marks, base: Marks) -> Json:
     facts: Json = {"row": row.where, "prompt": row.prompt, "reference": row.reference}
-    facts |= {"base_completion": base.texts[at], "base_mark": float(base.total_B[at])}
-    return facts | {"completion": own.texts[at], "mark": float(own.total_B[at])}
+    for prefix, marks in (("base_", base), ("", own)):
+        facts[f"{prefix}completion"] = marks.texts[at]
+        facts[f"{prefix}finish_reason"] = "length" if marks.cut_B[at] else "stop"
+        facts[f"{prefix}mark"] = float(marks.total_B[at])
+    return facts
 
 
 def _write_changed(

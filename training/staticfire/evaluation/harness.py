@@ -13,6 +13,7 @@ import lm_eval.models  # noqa: F401 - it registers its own models only while the
 import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from staticfire.config.errors import InputError
@@ -25,6 +26,7 @@ from staticfire.models.saved import SavedModel
 T = TypeVar("T")
 Pair = tuple[list[int], list[int]]
 _AUTOMATIC_BATCH = 16
+_USUAL_TOKENS = 256  # the harness's own default, so that scores compare with its other models'
 
 
 class _Stopped(Exception):
@@ -95,13 +97,12 @@ class StaticfireLM(LM):  # type: ignore[misc]
             alike.setdefault(json.dumps(request.args[1], sort_keys=True, default=str), []).append(at)
         for places in alike.values():
             prompts = [requests[at].args[0] for at in places]
-            options = requests[places[0]].args[1]
-            until = options.get("until") or []
-            stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
+            options = normalize_gen_kwargs(requests[places[0]].args[1], _USUAL_TOKENS)
+            stops = [stop for stop in options["until"] if stop]
             if options.get("do_sample") or self._decoding:
                 written = [self._generate(prompt, options, stops) for prompt in prompts]
             else:
-                written = self._greedy(prompts, options.get("max_gen_toks", 256), stops)
+                written = self._greedy(prompts, options["max_gen_toks"], stops)
             for at, text in zip(places, written, strict=True):
                 texts[at] = min([text, *(text.partition(stop)[0] for stop in stops)], key=len)
         return [texts[at] for at in range(len(requests))]
@@ -158,7 +159,7 @@ class StaticfireLM(LM):  # type: ignore[misc]
     def _generate(self, prompt: str, options: dict[str, Any], stops: list[str]) -> str:
         asked = {name: options.get(name) for name in ("top_k", "top_p")}
         asked["temperature"] = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
-        asked["max_new_tokens"] = options.get("max_gen_toks", 256)
+        asked["max_new_tokens"] = options["max_gen_toks"]
         flags = build_config(DecodingFlags, asked | {"seed": int(torch.randint(2**31, ()))} | self._decoding)
         limit, at_once = self._writer.longest_context(flags)
         context = self._opening(prompt)[-(limit // 2 if at_once else limit) :]

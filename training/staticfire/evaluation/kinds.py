@@ -62,7 +62,7 @@ class EvaluationFlags(MetricFlags, InferenceFlags):
     eval_rows: Count = 1000
     """The most rows to answer: under --metric, and for a GRPO run, a strategist or a world model."""
     max_new_tokens: Count | None = None
-    """The most tokens of an answer that is marked. Without it: 512 under --metric, or else the GRPO run's own."""
+    """The most tokens of an answer that is marked. Without it: by the references, or the GRPO run's own."""
     live_seconds: Positive | None = None
     """For a strategist, also run a trial of this length on the recorder's workload, on this machine."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0

@@ -34,7 +34,7 @@ from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import RunFolder
 from staticfire.runs.hub_files import ENTRY_POINTS, MOST_FILES_PER_COMMIT, commit_files
 from staticfire.runs.hub_store import require_writable
-from staticfire.runs.results import NOT_METRICS, read_evaluations
+from staticfire.runs.results import NOT_METRICS, model_step, read_evaluations
 
 
 def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int | None = None) -> str:
@@ -71,8 +71,9 @@ def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int |
         if checkpoint:
             row = next((row for row in run.metrics() if row["step"] == checkpoint), {})
             metrics = {name: value for name, value in row.items() if name not in NOT_METRICS}
-            result = {"step": checkpoint, "tokens": checkpoint * record.tokens_per_step, "metrics": metrics}
-        size = {"parameters": record.parameters, "steps": result.get("step"), "tokens": result.get("tokens")}
+            result = {"step": checkpoint, "metrics": metrics}
+        step = model_step(result)
+        size = {"parameters": record.parameters, "steps": step, "tokens": step * record.tokens_per_step}
         base = {"base": _public(record.base["source"])} if record.base else {}
         data = {key: _public(value) for key, value in record.source.items()}
         if reward := record.source.get("reward"):
@@ -81,14 +82,16 @@ def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int |
             data["mix"] = write_mix(each._replace(data=str(_public(each.data))) for each in parse_mix(mix))
         data |= {"training_tokens": record.train_tokens, "fingerprint": record.data_fingerprint, "rows": record.rows}
         figures = {
-            f"at the checkpoint of step {checkpoint}" if checkpoint else "at the end of training": result.get("metrics")
+            f"at the checkpoint of step {step}"
+            if checkpoint or result.get("best_step") == step
+            else "at the end of training": result.get("metrics")
         } | {
             f"evaluated on {label}": each["metrics"]
             for label, each in read_evaluations(run.path).items()
-            if each["step"] == result.get("step")
+            if each["step"] == step
         }
         hardware = ", ".join(sorted({a.gpu for a in ledger.attempts if a.gpu and not a.rehearsed}))
-        parts += ["## Recipe", _block(base | size | record.config), "## Data", _block(data), "## Figures"]
+        parts += ["## Recipe", _block(base | record.config | size), "## Data", _block(data), "## Figures"]
         parts += ["Losses named `val_loss` and the other figures are held out. Diffusion figures are upper bounds."]
         parts += [_block(figures), "## Cost"]
         where = hardware or "a local machine"

@@ -1,73 +1,114 @@
 """The built-in rewards. Each compares an answer with its row's reference, and gives 1 or 0."""
 
+import contextlib
 import re
 import unicodedata
+from decimal import Decimal
 from fractions import Fraction
+from math import floor, log10
+from typing import Any
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-# A minus that follows a digit or a bracket subtracts, and one that follows a letter is a hyphen.
-_NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)\]])-)?[$€£]?(?P<digits>{_DIGITS})(?:e(?P<power>[-+]?\d\d?))?(?:/(?P<by>\d+))?"
-)
-_LIST = re.compile(r", |\d[-+]")
-_LONGEST_NUMBER = 400
+from staticfire.grading.numbers import final_number, marked_answer, reference_number
+
+THOUGHT_OPENS = re.compile(r"<think(?:ing)?>|<reasoning>|\[THINK\]|<\|channel\|>analysis<\|message\|>")
+_THOUGHT_CLOSES = re.compile(r"</think(?:ing)?>|</reasoning>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+_PROSE = re.compile(r"(?<!\\)\$|\\[(\[]|(?<![\\a-zA-Z])[a-zA-Z]{3,}[ :]")
+_DECIMALS_COMPARED = 6
 
 
 def exact(answer: str, reference: str) -> float:
-    return float(_final(answer).split() == _final(reference).split())
+    words = _after_thinking(answer).split()
+    return float(bool(words) and words == _after_thinking(reference).split())
 
 
 def number(answer: str, reference: str) -> float:
-    expected = final_number(reference)
-    return float(expected is not None and final_number(answer) == expected)
+    expected = final_number(_after_thinking(reference))
+    return float(expected is not None and final_number(_after_thinking(answer)) == expected)
 
 
 def math(answer: str, reference: str) -> float:
-    from math_verify import parse, verify
+    from math_verify import verify
 
-    return float(verify(parse_reference(reference), parse(_final(answer))))
+    given = _stated(answer)
+    right = _stated(reference)
+    if given.split() == right.split():
+        return float(bool(given))
+    values = [_plain_number(given), _plain_number(right)]
+    if all(value is not None and 10**1000 % value.denominator == 0 for value in values):  # neither needs rounding
+        return float(values[0] == values[1])
+    ours = _parsed(given)
+    theirs = _parsed(right)
+    return float(verify(theirs, ours, float_rounding=_decimals([*ours, *theirs])))
 
 
 def require_markable(name: str, reference: str) -> None:
-    """Raises ValueError for a reference that no answer could match."""
-    if name == "number" and final_number(reference) is None:
-        raise ValueError("holds no number")
-    bare = reference.rpartition("####")[2]
-    if (
-        name != "exact"
-        and re.fullmatch(r"[-+\d\s.,']+", bare)
-        and len(_NUMBER.findall(bare)) > 1
-        and not _LIST.search(bare)
-    ):
-        raise ValueError(
-            "may be one number or several. Write a number as 1234.5, and a list with ', ' between its parts"
-        )
-    if name == "math" and not parse_reference(reference):
-        raise ValueError("is nothing that math-verify can parse")
+    """Raises ValueError for a reference that no answer could match, or that unequal ones would."""
+    if not _after_thinking(reference).strip():
+        raise ValueError("has nothing but thinking")
+    if name == "number":
+        reference_number(_after_thinking(reference))
+    if name == "math":
+        stated = _stated(reference)
+        if re.fullmatch(r"-?\d+(?:[.,'\s]\d+)+", stated):
+            reference_number(stated)
+        if _is_prose(stated) and not _parsed(stated):
+            raise ValueError("is nothing that math-verify can parse")
 
 
-def final_number(text: str) -> Fraction | None:
-    """The first after the last #### or \\boxed, or else the last of all."""
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", _final(text).replace("−", "-"))
-    text = text.replace("{,}", ",").replace("\\$", "$")
-    *before, after = re.split(r"####|\\boxed", text)
-    marked = _NUMBER.search(after) if before else None
-    found = marked or next(reversed(list(_NUMBER.finditer(text))), None)
-    if not found or len(found[0]) > _LONGEST_NUMBER or not int(found["by"] or 1):
+def _after_thinking(text: str) -> str:
+    """Returns the answer proper. A thought that never ends has none."""
+    answer = _THOUGHT_CLOSES.split(text)[-1]
+    return "" if THOUGHT_OPENS.search(answer) else unicodedata.normalize("NFC", answer)
+
+
+def _stated(text: str) -> str:
+    """Returns what a text marks as its answer, or else all of it."""
+    text = _after_thinking(text)
+    marked = marked_answer(text)
+    if marked is None and (last_line := re.search(r"(?<!#)#### (.+)\s*$", text)):  # which cannot be a heading
+        marked = last_line[1]
+    return (text if marked is None else marked).strip()
+
+
+def _is_prose(text: str) -> bool:
+    return bool(_PROSE.search(re.sub(r"\\(?:text\w*|mbox)\{[^{}]*\}", "", text)))
+
+
+def _plain_number(text: str) -> Fraction | None:
+    if re.search(r"[^\W\d]|[%=(\[]", re.sub(r"\\(?:[dt]?frac|times|cdot)|(?<=\d)[eE](?=[-+]?\d)", "", text)):
         return None
-    value = Fraction(f"{found['digits'].replace(',', '')}e{found['power'] or 0}") / int(found["by"] or 1)
-    return -value if found["minus"] else value
+    with contextlib.suppress(ValueError):
+        if isinstance(value := reference_number(text), Fraction):
+            return value
+    return None
 
 
-def parse_reference(reference: str) -> list[object]:
+def _parsed(text: str) -> list[Any]:
     """Data sets write a bare answer in LaTeX without its dollar signs, and math-verify would take a part of that."""
     from math_verify import parse
+    from sympy import Rational
 
-    text = _final(reference).rpartition("####")[2].strip()
-    bare = not re.search(r"\$|\\boxed|\\[(\[]|(?<![\\a-zA-Z])[a-zA-Z]{3,} ", text)
-    return (bare and parse(f"${text}$")) or parse(text)
+    text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})\b", _written_out, text.replace("\\$", ""))
+    if not _is_prose(text):
+        if (value := _plain_number(text)) is not None:  # also in notations that are no LaTeX, such as 1 1/2
+            exactly = Rational(value.numerator, value.denominator)
+            return [exactly.evalf() if "." in text else exactly]
+        return parse(f"$\\boxed{{{text}}}$")
+    # math-verify finds LaTeX only between dollars, and would take the 2 out of a closing 2\sqrt{3}.
+    closing = re.search(r"(?<=[a-zA-Z]{2}[ :])[^$a-zA-Z]*\\[a-zA-Z](?:(?![a-zA-Z]{2} )[^$\n])*$", text)
+    if closing and not re.search(r"\\[()\[\]]", text):
+        return parse(f"$\\boxed{{{closing[0].strip().rstrip('.')}}}$")
+    return parse(text)
 
 
-def _final(text: str) -> str:
-    """Without the thinking."""
-    return unicodedata.normalize("NFC", text.rpartition("</think>")[2])
+def _written_out(match: re.Match[str]) -> str:
+    return f"{Decimal(match[0]):f}"
+
+
+def _decimals(parsed: list[Any]) -> int:
+    """Returns how many decimals math-verify must compare to see six digits of the smallest number."""
+    from sympy import Number
+
+    sizes = [abs(atom) for each in parsed if hasattr(each, "atoms") for atom in each.atoms(Number) if atom.is_finite]
+    smallest = min((float(size) for size in sizes if 0 < float(size) < 1), default=1)
+    return _DECIMALS_COMPARED + max(-floor(log10(smallest)) - 1, 0)

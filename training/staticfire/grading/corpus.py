@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from staticfire.config.console import hushed
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json, json_sha256
 from staticfire.config.workspace import Workspace
@@ -22,7 +24,7 @@ from staticfire.data.chat.tokenizing import tokenize_examples
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import BUILTIN_SOURCE, DataFlags
 from staticfire.data.readers.decoding import SKIPPED_FILE, write_skipped
-from staticfire.data.readers.sources import RowSource, open_sources
+from staticfire.data.readers.sources import LocalFiles, RowSource, open_sources
 from staticfire.data.user_code import PythonFile
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.grading.flags import Function, MetricFlags, files_of, parse_functions
@@ -56,11 +58,14 @@ class PromptCorpus:
 
     def sizes(self, flags: DataFlags) -> ExampleSizes:
         self._identity()  # which checks the files
+        self._require_few_rows(flags)
         rows = self._read(self._open(flags)[0], flags.data, flags, flags.limit)
-        prompts = np.array([1 + characters(row) // _CHARACTERS_IN_A_TOKEN for row in rows])
-        return ExampleSizes(prompts + 1, prompts)
+        counts = np.array([(characters(row), len(_longest_reference(row[-1]["row"]))) for row in rows])
+        prompts, references = 1 + counts.T // _CHARACTERS_IN_A_TOKEN
+        return ExampleSizes(prompts + references, prompts)
 
     def build(self, flags: DataFlags, vocabulary: Vocabulary, workspace: Workspace, destination: Path) -> None:
+        self._require_few_rows(flags)
         source, held_out = self._open(flags)
         vocabulary = vocabulary.with_template(template) if (template := _template(flags)) else vocabulary
         stored = self._store_functions(destination) if self.trains else {}
@@ -82,7 +87,13 @@ class PromptCorpus:
             # The rows' tokens say nothing of their other columns.
             paths = sorted(destination.glob("*_rows.jsonl"))
             rows = (json.loads(line) | {"where": ""} for path in paths for line in path.read_bytes().splitlines())
-            return stored | {"besides_sha256": json_sha256([list(map(json_sha256, rows)), stored and self._identity()])}
+            digests = []
+            longest = ""
+            for row in rows:
+                digests.append(json_sha256(row))
+                longest = max(longest, _longest_reference(row), key=len)
+            besides = json_sha256([digests, stored and self._identity()])
+            return stored | {"besides_sha256": besides, "longest_reference": len(vocabulary.encode(longest))}
 
         rows = read(source, flags.data, flags.limit)
         given = read(held_out, flags.held_out_name, None) if held_out else None
@@ -105,10 +116,24 @@ class PromptCorpus:
         return open_sources(flags, rows=True, to_score=not self.trains, quiet=quiet)
 
     def _read(self, source: RowSource, name: str, flags: DataFlags, limit: int | None) -> Iterator[Example]:
-        rows = read_examples(source, name, flags, self._format, limit)
+        rows = read_examples(self._with_rows(source, flags), name, flags, self._format, limit)
         yield from itertools.islice(rows, MOST_PROMPTS)
         if next(rows, None):
-            raise InputError(f"{name} has over {MOST_PROMPTS:,} prompts, which is the most. Give a --limit.")
+            raise _too_many(name)
+
+    def _require_few_rows(self, flags: DataFlags) -> None:
+        """Counts the rows of large files ahead, which takes a small part of the time that checking them does."""
+        source = self._open(flags, quiet=True)[0]
+        if not isinstance(source, LocalFiles) or (flags.limit or math.inf) <= MOST_PROMPTS:
+            return
+        if sum(path.stat().st_size for path in source.files) > MOST_PROMPTS:
+            with hushed():
+                rows = self._with_rows(source, flags).rows(flags, self._format.columns(flags))
+                if next(itertools.islice(rows, MOST_PROMPTS, None), None):
+                    raise _too_many(flags.data)
+
+    def _with_rows(self, source: RowSource, flags: DataFlags) -> RowSource:
+        return source
 
     def _identity(self) -> list[object]:
         """The same wherever the files are."""
@@ -129,6 +154,15 @@ class PromptCorpus:
                 function = function._replace(file=f"{place}/{code.path.name}")
             stored.append(function)
         return {"rewards": stored}
+
+
+def _too_many(name: str) -> InputError:
+    return InputError(f"{name} has over {MOST_PROMPTS:,} prompts, which is the most. Give a --limit.")
+
+
+def _longest_reference(row: Json) -> str:
+    reference = row["reference"] or ""
+    return max(reference, key=len) if isinstance(reference, list) else reference
 
 
 def stored_functions(corpus: Corpus) -> list[Function]:

@@ -112,8 +112,8 @@ class PolicyFlags(Flags):
 
     generations: Annotated[Count, Field(ge=2, le=256)] = 8
     """Answers to each prompt. GRPO compares them with each other."""
-    max_new_tokens: Annotated[Count, Field(le=2**16)] = 256
-    """The most tokens of an answer."""
+    max_new_tokens: Annotated[Count, Field(le=2**16)] = 512
+    """The most tokens of an answer. Default: 512, twice the longest reference, or 4,096 for a model that thinks."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     """At which answers are drawn."""
     beta: Annotated[float, Field(ge=0)] = 0.0

@@ -23,6 +23,7 @@ from staticfire.config.extras import require_installed
 from staticfire.config.storage import Json, json_sha256
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.grading import worker
+from staticfire.grading.builtin import THOUGHT_OPENS
 from staticfire.grading.flags import Function
 from staticfire.grading.rows import PromptRow
 
@@ -39,6 +40,8 @@ class Marks:
     """The weighted sum. NaN where no function applies."""
     logged: dict[str, float]
     """The means of what the functions gave to `log_metric`."""
+    cut_B: NDArray[np.bool_]
+    """Whether a limit has ended the answer."""
 
 
 class Grader:
@@ -87,7 +90,7 @@ class Grader:
         texts = [vocabulary.decode([id_ for id_ in answer if id_ not in ends]) for answer in answers]
         spans = [slice(at * size, (at + 1) * size) for at in range(len(rows))]
         calls = [
-            (index, *self._arguments(function, row, texts[span], answers[span]))
+            (index, *self._arguments(function, row, texts[span], answers[span], _opened_thought(row, vocabulary)))
             for row, span in zip(rows, spans, strict=True)
             for index, function in enumerate(self.functions)
         ]
@@ -105,14 +108,15 @@ class Grader:
                     logged.setdefault(name, []).append(value)
         total_B = np.nansum(each_BF * [each.weight for each in self.functions], axis=1)
         means = {name: mean for name, values in logged.items() if math.isfinite(mean := sum(values) / len(values))}
-        return Marks(texts, each_BF, np.where(np.isnan(each_BF).all(1), np.nan, total_B), means)
+        cut_B = np.array([answer[-1] not in ends for answer in answers])
+        return Marks(texts, each_BF, np.where(np.isnan(each_BF).all(1), np.nan, total_B), means, cut_B)
 
     def _arguments(
-        self, function: Function, row: PromptRow, texts: list[str], answers: Sequence[Sequence[int]]
+        self, function: Function, row: PromptRow, texts: list[str], answers: Sequence[Sequence[int]], opening: str
     ) -> tuple[Json, int | None]:
-        """And a seed, so that a function which draws random numbers gives a resumed run the same ones."""
+        """Returns a function's keywords, and a seed that gives a resumed run the same random numbers."""
         if not function.file:
-            return {"texts": texts, "references": row.references}, None
+            return {"texts": [opening + text for text in texts], "references": row.references}, None
         as_messages = [[{"role": "assistant", "content": text}] for text in texts]
         keywords: Json = {name: [value] * len(texts) for name, value in (row.columns | {"prompts": row.prompt}).items()}
         keywords["completions"] = texts if isinstance(row.prompt, str) else as_messages
@@ -138,6 +142,12 @@ class Grader:
 
 def require_math_verify() -> None:
     require_installed("`math`", "math_verify")
+
+
+def _opened_thought(row: PromptRow, vocabulary: Vocabulary) -> str:
+    """Returns the <think> with which some templates end a prompt, so that the answer begins inside a thought."""
+    ending = vocabulary.tokenizer.decode(row.ids[-16:], skip_special_tokens=False).rstrip()
+    return next((match[0] for match in THOUGHT_OPENS.finditer(ending) if match.end() == len(ending)), "")
 
 
 def _title(function: Function) -> str:

@@ -42,6 +42,8 @@ class Rules:
     """Conversations that open alike are held out together, and what one source holds out, all do."""
     samples_whole_files: bool = True
     drops_cut_pairs: bool = True
+    heeds_all_ends: bool = True
+    """An answer that is drawn in training stops at any end token of the base's generation config."""
 
     def key(self, *flags: object) -> list[object]:
         """Returns what they add to the key of prepared data, with the flags that came after the first release."""
@@ -66,6 +68,7 @@ _SECOND = Rules(
     separates_relatives=False,
     samples_whole_files=False,
     drops_cut_pairs=False,
+    heeds_all_ends=False,
 )
 _FIRST = replace(
     _SECOND,

@@ -25,9 +25,9 @@ from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import LEDGER_FILE
 from staticfire.data.readers.sources import content_sha256
 from staticfire.data.tokenizer import TOKENIZER_FILE, SpecialIds, load_tokenizer
-from staticfire.data.vocabulary import Vocabulary
+from staticfire.data.vocabulary import Vocabulary, has_thinking
 from staticfire.engine.flags import RUN_NAME
-from staticfire.models.of_runs import announce, model_of_run, split_step
+from staticfire.models.of_runs import Checkpoint, announce, model_of_run, split_step
 from staticfire.runs.folder import RunFolder
 
 HYBRID = "staticfire-hybrid"
@@ -94,6 +94,12 @@ class Base:
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).is_file() for name in (TOKENIZER_FILE, "tokenizer.model", "vocab.json"))
 
+    @property
+    def thinks(self) -> bool:
+        """Whether its chat template has thinking. Unlike `vocabulary`, this loads no tokenizer."""
+        files = _matching(self.folder, ["chat_template.*", "tokenizer_config.json"])
+        return any(has_thinking(file.read_text(encoding="utf-8")) for file in files)
+
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         if not self.has_tokenizer:
@@ -106,7 +112,7 @@ class Base:
         )
 
 
-def run_named(value: str, workspace: Workspace) -> tuple[RunFolder, int | None] | None:
+def run_named(value: str, workspace: Workspace) -> tuple[RunFolder, Checkpoint | None] | None:
     """The run that a value names by its name or its folder, and the step of RUN@STEP."""
     for name, step in ((value, None), split_step(value)):
         if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 - as in `base_folder`

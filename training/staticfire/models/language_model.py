@@ -24,7 +24,7 @@ from staticfire.data.corpus.rows import TokenRows
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.models.decoding.batcher import Batcher, restarted
 from staticfire.models.decoding.decoders import Canvas
-from staticfire.models.decoding.flags import DecodingFlags, Mode
+from staticfire.models.decoding.flags import DecodingFlags, FinishReason, Mode, answer_limit
 from staticfire.models.decoding.network import Drafts, Network, OwnCache
 from staticfire.models.decoding.pace import Pace
 from staticfire.models.decoding.sampler import Sampler
@@ -32,6 +32,8 @@ from staticfire.models.decoding.streams import Stream
 from staticfire.models.metrics import Nats
 
 MASK_SIGN = "░"
+USUAL_ANSWER = 512
+"""The tokens for which a cache is allocated ahead. It grows if an answer has more."""
 _SHORT_ANSWERS_AT_ONCE = 64
 
 
@@ -43,6 +45,8 @@ class Generation:
     """What was added."""
     ids: list[int]
     """Of what was added, with the end token if there was one."""
+    finish_reason: FinishReason
+    """Whether the model ended it, or a limit."""
     forward_passes: int
     seconds: float
 
@@ -174,7 +178,7 @@ class LanguageModel(ABC):
             count = max(min(most, limit + 1 - len(prompt)), 1)
             flags = DecodingFlags(temperature=0 if noise_BT is None else temperature, max_new_tokens=count)
             asked += [(prompt, flags)] * copies
-        room = max((len(prompt) + (flags.max_new_tokens or 0) for prompt, flags in asked), default=0)
+        room = max((len(prompt) + min(flags.max_new_tokens or 0, USUAL_ANSWER) for prompt, flags in asked), default=0)
         slots = min(at_once or len(asked), len(asked))
         batcher = self.batcher(slots, banned=None if noise_BT is None else (), room=room)
         places = {}
@@ -236,7 +240,10 @@ class LanguageModel(ABC):
         batcher = self.batcher(batch)
         shown: dict[Stream, str] = {}
         for number, (prompt, (context, suffix)) in enumerate(zip(prompts, checked, strict=True)):
-            stream = batcher.add(context, flags.model_copy(update={"seed": (flags.seed + number) % 2**63}), suffix)
+            own = {"seed": (flags.seed + number) % 2**63}
+            if self._chats(prompt, flags) and not flags.max_new_tokens:
+                own["max_new_tokens"] = min(self.answer_limit, self.longest_context(flags)[0] + 1 - len(context))
+            stream = batcher.add(context, flags.model_copy(update=own), suffix)
             shown[stream] = "" if self._chats(prompt, flags) else str(prompt)
         seconds, unfinished, last = dict.fromkeys(shown, 0.0), deque(shown), time.perf_counter()
 
@@ -257,7 +264,17 @@ class LanguageModel(ABC):
                     seconds[stream] += spent / len(changed)
 
         batcher.finish_all(after_pass)
-        return [Generation(*texts(stream), stream.ids, stream.passes, seconds[stream]) for stream in shown]
+        return [
+            Generation(*texts(stream), stream.ids, self.finish_reason(stream.ids), stream.passes, seconds[stream])
+            for stream in shown
+        ]
+
+    def finish_reason(self, ids: Sequence[int]) -> FinishReason:
+        return "stop" if ids and ids[-1] in self.vocabulary.stop_ids else "length"
+
+    @property
+    def answer_limit(self) -> int:
+        return answer_limit(self.seq_len, self.vocabulary.thinks)
 
     def _text_of(self, canvas: Canvas, after: Sequence[int]) -> str:
         parts = []
@@ -279,7 +296,10 @@ class LanguageModel(ABC):
         for text in (*(turn["content"] for turn in turns), flags.suffix or ""):
             if text.encode(errors="replace").decode() != text:
                 raise InputError("The prompt or the suffix is not valid Unicode. Check the terminal's encoding.")
-        context = self.vocabulary.prompt(turns) if self._chats(prompt, flags) else self.opening(str(prompt))
+        if self._chats(prompt, flags):
+            context = self.vocabulary.prompt(turns)
+        else:
+            context = self.vocabulary.encode_raw(str(prompt)) or self.opening(str(prompt))
         suffix = self.vocabulary.encode(flags.suffix or "")
         limit, at_once = self.longest_context(flags)
         if (room := limit + 1 - len(context) - len(suffix)) < 1:

@@ -1,4 +1,4 @@
-"""The model of a run: the one that it finished with, or one that is made from a checkpoint. No torch here.
+"""The model of a run: its best one, or one that is made from a checkpoint. No torch here.
 
 The run may be training meanwhile, so nothing is written in its folder. A checkpoint's model goes into the cache.
 """
@@ -7,13 +7,17 @@ import gc
 import re
 import shutil
 from pathlib import Path
-from typing import Protocol
+from typing import Annotated, Literal, Protocol, cast
+
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError
+from staticfire.config.flags import Count
 from staticfire.config.storage import DamagedError, Json, copy_folder, full_disk_errors, is_sealed, seal, verify
 from staticfire.config.workspace import Workspace
 from staticfire.runs.folder import RunFolder, RunRecord, no_checkpoint
+from staticfire.runs.results import model_step
 
 MODELS_FOLDER = "models"
 """In the cache."""
@@ -41,17 +45,43 @@ def writer_of(name: str, record: RunRecord | None) -> ModelWriter:
     return WRITERS[record.stage]
 
 
-def split_step(value: str) -> tuple[str, int | None]:
-    """Reads RUN@STEP."""
-    match = re.fullmatch(r"(.+)@(\d{1,12})", value, re.ASCII)
-    return (match[1], int(match[2])) if match else (value, None)
+Checkpoint = int | Literal["best", "last"]
 
 
-def has_finished(run: RunFolder, step: int | None = None) -> bool:
-    """Whether model/ is the model to use. After a raise or a kill, checkpoints may be newer."""
-    newest = run.checkpoints.newest_step()
+def _parse_checkpoint(value: object) -> object:
+    if isinstance(value, str) and (word := value.strip().lower()) in ("best", "last"):
+        return word
+    try:
+        return TypeAdapter(Count).validate_python(value)
+    except ValidationError:
+        raise ValueError("write best, last, or the number of a step") from None
+
+
+CheckpointFlag = Annotated[Checkpoint, BeforeValidator(_parse_checkpoint)]
+
+
+def split_step(value: str) -> tuple[str, Checkpoint | None]:
+    """Reads RUN@STEP, RUN@best and RUN@last."""
+    match = re.fullmatch(r"(.+)@(?:(\d{1,12})|(best|last))", value, re.ASCII)
+    if not match:
+        return value, None
+    return match[1], int(match[2]) if match[2] else cast(Checkpoint, match[3])
+
+
+def has_finished(run: RunFolder) -> bool:
+    """Whether model/ is the run's model. After a raise or a kill, checkpoints may be newer."""
     result = run.result() or {}
-    return is_sealed(run.model) and (not newest or result.get("status") == "finished") and step in (None, newest)
+    return is_sealed(run.model) and (not run.checkpoints.newest_step() or result.get("status") == "finished")
+
+
+def _step_meant(run: RunFolder, checkpoint: Checkpoint | None) -> int:
+    if isinstance(checkpoint, int):
+        return checkpoint
+    if not has_finished(run):
+        return run.checkpoints.newest_step() if checkpoint == "last" else run.best_step_so_far()
+    result = run.result() or {}
+    steps = {"last": result.get("step"), "best": result.get("best_step"), None: None}
+    return steps[checkpoint] or model_step(result)
 
 
 def checkpoint_step(folder: Path) -> int | None:
@@ -60,29 +90,34 @@ def checkpoint_step(folder: Path) -> int | None:
     return int(match[2]) if match and folder.parts[-4:-2] == (MODELS_FOLDER, match[1]) else None
 
 
-def model_of_run(run: RunFolder, workspace: Workspace, step: int | None = None) -> Path:
-    """Without a `step`, the newest that is sound."""
-    if has_finished(run, step):
+def model_of_run(run: RunFolder, workspace: Workspace, checkpoint: Checkpoint | None = None) -> Path:
+    """Returns the folder of the run's best model, or of that `checkpoint`."""
+    if has_finished(run) and _step_meant(run, checkpoint) == model_step(run.result() or {}):
         return run.model
+    step = checkpoint if isinstance(checkpoint, int) else None
     record = run.record()
     writer = writer_of(run.name, record)
     assert record
     root = workspace.cache / MODELS_FOLDER / run.name / record.id
     with workspace.claim(f"cache/models-{run.name}", wait=True):
         damaged: list[int] = []
-        while chosen := step or max(set(run.checkpoints.steps()) - set(damaged), default=0):
+        while chosen := _step_meant(run, checkpoint):
+            if damaged and not (chosen := max(set(run.checkpoints.steps()) - set(damaged), default=0)):
+                break
             if is_sealed(folder := root / f"{run.name}-step-{chosen}"):
                 return folder
             if chosen not in (steps := run.checkpoints.steps()):
+                if chosen != _step_meant(run, checkpoint):  # the run has pruned it just now
+                    continue
                 raise no_checkpoint(run.name, chosen, steps)
             try:
                 _write(run, record, writer, chosen, folder, workspace)
                 return folder  # even if the run has saved a newer one meanwhile
             except (DamagedError, FileNotFoundError) as error:
                 if is_sealed(run.checkpoints.path(chosen)):  # or else the run has pruned it just now
-                    if step or isinstance(error, FileNotFoundError):
+                    if step or has_finished(run) or isinstance(error, FileNotFoundError):
                         raise
-                    warn(f"{error}. Going back to the checkpoint before it.")
+                    warn(f"{error}. Taking the newest sound checkpoint.")
                     damaged.append(chosen)
     raise InputError(f"Run {run.name} has no finished model and no sound checkpoint yet. Repeat its command.")
 

@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -106,6 +106,8 @@ def no_checkpoint(name: str, step: int, steps: list[int]) -> InputError:
 
 RUN_VERSION = 1
 LOG_FILE = "log.txt"
+CURVE_FIGURES = "curve"
+"""In the last step's row of metrics, whose evaluation is larger than the others: its figures on their rows."""
 SCRIPT_FOLDER = "script"
 """What a run of run_script has in place of checkpoints and a model."""
 
@@ -162,6 +164,8 @@ class RunRecord(BaseModel):
     """As it was measured, for a model that no formula describes."""
     main_metric: Metric | None = None
     """The held-out metric by which one checkpoint or run is better than another."""
+    curve_tokens: int | None = None
+    """How many held-out tokens its evaluations on the way score. It stays, so that they can be compared."""
     budget: float | None = None
     """The highest --budget that it has had."""
     finishing: bool = False
@@ -276,12 +280,17 @@ class RunFolder:
         write_atomically(self.path / "metrics.jsonl", lines.encode())
 
     def best_checkpoint(self, metric: Metric | None) -> Json | None:
-        """The row of metrics of the best among the checkpoints that were evaluated."""
-        if not metric:
-            return None
-        steps = self.checkpoints.steps()
-        rows = [row for row in self.metrics() if row["step"] in steps and metric.name in row]
-        return min(reversed(rows), key=lambda row: metric.loss(row[metric.name]), default=None)
+        """Returns the row of metrics of the best among the checkpoints that were evaluated."""
+        return best_row(self.metrics(), self.checkpoints.steps(), metric)
+
+    def best_step_so_far(self) -> int:
+        """Returns the checkpoint that stands for an unfinished run. While the run improves, that is its newest."""
+        newest = self.checkpoints.newest_step()
+        metric = record.main_metric if (record := self.record()) else None
+        if not (metric and not metric.is_proxy and (best := self.best_checkpoint(metric))):
+            return newest
+        latest = [row for row in self.metrics() if row["step"] <= newest and metric.name in row][-1]
+        return newest if curve_loss(latest, metric) <= curve_loss(best, metric) else best["step"]
 
     def write_log(self, *more: str) -> None:
         """Appends what this process has said since the last call."""
@@ -293,6 +302,19 @@ class RunFolder:
         stem = f"{self.name}.old-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
         taken = len(list(self.path.parent.glob(f"{stem}*")))
         return self.path.rename(self.path.with_name(f"{stem}-{taken}" if taken else stem))
+
+
+def curve_loss(row: Json, metric: Metric) -> float:
+    """Returns an evaluation's figure on the rows that all of a run's evaluations share. Lower is better."""
+    return metric.loss(row.get(CURVE_FIGURES, row).get(metric.name, row[metric.name]))
+
+
+def best_row(rows: list[Json], steps: Collection[int], metric: Metric | None) -> Json | None:
+    """Returns the best evaluation among those of these steps. Of equal ones it takes the latest."""
+    if not metric:
+        return None
+    evaluated = [row for row in rows if row["step"] in steps and metric.name in row]
+    return min(reversed(evaluated), key=lambda row: curve_loss(row, metric), default=None)
 
 
 def parse_metrics(content: bytes, name: str) -> list[Json]:

@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -14,7 +14,7 @@ from staticfire.config.errors import InputError, StaticfireError
 from staticfire.config.hub import RateLimitedError, StorageFullError, hub_call
 from staticfire.config.storage import MANIFEST, DamagedError, verify
 from staticfire.costs.ledger import LEDGER_FILE, Ledger
-from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, folder_name, read_record, step_of
+from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, best_row, folder_name, read_record, step_of
 from staticfire.runs.hub_files import free_pruned
 
 KEPT_ON_HUB = 2
@@ -58,7 +58,7 @@ class HubStore:
         return Listing(commit, [path.relative_to(self._name) for path in paths if path.parts[0] == self._name])
 
     def push(self, run_id: str, staged: Path) -> None:
-        """Uploads a checkpoint with the run's small files, prunes the oldest checkpoints, and frees their storage."""
+        """Uploads a checkpoint with the run's small files, and removes all but the newest and the best."""
         try:
             self._commit(run_id, staged)
         except StorageFullError:
@@ -70,11 +70,14 @@ class HubStore:
     def _commit(self, run_id: str, staged: Path) -> None:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-        prefix, step = f"{self._name}/{run_id}", RunFolder(staged).checkpoints.newest_step()
+        prefix = f"{self._name}/{run_id}"
+        run = RunFolder(staged)
+        step = run.checkpoints.newest_step()
 
         def commit() -> None:
             # Listed on each try: a commit can succeed while its answer is lost.
             earlier = [other for other in self.listing().steps(run_id) if other < step]
+            best = _best_step(run, {*earlier, *run.checkpoints.steps()})
             operations: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(
                     CommitOperationAdd(f"{prefix}/{path.relative_to(staged).as_posix()}", path)
@@ -84,6 +87,7 @@ class HubStore:
                 *(
                     CommitOperationDelete(f"{prefix}/checkpoints/{folder_name(other)}/", is_folder=True)
                     for other in earlier[: 1 - KEPT_ON_HUB]
+                    if other != best
                 ),
             ]
             self._api.create_commit(self.repo, operations, commit_message=f"{self._name}: step {step}")
@@ -91,13 +95,13 @@ class HubStore:
         hub_call(f"upload step {step} to {self.repo}", commit)
 
     def _free_pruned(self, run_id: str) -> int:
-        """Frees this run's replaced logs, and its checkpoints that are older than every one that the repo shows."""
+        """Frees this run's replaced logs, and its checkpoints that the repo has a newer one in place of."""
         run = PurePosixPath(self._name, run_id)
-        oldest_kept = functools.cache(lambda: min(self.listing().steps(run_id), default=0))
+        kept = functools.cache(lambda: self.listing().steps(run_id))
 
         def is_pruned(path: PurePosixPath) -> bool:
             if path.parent.parent == run / "checkpoints" and (match := STEP_FOLDER.fullmatch(path.parent.name)):
-                return int(match[1]) < oldest_kept()
+                return int(match[1]) < max(kept(), default=0) and int(match[1]) not in kept()
             return path == run / "metrics.jsonl"
 
         return free_pruned(self.repo, is_pruned)
@@ -106,30 +110,38 @@ class HubStore:
         return read_record(self._download(listing, PurePosixPath(run_id, "config.json"), scratch))
 
     def pull(self, listing: Listing, record: RunRecord, run: RunFolder, beyond_step: int, scratch: Path) -> bool:
-        """Fetch the newest sound checkpoint beyond a step, with the run's small files."""
-        for step in reversed([step for step in listing.steps(record.id) if step > beyond_step]):
-            target = run.checkpoints.path(step)
-            say(f"Downloading step {step} from {self.repo}.")
-            remote = PurePosixPath(record.id, "checkpoints", target.name)
-            try:
-                files = [self._download(listing, path, scratch) for path in listing.paths if path.parent == remote]
-                verify(files[0].parent)
-            except DamagedError as error:
-                cause = str(error).replace(f"{scratch}/", "")
-                warn(f"On {self.repo}, {cause}. Going back to the checkpoint before it.")
+        """Fetches the newest sound checkpoint beyond a step, with the best one and the run's small files."""
+        steps = listing.steps(record.id)
+        for step in reversed([step for step in steps if step > beyond_step]):
+            if not (files := self._checkpoint_files(listing, record.id, step, scratch)):
                 continue
             small = {name: self._download(listing, PurePosixPath(record.id, name), scratch) for name in RUN_FILES}
+            fetched = RunFolder(small[LEDGER_FILE].parent)
+            best = _best_step(fetched, [other for other in steps if other <= step])
             ledger = Ledger.read(run.path)
-            ledger.merge(Ledger.read(small[LEDGER_FILE].parent))
-            target.mkdir(parents=True, exist_ok=True)
+            ledger.merge(Ledger.read(fetched.path))
+            run.path.mkdir(parents=True, exist_ok=True)
             ledger.write(run.path)
             shutil.move(small["metrics.jsonl"], run.path / "metrics.jsonl")
             run.clear_result()
-            for file in sorted(files, key=lambda file: file.name == MANIFEST):
-                shutil.move(file, target / file.name)
+            if best and best not in (step, *run.checkpoints.steps()):
+                _move(self._checkpoint_files(listing, record.id, best, scratch), run.checkpoints.path(best))
+            _move(files, run.checkpoints.path(step))
             run.write_record(record)
             return True
         return False
+
+    def _checkpoint_files(self, listing: Listing, run_id: str, step: int, scratch: Path) -> list[Path]:
+        """Downloads them. Of a damaged checkpoint it returns none."""
+        say(f"Downloading step {step} from {self.repo}.")
+        remote = PurePosixPath(run_id, "checkpoints", folder_name(step))
+        try:
+            files = [self._download(listing, path, scratch) for path in listing.paths if path.parent == remote]
+            verify(files[0].parent)
+        except DamagedError as error:
+            warn(f"On {self.repo}, {str(error).replace(f'{scratch}/', '')}. Going on without that checkpoint.")
+            return []
+        return files
 
     def _download(self, listing: Listing, path: PurePosixPath, scratch: Path) -> Path:
         from huggingface_hub.errors import RemoteEntryNotFoundError
@@ -143,6 +155,18 @@ class HubStore:
                 raise DamagedError(f"{name} is missing") from error
 
         return hub_call(f"download {name} from {self.repo}", fetch)
+
+
+def _best_step(run: RunFolder, steps: Collection[int]) -> int | None:
+    record = run.record()
+    best = best_row(run.metrics(), steps, record.main_metric if record else None)
+    return best["step"] if best else None
+
+
+def _move(files: list[Path], checkpoint: Path) -> None:
+    for file in sorted(files, key=lambda file: file.name == MANIFEST):
+        checkpoint.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, checkpoint / file.name)
 
 
 def require_writable(repo: str, option: str, *, create: bool = True, public: bool = False) -> None:
@@ -176,10 +200,16 @@ SECONDS_BETWEEN_COMMITS = 40.0  # 90 an hour; the lowest limit that users report
 _SECONDS_AFTER_A_FULL_ACCOUNT = 900.0
 
 
-def stage_upload(checkpoint: Path, into: Path) -> Path:
-    """Snapshot a checkpoint, so that the upload outlives pruning and holds no file open on a volume."""
+def stage_upload(checkpoint: Path, into: Path, uploaded: Collection[int] = ()) -> Path:
+    """Copies a checkpoint, so that the upload outlives pruning and holds no file open on a volume.
+
+    The run's best checkpoint goes along, unless it has been `uploaded`.
+    """
     staged = into / checkpoint.name
-    shutil.copytree(checkpoint, staged / "checkpoints" / checkpoint.name, copy_function=_link_or_copy)
+    run = RunFolder(checkpoint.parents[1])
+    best = _best_step(run, [step for step in run.checkpoints.steps() if step <= step_of(checkpoint)])
+    for folder in {checkpoint, run.checkpoints.path(best) if best and best not in uploaded else checkpoint}:
+        shutil.copytree(folder, staged / "checkpoints" / folder.name, copy_function=_link_or_copy)
     for name in RUN_FILES:
         shutil.copyfile(checkpoint.parents[1] / name, staged / name)
     return staged
@@ -208,13 +238,14 @@ class HubMirror:
         self._scratch = scratch
         self._changed = threading.Condition()
         self._waiting: Path | None = None
+        self._uploaded: set[int] = set()
         self._closing = False
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._upload_all, name="hub-mirror", daemon=True)
         self._thread.start()
 
     def offer(self, checkpoint: Path) -> None:
-        staged = stage_upload(checkpoint, self._scratch)
+        staged = stage_upload(checkpoint, self._scratch, self._uploaded)
         with self._changed:
             superseded = self._waiting
             self._waiting = staged
@@ -246,6 +277,7 @@ class HubMirror:
                 return
             try:
                 self._store.push(self._run_id, staged)
+                self._uploaded.update(RunFolder(staged).checkpoints.steps())
                 self._error = None
             except Exception as error:  # noqa: BLE001 - training goes on, and `close` reports it
                 self._error = error if isinstance(error, StaticfireError) else RuntimeError(repr(error))

@@ -14,11 +14,11 @@ from staticfire.costs.meter import Limits
 from staticfire.costs.plan import gpu_of_device
 from staticfire.engine.stopping import Stop
 from staticfire.migrations.runs import upgrade_result
-from staticfire.runs.folder import RUN_VERSION, RunFolder, RunRecord
+from staticfire.runs.folder import CURVE_FIGURES, RUN_VERSION, RunFolder, RunRecord
 
 EVALUATIONS_FILE = "evaluations.json"
 EVALUATIONS_VERSION = 1
-NOT_METRICS = {"step", "tokens", "lr", "grad_norm", "tokens_per_second", "seconds", "usd", "samples"}
+NOT_METRICS = {"step", "tokens", "lr", "grad_norm", "tokens_per_second", "seconds", "usd", "samples", CURVE_FIGURES}
 
 
 class Speed(Record):
@@ -32,7 +32,7 @@ class Speed(Record):
 
 
 class RunResult(Result):
-    """The result of a training stage. `metrics` has the latest of each, up to `step`."""
+    """The result of a training stage. `metrics` has the latest of each, and the held-out ones are of its model."""
 
     step: int
     """The last that is safe in a checkpoint."""
@@ -50,7 +50,9 @@ class RunResult(Result):
     samples: dict[str, str] = {}
     published: str | None = None
     best_step: int | None = None
-    """The checkpoint to return to, if the run has diverged or has ended clearly worse."""
+    """The best checkpoint, if the run has diverged or has ended worse than that."""
+    model_step: int | None = None
+    """The step whose weights are in `model`."""
     finish_usd: float | None = None
     """What --finish would cost, if it has paused at its cap."""
     declared_metrics: Sequence[Metric] = ()
@@ -66,6 +68,8 @@ class RunResult(Result):
         progress = f"at step {self.step:,}{target}: {counted(self.tokens, self.unit)}, {self.spent}"
         lines = [f"Run {self.run} {self.status} {progress}. {self.message}".rstrip()]
         if self.status == "finished":
+            if self.best_step and self.best_step == self.model_step:
+                lines.append(f"Its model is that of step {self.best_step:,}, which does better on held-out data.")
             lines += [*(describe(self.metrics) if describe else self._held_out()), *self._by_source()]
             if describe and (accuracy := self.metrics.get(ACCURACY.name)) is not None:
                 lines.append(f"{ACCURACY.label}: {accuracy:.3f}. `evaluate --metric` compares that with the base.")
@@ -102,7 +106,7 @@ def run_result(run: RunFolder, record: RunRecord, ledger: Ledger, limits: Limits
         tokens_per_step=record.tokens_per_step,
         flops_per_token=record.flops_per_token,
     )
-    facts = {
+    facts: Json = {
         "format_version": RUN_VERSION,
         "run": run.name,
         "step": step,
@@ -118,7 +122,12 @@ def run_result(run: RunFolder, record: RunRecord, ledger: Ledger, limits: Limits
         "usd": round(ledger.usd(rehearsed=limits.rehearsed), 6),
         "usd_is_rehearsed": limits.rehearsed,
     }
-    return RunResult.model_validate(facts | outcome.as_json())
+    return RunResult.model_validate(facts | outcome.as_json() | {"metrics": facts["metrics"] | outcome.metrics})
+
+
+def model_step(result: Json) -> int:
+    """Returns the step whose weights a finished run's model has."""
+    return result.get("model_step") or result.get("step", 0)
 
 
 def stop_outcome(stop: Stop) -> Result:
@@ -133,7 +142,7 @@ def read_evaluations(folder: Path) -> dict[str, Json]:
 
 
 def store_evaluation(run: RunFolder, result: Json, workspace: Workspace) -> None:
-    step = result.get("checkpoint") or (run.result() or {}).get("step")
+    step = result.get("checkpoint") or model_step(run.result() or {})
     with workspace.claim(f"cache/evaluations-{run.name}", wait=True):
         label = result["data"] + (f", by {result['metric']}" if "metric" in result else "")
         evaluations = read_evaluations(run.path) | {label: result | {"step": step}}

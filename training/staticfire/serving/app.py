@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -107,6 +108,12 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
+def _host_of(origin: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(origin).hostname or ""
+    return ""
+
+
 def _guarded_app(key: str | None, on_shutdown: Callable[[], None]) -> FastAPI:
     async def admit(request: Request) -> None:
         scheme, _, sent = request.headers.get("authorization", "").partition(" ")
@@ -116,6 +123,10 @@ def _guarded_app(key: str | None, on_shutdown: Callable[[], None]) -> FastAPI:
         # A web page can point a name of its own at loopback, and a tunnel can publish the port.
         if not key and not is_loopback(request.url.hostname or "localhost"):
             raise ApiError(403, "A server without a key answers only requests to localhost. Give it a key.")
+        # A browser sends a page's plain POST without asking first.
+        origin = request.headers.get("origin")
+        if not key and origin is not None and not is_loopback(_host_of(origin)):
+            raise ApiError(403, "A server without a key answers no page of another site. Give it a key.")
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

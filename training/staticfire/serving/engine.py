@@ -89,6 +89,8 @@ class Engine(ABC, Generic[W]):
         self.failure: BaseException | None = None
         """What ended the thread, unless `close` did."""
         self._open: dict[W, None] = {}  # in the order of arrival
+        self._suspects: list[W] = []
+        """Those of a batch that has failed. Each begins again alone, so that only the one at fault fails."""
         self._changed = threading.Condition()
         self._refusal: ApiError | None = None
         self._aborted = False
@@ -164,8 +166,11 @@ class Engine(ABC, Generic[W]):
                         while works:
                             self._advance(works)
                             works = self._awaited()
-                except Exception as error:  # noqa: BLE001 - it fails these requests, and the next may be served
-                    self._fail(works, _as_api_error(error))
+                except Exception as error:  # noqa: BLE001 - it fails one request, and the others may be served
+                    if len(works) > 1:
+                        self._suspects = works
+                    else:
+                        self._fail(works, _as_api_error(error))
                     self._reset()
         except BaseException as error:
             self.failure = error
@@ -178,7 +183,8 @@ class Engine(ABC, Generic[W]):
         """Nothing only when the engine is to end."""
         with self._changed:
             self._changed.wait_for(lambda: self._open or self._refusal)
-            return [] if self._aborted else list(self._open)
+            self._suspects = [work for work in self._suspects if work in self._open]
+            return [] if self._aborted else self._suspects[:1] or list(self._open)
 
     def _fail(self, works: list[W], error: ApiError) -> None:
         for work in (work for work in works if work in self._open):

@@ -23,7 +23,7 @@ AtLeastOne = Annotated[int, Field(ge=1)]
 
 _WITHOUT_EFFECT = {
     *("user", "safety_identifier", "metadata", "service_tier", "parallel_tool_calls", "include_obfuscation"),
-    *("prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "verbosity", "prediction"),
 }
 _NEUTRAL: dict[str, list[Any]] = {
     **{name: [0] for name in ("frequency_penalty", "presence_penalty", "top_logprobs", "min_p", "store")},

@@ -14,7 +14,6 @@ from staticfire.serving.text import TextStream
 if TYPE_CHECKING:
     from staticfire.models.language_model import LanguageModel
 
-ANSWER_TOKENS = 512
 _CLEAR = "/clear"
 
 
@@ -24,11 +23,12 @@ class Conversation:
         self._flags = flags
         self._system: list[Turn] = [{"role": "system", "content": system}] if system else []
         self._limit = model.longest_context(flags)[0]
-        self._wanted = flags.max_new_tokens or ANSWER_TOKENS
+        self._wanted = flags.max_new_tokens or model.answer_limit
         self._batcher = model.batcher(slots=1)
         self._seen: list[Turn] = []  # what the model still reads
         self.turns = list(self._system)
         """All that was said."""
+        self.finish_reasons: list[str] = []
         self.cut_at: int | None = None
         """The tokens of the last answer, if it reached its limit."""
         self._context([{"role": "user", "content": ""}])  # a template may refuse a system message
@@ -57,6 +57,7 @@ class Conversation:
                 yield piece
         finally:
             self.cut_at = count if stream.finish == "length" else None
+            self.finish_reasons.append(stream.finish or "cancelled")
             if not stream.finish:  # Ctrl-C may have come in the middle of a pass
                 self._batcher = self._model.batcher(slots=1)
 

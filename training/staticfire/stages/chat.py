@@ -22,7 +22,7 @@ class Config(DecodingFlags, InferenceFlags):
     system: Text | None = None
     """The system message."""
     max_new_tokens: Count | None = None
-    """The most tokens of an answer. Without it: 512, or what the context has room for."""
+    """The most tokens of an answer. Without it: 1,024 or more, within the context."""
 
     @model_validator(mode="after")
     def _is_a_chat(self) -> Self:
@@ -35,6 +35,8 @@ class ChatResult(Result):
     stage: str = "chat"
     checkpoint: int | None = None
     messages: list[Json]
+    finish_reasons: list[str]
+    """Why each answer ended."""
 
     def lines(self) -> list[str]:
         return []  # they were shown as they came
@@ -50,7 +52,8 @@ def chat(config: Config, workspace: Workspace) -> ChatResult:
         conversation = Conversation(model, flags, config.system)
         warn_without_template(model)
         converse(conversation)
-    return ChatResult(messages=conversation.turns, **config.model_dump(include={"checkpoint"}, exclude_none=True))
+    used = config.model_dump(include={"checkpoint"}, exclude_none=True)
+    return ChatResult(messages=conversation.turns, finish_reasons=conversation.finish_reasons, **used)
 
 
 STAGE = register(Stage(name="chat", about=__doc__, config=Config, run=chat, result=ChatResult, prints=True))

@@ -13,7 +13,7 @@ from staticfire.config.results import Record, Result
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.data.flags import DataFlags, Encoding
-from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.decoding.flags import DecodingFlags, FinishReason
 from staticfire.train.inference import InferenceFlags
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class Generated(Record):
     prompt: str
     text: str
     completion: str
+    finish_reason: FinishReason
     new_tokens: int
     forward_passes: int
     seconds: float
@@ -75,6 +76,10 @@ class GenerateResult(Result):
     seconds: float
     tokens_per_pass: float
     tokens_per_second: float
+    finish_reason: FinishReason
+    """It is `length` if any text was cut."""
+    cut: int
+    """How many texts a limit has ended."""
     generations: list[Generated]
 
     def lines(self) -> list[str]:
@@ -108,7 +113,11 @@ def generate(config: Config, workspace: Workspace) -> GenerateResult:
     passes = sum(each.forward_passes for each in done)
     seconds = sum(each.seconds for each in done)
     say(f"{counted(tokens, 'new token')} in {counted(passes, 'forward pass')}, at {tokens / seconds:,.1f} tokens/s.")
+    if cut := sum(each.finish_reason == "length" for each in done):
+        say(f"{cut:,} of {counted(len(done), 'text')} ended at the limit, which --max-new-tokens sets.")
     return GenerateResult(
+        finish_reason="length" if cut else "stop",
+        cut=cut,
         **config.model_dump(include={"checkpoint"}, exclude_none=True),
         mode=config.mode,
         text="\n\n".join(each.text for each in done),

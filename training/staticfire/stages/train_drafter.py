@@ -1,9 +1,9 @@
 """Teach a small drafter to guess a frozen model's next tokens, so that the same text comes faster."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from staticfire.cloud.workflows import training_stage
 from staticfire.config.errors import InputError
@@ -14,6 +14,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import BUILTIN_SOURCE
 from staticfire.data.prepare import Needs
+from staticfire.data.preview import Preview
 from staticfire.engine.workload import Workload
 from staticfire.features.drafting.config import DrafterFlags, PlainPrompts
 from staticfire.features.drafting.evaluation import DrafterKind
@@ -26,7 +27,7 @@ from staticfire.models.hybrid.shape import ModelShape
 from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import RunFolder
 from staticfire.train.builders import TextTaskBuilder
-from staticfire.train.config import DEFAULT_BASE, LONGEST_ROW, TrainingConfig, require_one_device
+from staticfire.train.config import DEFAULT_BASE, LONGEST_ROW, TrainingConfig
 from staticfire.train.job import Trial, WantedBase
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Config(DrafterFlags, TrainingConfig):
     """Prompts (part of the recipe)."""
 
     stage: ClassVar[str] = "train_drafter"
+    one_device: ClassVar[bool] = True
 
     data: Text = BUILTIN_SOURCE
     """A file, a folder or hf:OWNER/NAME[@REV] with the prompts. It is needed for a new run."""
@@ -52,11 +54,6 @@ class Config(DrafterFlags, TrainingConfig):
     eval_tokens: Count = 16_384
     """An evaluation takes as many held-out prompts as would have this many tokens in the longest answers."""
 
-    @model_validator(mode="after")
-    def _one_device(self) -> Self:
-        require_one_device(self, "train_drafter")
-        return self
-
 
 class PromptData(AnsweredPrompts):
     config: Config
@@ -66,7 +63,7 @@ class PromptData(AnsweredPrompts):
             raise InputError("The base stays as it is, with its own chat template. Drop --chat-template.")
         return Needs(self.vocabulary(tokenizing), builder=PlainPrompts(None))
 
-    def longest_answer(self) -> int:
+    def longest_answer(self, data: Preview) -> int:
         return self.config.max_new_tokens
 
 

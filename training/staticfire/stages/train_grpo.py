@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self, cast
 
 from pydantic import Field, model_validator
 
@@ -13,6 +13,7 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.prepare import Needs, is_prepared_name
+from staticfire.data.preview import Preview
 from staticfire.engine.workload import Workload
 from staticfire.evaluation.accuracy import RewardKind
 from staticfire.features.rewards.config import AnsweredPrompts, TrackingBuilder, TrackingConfig
@@ -20,20 +21,22 @@ from staticfire.grading.corpus import PromptCorpus, stored_functions
 from staticfire.grading.flags import PolicyFlags, Rewards, with_files
 from staticfire.models.causal.workload import Dimensions
 from staticfire.train.builders import AdapterBuilder
-from staticfire.train.config import LONGEST_ROW, AdapterConfig, require_one_device
-from staticfire.train.job import Trial
+from staticfire.train.config import LONGEST_ROW, AdapterConfig
+from staticfire.train.job import TrainingJob, Trial
 
 if TYPE_CHECKING:
     from staticfire.features.rewards.task import RewardTask
 
 _SHARE_OF_LR = 0.2
 _PROMPT_TOKENS = 1024
+_THINKING_TOKENS = 4096
 
 
 class Config(PolicyFlags, AdapterConfig, TrackingConfig):
     """Rewards (part of the recipe)."""
 
     stage: ClassVar[str] = "train_grpo"
+    one_device: ClassVar[bool] = True
     other_sources: ClassVar[tuple[str, ...]] = ("reward",)
 
     reward: Rewards | None = None
@@ -46,8 +49,7 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig):
     """An evaluation answers the held-out prompts that have about this many tokens, with the longest answers."""
 
     @model_validator(mode="after")
-    def _one_device(self) -> Self:
-        require_one_device(self)
+    def _reward_with_its_data(self) -> Self:
         if self.reward and is_prepared_name(self.data):
             raise ValueError("Prepared prompts hold the reward that they were prepared with. Give the rows themselves.")
         return self
@@ -63,13 +65,27 @@ class PromptData(AnsweredPrompts):
     def needs(self, tokenizing: bool = True) -> Needs:
         return Needs(self.vocabulary(tokenizing), builder=PromptCorpus(self.config.reward))
 
-    def longest_answer(self) -> int:
-        return self.config.max_new_tokens
+    def longest_answer(self, data: Preview) -> int:
+        return _longest_answer(self.job, data)
+
+
+def _longest_answer(job: TrainingJob, data: Preview) -> int:
+    """Every step waits for its longest answer, so the default is tighter than where a model only answers."""
+    config = cast(Config, job.config)
+    if "max_new_tokens" in config.given() or not job.base:
+        return config.max_new_tokens
+    wanted = max(2 * data.longest_reference, _THINKING_TOKENS if job.base.thinks else config.max_new_tokens)
+    return min(wanted, Dimensions.of(job.base).context // 2)
 
 
 class GrpoBuilder(AdapterBuilder, TrackingBuilder):
     config: Config
     has_usual_loss = False
+
+    def for_data(self, data: Preview) -> TrainingJob:
+        if "max_new_tokens" in self.config.given():
+            return super().for_data(data)
+        return self.job.with_flags(max_new_tokens=_longest_answer(self.job, data)).task.for_data(data)
 
     def defaults(self) -> Json:
         seq_len = min(Dimensions.of(self.base).context, _PROMPT_TOKENS + self.config.max_new_tokens)
@@ -126,7 +142,9 @@ class GrpoBuilder(AdapterBuilder, TrackingBuilder):
 def _describe(metrics: Metrics) -> list[str]:
     if (reward := metrics.get("val_reward")) is None:
         return ["The reward returned None for every held-out answer."]
-    return [f"Held-out reward: {reward:.3f}, with answers of {metrics['val_length']:.0f} tokens on average."]
+    answers = f"answers of {metrics['val_length']:.0f} tokens on average"
+    cut = f" {share:.0%} of them were cut off." if (share := metrics.get("val_truncated")) else ""
+    return [f"Held-out reward: {reward:.3f}, with {answers}.{cut}"]
 
 
 _METRICS = [

@@ -18,7 +18,6 @@ from staticfire.features.linux_scheduler.results import SAMPLE_TITLES, Strategis
 from staticfire.features.linux_scheduler.reward import RewardFlags
 from staticfire.features.linux_scheduler.spec import MethodFlags, RuleFlags
 from staticfire.runs.folder import RunFolder
-from staticfire.train.config import require_one_device
 from staticfire.train.job import WarmStart
 
 if TYPE_CHECKING:
@@ -33,11 +32,7 @@ _WORLD_ANSWER_TOKENS = 80
 
 class Config(GrpoFlags, MethodFlags, RuleFlags, RewardFlags, SchedulerConfig):
     stage: ClassVar[str] = "train_strategist"
-
-    @model_validator(mode="after")
-    def _one_device(self) -> Self:
-        require_one_device(self)
-        return self
+    one_device: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _scales_apply(self) -> Self:

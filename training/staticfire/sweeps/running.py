@@ -232,11 +232,14 @@ class Sweep:
         if not self.workspace.is_claimed(f"runs/{name}"):
             ledger.settle_lost(time.time(), STARTUP_SECONDS)
         saved = run.checkpoints.newest_step()
-        finished = (run.result() or {}).get("status") == "finished"
+        result = run.result() or {}
+        finished = result.get("status") == "finished"
         values = {
             row["step"]: row[self._metric.name] for row in run.metrics() if row.get(self._metric.name) is not None
         }
         losses = {}
+        if finished and result.get("best_step"):  # its model is not that of its last step
+            values[saved] = result["metrics"][self._metric.name]
         for share in ROUNDS:
             step = pause_step(share, record.schedule.steps)
             # One that was trained on by hand has no evaluation at that very step.

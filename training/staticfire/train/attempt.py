@@ -132,16 +132,16 @@ def _train(
     corpus = _local_inputs(record, workspace, supervisor.between_files)
     with trackers(config, run, record, step, workspace) as supervisor.trackers:
         if config.processes > 1 or workspace.cluster:
-            samples = train_in_processes(spec, corpus, supervisor, workspace)
+            trained = train_in_processes(spec, corpus, supervisor, workspace)
         else:
             # Importing torch takes seconds, which the meter counts by now.
             from staticfire.engine.distributed import ProcessGroup
             from staticfire.engine.hardware import choose_hardware
             from staticfire.train.training import train
 
-            samples = train(spec, corpus, supervisor, choose_hardware(config.device, config.precision), ProcessGroup())
+            trained = train(spec, corpus, supervisor, choose_hardware(config.device, config.precision), ProcessGroup())
     supervisor.upload_inherited()
-    return Result.model_validate({"model": str(run.model), "samples": samples})
+    return Result.model_validate({"model": str(run.model)} | trained)
 
 
 def _pacer(job: TrainingJob, record: RunRecord, limits: Limits) -> Pacer | None:

@@ -13,6 +13,7 @@ from staticfire.data.prepare import is_path
 from staticfire.engine.flags import RecipeFlags, RunFlags
 from staticfire.models.base import hub_reference
 from staticfire.models.lora import LoraFlags
+from staticfire.models.of_runs import CheckpointFlag
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONGEST_ROW = 2**17
@@ -26,11 +27,15 @@ class RunConfig(RecipeFlags, RunFlags):
     stage: ClassVar[str]
     run_flags: ClassVar[type[RunFlags]] = RunFlags
     """Its flags that are not part of the recipe."""
+    one_device: ClassVar[bool] = False
+    """Whether the stage cannot spread a step over several processes."""
 
     _known_gpu = field_validator("gpu")(checked_gpus)
 
     @model_validator(mode="after")
-    def _whole_nodes(self) -> Self:
+    def _possible_hardware(self) -> Self:
+        if self.one_device and (self.processes > 1 or parse_gpus(self.gpu or "auto")[1] > 1):
+            raise ValueError(f"{self.stage} runs on one device. Drop --processes, and ask for a single --gpu.")
         if self.nodes > 1 and not (self.gpu or "").endswith(":8"):
             raise ValueError("Each node of a cluster takes all its GPUs. With --nodes, give a --gpu such as H100:8.")
         return self
@@ -49,8 +54,8 @@ class BaseFlags(Flags):
 
     base: Text | None = None
     """The model to start from: OWNER/NAME[@REV] on the Hub, a folder, or a run."""
-    checkpoint: Count | None = None
-    """If that is a run, start from its checkpoint of this step. Without it: its finished model, or its newest one."""
+    checkpoint: CheckpointFlag | None = None
+    """If that is a run, start from this checkpoint of it: best, last, or the number of a step. Without it: best."""
 
     @model_validator(mode="after")
     def _checkpoint_of_a_run(self) -> Self:
@@ -107,8 +112,3 @@ class AdapterConfig(LoraFlags, CausalConfig):
         if self.all_weights and self.load_in_4bit:
             raise ValueError("--load-in-4bit freezes the base, and --all-weights trains it. Drop one.")
         return self
-
-
-def require_one_device(flags: RunFlags, what: str = "GRPO") -> None:
-    if flags.processes > 1 or parse_gpus(flags.gpu or "auto")[1] > 1:
-        raise ValueError(f"{what} runs on one device. Drop --processes, and ask for a single --gpu.")

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import field_validator, model_validator
 
 from staticfire.config.errors import InputError
-from staticfire.config.flags import Count, Flags, Positive, Text, did_you_mean
+from staticfire.config.flags import Flags, Positive, Text, did_you_mean
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.prices import checked_gpus
 from staticfire.engine.flags import Precision, RunName, WritingDevice
-from staticfire.models.of_runs import announce, checkpoint_step, model_of_run
+from staticfire.models.of_runs import CheckpointFlag, announce, checkpoint_step, model_of_run, split_step
 from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import RunFolder
 
@@ -25,11 +25,21 @@ class ModelFlags(Flags):
     """Model."""
 
     run: RunName | None = None
-    """A run: its finished model, or else its newest checkpoint."""
+    """A run, which stands for its best model by its held-out figure. RUN@STEP, RUN@best and RUN@last work too."""
     model: Text | None = None
     """Instead, a model's folder, or OWNER/NAME[@REV] on the Hub."""
-    checkpoint: Count | None = None
-    """Use the run's checkpoint of this step."""
+    checkpoint: CheckpointFlag | None = None
+    """Use this checkpoint of the run: best, last, or the number of a step."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _run_at_checkpoint(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and isinstance(values.get("run"), str)):
+            return values
+        name, checkpoint = split_step(values["run"])
+        if checkpoint is not None and values.get("checkpoint"):
+            raise ValueError(f"--run {values['run']} names a checkpoint already. Drop --checkpoint.")
+        return values if checkpoint is None else values | {"run": name, "checkpoint": checkpoint}
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:

@@ -6,16 +6,19 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from staticfire.config.console import counted, duration, progress, say, warn
-from staticfire.config.errors import RewardError
+from staticfire.config.errors import DivergedError, RewardError
+from staticfire.config.storage import DamagedError, Json, verify
 from staticfire.costs.pacing import Pacer
 from staticfire.engine.flags import RunFlags
 from staticfire.engine.schedule import Schedule
 from staticfire.engine.stopping import Stop, Supervisor
 from staticfire.engine.task import Finishes, KeepsSamples
 from staticfire.engine.trainer import Trainer
+from staticfire.runs.folder import CURVE_FIGURES, curve_loss
+from staticfire.runs.results import NOT_METRICS
 from staticfire.train.cadence import Cadence, Overhead
 from staticfire.train.divergence import DivergenceWatch
-from staticfire.train.recorder import Recorder, Snapshot
+from staticfire.train.recorder import Recorder, Snapshot, load_weights
 
 
 @dataclass
@@ -32,8 +35,8 @@ class Loop:
     shown: Collection[str] = ()
     """The held-out metrics to print on the way. Without any, all are printed."""
     divergence: DivergenceWatch | None = None
-    is_best: Callable[[dict[str, float]], bool] = lambda metrics: False
-    """Whether held-out metrics beat those of every checkpoint. Only the leader is asked."""
+    curve_tokens: int | None = None
+    """The size of the evaluations on the way, if the run has fixed it."""
     pacer: Pacer | None = None
     after_correction: Callable[[Schedule], None] = lambda schedule: None
 
@@ -42,9 +45,11 @@ class Loop:
         self._saved_at = self._logged_at = time.monotonic()
         self._step_seconds, self._announced_steps = 0.0, self.schedule.steps
         self._evaluating, self._saving = (Overhead(0.2 if self.pacer else 3.0) for _ in range(2))
+        self._best = self.trainer.group.follow(lambda: self.recorder.run.best_checkpoint(self.recorder.best_by))
+        self._unwritten_best: Snapshot | None = None
 
-    def train(self) -> dict[str, str]:
-        """Train to the target, evaluate, write the model and return samples. A Stop saves and passes on."""
+    def train(self) -> Json:
+        """Trains to the target, and writes the best model. Returns what describes that. A Stop saves and passes on."""
         trainer = self.trainer
         self.recorder.rewind(trainer.step)
         try:
@@ -53,26 +58,34 @@ class Loop:
             if isinstance(stop, RewardError) or stop.save:
                 self._save()
             raise
+        except DivergedError:
+            self._write_best()
+            raise
         finally:
             trainer.feed.rest()
         trainer.loss_scale.require_progress(trainer.step, last=True)
         self._save()
         if isinstance(task := trainer.task, Finishes):
             trainer.insisting(lambda: trainer.infer(lambda: task.finish(self.check)))
-        samples = self._evaluate_and_sample()
-        self.recorder.model(trainer.step, trainer.task.describe_model)
-        return samples
+        outcome = self._choose_model()
+        self.recorder.model(outcome["model_step"], trainer.task.describe_model)
+        return outcome
 
     @property
     def _cadence(self) -> Cadence:
         return Cadence(self.flags, self.schedule.steps, self.trainer.task.tokens_per_step)
+
+    @property
+    def _curve_tokens(self) -> int:
+        cadence = self._cadence
+        return min(self.curve_tokens or cadence.tokens_on_the_way, self.flags.eval_tokens)
 
     def _take_steps(self) -> None:
         trainer = self.trainer
         flags = self.flags
         first = self.trainer.step + 1
         if 0 < trainer.step < self.schedule.steps and self._evaluation_is_due():
-            self._evaluate(self._cadence.tokens_on_the_way)  # the last attempt may have been stopped in this one
+            self._keep_if_best(self._evaluate(self._curve_tokens))  # the last attempt may have been stopped in this one
         with progress("step", 1, line_seconds=0) as show:
             while trainer.step < self.schedule.steps:
                 if trainer.step >= (self._cadence.pause_step or self.schedule.steps):
@@ -85,8 +98,9 @@ class Loop:
                 if trainer.step == first:
                     self.after_first_step()
                     self._logged_step, self._logged_at = first, time.monotonic()  # tokens/s leaves compiling out
-                metrics = self._evaluate(self._cadence.tokens_on_the_way) if evaluating else None
-                if trainer.group.follow(lambda: self._checkpoint_is_due(metrics)):  # noqa: B023
+                if evaluating:
+                    self._keep_if_best(self._evaluate(self._curve_tokens))
+                if trainer.group.follow(self._checkpoint_is_due):
                     self._save()
 
     def _advance(self) -> float:
@@ -150,7 +164,8 @@ class Loop:
             lambda: self._evaluating.allows_more(self._step_seconds)
         )
 
-    def _evaluate(self, most_tokens: int) -> dict[str, float]:
+    def _evaluate(self, most_tokens: int) -> Json:
+        """Logs the held-out metrics, and returns them with the step."""
         started = time.monotonic()
         step = self.trainer.step
         metrics = self.trainer.evaluate(most_tokens, self.check)
@@ -163,37 +178,116 @@ class Loop:
         self._logged_at += seconds  # tokens/s leaves evaluation out
         if self.pacer:
             self.pacer.timed_evaluation(seconds)
-        return metrics
+        return {"step": step, **metrics}
 
-    def _evaluate_and_sample(self) -> dict[str, str]:
-        """A paced run has a small evaluation first, so that it can finish even if the money ends in the rest."""
-        cadence = self._cadence
-        first = min(cadence.tokens_on_the_way, cadence.last_tokens) if self.pacer else cadence.last_tokens
-        self._evaluate(first)
+    def _beats_best(self, row: Json) -> bool:
+        """Whether an evaluation is at least as good as that of every checkpoint."""
+        metric = self.recorder.best_by
+        if not (metric and metric.name in row):
+            return False
+        best = self._best
+        return not best or self.trainer.group.follow(lambda: curve_loss(row, metric) <= curve_loss(best, metric))
+
+    def _keep_if_best(self, row: Json) -> None:
+        """Where writing takes too much of the time, the best state waits in memory: a better one may soon follow."""
+        follow = self.trainer.group.follow
+        if not self._beats_best(row) or follow(self._is_diverging):
+            self._write_best()
+            return
+        self._best = row
+        self._unwritten_best = None
+        if follow(lambda: self._saving.allows_more(self._step_seconds)):
+            self._save()
+        elif self.trainer.step != self._saved_step:
+            self._unwritten_best = self._snapshot()
+
+    def _choose_model(self) -> Json:
+        """Evaluates the last step, and the best checkpoint on the same rows if that may be better."""
+        step = self.trainer.step
+        full = self._cadence.last_tokens
+        metric = self.recorder.best_by
+        may_choose = metric and not metric.is_proxy and not isinstance(self.trainer.task, Finishes)
+        rival = self._best if may_choose and self._best and self._best["step"] < step else None
+        # A paced run has the small evaluation first too, so that it can finish even if the money ends in the rest.
+        small = min(self._curve_tokens, full) if rival or self.pacer else full
+        last = self._evaluate(small)
+        if rival and (not metric or metric.name not in last or self._beats_best(last) or not self._is_sound(rival)):
+            rival = None
+        samples = {}
         try:
-            if cadence.last_tokens > first:
-                self._evaluate(cadence.last_tokens)
-            return self.trainer.last_samples(self.check)
+            if full > small:
+                self.recorder.amend({"step": step, CURVE_FIGURES: _figures(last)})
+                last = self._evaluate(full)
+            rival = rival and self._confirmed(rival, last, full)
+            samples = self.trainer.last_samples(self.check)
         except Stop as stop:
             if not (self.pacer and stop.reason in ("max_usd", "hours")):
                 raise
-            warn(f"No money or time was left for samples, and the figures may be from only {first:,} {self.unit}s.")
-            return {}
+            warn(f"No money or time was left for samples, and the figures may be from only {small:,} {self.unit}s.")
+        if not rival:
+            return {"model_step": step, "samples": samples}
+        return {"model_step": rival["step"], "best_step": rival["step"], "metrics": _figures(rival), "samples": samples}
 
-    def _checkpoint_is_due(self, metrics: dict[str, float] | None) -> bool:
-        if self.divergence and self.divergence.alarmed:  # it would push a sound one out
+    def _is_sound(self, row: Json) -> bool:
+        def is_sound() -> bool:
+            self.recorder.wait()  # its thread may be committing, and no file may be open then
+            try:
+                verify(self.recorder.run.checkpoints.path(row["step"]))
+            except DamagedError as error:
+                warn(f"{error}. That was the best checkpoint, so the model is the last.")
+                return False
+            return True
+
+        return self.trainer.group.follow(is_sound)
+
+    def _confirmed(self, rival: Json, last: Json, most_tokens: int) -> Json | None:
+        """Returns the rival's evaluation on all rows if it still beats the last step. The model is then the rival."""
+        metric = self.recorder.best_by
+        assert metric
+        self._load_weights(rival["step"])
+        row = {"step": rival["step"], **self.trainer.evaluate(most_tokens, self.check)}
+        if self.trainer.group.follow(lambda: metric.name in row and curve_loss(row, metric) < curve_loss(last, metric)):
+            return row
+        self._load_weights(last["step"])
+        return None
+
+    def _load_weights(self, step: int) -> None:
+        self.trainer.group.follow(self.recorder.wait)
+        load_weights(self.trainer, self.recorder.run.checkpoints.path(step))
+
+    def _is_diverging(self) -> bool:
+        return bool(self.divergence and self.divergence.alarmed)
+
+    def _checkpoint_is_due(self) -> bool:
+        if self._is_diverging():  # it would push a sound one out
             return False
         overdue = time.monotonic() - self._saved_at >= 60 * self.flags.ckpt_minutes
-        best = bool(metrics and self._saving.allows_more(self._step_seconds) and self.is_best(metrics))
-        return best or overdue or self.trainer.step % self.flags.ckpt_every == 0
+        return overdue or self.trainer.step % self.flags.ckpt_every == 0
 
     def _save(self) -> None:
-        if self.trainer.step == self._saved_step:
-            return
+        self._write_best()
+        if self.trainer.step != self._saved_step:
+            self._write(self._snapshot())
+
+    def _snapshot(self) -> Snapshot:
         started = time.monotonic()
         self.trainer.require_sound()
         self.trainer.group.follow(self.recorder.wait)  # one snapshot in memory at a time
         extra = {"schedule": dataclasses.asdict(self.schedule)}
-        self.recorder.checkpoint(self.trainer.insisting(lambda: Snapshot.take(self.trainer, extra)))
-        self._saved_step, self._saved_at = self.trainer.step, time.monotonic()
-        self._saving.seconds += self._saved_at - started
+        snapshot = self.trainer.insisting(lambda: Snapshot.take(self.trainer, extra))
+        self._saving.seconds += time.monotonic() - started
+        return snapshot
+
+    def _write_best(self) -> None:
+        if self._unwritten_best:
+            self._write(self._unwritten_best)
+            self._unwritten_best = None
+
+    def _write(self, snapshot: Snapshot) -> None:
+        self.recorder.checkpoint(snapshot)
+        self._saved_step = snapshot.state["step"]
+        self._saved_at = time.monotonic()
+
+
+def _figures(row: Json) -> Json:
+    return {name: value for name, value in row.items() if name not in NOT_METRICS}

@@ -163,7 +163,7 @@ def prepare_job(asked: TrainingJob, workspace: Workspace, metrics: Sequence[Metr
         run.write_record(record)
         if hub and (step := run.checkpoints.newest_step()) > max(hub[1].steps(record.id), default=0):
             say(f"Uploading step {step} to {config.hf_repo}, which does not have it yet.")
-            hub[0].push(record.id, stage_upload(run.checkpoints.path(step), scratch))
+            hub[0].push(record.id, stage_upload(run.checkpoints.path(step), scratch, hub[1].steps(record.id)))
         result = _result_without_training(job, run, record, workspace)
         workspace.commit()
     done = {"run": name, "fresh": False, "rollback": None}
@@ -297,7 +297,7 @@ def _result_without_training(
             say(f"Run {run.name} has finished already. A higher target with --run {run.name} extends it.")
             return RunResult.model_validate(earlier | {"model": str(run.model)})
         except DamagedError as error:
-            warn(f"{error}. Writing the model again from the last checkpoint.")
+            warn(f"{error}. Writing the model again from its checkpoint.")
     if refusal := limits.refusal(ledger):
         outcome = with_advice(stop_outcome(refusal), run, record, ledger, limits)
         run.write_result((result := run_result(run, record, ledger, limits, outcome)).as_json())

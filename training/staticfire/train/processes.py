@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from staticfire.config.children import import_environment
+from staticfire.config.storage import Json
 from staticfire.config.workspace import Cluster, Workspace
 from staticfire.engine.stopping import Supervisor
 from staticfire.train.job import AttemptSpec
@@ -27,7 +28,7 @@ _CLUSTER_PORTS = {"rendezvous": 29500, "supervisor": 29501}
 _RENDEZVOUS_SECONDS = 120
 
 
-def train_in_processes(spec: AttemptSpec, corpus: Path, supervisor: Supervisor, workspace: Workspace) -> dict[str, str]:
+def train_in_processes(spec: AttemptSpec, corpus: Path, supervisor: Supervisor, workspace: Workspace) -> Json:
     cluster = workspace.cluster
     while True:
         key = str(workspace.launch_id) if cluster else secrets.token_hex()
@@ -82,7 +83,7 @@ class _Desk:
         self._key = key.encode()
         self._listener = Listener(address, backlog=256, authkey=self._key)
         self.address: Any = self._listener.address
-        self.outcome: dict[str, str] | Exception | None = None
+        self.outcome: Json | Exception | None = None
         self.out_of_memory = self._closed = False
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
@@ -96,7 +97,7 @@ class _Desk:
     def spec(self) -> AttemptSpec:
         return self._spec
 
-    def report(self, outcome: dict[str, str] | Exception) -> None:
+    def report(self, outcome: Json | Exception) -> None:
         self.outcome = outcome
 
     def report_out_of_memory(self) -> None:

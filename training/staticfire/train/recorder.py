@@ -60,9 +60,22 @@ class Snapshot:
 
 @torch.no_grad()
 def restore(trainer: Trainer, folder: Path) -> None:
-    """Only the leader reads the folder: other machines may not see it."""
+    """Puts the trainer where a checkpoint was taken. Only the leader reads it: other machines may not see it."""
+    state = _load(trainer, folder, _tensors(trainer))
+    for name, tensor in _numbers(trainer).items():
+        # A task may log more than it did when the checkpoint was written. Its new figures come last.
+        (tensor[: len(state[name])] if name == "loss_totals" else tensor).copy_(torch.tensor(state[name]))
+    trainer.step = state["step"]
+
+
+def load_weights(trainer: Trainer, folder: Path) -> None:
+    """Takes a checkpoint's weights alone, to evaluate them. The trainer cannot go on from there."""
+    _load(trainer, folder, {"model.safetensors": _tensors(trainer)["model.safetensors"]})
+
+
+@torch.no_grad()
+def _load(trainer: Trainer, folder: Path, files: dict[str, dict[str, Tensor]]) -> Json:
     group = trainer.group
-    files = _tensors(trainer)
     state = group.follow(lambda: _read_state(folder, files))
     for file, tensors in files.items():
         stored = safe_open(folder / file, "pt") if group.leads else None
@@ -75,10 +88,7 @@ def restore(trainer: Trainer, folder: Path) -> None:
             group.broadcast(values.detach())
             if is_sharded(tensor):
                 own_part(tensor).copy_(own_part_of(values, tensor))
-    for name, tensor in _numbers(trainer).items():
-        # A task may log more than it did when the checkpoint was written. Its new figures come last.
-        (tensor[: len(state[name])] if name == "loss_totals" else tensor).copy_(torch.tensor(state[name]))
-    trainer.step = state["step"]
+    return state
 
 
 def _tensors(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
@@ -111,12 +121,12 @@ class Recorder:
     """Only the `active` one of a group's recorders does anything."""
 
     def __init__(self, run: RunFolder, supervisor: Supervisor, keep_checkpoints: int, active: bool) -> None:
-        self._run = run
+        self.run = run
         self._supervisor = supervisor
         self._keep = keep_checkpoints
         self._active = active
         self.best_by: Metric | None = None
-        """The checkpoint that is best by this is never pruned."""
+        """The held-out metric that ranks checkpoints. The best one is never pruned."""
         self.write_log: Callable[[], None] = run.write_log
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._pending: deque[Future[None]] = deque()
@@ -147,19 +157,19 @@ class Recorder:
         self.wait()
 
     def rewind(self, step: int) -> None:
-        self.submit(lambda: self._run.amend_log(step, {}))
+        self.submit(lambda: self.run.amend_log(step, {}))
 
     def log(self, row: Json) -> None:
-        self.submit(lambda: self._run.log(self._supervisor.logged(row)))
+        self.submit(lambda: self.run.log(self._supervisor.logged(row)))
 
     def amend(self, row: Json) -> None:
-        self.submit(lambda: self._run.amend_log(row["step"], self._supervisor.logged(row)))
+        self.submit(lambda: self.run.amend_log(row["step"], self._supervisor.logged(row)))
 
     def checkpoint(self, snapshot: Snapshot) -> None:
         def write() -> None:
             step = snapshot.state["step"]
             try:
-                with self._run.checkpoints.writing(step) as folder:
+                with self.run.checkpoints.writing(step) as folder:
                     snapshot.write(folder)
             except OSError as error:
                 raise RunError(
@@ -167,8 +177,8 @@ class Recorder:
                     "Free some disk space, and repeat the command."
                 ) from error
             self._supervisor.saved(folder)
-            best = self._run.best_checkpoint(self.best_by)
-            self._run.checkpoints.prune(self._keep, best["step"] if best else None)
+            best = self.run.best_checkpoint(self.best_by)
+            self.run.checkpoints.prune(self._keep, best["step"] if best else None)
 
         self.submit(write)
 
@@ -176,11 +186,11 @@ class Recorder:
         """Write model/ from the checkpoint of this step."""
 
         def write() -> None:
-            folder = self._run.model
+            folder = self.run.model
             if folder.exists():  # from before the target was raised
                 shutil.rmtree(folder)
             folder.mkdir()
-            shutil.copyfile(self._run.checkpoints.path(step) / "model.safetensors", folder / "model.safetensors")
+            shutil.copyfile(self.run.checkpoints.path(step) / "model.safetensors", folder / "model.safetensors")
             describe(folder)
             seal(folder)
 

@@ -15,7 +15,7 @@ from staticfire.costs.ledger import Ledger
 from staticfire.costs.meter import Grace, Limits, Meter
 from staticfire.costs.pacing import BESIDES_STEPS
 from staticfire.engine.stopping import Stop
-from staticfire.runs.folder import Checkpoints, RunFolder, RunRecord, step_of
+from staticfire.runs.folder import CURVE_FIGURES, Checkpoints, RunFolder, RunRecord, step_of
 from staticfire.runs.hub_store import HubMirror
 from staticfire.train.limits import LEAST_CPU_USD
 from staticfire.train.targets import finishing_steps
@@ -72,7 +72,7 @@ class AttemptSupervisor:
     def logged(self, row: Json) -> Json:
         row = row | {"seconds": round(self.meter.seconds, 2), "usd": round(self.meter.usd, 6)}
         for track in self.trackers:
-            track({name: value for name, value in row.items() if name != "samples"})
+            track({name: value for name, value in row.items() if name not in ("samples", CURVE_FIGURES)})
         self._writer_is_idle()
         return row
 
@@ -144,7 +144,6 @@ def interruption(signals: list[signal.Signals], save: bool = True) -> Stop:
     return Stop("interrupted", name, f"It received {name}{unsaved}. The same command continues it.", save)
 
 
-_CLEARLY_WORSE = 0.03
 _OPENING_AND_CLOSING_SECONDS = 20  # loading the model, and its last evaluation
 
 
@@ -153,7 +152,7 @@ def with_advice(outcome: Result, run: RunFolder, record: RunRecord, ledger: Ledg
         return _where_to_return(outcome, run, record)
     if outcome.reason == "max_usd":
         return _price_of_finishing(outcome, run, record, ledger, limits)
-    return _better_checkpoint(outcome, run, record) if outcome.status == "finished" else outcome
+    return outcome
 
 
 def _where_to_return(outcome: Result, run: RunFolder, record: RunRecord) -> Result:
@@ -186,18 +185,3 @@ def _price_of_finishing(outcome: Result, run: RunFolder, record: RunRecord, ledg
         f"for about {usd:.2g} USD, give {command}"
     )
     return outcome.but(message=message, finish_usd=round(usd, 6))
-
-
-def _better_checkpoint(outcome: Result, run: RunFolder, record: RunRecord) -> Result:
-    if not (metric := record.main_metric) or metric.is_proxy or not (best := run.best_checkpoint(metric)):
-        return outcome
-    # The last evaluation scores more rows than those on the way, so the one before it must agree.
-    latest = [row for row in run.metrics() if metric.name in row][-2:]
-    lowest = metric.loss(best[metric.name])
-    if min(metric.loss(row[metric.name]) for row in latest) <= lowest + _CLEARLY_WORSE * abs(lowest):
-        return outcome
-    message = (
-        f"It was better at step {best['step']:,}, where {metric.name} was {best[metric.name]:.4g}. "
-        f"--checkpoint {best['step']} uses that."
-    )
-    return outcome.but(message=message, best_step=best["step"])

@@ -30,6 +30,7 @@ from staticfire.engine.workload import Layout, leanest
 from staticfire.models.base import Base
 from staticfire.models.four_bit import count_parameters
 from staticfire.runs.folder import RunFolder, RunRecord, Timing
+from staticfire.train.cadence import Cadence
 from staticfire.train.compilation import Compilation
 from staticfire.train.cpu_settings import set_for_cpu
 from staticfire.train.divergence import DivergenceWatch
@@ -101,8 +102,8 @@ _PROBE_SECONDS = 10.0
 
 def train(
     spec: AttemptSpec, corpus_folder: Path, supervisor: Supervisor, hardware: Hardware, group: ProcessGroup
-) -> dict[str, str]:
-    """Train to the target, and return samples."""
+) -> Json:
+    """Trains to the target, and returns what the run's result says of its model."""
     advice = "Its checkpoints are intact. Use a larger GPU, --low-memory, a smaller model or a shorter --seq-len."
     job = spec.job
     record = spec.record
@@ -126,7 +127,7 @@ def train(
 
 def _train(
     spec: AttemptSpec, corpus_folder: Path, supervisor: Supervisor, hardware: Hardware, group: ProcessGroup
-) -> dict[str, str]:
+) -> Json:
     config = spec.config
     run = spec.run
     record = spec.record
@@ -186,7 +187,10 @@ def _train(
     trainer = new_trainer()
     tokens = record.schedule.steps * trainer.task.tokens_per_step
     parameters = count_parameters(trainer.task.model)
-    if (parameters, trainer.layout) != (record.parameters, layout):
+    cadence = Cadence(config, record.schedule.steps, trainer.task.tokens_per_step)
+    curve_tokens = record.curve_tokens if cadence.automatic and record.curve_tokens else cadence.tokens_on_the_way
+    if (parameters, trainer.layout, curve_tokens) != (record.parameters, layout, record.curve_tokens):
+        record.curve_tokens = curve_tokens
         record.parameters = parameters  # the formula knows only the usual architectures
         layout = trainer.layout  # without what the task cannot do
         write_record(layout)
@@ -205,7 +209,9 @@ def _train(
 
     with new_recorder() as recorder:
         with_cache(trainer, recorder)
+        recorder.best_by = record.main_metric
         loop = Loop(trainer, record.schedule, config.lr, config, supervisor, recorder, pacer=spec.pacer)
+        loop.curve_tokens = record.curve_tokens
         loop.unit = record.unit
         loop.shown = [metric.name for metric in record.metrics]
         _watch(loop, spec, corpus.vocab_size)
@@ -223,25 +229,15 @@ def _train(
 
 
 def _watch(loop: Loop, spec: AttemptSpec, vocab_size: int) -> None:
-    """Has the loop keep its best checkpoint, stop if it diverges, and stay within its budget."""
+    """Has the loop stop if it diverges, and store each target that keeps it within its budget."""
     run = spec.run
     record = spec.record
-    metric = spec.record.main_metric
     trainer = loop.trainer
-
-    def is_best(metrics: dict[str, float]) -> bool:
-        if not metric or metric.name not in metrics:
-            return False
-        loop.recorder.wait()  # the recorder's thread may be committing, and no file may be open then
-        best = run.best_checkpoint(metric)
-        return not best or metric.loss(metrics[metric.name]) < metric.loss(best[metric.name])
 
     def store(schedule: Schedule) -> None:
         record.schedule = schedule
         loop.recorder.submit(functools.partial(run.write_record, record.model_copy()))
 
-    loop.recorder.best_by = metric
-    loop.is_best = is_best
     loop.after_correction = store
     if spec.config.stop_diverged:
         loop.divergence = DivergenceWatch(trainer.task.loss_names, vocab_size)
@@ -250,7 +246,7 @@ def _watch(loop: Loop, spec: AttemptSpec, vocab_size: int) -> None:
         )
 
 
-def _machine(hardware: Hardware) -> dict[str, str]:
+def _machine(hardware: Hardware) -> Json:
     return {"device": hardware.device.type, "name": hardware.name, "precision": hardware.precision}
 
 
@@ -344,7 +340,7 @@ def _set_timed_target(
     return trainer.layout
 
 
-def _versions() -> dict[str, str]:
+def _versions() -> Json:
     libraries = {name: importlib.metadata.version(name) for name in ("torch", "numpy", "tokenizers", "safetensors")}
     return {"python": platform.python_version(), "staticfire": __version__} | libraries
 

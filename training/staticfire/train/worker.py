@@ -11,6 +11,7 @@ from typing import Any
 
 from staticfire.config.console import hushed
 from staticfire.config.errors import StaticfireError
+from staticfire.config.storage import Json
 from staticfire.engine.stopping import Stop, deferred_signals
 from staticfire.train.processes import KEY_VARIABLE
 
@@ -52,7 +53,7 @@ def main(host: str, port: str, corpus: str) -> None:
     from staticfire.engine.trainer import GroupOutOfMemory
     from staticfire.train.training import train
 
-    outcome: dict[str, str] | Exception
+    outcome: Json | Exception
     config = spec.config
     try:
         hardware = choose_hardware(config.device, config.precision, config.processes, int(os.environ["LOCAL_RANK"]))

@@ -34,8 +34,6 @@ def main(order: dict[str, Any]) -> None:
         run = home / "runs" / order["flags"]["run"]
         if time.time() < order["pause_at"]:  # it may have queued for that long
             outcome = _train(order, home, run)
-        for old in _checkpoints(run)[:-2]:
-            shutil.rmtree(old)
         shutil.move(run, output / "run")
     except Exception as error:  # noqa: BLE001 - the supervisor reads it
         if not isinstance(error, subprocess.SubprocessError):  # pip has printed its own reason

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import cast
 
 from staticfire.campaign.platforms.kaggle_account import MOST_FILES_PER_DATASET, KaggleAccount, require_room_for_inputs
 from staticfire.campaign.platforms.kernel import REPORT_PREFIX, REPORT_SECONDS
@@ -17,9 +18,11 @@ from staticfire.campaign.platforms.session import OUTCOME_FILE
 from staticfire.campaign.spec import KERNEL_EXIT_SECONDS, PlatformSpec
 from staticfire.campaign.state import Job, Quota
 from staticfire.cloud.files import FolderFiles
+from staticfire.cloud.stage import find_stage
 from staticfire.config.errors import StaticfireError, UnreachableError
 from staticfire.config.storage import Json, json_sha256
 from staticfire.features.routing.encoder_files import ENCODER_FOLDER
+from staticfire.train.config import RunConfig
 
 _LAST_LINES = 3
 _LONGEST_LINE = 300
@@ -58,9 +61,10 @@ def _report(line: str) -> Json | None:
 
 _EVERY_STAGE = (
     *("filelock", "filetype", "huggingface_hub", "jinja2", "loky", "numpy"),
-    *("psutil", "pydantic", "rich", "safetensors", "tenacity", "tokenizers", "xopen"),
+    *("psutil", "pydantic", "rich", "safetensors", "tenacity", "xopen"),
+    *("tokenizers", "transformers"),  # Kaggle's own transformers does not import with a newer tokenizers
 )
-_WITH_A_BASE = ("peft", "scikit-learn", "scipy", "transformers")
+_WITH_A_BASE = ("math-verify", "peft", "scikit-learn", "scipy")
 _OF_A_STAGE = {
     "train_router": (*_WITH_A_BASE, "onnx", "onnxruntime", "sentence-transformers"),
 }
@@ -121,11 +125,14 @@ class KagglePlatform:
             )
         timeout = min(math.ceil(order.job.deadline - time.time()) + KERNEL_EXIT_SECONDS, self._longest_timeout)
         has_encoder = f"{order.inputs[0]}/{ENCODER_FOLDER}/config.json" in self._files.values()
-        one_device = order.stage == "train_strategist" or (order.has_base and has_encoder)
+        one_device = cast(type[RunConfig], find_stage(order.stage).config).one_device or (
+            order.has_base and has_encoder
+        )
         # Asking for the device by name makes a machine that came without one an error, and not a slow job.
         hardware = {"device": "xla"} if self._tpu else {"device": "cuda", "processes": 1 if one_device else 2}
+        flags = order.flags | hardware | {"keep_checkpoints": 2}  # a kernel's output is limited
         script = Path(__file__).with_name("kernel.py").read_text(encoding="utf-8")
-        told: Json = {"stage": order.stage, "flags": order.flags | hardware, "files": self._files}
+        told: Json = {"stage": order.stage, "flags": flags, "files": self._files}
         told |= {"pause_at": order.pause_at, "deadline": order.job.deadline, "packages": self._packages(order)}
         told |= {"hung_seconds": order.hung_seconds, "environment": {"PJRT_DEVICE": "TPU"} if self._tpu else {}}
         settings = {
@@ -198,6 +205,7 @@ class KagglePlatform:
         names = [
             *_EVERY_STAGE,
             *(_WITH_A_BASE if order.has_base else ()),
+            *(["bitsandbytes"] if order.has_base and not self._tpu else ()),
             *_OF_A_STAGE.get(order.stage, ()),
         ]
         torch = (

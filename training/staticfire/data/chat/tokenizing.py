@@ -108,6 +108,8 @@ def tokenize_examples(
         facts |= finishing(split.held, writer.train.tokens + writer.val.tokens, split.count)
     if split.families.greetings:
         facts["greetings"] = sorted(split.families.greetings)
+    if rules.heeds_all_ends:
+        facts["all_ends"] = True
     if kind.kind == PAIRS and rules.drops_cut_pairs:
         facts["whole_pairs"] = True
     writer.finish(0, {"examples": kind.kind} | facts)

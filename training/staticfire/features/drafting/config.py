@@ -7,7 +7,6 @@ from typing import Annotated
 from pydantic import Field
 
 from staticfire.config.flags import Count
-from staticfire.data.chat.examples import Example
 from staticfire.data.flags import DataFlags
 from staticfire.data.readers.columns import Columns, Row
 from staticfire.data.readers.sources import LocalFiles, RowSource, is_plain_text, text_lines
@@ -93,7 +92,7 @@ class PlainPrompts(PromptCorpus):
     def functions(self) -> list[Function]:
         return []
 
-    def _read(self, source: RowSource, name: str, flags: DataFlags, limit: int | None) -> Iterator[Example]:
+    def _with_rows(self, source: RowSource, flags: DataFlags) -> RowSource:
         if isinstance(source, LocalFiles) and is_plain_text(source) and not flags.text_field:
-            source = _Lines(source.root, source.files, bad_rows=source.bad_rows)
-        return super()._read(source, name, flags, limit)
+            return _Lines(source.root, source.files, bad_rows=source.bad_rows)
+        return source

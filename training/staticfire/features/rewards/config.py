@@ -25,7 +25,7 @@ class AnsweredPrompts(TextData):
     """Reads rows that are prompts. A row counts as its prompt and the longest answer."""
 
     @abstractmethod
-    def longest_answer(self) -> int: ...
+    def longest_answer(self, data: Preview) -> int: ...
 
     def identity(self, corpus: Corpus) -> str:
         return corpus.fingerprint
@@ -41,7 +41,7 @@ class AnsweredPrompts(TextData):
 
     def _with_answers(self, data: Preview) -> Preview:
         assert data.sizes
-        sizes = ExampleSizes(data.sizes.prompts + self.longest_answer(), data.sizes.prompts)
+        sizes = ExampleSizes(data.sizes.prompts + self.longest_answer(data), data.sizes.prompts)
         return dataclasses.replace(data, sizes=sizes, train_tokens=int((sizes.lengths + 1).sum()))
 
 
@@ -66,3 +66,7 @@ class TrackingBuilder(TextTaskBuilder):
             for row in StoredRows(corpus, "val"):
                 require_reference(row.where, row.reference, built_ins)
         return [*super().own_metrics(corpus), ACCURACY]
+
+    def main_metric(self, declared: Sequence[Metric]) -> Metric | None:
+        # A classifier's held-out loss often rises while its accuracy still does.
+        return ACCURACY if self.config.metric else super().main_metric(declared)

@@ -33,6 +33,7 @@ from staticfire.models.base import Base, with_weights
 from staticfire.models.causal.loading import load_model
 from staticfire.models.causal.model import CausalModel
 from staticfire.models.causal.scorer import Scorer
+from staticfire.models.causal.task import vocabulary_in_training
 from staticfire.models.saved import family_of
 from staticfire.train.job import Trial
 
@@ -86,9 +87,8 @@ class RewardTask(PolicyTask):
 
     def _figures(self, answers: Sequence[Sequence[int]], marks: Marks) -> dict[str, Any]:
         lengths_B = np.array(list(map(len, answers)))
-        truncated_B = np.array([answer[-1] not in self.vocabulary.stop_ids for answer in answers])
         each = dict(zip(self._names, marks.each_BF.T, strict=False))
-        return {"reward": marks.total_B, "length": lengths_B, "truncated": truncated_B} | each
+        return {"reward": marks.total_B, "length": lengths_B, "truncated": marks.cut_B} | each
 
 
 @contextmanager
@@ -122,7 +122,7 @@ def try_rewards(
         )
     say("Drawing real answers from the base, and marking them.")
     stored = StoredRows(corpus, "train", seq_len)
-    vocabulary = corpus.vocabulary()
+    vocabulary = vocabulary_in_training(corpus, base)
     size = policy.generations
     with hushed():
         scorer = Scorer(load_model(with_weights(base).folder, workspace).eval(), seq_len)
@@ -143,7 +143,7 @@ def try_rewards(
     equal = equal_groups(marks.total_B, size)
     ranks_B = np.nan_to_num(marks.total_B, nan=-np.inf)
     ends = {"Best": int(ranks_B.argmax()), "Worst": int(np.where(np.isnan(marks.total_B), np.inf, ranks_B).argmin())}
-    cut = float(np.mean([answer[-1] not in vocabulary.stop_ids for answer in answers]))
+    cut = float(marks.cut_B.mean())
     trial = Trial(
         note=f"The base gave {size} answers to each of {counted(len(rows), 'prompt')}. "
         f"In {int((~equal).sum())} of those groups the rewards differ, and only such a group teaches.",

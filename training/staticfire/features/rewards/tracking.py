@@ -70,4 +70,8 @@ class TrackingTask(CausalTask):
         answers = self.writer.complete(prompts, room, at_once=8 * rows, check=check)
         marks = self._grader.mark(asked, answers, self.vocabulary, check)
         self.latest_samples = shown_samples(asked, marks)
-        return super().evaluate(rows, most_tokens, check) | accuracy_metrics(marks)
+        return (
+            super().evaluate(rows, most_tokens, check)
+            | accuracy_metrics(marks)
+            | {"val_truncated": float(marks.cut_B.mean())}
+        )

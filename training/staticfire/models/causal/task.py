@@ -18,6 +18,7 @@ from staticfire.config.hub import parse_reference
 from staticfire.config.storage import Json, write_json
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.rows import TokenRows, rows_of
+from staticfire.data.vocabulary import Vocabulary, generation_ends
 from staticfire.engine.placement import Placement
 from staticfire.engine.task import Share
 from staticfire.models.base import ABOUT_FILE, ADAPTER_WEIGHTS, MODEL_VERSION, Base
@@ -51,7 +52,7 @@ class CausalTask:
         self, base: Base, corpus: Corpus, seq_len: int, batch: int, tokens_per_step: int, lora: Lora | None, seed: int
     ) -> None:
         self.corpus = corpus
-        self.vocabulary = corpus.vocabulary()
+        self.vocabulary = vocabulary_in_training(corpus, base)
         self.tokens_per_step = tokens_per_step
         where = Placement.current().freezing(bool(lora))
         in_4bit = bool(lora and lora.load_in_4bit)
@@ -174,6 +175,13 @@ class CausalTask:
         config.inference_mode = True
         config.target_modules = sorted(config.target_modules)
         config.save_pretrained(folder)
+
+
+def vocabulary_in_training(corpus: Corpus, base: Base) -> Vocabulary:
+    """Returns the data's vocabulary, with all the tokens that end an answer of the base."""
+    if not (base.own_tokenizer and corpus.meta.get("all_ends")):
+        return corpus.vocabulary()
+    return dataclasses.replace(corpus.vocabulary(), other_ends=generation_ends(base.folder))
 
 
 def _sum_and_count(total: Tensor, count: int) -> Tensor:

@@ -7,10 +7,22 @@ from pydantic import Field, model_validator
 from staticfire.config.flags import Count, Flags, flag
 
 Mode = Literal["ar", "diffusion", "speculative"]
+FinishReason = Literal["stop", "length"]
 DEFAULT_NEW_TOKENS = 128
+"""Of a text that is continued, which has no end of its own."""
+_LEAST_ANSWER_TOKENS = 1024
+_THINKING_TOKENS = 32_768
 CPU_SLOTS = 16
 MOST_CUDA_SLOTS = 256
 """Beyond this many rows the products are no faster for each, and every answer waits longer for its next token."""
+
+
+def answer_limit(longest_known: int, thinks: bool) -> int:
+    """Returns how many tokens an answer may have by default, given the longest training row or reference.
+
+    It is far beyond any proper answer, and only ends a model that repeats itself. The context may allow fewer.
+    """
+    return max(2 * longest_known, _THINKING_TOKENS if thinks else _LEAST_ANSWER_TOKENS)
 
 
 def most_slots(device_type: str) -> int:
@@ -26,7 +38,7 @@ class DecodingFlags(Flags):
     draft_tokens: Annotated[Count, Field(le=64)] | None = None
     """Verify this many of a drafter's tokens in every pass. Without it: as many as pay, by measurement."""
     max_new_tokens: Count | None = None
-    """The most tokens to add. Without it: 128, or what a full-sequence row has room for."""
+    """The most tokens to add. Without it: 128 of a text, and of an answer 1,024 or more, within the context."""
     temperature: Annotated[float, Field(ge=0)] = 0.8
     """0 is greedy."""
     top_k: Count | None = None

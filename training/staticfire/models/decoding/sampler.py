@@ -86,6 +86,7 @@ def _odds(logits_NV: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, 
         return odds_NV
     likeliest, tokens = odds_NV.topk(sorted_tokens)
     likeliest = likeliest * (torch.arange(sorted_tokens, device=tokens.device) < top_k)
-    likeliest = likeliest * (likeliest.cumsum(-1) - likeliest < top_p * likeliest.sum(-1, keepdim=True))
+    before = likeliest.cumsum(-1) - likeliest
+    likeliest = likeliest * ((before == 0) | (before < top_p * likeliest.sum(-1, keepdim=True)))
     cut_NV = torch.zeros_like(odds_NV).scatter_(-1, tokens, likeliest / likeliest.sum(-1, keepdim=True))
     return torch.where(top_k.isfinite() | top_p.isfinite(), cut_NV, odds_NV)
