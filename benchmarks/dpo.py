@@ -30,11 +30,13 @@ from staticfire.data.corpus.folder import Corpus
 from staticfire.data.preview import Preview
 from staticfire.engine.hardware import Hardware, choose_hardware
 from staticfire.models.base import Base, find_base, with_weights
-from staticfire.stages import train_dpo
+from staticfire.models.saved import SavedModel
+from staticfire.stages import evaluate, train_dpo
 from staticfire.train.config import DEFAULT_BASE
 from staticfire.train.job import TrainingJob
 
 LR = 1e-4
+_OTHER_TOKENS = 4096
 _SMALL_WORDS = {"a", "after", "and", "by", "for", "in", "into", "my", "not", "of", "on", "or", "the", "to", "up", "via"}
 _UNCHECKPOINTED = {"gradient_checkpointing": False}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
@@ -72,12 +74,25 @@ def _files(folder: Path, training: list[Json], held_out: list[Json]) -> Json:
     return {name: str(folder / f"{name}.jsonl") for name in ("data", "val_data")}
 
 
-def quality(base: str, training: list[Json], held_out: list[Json], **flags: Any) -> Json:
+def answer_figures(model: str, others: Path, held_out: list[Json], workspace: Workspace) -> Json:
+    """Shows whether tuning has spoilt the model: its loss on unrelated answers, and what it writes for the prompts."""
+    scoring = evaluate.Config(model=model, data=str(others), response_only=True, eval_tokens=_OTHER_TOKENS)
+    writer = SavedModel.find(model, workspace).load("cpu", workspace)
+    written = writer.generate_many([row["prompt"] for row in held_out[:16]], temperature=0, max_new_tokens=48)
+    return {
+        "other_answers_loss": evaluate.STAGE(scoring, workspace).metrics["ar_loss"],
+        "answers": [each.text for each in written[:4]],
+        "answers_ended": statistics.mean(each.finish_reason == "stop" for each in written),
+    }
+
+
+def quality(base: str, training: list[Json], held_out: list[Json], others: Path | None, **flags: Any) -> Json:
     """The held-out metrics after one pass, and how often the shorter answer is the chosen one."""
     with tempfile.TemporaryDirectory() as folder:
         files = _files(Path(folder), training, held_out)
-        config = train_dpo.Config(base=base, batch=8, eval_every=10**6, **files | flags)
-        metrics = train_dpo.STAGE(config, Workspace(folder)).metrics
+        config = train_dpo.Config(base=base, run="tuned", eval_every=10**6, **files | flags)
+        metrics: Json = train_dpo.STAGE(config, workspace := Workspace(folder)).metrics
+        metrics |= answer_figures("tuned", others, held_out, workspace) if others else {}
     leads = [len(row["rejected"][0]["content"]) - len(row["chosen"][0]["content"]) for row in held_out]
     return metrics | {"shorter_is_chosen": statistics.mean((lead > 0) + (lead == 0) / 2 for lead in leads)}
 
@@ -173,6 +188,9 @@ def main() -> None:
     parser.add_argument("--held-out", type=int, default=500)
     parser.add_argument("--tuning", action="store_true", help="Hold out the last pairs of train.csv, and not test.csv.")
     parser.add_argument("--lr", type=float)
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--all-weights", action="store_true")
+    parser.add_argument("--other-answers", type=Path, help="Unrelated conversations, whose loss should not rise.")
     parser.add_argument("--steps", type=int, default=2, help=f"To time, of {BATCH} pairs.")
     parser.add_argument("--rounds", type=int, default=3)
     asked = parser.parse_args()
@@ -181,9 +199,9 @@ def main() -> None:
     print(machine(hardware))
     if asked.only != "speed":
         held_out = (pairs if asked.tuning else banking_pairs(asked.data / "test.csv"))[-asked.held_out :]
-        flags = {"device": asked.device} | ({"lr": asked.lr} if asked.lr else {})
-        for name, value in quality(asked.base, pairs[: asked.pairs], held_out, **flags).items():
-            print(f"{name}: {value:.3f}")
+        flags = {name: value for name in ("device", "lr", "batch", "all_weights") if (value := getattr(asked, name))}
+        for name, value in quality(asked.base, pairs[: asked.pairs], held_out, asked.other_answers, **flags).items():
+            print(f"{name}: {value:.3f}" if isinstance(value, float) else f"{name}: {value}")
     if asked.only != "quality":
         base = with_weights(find_base(asked.base, Workspace()))
         print(*speed(base, pairs[: asked.steps * BATCH], hardware, asked.rounds), sep="\n")

@@ -33,7 +33,7 @@ _EVERYWHERE = (
     "tokenizers",
 )
 _MODELS = (
-    *("bitsandbytes", "filetype", "jinja2", "loky", "math-verify", "peft", "pyarrow"),
+    *("bitsandbytes", "filetype", "jinja2", "loky", "math-verify", "pathspec", "peft", "pyarrow"),
     *("markdown-it-py", "onnx", "onnxruntime", "scikit-learn", "scipy", "sentence-transformers"),
     *("torch", "transformers", "xopen"),
 )
@@ -90,7 +90,8 @@ def script_image(requirements_file: str | None) -> modal.Image:
     """The largest GPU image, with a script's own requirements in front of its packages."""
     if not (text := read_requirements(requirements_file) if requirements_file else ""):
         return GRPO_IMAGE
-    return _with_sources(_WITH_TRL.run_commands(*map(shlex.join, build_commands("python", IN_IMAGE, text))))
+    image = _WITH_TRL.apt_install("git") if "git+" in text else _WITH_TRL
+    return _with_sources(image.run_commands(*map(shlex.join, build_commands("python", IN_IMAGE, text))))
 
 
 # Only a checkout has the tests. `modal deploy` builds every image, so an installed copy must not name them.

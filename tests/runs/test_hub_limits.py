@@ -22,7 +22,7 @@ from staticfire.config.hub import RateLimitedError, StorageFullError
 from staticfire.config.storage import DamagedError, seal
 from staticfire.exporting.exporting import publish
 from staticfire.runs import hub_store
-from staticfire.runs.folder import Checkpoints
+from staticfire.runs.folder import Checkpoints, RunFolder, RunRecord
 from staticfire.runs.hub_store import RUN_FILES, HubStore
 from tests.campaigns import campaign, write_campaign
 from tests.running import train
@@ -60,6 +60,9 @@ def staged(tmp_path):
                     (folder / f"{name}.safetensors").write_bytes(content(name, step))
             for name in RUN_FILES:
                 (run / name).write_text("{}")
+            sizes = dict.fromkeys(["train_tokens", "parameters", "flops_per_token"], 0)
+            names = dict.fromkeys(["stage", "id", "data_name", "data_fingerprint"], "")
+            RunFolder(run).write_record(RunRecord(config={}, source={}, **sizes, **names))
         return run
 
     return stage
@@ -241,7 +244,7 @@ def test_many_files_go_in_several_commits_and_half_of_them_are_never_accepted(hu
 
 def test_between_the_commits_of_a_large_export_no_model_can_be_loaded(repo, shards):
     repo.files.update({"manifest.json": b"old", "config.json": b"old", "model-F16.gguf": b"old", "LICENSE": b"kept"})
-    publish(shards, "me/runs")
+    publish(shards, "me/runs", "r", replace=True)
     assert [sorted(files.keys() & {"config.json", "manifest.json"}) for files in repo.commits[1:-1]] == [[]]
     assert repo.files == {path.name: path.read_bytes() for path in shards.iterdir()} | {"LICENSE": b"kept"}
 

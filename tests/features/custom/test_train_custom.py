@@ -36,7 +36,7 @@ def test_it_learns_loads_lists_and_reports_with_its_own_metric(task, tmp_path):
 
     shutil.rmtree(task.parent)
     model = staticfire.load("r", "cpu")
-    assert (model[0].out_features, model[1].num_batches_tracked.item()) == (12, 80)
+    assert (model[0].out_features, model[1].num_batches_tracked.item()) == (12, result["model_step"])
     assert model(torch.tensor([[0.5, 0.5, 0, 0]])).item() == pytest.approx(1, abs=0.4)
     assert "Resuming from step 80" in stage("train_custom", run="r", steps=90).stderr
     assert "staticfire.load" in call("generate", "--run", "r").result["error"]

@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
+import json
 import os
 import time
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from staticfire.campaign.commands import connect, tick
-from staticfire.campaign.context import Context
+from staticfire.campaign.context import Context, post
 from staticfire.campaign.decide import UNRECORDED_CRON_USD, week_start
 from staticfire.campaign.planning import plan, plan_lines
 from staticfire.campaign.platforms.kaggle_account import KaggleAccount
 from staticfire.campaign.platforms.on_modal import LATEST_JOB_KEY, answer_of
-from staticfire.campaign.recurring import Runner
+from staticfire.campaign.recurring import RECURRING_FOLDER, RECURRING_VERSION, Runner
 from staticfire.campaign.spec import Campaign, Recurring
 from staticfire.campaign.state import State
 from staticfire.campaign.status import status_lines
@@ -26,18 +29,20 @@ from staticfire.cloud.modal_backend import ModalBackend
 from staticfire.cloud.on_modal import shared_dict, stop_deployed_app
 from staticfire.cloud.paid_calls import spawn_conductor
 from staticfire.cloud.stage import find_stage
-from staticfire.cloud.uploads import MODEL_FLAGS, upload_inputs
-from staticfire.config.console import say
+from staticfire.cloud.uploads import MODEL_FLAGS, unpack_uploads, upload_inputs
+from staticfire.config.console import counted, say
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Flags, build_config
 from staticfire.config.hub import hub_environment
-from staticfire.config.storage import Json
+from staticfire.config.storage import Json, read_json, write_json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.host import cron_host, host_environment
 from staticfire.costs.meter import STARTUP_SECONDS
-from staticfire.costs.prices import Prices, parse_gpus
+from staticfire.costs.prices import LEG_SECONDS, Prices, parse_gpus
+from staticfire.costs.watchdog import Watchdog
 from staticfire.data.flags import DataFlags
 from staticfire.engine.flags import RUN_NAME
+from staticfire.train.limits import DEFAULT_MAX_USD
 
 _USUAL_TICK_SECONDS = STARTUP_SECONDS + 30
 
@@ -73,7 +78,33 @@ def why_it_ends(campaign: Campaign, state: State, status: Json) -> str | None:
         return None
     if status["status"] in ("finished", "failed", "out_of_budget"):
         return f"the campaign is {status['status'].replace('_', ' ')}"
-    return None
+    return "the campaign cannot go on as it is" if status.get("until", 0) is None else None
+
+
+@contextmanager
+def paying_for_a_tick(campaign: Campaign, workspace: Workspace) -> Iterator[bool]:
+    """Yields whether the cron's cap allows this tick. One that is killed is charged until the next one begins."""
+    path = workspace.data / RECURRING_FOLDER / f"{campaign.spec.name}.cron-account.json"
+    rate = usd_per_second_of_a_tick(campaign)
+    began = time.time()
+    stored = read_json(path, RECURRING_VERSION) if path.exists() else {}
+    stored = stored if stored.get("deployment") == campaign.deployment else {}
+    spent = stored.get("usd", 0) + rate * (STARTUP_SECONDS + min(began - stored.get("began", began), LEG_SECONDS))
+    account = {"format_version": RECURRING_VERSION, "deployment": campaign.deployment}
+
+    def store(**values: float) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, account | values)
+        workspace.commit()
+
+    store(usd=spent, began=began)
+    seconds = (campaign.spec.cron_cap - spent) / rate - _USUAL_TICK_SECONDS  # that is for the tick which ends it
+    try:
+        with closing(Watchdog()) as watchdog:
+            watchdog.arm(max(seconds, _USUAL_TICK_SECONDS))
+            yield seconds > _USUAL_TICK_SECONDS
+    finally:
+        store(usd=spent + rate * (time.time() - began))
 
 
 def end_cron(campaign: Campaign, why: str) -> None:
@@ -141,8 +172,16 @@ def deployment(gpus: Mapping[str, str], data: Files, home: PurePosixPath) -> tup
         if not (state and state.record):
             changes["parent_tokens"] = parent_tokens(spec, workspace)
     campaign = campaign.model_copy(update={"cron_usd_per_second": (cron := usd_per_second_over_time(campaign))})
-    until = "its recurring jobs keep it going" if spec.recurring else "it ends with the campaign, whose caps count that"
-    say(f"The cron costs about {24 * 3600 * cron:.2f} USD a day, and {until}.")
+    campaign = campaign.model_copy(update={"deployment": uuid.uuid4().hex})
+    sooner = "" if spec.recurring else " It ends sooner with the campaign, whose caps count it."
+    say(
+        f"The cron costs about {24 * 3600 * cron:.2f} USD a day. It stops at cron_usd, {spec.cron_cap:g} USD, which "
+        f"takes about {counted(round(spec.cron_cap / cron / 86_400), 'day')}.{sooner}"
+    )
+    for job in jobs:
+        say(f"{job.name} may cost {job.flags.get('max_usd', DEFAULT_MAX_USD):g} USD each time that its data changes.")
+    named_uploads = {"flags": [changes.get("flags"), *flags]}  # so that `clean` keeps them
+    data.upload({f"{RECURRING_FOLDER}/{spec.name}.deployed-flags.json": json.dumps(named_uploads).encode()})
     secret[CAMPAIGN_VARIABLE] = campaign.with_spec(**changes).model_dump_json()
     return spec.schedule, secret
 
@@ -169,6 +208,18 @@ def deployed_tick(workspace: Workspace, run: Runner, prepare: Runner | None = No
     if CAMPAIGN_VARIABLE not in os.environ:
         raise InputError("This app was deployed without a campaign.toml, so there is nothing to tick.")
     campaign = Campaign.model_validate_json(os.environ[CAMPAIGN_VARIABLE])
+    with paying_for_a_tick(campaign, workspace) as affordable:
+        if affordable:
+            return _tick(campaign, workspace, run, prepare)
+    why = f"its ticks have reached cron_usd, {campaign.spec.cron_cap:g} USD"
+    if campaign.spec.webhook:
+        post(campaign.spec.webhook, "out_of_budget", f"The cron of {campaign.spec.name} stops, because {why}.", {})
+    end_cron(campaign, why)
+    return {"campaign": campaign.spec.name, "status": "out_of_budget", "message": f"The cron has stopped: {why}."}
+
+
+def _tick(campaign: Campaign, workspace: Workspace, run: Runner, prepare: Runner | None) -> Json:
+    unpack_uploads(campaign.spec.model_dump(), workspace)
     context = connect(campaign, workspace, in_cloud=True) if campaign.spec.stage else None
     began = time.monotonic()
     context = context and dataclasses.replace(context, prepare=prepare)

@@ -79,13 +79,14 @@ def prepared_record(context: Context, flags: Json, resumed: RunRecord | None = N
 def _cap(context: Context, state: State) -> Json:
     """What is left of the campaign's money, as the flag that caps the preparing."""
     spec = context.campaign.spec
-    in_all = (spec.max_usd or math.inf) - state.usd()
+    in_all = (spec.max_usd or spec.cron_cap) - state.usd()
     this_week = (spec.weekly_usd or math.inf) - state.usd(week_start(context.clock()))
     if in_all < LEAST_CPU_USD and not state.preparing:
-        raise InputError("Preparing the data has reached the campaign's max_usd. Raise it; the tokens are kept.")
+        which = "max_usd" if spec.max_usd else "cron_usd"
+        raise InputError(f"Preparing the data has reached the campaign's {which}. Raise it; the tokens are kept.")
     if this_week < LEAST_CPU_USD and not state.preparing:
         raise UnreachableError("Preparing the data has reached weekly_usd, and goes on next week.")
-    return {} if math.isinf(left := min(in_all, this_week)) else {"max_usd": max(left, LEAST_CPU_USD)}
+    return {"max_usd": max(min(in_all, this_week), LEAST_CPU_USD)}
 
 
 def data_for_raised_target(context: Context, state: State) -> Json | None:

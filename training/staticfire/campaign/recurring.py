@@ -18,6 +18,8 @@ from staticfire.features.routing.notes import note_files
 from staticfire.runs.folder import RunFolder
 
 RECURRING_VERSION = 1
+RECURRING_FOLDER = "recurring"
+"""In the workspace's data."""
 
 Runner = Callable[[str, Json, str], Json | None]
 """From a stage, its flags and a launch id to its result, or None while it runs. One id never runs twice at once."""
@@ -45,7 +47,7 @@ def tick_recurring(spec: Spec, on: str, workspace: Workspace, run: Runner) -> di
 
 
 def _tick(spec: Spec, job: Recurring, workspace: Workspace, run: Runner) -> str:
-    path = workspace.data / "recurring" / f"{spec.name}.{job.name}.json"
+    path = workspace.data / RECURRING_FOLDER / f"{spec.name}.{job.name}.json"
 
     def keep(record: Json) -> Json:
         path.parent.mkdir(parents=True, exist_ok=True)

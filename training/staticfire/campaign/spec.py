@@ -29,6 +29,7 @@ SESSION_HOURS = {"kaggle": 12.0, "tpu": 9.0, "modal": 23.0, "local": 24.0 * 7}
 KERNEL_EXIT_SECONDS = 300
 """Between a Kaggle job's deadline and its kernel's timeout, in which the kernel leaves its output."""
 _DEFAULT_SESSION_HOURS = SESSION_HOURS | {"kaggle": 11.5, "tpu": 8.5, "modal": 6.0, "local": 6.0}
+_DEFAULT_CRON_USD = 10.0
 _PER_JOB = (
     "log_every",
     "eval_every",
@@ -145,6 +146,7 @@ class Spec(_Table):
     schedule: Annotated[str, AfterValidator(_cron)] = "*/15 * * * *"
     webhook: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     recurring: list[Recurring] = []
+    cron_usd: Positive | None = None
 
     stage: str | None = None
     flags: Json = {}
@@ -172,6 +174,11 @@ class Spec(_Table):
             raise ValueError("Modal costs money, so the campaign needs a max_usd")
         return self
 
+    @property
+    def cron_cap(self) -> float:
+        """The most that the ticks of one deployment may cost."""
+        return self.cron_usd or max(self.max_usd or 0, _DEFAULT_CRON_USD)
+
     def config(self, **more: Any) -> RunConfig:
         return build_config(find_stage(str(self.stage)).config, self.flags | more)
 
@@ -188,6 +195,8 @@ class Campaign(BaseModel):
     """The content of its prices file, over Modal's live rates."""
     recipe_parts: list[Any] = []
     """What `recipe` is a hash of."""
+    deployment: str = ""
+    """Tells one `modal deploy` from the next."""
     cron_usd_per_second: float = 0.0
     """Under Modal's cron: what its ticks are expected to cost, spread over time."""
 
@@ -259,8 +268,8 @@ def _require_stage(name: str, known: list[str]) -> None:
 def _checked(job: Recurring, folder: Path) -> Recurring:
     _require_stage(job.stage, [name for name, stage in all_stages().items() if stage.recurs])
     given = build_config(find_stage(job.stage).config, _located(job.flags, folder)).given()
-    if not given.keys() & {"data", "mix", "prompts", "queries"}:
-        raise InputError(f"the recurring job {job.name} has no data, prompts or queries that could change.")
+    if not given.keys() & {"data", "mix", "prompts", "queries", "documents"}:
+        raise InputError(f"the recurring job {job.name} has no data, documents, prompts or queries that could change.")
     if taken := given.keys() & {"dry_run", "fresh", "nodes"}:
         raise InputError(f"the recurring job {job.name} cannot have {min(taken)}.")
     if job.on == "modal" and find_stage(job.stage).requires.gpu and "max_usd" not in given:

@@ -17,9 +17,12 @@ from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
+from staticfire.costs.ledger import OTHER_USES
 from staticfire.features.scripts.process import OUTPUT
+from staticfire.models.base import ABOUT_FILE
 from staticfire.models.of_runs import MODELS_FOLDER, split_step
 from staticfire.runs.folder import LOG_FILE, SCRIPT_FOLDER
+from staticfire.serving.endpoints import endpoints
 
 
 class Place(ABC):
@@ -27,6 +30,7 @@ class Place(ABC):
 
     label: str
     runs: Files
+    data: Files
     models: Files
     """Those that were made from checkpoints."""
 
@@ -37,7 +41,14 @@ class Place(ABC):
     def history(self, name: str) -> History: ...
 
     @abstractmethod
-    def is_running(self, name: str) -> bool: ...
+    def is_claimed(self, key: str) -> bool: ...
+
+    @abstractmethod
+    def other_records(self) -> list[bytes]:
+        """Returns the records, beside those of runs, that may name prepared data or an upload."""
+
+    def is_running(self, name: str) -> bool:
+        return self.is_claimed(f"runs/{name}")
 
     @abstractmethod
     def request_stop(self, name: str) -> None: ...
@@ -57,6 +68,7 @@ class Here(Place):
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self.runs = FolderFiles(workspace.runs)
+        self.data = FolderFiles(workspace.data)
         self.models = FolderFiles(workspace.cache / MODELS_FOLDER)
 
     def names(self) -> list[str]:
@@ -65,8 +77,12 @@ class Here(Place):
     def history(self, name: str) -> History:
         return find_history(name, self.workspace, None)
 
-    def is_running(self, name: str) -> bool:
-        return self.workspace.is_claimed(f"runs/{name}")
+    def is_claimed(self, key: str) -> bool:
+        return self.workspace.is_claimed(key)
+
+    def other_records(self) -> list[bytes]:
+        patterns = ("campaigns/*/runs/*/config.json", f"models/*/{ABOUT_FILE}")
+        return [path.read_bytes() for pattern in patterns for path in self.workspace.home.glob(pattern)]
 
     def request_stop(self, name: str) -> None:
         self.workspace.request_stop(name)
@@ -86,6 +102,7 @@ class OnModal(Place):
         self._errors = on_modal.modal_errors
         self._shared = on_modal.shared_dict()
         self.runs = on_modal.VolumeFiles("staticfire-runs", create=False)
+        self.data = on_modal.VolumeFiles("staticfire-data", create=False)
         self.models = on_modal.VolumeFiles("staticfire-cache", MODELS_FOLDER, create=False)
 
     @classmethod
@@ -100,9 +117,15 @@ class OnModal(Place):
     def history(self, name: str) -> History:
         return find_history(f"modal:{name}", self._workspace, self.runs, self.is_running)
 
-    def is_running(self, name: str) -> bool:
+    def is_claimed(self, key: str) -> bool:
         with self._errors():
-            return is_leased(self._shared, f"runs/{name}")
+            return is_leased(self._shared, key)
+
+    def other_records(self) -> list[bytes]:
+        serving = [each for each in endpoints(self.runs) if each.is_deployed()]
+        if unknown := [each.name for each in serving if each.flags is None and each.ledger == OTHER_USES]:
+            raise InputError(f"The endpoint {unknown[0]} has not recorded which files it needs. Deploy it again first.")
+        return [each.model_dump_json().encode() for each in serving]
 
     def request_stop(self, name: str) -> None:
         with self._errors():
@@ -184,7 +207,8 @@ def remove(runs: Sequence[tuple[Place, str]], confirm: Callable[[], bool]) -> tu
     sizes = [place.size(name) for place, name in doomed]
     for (place, name), size in zip(doomed, sizes, strict=True):
         say(f"{name}, {place.label}: {decimal(size)}")
-    say(f"Removing that frees {decimal(sum(sizes))}, and cannot be undone. Prepared data, and copies on the Hub, stay.")
+    say(f"Removing that frees {decimal(sum(sizes))}, and cannot be undone.")
+    say("Copies on the Hub stay, and so does the data, until `clean`.")
     if not confirm():
         return {"status": "finished", "removed": [], "freed_bytes": 0}, "Nothing was removed."
     for place, name in doomed:  # the answer may have taken a while

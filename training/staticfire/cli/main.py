@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TextIO
 
 from staticfire import __version__
 from staticfire.cli import handing_over
-from staticfire.cli.control import OnModal, Place, ask_to_remove, locate, log_of, remove, stop
+from staticfire.cli.control import Here, OnModal, Place, ask_to_remove, locate, log_of, remove, stop
 from staticfire.cli.listing import fetch_model, list_runs, local_names, runs_lines
 from staticfire.cli.report import report_page
 from staticfire.cloud.billing import billed_by_launch
@@ -83,6 +83,9 @@ def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
     rm = add_command("rm", "Remove runs, and say what that frees.")
     rm.add_argument("names", nargs="+", metavar="NAME", help=a_run)
     rm.add_argument("--yes", "-y", action="store_true", help="Do not ask.")
+    cleaning = add_command("clean", "List the uploads and prepared data that no run needs, and remove them.")
+    cleaning.add_argument("--yes", "-y", action="store_true", help="Do not ask.")
+    cleaning.add_argument("--local", action="store_true", help="Leave Modal alone.")
 
     campaign = add_command("campaign", "Train to a token target across platforms, unattended.")
     actions = ["plan", "run", "tick", "status", "pause", "resume", "fetch"]
@@ -107,6 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(argv)
         logs = functools.partial(_logs, out=sys.stdout)
         commands = {"runs": _runs, "report": _report, "campaign": _campaign, "logs": logs, "stop": _stop, "rm": _remove}
+        commands["clean"] = _clean
         command: Any = commands.get(arguments.command, functools.partial(_stage, out=sys.stdout))
         # Whatever a library prints is not the result.
         with contextlib.redirect_stdout(sys.stderr), naming_missing_extras(arguments.command):
@@ -231,6 +235,14 @@ def _remove(arguments: argparse.Namespace) -> Answer:
         if served := _served(place, name):
             raise InputError(f"Run {name} is being served. `stop {served[0]}` ends that.")
     return remove(found, lambda: arguments.yes or ask_to_remove())
+
+
+def _clean(arguments: argparse.Namespace) -> Answer:
+    from staticfire.cli.cleaning import clean
+
+    workspace = Workspace()
+    modal = None if arguments.local else OnModal.if_logged_in(workspace)
+    return clean([Here(workspace), *([modal] if modal else [])], lambda: arguments.yes or ask_to_remove())
 
 
 def _campaign(arguments: argparse.Namespace) -> Answer:

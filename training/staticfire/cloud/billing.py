@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.util
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from staticfire.costs.prices import LIVE_RATES
 APP_TAGS = {"product": "staticfire"}
 LAUNCH_TAG = "staticfire-launch"
 _PATIENCE_SECONDS = 10
+_LONGEST_REPORT = datetime.timedelta(days=31)
 _RATE_KEYS = {"core": "cpu_hour_cost", "gib": "mem_gib_hour_cost"} | {
     gpu: f"gpu_hour_cost_{key}"
     for gpu, key in [
@@ -51,7 +53,10 @@ def billed_by_launch(since: float) -> dict[str, float]:
     start = datetime.datetime.fromtimestamp(since, datetime.UTC)
     today = now.replace(hour=0, minute=0, second=0, microsecond=0)
     billed = defaultdict[str, float](float)
-    for first, end, resolution in ((start, today, "d"), (today, now, "h")):
+    days = [start.replace(hour=0, minute=0, second=0, microsecond=0)]
+    while days[-1] < today:
+        days.append(min(days[-1] + _LONGEST_REPORT, today))
+    for first, end, resolution in [*((*span, "d") for span in itertools.pairwise(days)), (today, now, "h")]:
         span = {"start": first, "end": end, "resolution": resolution, "tag_names": [LAUNCH_TAG]}
         try:
             items = _ask(lambda billing: billing.report(**span)) if first < end else []  # noqa: B023

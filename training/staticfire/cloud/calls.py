@@ -42,7 +42,7 @@ class Job(Record):
     state: Json = {}
     """What a pipeline hands from one conductor to the next, the files for a container to tokenise, or an endpoint."""
     later_flags: list[Json] = []
-    """The flags of a pipeline's stages or a sweep's trials, whose credentials it must carry."""
+    """Other flags whose credentials and uploads it needs: of later stages, of trials, or a resumed run's data."""
 
 
 class Answer(Record):
@@ -100,7 +100,7 @@ class Backend(Protocol):
 
     def wait(self, call_id: str, if_timed_out: str | None = None) -> Answer: ...
 
-    def require_secret(self, name: str, variable: str) -> None: ...
+    def require_secret(self, name: str, variable: str | None = None) -> None: ...
 
     def deploy(self, function: str, web: WebFunction) -> str:
         """On the laptop: replaces the app of that name, with its containers. Returns the URL."""

@@ -13,6 +13,7 @@ from staticfire.cloud.calls import Answer, Backend, Job, reporting_no_cuda
 from staticfire.cloud.paid_calls import spawn_conductor
 from staticfire.cloud.spreading import OUT_OF_MONEY, Spreader, paid_seconds
 from staticfire.cloud.stage import Stage, find_stage
+from staticfire.cloud.uploads import unpack_uploads
 from staticfire.config.console import say
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.flags import F, build_config
@@ -31,6 +32,8 @@ def launch(
     leg_seconds = min(float(os.environ.get("STATICFIRE_LEG_SECONDS", LEG_SECONDS)), LEG_SECONDS)
     use_live_rates()
     job = Job(stage=stage.name, launch=uuid.uuid4().hex, leg_seconds=leg_seconds, rates=LIVE_RATES)
+    for name in filter(None, config.given().get("secret", "").split(",")):
+        backend.require_secret(name)
     backend.tag(job.launch)
     result = follow(lambda: stage.start(config, job, backend)).result
     assert result
@@ -88,6 +91,7 @@ def _work(
             if backend.shared.get(job.only_call) != backend.call_id():
                 raise RunError("Its campaign had given this job up before it started.")
         workspace = backend.workspace(job.launch, job.deadline)
+        unpack_uploads([job.flags, [] if on_gpu else job.later_flags], workspace)
         config = build_config(stage.config, job.flags)
         workspace.cluster = cluster
         workspace.spread = Spreader(job, backend, workspace, watchdog) if watchdog else None

@@ -1,16 +1,18 @@
 """The laptop's part of a Modal launch: the cheap checks, the estimate and the uploads. No torch here."""
 
+import os
 import posixpath
 import tempfile
 from pathlib import Path, PurePosixPath
 from typing import cast
 
 from staticfire.cloud.files import Files
-from staticfire.cloud.uploads import MODEL_FLAGS, upload_inputs
+from staticfire.cloud.uploads import MODEL_FLAGS, PATH_FLAGS, upload_inputs
 from staticfire.config.console import counted, say, warn
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Flags, did_you_mean
 from staticfire.config.hub import hub_environment
+from staticfire.config.secrets import key_variables
 from staticfire.config.storage import MANIFEST, Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.host import HOST_GIB_VARIABLE, gpu_host, host_environment
@@ -22,7 +24,6 @@ from staticfire.data.flags import DEFAULT_VOCAB_SIZE, DataFlags
 from staticfire.data.prepare import ANY_TEXT, Needs, is_prepared_name, refuse_text_flags
 from staticfire.data.preview import Preview, preview_data
 from staticfire.engine.flags import RUN_NAME
-from staticfire.grading.flags import FUNCTION_FLAGS
 from staticfire.models.base import (
     ABOUT_FILE,
     ADAPTER_CONFIG,
@@ -33,16 +34,16 @@ from staticfire.models.base import (
     require_weights,
 )
 from staticfire.models.of_runs import Checkpoint, split_step, writer_of
-from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, no_checkpoint
-from staticfire.runs.hub_store import require_writable
+from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, limits_in_force, no_checkpoint
+from staticfire.runs.hub_store import require_publishable
 from staticfire.train.builders import TextData
 from staticfire.train.config import RunConfig
 from staticfire.train.dry_run import require_repos
 from staticfire.train.identity import base_wanted, with_base
 from staticfire.train.inference import InferenceFlags, ModelFlags
 from staticfire.train.job import TrainingJob
-from staticfire.train.limits import LEAST_CPU_USD
-from staticfire.train.quote import DEFAULT_MAX_USD, Progress, quote_job, resolve
+from staticfire.train.limits import DEFAULT_MAX_USD, LEAST_CPU_USD
+from staticfire.train.quote import Progress, quote_job, resolve
 from staticfire.train.trackers import require_trackers, wandb_environment
 
 
@@ -113,6 +114,10 @@ def capped(max_usd: float | None, what: str = "this run") -> float:
 def _training_flags(asked: TrainingJob, flags: Json, default_gpu: str, data: Files, runs: Files, scratch: Path) -> Json:
     config = asked.config
     progress = _progress(config, runs, scratch)
+    if progress:
+        config = config.model_copy(update=(limits := limits_in_force(config.given(), progress.record.limits)))
+        asked = asked.but(config=config)
+        flags = flags | limits
     if "data" not in config.given() and (progress or (config.run and config.hf_repo and not config.fresh)):
         flags.pop("data", None)  # it is the run's own
     asked = asked.with_flags(gpu=config.gpu or default_gpu, max_usd=capped(config.max_usd))
@@ -130,7 +135,7 @@ def _training_flags(asked: TrainingJob, flags: Json, default_gpu: str, data: Fil
     elif isinstance(builder, TextData):
         preview = _prepared_on_modal(builder.asked, data, scratch, builder.needs(tokenizing=False))
     gpu = _check_training(asked, preview or builder.preview(Workspace(), _READ_SECONDS), progress)
-    return {"processes": parse_gpus(gpu)[1]} | flags | {"gpu": gpu, "max_usd": asked.config.max_usd}
+    return {"processes": parse_gpus(gpu)[1]} | flags | {"gpu": gpu}
 
 
 def _with_base(asked: TrainingJob, runs: Files, scratch: Path) -> TrainingJob:
@@ -207,17 +212,19 @@ def _progress(config: RunConfig, runs: Files, scratch: Path) -> Progress | None:
     return Progress(config.run, record, max(checkpoint_steps(config.run, runs), default=0), Ledger.read(run.path))
 
 
+def remote_record(name: str, runs: Files) -> RunRecord | None:
+    with tempfile.TemporaryDirectory() as scratch:
+        return RunFolder(runs.download(name, ["config.json"], Path(scratch))).record()
+
+
 def credentials(flags: Json) -> dict[str, str]:
     """The environment that a job needs, and no more. It travels as a Modal secret, never as an argument."""
-    # A resume that names no data may have to fetch it again, and a user's own code may load anything.
-    uses_hub = bool(flags.keys() & {"hf_repo", "publish", "task", "script", *FUNCTION_FLAGS})
-    uses_hub = uses_hub or not flags.keys() & {"data", "mix"}
-    uses_hub = (
-        uses_hub or any(str(value).startswith("hf:") for value in flags.values()) or "hf:" in flags.get("mix", "")
-    )
-    uses_hub = uses_hub or any(hub_reference(flags[name]) for name in MODEL_FLAGS if name in flags)
-    logins = (hub_environment() if uses_hub else {}) | (wandb_environment() if "wandb" in flags else {})
-    return logins | host_environment()
+    uses_hub = any(map(flags.get, ("hub_token", "hf_repo", "publish"))) or "hf:" in flags.get("mix", "")
+    uses_hub |= any(str(flags.get(name)).startswith("hf:") for name in PATH_FLAGS)
+    uses_hub |= any(hub_reference(flags[name]) for name in MODEL_FLAGS if name in flags)
+    hub = {name: value for name, value in hub_environment().items() if uses_hub or name != "HF_TOKEN"}
+    keys = {name: os.environ[name] for name in key_variables(flags.get("args", "")) if name in os.environ}
+    return hub | keys | (wandb_environment() if "wandb" in flags else {}) | host_environment()
 
 
 DEFAULT_INFERENCE_USD = 1.0
@@ -247,7 +254,8 @@ def inference_flags(
             "A live trial measures the scheduler of your own machine. Fetch the run, and evaluate it there."
         )
     if "publish" in flags:
-        require_writable(flags["publish"], "--publish", create=False, public=flags.get("public", False))
+        replace = flags.get("replace", False)
+        require_publishable(flags["publish"], config.run, replace, create=False, public=flags.get("public", False))
     if isinstance(config, InferenceFlags):
         config.check_inputs()
         require_modal_device(config.device)

@@ -24,6 +24,7 @@ from staticfire.cloud.on_modal import (
     translated_errors,
     wait_for_answer,
 )
+from staticfire.cloud.paid_calls import CONDUCTOR
 from staticfire.cloud.stage import all_stages, find_stage
 from staticfire.cloud.volume_workspace import SharedDict, VolumeWorkspace
 from staticfire.config.console import say
@@ -75,13 +76,14 @@ class ModalBackend:
         """For a function that returns an ASGI app. Only `deploy` declares it, so no other app has a public URL."""
         return lambda make_app: self._web.setdefault(make_app.__name__, (make_app, options))[0]
 
-    def require_secret(self, name: str, variable: str) -> None:
+    def require_secret(self, name: str, variable: str | None = None) -> None:
         with translated_errors():
             try:
-                modal.Secret.from_name(name, required_keys=[variable]).hydrate()
+                modal.Secret.from_name(name, required_keys=[variable] if variable else []).hydrate()
             except (InvalidError, NotFoundError) as error:
-                advice = f"`modal secret create {name} {variable}=KEY` makes it"
-                raise InputError(f"Modal has no secret {name!r} with {variable}: {error} {advice}.") from error
+                advice = f"`modal secret create {name} {variable or 'NAME'}=KEY` makes it"
+                which = f"{name!r} with {variable}" if variable else repr(name)
+                raise InputError(f"Modal has no secret {which}: {error} {advice}.") from error
 
     def deploy(self, function: str, web: WebFunction) -> str:
         (make_app, options) = self._web[function]
@@ -116,7 +118,8 @@ class ModalBackend:
     ) -> str:
         called = self.functions[function]
         if host:  # `with_options` replaces the resources as a whole
-            secrets = [modal.Secret.from_dict(dict(env))] if env else None
+            named = job.flags["secret"].split(",") if job.flags.get("secret") and function != CONDUCTOR else []
+            secrets = [modal.Secret.from_dict(dict(env)), *map(modal.Secret.from_name, named)] if env or named else None
             called = called.with_options(gpu=gpu, timeout=timeout, secrets=secrets, **host.options())
         with translated_errors():
             return called.spawn(job.as_json()).object_id

@@ -39,10 +39,14 @@ def spawn_once(
     """A preempted conductor is run again, and must find its call instead of paying for a second."""
     key = f"call/{job.launch}/{job.leg}/{step}"
     if not (call_id := backend.shared.get(key)):
-        every_flags = [job.flags, *(job.later_flags if function in (CONDUCTOR, PREPARE) else [])]
-        environment = {name: value for flags in every_flags for name, value in credentials(flags).items()}
+        environment = environment_of(job) if function in (CONDUCTOR, PREPARE) else credentials(job.flags)
         backend.shared.put(key, call_id := backend.spawn(function, job, host, gpu, timeout, environment))
     return call_id
+
+
+def environment_of(job: Job) -> dict[str, str]:
+    """Returns the credentials of all of a job's parts."""
+    return {name: value for flags in (job.flags, *job.later_flags) for name, value in credentials(flags).items()}
 
 
 def spawn_conductor(backend: Backend, job: Job) -> str:
@@ -82,15 +86,15 @@ class PaidCall:
     job: Job
     step: str
 
-    def on_cpu(self, function: str, most_usd: float = math.inf) -> tuple[Answer, Charge]:
+    def on_cpu(self, function: str, most_usd: float) -> tuple[Answer, Charge]:
         job = self.job
         workspace = self.backend.workspace(self.job.launch)
         host = host_on_cpu(build_config(find_stage(job.stage).config, job.flags), workspace)
         rate = Prices.load(job.flags.get("prices")).cpu_usd_per_second(host)
         started = self._started()
         say(f"The CPU's part of {job.stage} has {host}, at {3600 * rate:.2f} USD an hour.")
-        if most_usd < math.inf:  # a container that is killed at that time is followed by one that says why
-            job = job.but(paid_until=started + max(most_usd / rate - STARTUP_SECONDS, LEAST_CPU_SECONDS))
+        # A container that is killed at that time is followed by one that says why.
+        job = job.but(paid_until=started + max(most_usd / rate - STARTUP_SECONDS, LEAST_CPU_SECONDS))
         answer = self.backend.wait(spawn_once(self.backend, function, job, self.step, host))
         helpers = HelperTime(self.backend, job).seconds() if function == PREPARE else 0
         return answer, self._charge(started, rate, math.inf, helpers)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staticfire.cloud.calls import Answer, Backend, Job
-from staticfire.cloud.launch import credentials
-from staticfire.cloud.paid_calls import TOKENIZE, HelperTime
+from staticfire.cloud.paid_calls import TOKENIZE, HelperTime, environment_of
+from staticfire.cloud.uploads import unpack_uploads
 from staticfire.config.console import counted, say
 from staticfire.config.errors import InputError, RunError, StaticfireError
 from staticfire.config.results import Result
@@ -45,7 +45,7 @@ class Spreader:
     def __call__(self, jobs: Sequence[Json], workers: int | None) -> Iterator[None]:
         left = paid_seconds(self.job, self.backend)
         affordable = left / (3 * (STARTUP_SECONDS + _SECONDS_TO_STOP)) - 1
-        if (containers := int(min(len(jobs), workers or MOST_CONTAINERS, affordable))) < 2:
+        if (containers := int(min(len(jobs), workers or MOST_CONTAINERS, MOST_CONTAINERS, affordable))) < 2:
             yield from on_this_machine(jobs, None)
             return
         # All of them, and this one, may run until then.
@@ -56,7 +56,7 @@ class Spreader:
         self.workspace.commit()
         failure = None
         with HelperTime(self.backend, self.job).running(containers, until + _SECONDS_TO_STOP):
-            for answer in self.backend.map(TOKENIZE, calls, cpu_host(), containers, credentials(self.job.flags)):
+            for answer in self.backend.map(TOKENIZE, calls, cpu_host(), containers, environment_of(self.job)):
                 failure = failure or (answer.result and answer.result.exception())
                 self.workspace.reload_data()
                 yield
@@ -76,6 +76,7 @@ def tokenize_in_container(arguments: Json, backend: Backend) -> Json:
         return Answer().as_json()
     workspace = backend.workspace(job.launch)
     workspace.reload_data()
+    unpack_uploads(job.state, workspace)
     try:
         with closing(Watchdog()) as watchdog, closing(write_pieces(pieces)) as batches:
             if job.paid_until and time.time() < until:

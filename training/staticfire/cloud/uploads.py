@@ -1,5 +1,9 @@
 """Puts local files on the data volume, once for each content."""
 
+import json
+import re
+import tarfile
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
@@ -18,7 +22,7 @@ from staticfire.data.readers.sources import PythonDocs, content_sha256
 from staticfire.data.tokenizer import find_tokenizer
 from staticfire.data.user_code import PythonFile
 from staticfire.grading.flags import FUNCTION_FLAGS, with_files
-from staticfire.models.base import base_folder, model_files
+from staticfire.models.base import ADAPTER_CONFIG, base_folder, base_of_adapter, model_files
 
 MODEL_FLAGS = ("base", "architecture", "model", "world_model", "encoder", "query_writer")
 PATH_FLAGS = (
@@ -35,6 +39,15 @@ PATH_FLAGS = (
     "script",
     *MODEL_FLAGS,
 )
+UPLOADS = "uploads"
+COMPLETE = ".complete"
+"""Ends the name of the file that says that an upload is whole."""
+_UNPACKED = "unpacked"
+"""Beside the volumes, on each container's own disk."""
+_ARCHIVE = "packed.tar"
+# A volume is best under 50,000 files, and each file is a request of its own.
+_MOST_LOOSE_FILES = 200
+_SMALL_FILE_BYTES = 256_000
 
 
 def upload_inputs(flags: Json, volume: Files, mounted_at: PurePosixPath, config: Flags | None = None) -> Json:
@@ -52,11 +65,23 @@ def upload_inputs(flags: Json, volume: Files, mounted_at: PurePosixPath, config:
     if mix := flags.get("mix"):
         moved["mix"] = write_mix(
             each._replace(data=upload_inputs({"data": each.data}, volume, mounted_at, config)["data"])
-            if not each.data.startswith(f"{mounted_at}/")
+            if not each.data.startswith(f"{mounted_at.parent}/")
             else each
             for each in parse_mix(mix)
         )
+    if config and "hub_token" in type(config).model_fields and any(map(_has_base_on_hub, _local_models(flags))):
+        moved["hub_token"] = True
     return flags | moved
+
+
+def _local_models(flags: Json) -> list[Path]:
+    names = [flags[name] for name in MODEL_FLAGS if name in flags and _is_here(name, flags[name])]
+    return [folder for name in names if (folder := base_folder(name, Workspace()))]
+
+
+def _has_base_on_hub(model: Path) -> bool:
+    """An adapter travels without its base, which a container then downloads."""
+    return (model / ADAPTER_CONFIG).is_file() and base_of_adapter(model, Workspace()).source.startswith("hf:")
 
 
 def _is_here(flag: str, value: str) -> bool:
@@ -85,6 +110,9 @@ def _upload(flag: str, value: str, volume: Files, mounted_at: PurePosixPath, con
         for folder in map((corpus := Corpus.open(root)).beside, corpus.other_folders):
             files |= {f"{folder.name}/{path.name}": path for path in folder.iterdir()}
     digest = json_sha256({key: content_sha256(path) for key, path in files.items()})
+    has_many = len(files) > _MOST_LOOSE_FILES and flag not in MODEL_FLAGS and not is_corpus(root)
+    if has_many and sum(path.stat().st_size for path in files.values()) < len(files) * _SMALL_FILE_BYTES:
+        return str(mounted_at.parent / _UNPACKED / _store_packed(volume, value, digest, files) / top / (pattern or ""))
     return str(mounted_at / _store(volume, value, digest, files) / top / (pattern or ""))
 
 
@@ -111,9 +139,31 @@ def _files_of(root: Path, flag: str) -> list[Path]:
     return Listing.of(str(root)).uploads()
 
 
+def _store_packed(volume: Files, label: str, digest: str, files: Mapping[str, Path]) -> str:
+    """Uploads the files as one archive, and returns the upload's name."""
+    name = json_sha256([digest, _ARCHIVE])[:24]
+    if not volume.names(f"{UPLOADS}/{name}{COMPLETE}"):
+        with tempfile.TemporaryDirectory() as scratch:
+            with tarfile.open(packed := Path(scratch, _ARCHIVE), "w", dereference=True) as archive:
+                for inside, path in files.items():
+                    archive.add(path, inside)
+            _store(volume, label, name, {_ARCHIVE: packed})
+    return name
+
+
+def unpack_uploads(flags: object, workspace: Workspace) -> None:
+    """In a container: puts the files of each packed upload that the flags name where they name it."""
+    for name in set(re.findall(rf"{re.escape(str(workspace.home))}/{_UNPACKED}/([0-9a-f]{{24}})", json.dumps(flags))):
+        packed = workspace.data / UPLOADS / name / _ARCHIVE
+        if packed.exists() and not (folder := workspace.home / _UNPACKED / name).exists():
+            with tarfile.open(packed) as archive:
+                archive.extractall(partial := folder.with_suffix(".partial"), filter="data")
+            partial.rename(folder)
+
+
 def _store(volume: Files, label: str, digest: str, files: Mapping[str, Content]) -> str:
-    folder = f"uploads/{digest[:24]}"
-    marker = f"{folder}.complete"
+    folder = f"{UPLOADS}/{digest[:24]}"
+    marker = folder + COMPLETE
     if not volume.names(marker):
         say(f"Uploading {label}.")
         volume.upload({f"{folder}/{name}": file for name, file in files.items()})

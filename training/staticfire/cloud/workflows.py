@@ -1,7 +1,6 @@
 """The kinds of stage that run on both runners, and which containers each of them takes on Modal."""
 
 import functools
-import math
 import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 from staticfire.cloud.billing import use_live_rates
 from staticfire.cloud.calls import Answer, Backend, Job, until_cuda_starts
-from staticfire.cloud.launch import inference_flags, inference_seconds, launch_flags
+from staticfire.cloud.launch import capped, inference_flags, inference_seconds, launch_flags, remote_record
 from staticfire.cloud.paid_calls import (
     CLUSTER,
     CONDUCTOR,
@@ -45,7 +44,7 @@ from staticfire.train.builders import TextData
 from staticfire.train.config import RunConfig, TrainingConfig
 from staticfire.train.dry_run import DryRun, prove_and_price
 from staticfire.train.job import BUILDERS, Builders, DataBuilder, TaskBuilder, TrainingJob, builders_of
-from staticfire.train.limits import host_of_run, inference_host, publishing_usd
+from staticfire.train.limits import DEFAULT_MAX_USD, host_of_run, inference_host, publishing_usd
 from staticfire.train.preparation import prepare_run
 from staticfire.train.quote import best_gpu
 from staticfire.train.rented_gpu import on_cuda
@@ -84,6 +83,7 @@ class CpuStage(Stage[F, R]):
 
     def start(self, config: F, job: Job, backend: Backend) -> str:
         flags = self.check(config, None, backend.data, backend.runs, backend.home)
+        capped(flags.get("max_usd"), self.name)
         return spawn_conductor(backend, job.but(flags=flags))
 
     def conduct(self, job: Job, backend: Backend) -> Answer:
@@ -92,7 +92,7 @@ class CpuStage(Stage[F, R]):
 
 
 def _cap(job: Job) -> float:
-    return job.flags.get("max_usd") or math.inf
+    return job.flags.get("max_usd") or DEFAULT_MAX_USD
 
 
 def _charged(answer: Answer, charges: list[Charge], job: Job, backend: Backend) -> Answer:
@@ -181,7 +181,8 @@ class ResumableStage(Stage[F, R]):
 
     def _published(self, result: Result, job: Job, backend: Backend) -> Answer:
         if (repo := job.flags.get("publish")) and result.status == "finished":
-            export = job.but(stage="export", flags={"run": result.run, "publish": repo})
+            replace = job.flags.get("replace", False)
+            export = job.but(stage="export", flags={"run": result.run, "publish": repo, "replace": replace})
             kept = publishing_usd(Prices.load(job.flags.get("prices")))
             spent = result.as_json()["usd"]
             answer, charge = PaidCall(backend, export, "publish").on_cpu(EXPORT, max(_cap(job) - spent, kept))
@@ -227,7 +228,8 @@ class TrainingStage(ResumableStage[C, RunResult | DryRun]):
     def start(self, config: C, job: Job, backend: Backend) -> str:
         gpu = backend.default_gpu(str(self.requires.function))
         flags = launch_flags(config, gpu, backend.data, backend.runs, backend.home)
-        return spawn_conductor(backend, job.but(flags=flags))
+        record = remote_record(config.run, backend.runs) if config.run and not config.fresh else None
+        return spawn_conductor(backend, job.but(flags=flags, later_flags=[record.source] if record else []))
 
     def on_cpu(self, config: C, workspace: Workspace) -> Answer:
         if (prepared := prepare_run(config, workspace, self.metrics)).result:
@@ -301,7 +303,7 @@ def train_here(config: RunConfig, workspace: Workspace, metrics: Sequence[Metric
     prepared = prepare_run(config, workspace, metrics)
     result = prepared.result or train_run(prepared.config, workspace)
     if config.publish and result.status == "finished":
-        return result.but(**publish_run(str(result.run), config.publish, workspace))
+        return result.but(**publish_run(str(result.run), config.publish, config.replace, workspace))
     return result
 
 

@@ -17,6 +17,8 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
+from staticfire.config.secrets import masked
+
 _HUSHED = ContextVar("hushed", default=False)
 _WARNINGS_HUSHED = ContextVar("warnings_hushed", default=False)
 _EMITTING: ContextVar[tuple[bool, TextIO] | None] = ContextVar("emitting", default=None)
@@ -43,13 +45,13 @@ def hushed(*, warnings: bool = False) -> Iterator[None]:
 
 def say(message: str) -> None:
     if not _HUSHED.get():
-        _SAID.append(printable(message))
-        write_line(printable(message), sys.stderr)
+        _SAID.append(line := printable(masked(message)))
+        write_line(line, sys.stderr)
 
 
 def warn(message: str) -> None:
     if not _WARNINGS_HUSHED.get():
-        _SAID.append(line := printable(f"warning: {message}"))
+        _SAID.append(line := printable(masked(f"warning: {message}")))
         write_line(line, sys.stderr)
 
 

@@ -1,5 +1,7 @@
 """The errors that a runner shows as one message, without a traceback."""
 
+from staticfire.config.secrets import masked
+
 
 class StaticfireError(Exception):
     """An expected failure. Its message names the cause and, where there is one, the fix."""
@@ -7,7 +9,7 @@ class StaticfireError(Exception):
     exit_status = 1
 
     def as_result(self) -> dict[str, object]:
-        return {"status": "failed", "error": str(self), "exit_status": self.exit_status}
+        return {"status": "failed", "error": masked(str(self)), "exit_status": self.exit_status}
 
 
 class InputError(StaticfireError):

@@ -10,8 +10,8 @@ from staticfire.costs.prices import Prices
 
 HEAD_TOKENS = 16_000_000
 """About so many are prepared whatever the target."""
-MOST_CONTAINERS = 32
-"""That tokenise side by side, unless --workers says otherwise."""
+MOST_CONTAINERS = 4
+"""That tokenise side by side. With the one that started them they are five, which is what a volume is meant for."""
 # Of a container of four cores, from this project's own two. Modal's have not been measured.
 _TEXT_TOKENS_PER_SECOND = 2_000_000
 _CHAT_TOKENS_PER_SECOND = 100_000
@@ -41,7 +41,7 @@ class Preparation(Record):
         speed = _CHAT_TOKENS_PER_SECOND if conversations else _TEXT_TOKENS_PER_SECOND
         rest = max(tokens - HEAD_TOKENS, 0)
         jobs = min(files, max(round(rest / _TOKENS_WORTH_A_CONTAINER), 2)) if rest else 0
-        helpers = min(jobs, workers or MOST_CONTAINERS) * (jobs > 1)
+        helpers = min(jobs, workers or MOST_CONTAINERS, MOST_CONTAINERS) * (jobs > 1)
         alone = STARTUP_SECONDS + other_seconds + (tokens - rest * bool(helpers)) / speed
         shared = STARTUP_SECONDS + rest / speed / helpers if helpers else 0
         return cls(

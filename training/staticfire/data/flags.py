@@ -101,8 +101,8 @@ class DataFlags(Flags):
     chat_template: Text | None = None
     """For conversations, use this chat template: a Jinja file, or the folder or hf:OWNER/NAME of a chat model."""
     workers: Annotated[Count, Field(le=1000)] | None = None
-    """The most cores, or on Modal containers, that tokenise large data. Without it: all cores, or 32 containers."""
-    vocab_size: Annotated[Count, Field(ge=SMALLEST_VOCAB_SIZE, le=2**20)] | None = None
+    """The most cores that tokenise large data. Without it: all. On Modal it counts containers, of which 4 at most."""
+    vocab_size: Annotated[Count, Field(ge=2, le=2**20)] | None = None
     """The size of the byte-level BPE to train. Without it: what --size says, or 32768 in prepare_data."""
     tokenizer: Text | None = None
     """Train no tokenizer and use this one: a tokenizer.json, its folder, or hf:OWNER/NAME[@REV]."""
@@ -136,6 +136,8 @@ class DataFlags(Flags):
         return self
 
     def only_data(self) -> "DataFlags":
+        if self.vocab_size and self.vocab_size < SMALLEST_VOCAB_SIZE:  # a recipe may have a smaller one from its base
+            raise InputError(f"--vocab-size {self.vocab_size}: a byte-level BPE needs at least {SMALLEST_VOCAB_SIZE}.")
         return DataFlags(**self.given(DataFlags)).under(self.rules)
 
     @functools.cached_property

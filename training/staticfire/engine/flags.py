@@ -94,7 +94,16 @@ class RecipeFlags(Flags):
         return any(getattr(self, name) for name in TARGETS)
 
 
-class RunFlags(Flags):
+class SecretFlags(Flags):
+    """Secrets on Modal. A job gets none that it does not need."""
+
+    secret: Annotated[str, Field(pattern=r"^[\w.-]+(,[\w.-]+)*$")] | None = None
+    """Modal secrets, separated by commas, whose variables your own code gets."""
+    hub_token: bool = False
+    """Give the job your Hub token although its flags name nothing on the Hub, as for a script that loads from there."""
+
+
+class RunFlags(SecretFlags):
     """Run, limits and hardware (not part of the recipe)."""
 
     run: RunName | None = None
@@ -157,6 +166,8 @@ class RunFlags(Flags):
     """A private Hub repo, OWNER/NAME, that receives checkpoints. An empty machine resumes from it."""
     publish: Repo | None = None
     """A private Hub repo, OWNER/NAME, that receives the finished model with its card, as `export` writes it."""
+    replace: bool = False
+    """Let --publish overwrite a repo that holds another model."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, in the run's tensorboard/ folder."""
     wandb: Text | None = None
@@ -175,6 +186,8 @@ class RunFlags(Flags):
             raise ValueError(
                 "--budget is above --max-usd, so the run could not finish. It is a cap itself: drop --max-usd."
             )
+        if self.secret and self.nodes > 1:
+            raise ValueError("A cluster's secrets are fixed before the job starts. Drop --secret, or --nodes.")
         if self.fresh and (self.finish or self.rollback):
             raise ValueError("--fresh starts again, and --finish and --rollback continue a run. Give only one.")
         return self

@@ -33,7 +33,7 @@ from staticfire.models.of_runs import checkpoint_step
 from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import RunFolder
 from staticfire.runs.hub_files import ENTRY_POINTS, MOST_FILES_PER_COMMIT, commit_files
-from staticfire.runs.hub_store import require_writable
+from staticfire.runs.hub_store import require_publishable
 from staticfire.runs.results import NOT_METRICS, model_step, read_evaluations
 
 
@@ -168,11 +168,11 @@ def file_sizes(out: Path) -> dict[str, int]:
     return {path.relative_to(out).as_posix(): path.stat().st_size for path in sorted(out.rglob("*")) if path.is_file()}
 
 
-def publish(folder: Path, repo: str, public: bool = False) -> str:
+def publish(folder: Path, repo: str, name: str, replace: bool = False, public: bool = False) -> str:
     """Uploads an export. It also removes weights of an earlier export that this one lacks, which would be stale."""
     from huggingface_hub import HfApi
 
-    require_writable(repo, "--publish", public=public)
+    require_publishable(repo, name, replace, public=public)
     files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     say(f"Uploading {sum(path.stat().st_size for path in files.values()) / 1e6:,.0f} MB to {repo}.")
     there = set(hub_call(purpose := f"publish to {repo}", lambda: HfApi().list_repo_files(repo)))
@@ -187,16 +187,20 @@ def publish(folder: Path, repo: str, public: bool = False) -> str:
     return repo
 
 
-def publish_run(name: str, repo: str, workspace: Workspace) -> Json:
+def publish_run(name: str, repo: str, replace: bool, workspace: Workspace) -> Json:
     """What to add to a finished run's result. A failure leaves the run finished."""
     run = RunFolder(workspace.runs / name)
     try:
         with full_disk_errors("Free some disk space."), workspace.scratch(f"cache/publish-{name}") as built:
             _build(SavedModel.find(str(run.model), workspace), run, [], built, workspace)
-            return {"published": publish(built, repo)}
+            return {"published": publish(built, repo, name, replace)}
     except StaticfireError as error:
         warn(message := f"{error} The model is safe in {run.model}; repeat the command to publish it.")
         return {"upload_error": message}
+
+
+def export_name(found: SavedModel, run: RunFolder | None) -> str:
+    return run.name if run else re.sub(r"[^\w.-]+", "-", found.base.label)
 
 
 def _build(
@@ -204,7 +208,7 @@ def _build(
 ) -> float | None:
     from staticfire.exporting.standard import verify_standard, write_standard
 
-    name = run.name if run else re.sub(r"[^\w.-]+", "-", found.base.label)
+    name = export_name(found, run)
     difference = None
     if has_causal_mode(found):
         say("Writing the standard model, and loading it again.")

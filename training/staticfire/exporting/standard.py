@@ -14,6 +14,7 @@ from staticfire.config.storage import Json, write_json
 from staticfire.config.workspace import Workspace
 from staticfire.features.drafting import custom_generate
 from staticfire.models.base import ABOUT_FILE, DRAFTER_WEIGHTS, MODEL_VERSION
+from staticfire.models.causal.older_readers import write_for_older_readers
 from staticfire.models.decoding import pace, packing
 from staticfire.models.drafter import network
 from staticfire.models.saved import SavedModel
@@ -56,6 +57,7 @@ def write_standard(found: SavedModel, destination: Path, workspace: Workspace) -
     generation["eos_token_id"] = sorted({*([ends] if isinstance(ends, int) else ends), *vocabulary.stop_ids})
     generation.pop("_from_model_config", None)
     write_json(path, generation | added)
+    write_for_older_readers(destination)
     examples = found.about.get("examples") or ("conversations" if found.answers else None)
     about = {"examples": examples, "seq_len": found.seq_len, "exported_from": found.base.identity}
     about |= {"begin_tokens": True} if "begin_tokens" in found.about else {}

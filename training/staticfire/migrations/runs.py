@@ -1,5 +1,8 @@
 """Upgrades what earlier releases stored in a run's folder. The files themselves are left as they are."""
 
+from pathlib import Path
+
+from staticfire.config.secrets import masked, masked_arguments
 from staticfire.config.storage import Json
 
 FIRST_METHOD: Json = {"prompt": "numbers", "teacher": "rule", "simulator": "neighbours", "objective": "changes"}
@@ -15,7 +18,23 @@ def upgrade_record(stored: Json) -> Json:
         recipe = {"recipe_version": 1, "full_sequence": not recipe.get("block_size")} | recipe
     if stored.get("stage") == "train_strategist":
         recipe = FIRST_METHOD | recipe
-    return stored | {"config": recipe}
+    if stored.get("stage") == "run_script":  # this also keeps keys out of a new record
+        recipe = recipe | {"args": masked_arguments(str(recipe["args"]))}
+        recipe["requirements"] = masked(str(recipe["requirements"]))
+    budget = stored.get("budget")
+    return {"limits": {"budget": budget, "max_usd": budget} if budget else {}} | stored | {"config": recipe}
+
+
+def script_hashes(source: Json, current: dict[str, str], code: Path, record_file: Path) -> dict[str, str | None]:
+    """Returns the hashes that a script's files had when its run copied them.
+
+    A run that stored none is taken to have the `current` version of each file that the script has written to since.
+    """
+    if "hashes" in source:
+        return source["hashes"]
+    copied = record_file.stat().st_mtime_ns
+    written = {name for name in source["files"] if (code / name).exists() and (code / name).stat().st_mtime_ns > copied}
+    return {name: current.get(name) if name in written else None for name in source["files"]}
 
 
 def upgrade_checkpoint(state: Json) -> Json:

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 from staticfire.config.console import take_transcript, warn
 from staticfire.config.errors import InputError
 from staticfire.config.results import Metric
+from staticfire.config.secrets import masked
 from staticfire.config.storage import (
     MANIFEST,
     DamagedError,
@@ -168,6 +169,8 @@ class RunRecord(BaseModel):
     """How many held-out tokens its evaluations on the way score. It stays, so that they can be compared."""
     budget: float | None = None
     """The highest --budget that it has had."""
+    limits: Json = {}
+    """The limits that the user gave last, and the GPU that they were priced on. They hold until others are given."""
     finishing: bool = False
     """Whether --finish has set its target."""
     rollback: Rollback | None = None
@@ -201,6 +204,15 @@ class RunRecord(BaseModel):
     @property
     def tokens_per_step(self) -> int:
         return round(self.config.get("batch", 0) * (self.row_tokens or self.config.get("seq_len", 0)))
+
+
+def limits_in_force(given: Json, stored: Json) -> Json:
+    """Returns a command's own limits, with those of its run for each kind of limit that it leaves out."""
+    money = given if given.keys() & {"budget", "max_usd"} else stored
+    limits: Json = {name: money[name] for name in ("budget", "max_usd") if name in money}
+    if limits and (gpu := given.get("gpu") or money.get("gpu")):
+        limits["gpu"] = gpu
+    return limits | ({"hours": hours} if (hours := given.get("hours") or stored.get("hours")) else {})
 
 
 def new_run_id() -> str:
@@ -241,6 +253,9 @@ class RunFolder:
             return record.config if (record := self.record()) else {}
         except InputError:
             return {}
+
+    def limits(self) -> Json:
+        return record.limits if (record := self.record()) else {}
 
     def write_record(self, record: RunRecord) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -294,7 +309,7 @@ class RunFolder:
 
     def write_log(self, *more: str) -> None:
         """Appends what this process has said since the last call."""
-        if lines := [*take_transcript(), *more]:
+        if lines := [*take_transcript(), *map(masked, more)]:
             with (self.path / LOG_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(f"{line}\n" for line in lines)
 

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import re
 import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -187,6 +189,31 @@ def require_writable(repo: str, option: str, *, create: bool = True, public: boo
         raise InputError(f"{option} {repo} is public. Make it private, or name a new repo{consent}.")
     # The first half of a commit: it needs write access, and changes nothing.
     hub_call(purpose, lambda: api.preupload_lfs_files(repo, [CommitOperationAdd("probe.json", b"{}")]))
+
+
+def require_publishable(
+    repo: str, name: str | None, replace: bool, *, create: bool = True, public: bool = False
+) -> None:
+    """Refuses a repo that holds anything but an export of the run with this name, which None leaves open."""
+    from huggingface_hub import HfApi
+
+    require_writable(repo, "--publish", create=create, public=public)
+    api = HfApi()
+    purpose = f"read the Hub repo {repo}"
+    if replace or not hub_call(purpose, lambda: api.repo_exists(repo)):
+        return
+    files = set(hub_call(purpose, lambda: api.list_repo_files(repo))) - {".gitattributes"}
+    card = b""
+    if "README.md" in files:
+        with tempfile.TemporaryDirectory() as scratch:
+            card = Path(
+                str(hub_call(purpose, lambda: api.hf_hub_download(repo, "README.md", local_dir=scratch)))
+            ).read_bytes()
+    text = re.sub(r"(?s)\A---.*?\n---", "", card.decode(errors="replace")).strip()
+    ours = re.match(r"# (\S+)\s+(?:Trained by \w+ and e|E)xported with Staticfire", text)
+    if (text or files - {"README.md"}) and not (ours and name in (None, ours[1])):
+        holds = f"the model of {ours[1]}" if ours else "files that are no export of Staticfire's"
+        raise InputError(f"--publish {repo} holds {holds}. Name a new repo, or give --replace to overwrite that.")
 
 
 def require_token(option: str = "--hf-repo") -> None:

@@ -22,12 +22,14 @@ from staticfire.serving.responses import RouteResponse, WritingResponse, error_r
 B = TypeVar("B", ChatRequest, CompletionRequest, RouteRequest)
 
 
-def make_app(engine: Engine[Any], key: str | None, on_shutdown: Callable[[], None] = lambda: None) -> FastAPI:
-    """Without a `key`, it answers only what is addressed to this machine."""
+def make_app(
+    engine: Engine[Any], key: str | None, on_shutdown: Callable[[], None] = lambda: None, behind_proxy: bool = False
+) -> FastAPI:
+    """Without a `key`, it answers only what is addressed to this machine, unless a proxy admits its requests."""
     config = engine.config
     name = engine.config.served_name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "staticfire"}
-    app = _guarded_app(key, on_shutdown)
+    app = _guarded_app(key, on_shutdown, behind_proxy)
 
     def require_served(model: str | None) -> None:
         if model not in (None, name):
@@ -91,9 +93,9 @@ def make_app(engine: Engine[Any], key: str | None, on_shutdown: Callable[[], Non
     return app
 
 
-def refusing_app(refusal: ApiError, key: str, on_shutdown: Callable[[], None]) -> FastAPI:
+def refusing_app(refusal: ApiError, key: str | None, on_shutdown: Callable[[], None]) -> FastAPI:
     """For a server that has no model to offer."""
-    app = _guarded_app(key, on_shutdown)
+    app = _guarded_app(key, on_shutdown, behind_proxy=True)
 
     @app.api_route("/{path:path}", methods=["GET", "POST"])
     async def refuse() -> Response:
@@ -114,8 +116,10 @@ def _host_of(origin: str) -> str:
     return ""
 
 
-def _guarded_app(key: str | None, on_shutdown: Callable[[], None]) -> FastAPI:
+def _guarded_app(key: str | None, on_shutdown: Callable[[], None], behind_proxy: bool) -> FastAPI:
     async def admit(request: Request) -> None:
+        if behind_proxy and not key:
+            return
         scheme, _, sent = request.headers.get("authorization", "").partition(" ")
         if key and not (scheme.lower() == "bearer" and hmac.compare_digest(sent.strip().encode(), key.encode())):
             message = "The key is wrong or missing. Send it in the header `Authorization: Bearer KEY`."

@@ -132,7 +132,7 @@ class Container:
                 self._load()
         except (InputError, RunError) as error:
             self._end_the_endpoint(ApiError(503, str(error)))
-            key = os.environ.get(KEY_VARIABLE) or os.urandom(16).hex()
+            key = os.environ.get(KEY_VARIABLE) or (None if self._endpoint.proxy_auth else os.urandom(16).hex())
         except BaseException:
             self.close()
             raise
@@ -142,7 +142,7 @@ class Container:
         if self._refusal:
             return refusing_app(self._refusal, key, self.close)
         assert self._engine
-        return make_app(self._engine, key, self.close)
+        return make_app(self._engine, key, self.close, behind_proxy=self._endpoint.proxy_auth)
 
     def close(self) -> None:
         self._closing.set()
@@ -152,8 +152,9 @@ class Container:
         self._meter.end()
         self._watchdog.close()
 
-    def _key(self) -> str:
-        if not (key := build_config(ServerFlags, self._job.flags).key()):
+    def _key(self) -> str | None:
+        key = build_config(ServerFlags, self._job.flags).key_of_endpoint()
+        if not (key or self._endpoint.proxy_auth):
             raise InputError(f"The secret has no {KEY_VARIABLE}.")
         return key
 

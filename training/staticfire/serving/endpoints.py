@@ -32,6 +32,9 @@ class Endpoint(Record):
     gpu: str
     max_usd: float
     url: str | None = None
+    proxy_auth: bool = False
+    flags: Json | None = None
+    """Those of its containers, which name the files that it needs."""
     ended: str | None = None
     """Why it stopped itself, if it did."""
 

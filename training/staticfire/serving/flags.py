@@ -21,8 +21,8 @@ class EndpointFlags(Flags):
     """How long a container waits for another request before it ends. That time is billed."""
     key_secret: Text | None = None
     """Take the key from the Modal secret of this name, which holds it as STATICFIRE_API_KEY."""
-    proxy_auth: bool = False
-    """Have Modal ask for one of its proxy tokens too, so that no stranger's request starts a GPU."""
+    proxy_auth: bool = True
+    """Modal turns away requests without a proxy token. Under --no-proxy-auth, any stranger can start the GPU."""
 
 
 class ServerFlags(EndpointFlags, InferenceFlags):
@@ -56,3 +56,8 @@ class ServerFlags(EndpointFlags, InferenceFlags):
             source = KEY_VARIABLE if self.api_key is None else "--api-key"
             raise InputError(f"{source} is empty, or has a space or a character beyond ASCII. No client can send that.")
         return key
+
+    def key_of_endpoint(self) -> str | None:
+        """Returns the key that a container checks. A proxy token is Modal's to check, and may not be passed on."""
+        key = self.key()
+        return None if self.proxy_auth and key and re.fullmatch(r"wk-[^.]+\.ws-.+", key) else key

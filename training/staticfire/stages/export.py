@@ -17,13 +17,14 @@ from staticfire.engine.flags import Repo
 from staticfire.exporting.exporting import (
     EXPORT_FOLDER,
     export_model,
+    export_name,
     file_sizes,
     is_current,
     publish,
     require_exportable,
 )
 from staticfire.exporting.gguf_file import TYPES
-from staticfire.runs.hub_store import require_writable
+from staticfire.runs.hub_store import require_publishable
 from staticfire.train.inference import ModelFlags
 
 
@@ -38,10 +39,12 @@ class Config(ModelFlags):
     """Upload all of it, with its card, to this Hub repo, OWNER/NAME."""
     public: bool = False
     """Let that repo be public. Without it, a new repo is private and a public one is refused."""
+    replace: bool = False
+    """Let it overwrite a repo that holds another model."""
     keep_current: bool = False
     """Write nothing if the folder holds an export of this very model, with these GGUF types."""
     max_usd: Positive | None = None
-    """On Modal, stop before the command has cost this much."""
+    """On Modal, stop before the command has cost this much. Without it: 2."""
     dry_run: bool = False
     """Check the model, the folder, llama.cpp and the write access, and write nothing."""
 
@@ -92,7 +95,7 @@ def export(config: Config, workspace: Workspace) -> ExportResult:
         require_installed("--gguf", "gguf")
     require_exportable(found, types, out)
     if config.publish:
-        require_writable(config.publish, "--publish", create=False, public=config.public)
+        require_publishable(config.publish, export_name(found, run), config.replace, create=False, public=config.public)
     result = ExportResult(
         run=config.run, folder=str(out), **config.model_dump(include={"checkpoint"}, exclude_none=True)
     )
@@ -102,7 +105,9 @@ def export(config: Config, workspace: Workspace) -> ExportResult:
         result = result.but(files=file_sizes(out), kept=True)
     else:
         result = result.but(**export_model(found, run, types, out, workspace))
-    return result.but(published=publish(out, config.publish, config.public)) if config.publish else result
+    if not config.publish:
+        return result
+    return result.but(published=publish(out, config.publish, export_name(found, run), config.replace, config.public))
 
 
 STAGE = register(

@@ -27,7 +27,7 @@ class Config(DataFlags):
     tokens: Count | None = None
     """Of large data, prepare only this many training tokens. Without it: all."""
     max_usd: Positive | None = None
-    """On Modal, stop before the command has cost this much."""
+    """On Modal, stop before the command has cost this much. Without it: 2."""
     dry_run: bool = False
     """Check the data and tokenise a sample of it, keeping nothing."""
 

@@ -84,8 +84,8 @@ class ServeStage(InferenceStage[ServeResult]):
     def start(self, config: Config, job: Job, backend: Backend) -> str:
         if given := [flag(name) for name in ("host", "port") if name in config.given()]:
             raise InputError(f"Modal gives the endpoint its address. Drop {given[0]}.")
-        if not (config.key_secret or config.key()):
-            raise InputError(f"An endpoint is public, so it needs a key. Set {KEY_VARIABLE}, or give --key-secret.")
+        if not (config.proxy_auth or config.key_secret or config.key()):
+            raise InputError(f"It would be public, so it needs a key. Set {KEY_VARIABLE}, or give --key-secret.")
         if config.key_secret and config.api_key:
             raise InputError("Give --key-secret or --api-key, and not both.")
         if config.key_secret:
@@ -98,7 +98,13 @@ class ServeStage(InferenceStage[ServeResult]):
             launch=job.launch,
             gpu=flags["gpu"],
             max_usd=flags["max_usd"],
+            proxy_auth=config.proxy_auth,
         )
+        if (earlier := endpoint.stored(backend.runs)) and not earlier.proxy_auth and "proxy_auth" not in flags:
+            raise InputError(
+                f"The clients of {endpoint.name} may have no proxy token, which Modal now asks for. Give --proxy-auth "
+                "once they have one, or --no-proxy-auth to let any request start the GPU."
+            )
         _seconds_left(endpoint, backend, None, LEAST_CPU_USD)
         return spawn_conductor(backend, job.but(flags=flags | {"name": endpoint.name}, state=endpoint.as_json()))
 
@@ -121,6 +127,8 @@ class ServeStage(InferenceStage[ServeResult]):
         job = Job.model_validate((facts := result.as_json())["job"])
         seconds = _seconds_left(endpoint := Endpoint.model_validate(job.state), backend, job.host)
         assert job.host
+        endpoint = endpoint.but(flags=job.flags)
+        key = None if config.key_secret else config.key_of_endpoint()
         environment = credentials(job.flags) | {JOB_VARIABLE: job.model_dump_json()}
         web = WebFunction(
             app=endpoint.app,
@@ -129,7 +137,7 @@ class ServeStage(InferenceStage[ServeResult]):
             host=job.host,
             idle_seconds=config.idle_seconds,
             inputs=min((config.slots or MOST_CUDA_SLOTS) + config.max_queue + _SPARE_INPUTS, _MOST_INPUTS),
-            env=environment | ({} if config.key_secret else {KEY_VARIABLE: str(config.key())}),
+            env=environment | ({KEY_VARIABLE: key} if key else {}),
             secret=config.key_secret,
             proxy_auth=config.proxy_auth,
         )
@@ -140,12 +148,24 @@ class ServeStage(InferenceStage[ServeResult]):
         endpoint.but(url=url).write(backend.runs)
         message = (
             f"{endpoint.name} is served at {url}\n"
+            f"{_how_to_call(config, bool(key or config.key_secret))}"
             f"A request starts {endpoint.gpu}, which ends after {config.idle_seconds} idle seconds. "
             f"--max-usd {endpoint.max_usd:g} leaves it {duration(seconds)} at most.\n"
             f"`staticfire runs` shows its cost, and `staticfire stop {PREFIX}{endpoint.name}` stops it."
         )
         used = {"checkpoint": job.flags["checkpoint"]} if "checkpoint" in job.flags else {}
         return ServeResult(name=endpoint.name, url=url, message=message, **used).but(usd=facts["usd"])
+
+
+def _how_to_call(config: Config, has_own_key: bool) -> str:
+    if not config.proxy_auth:
+        return ""
+    way = (
+        "in the headers Modal-Key and Modal-Secret, beside your key"
+        if has_own_key
+        else "as their key, written ID.SECRET"
+    )
+    return f"Clients send a proxy token {way}. `modal workspace proxy-tokens create` makes one.\n"
 
 
 def _seconds_left(endpoint: Endpoint, backend: Backend, host: Host | None, to_prepare: float = 0) -> float:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from staticfire.cloud.calls import Answer, Backend, Job
-from staticfire.cloud.launch import capped, launch_flags
+from staticfire.cloud.launch import capped, launch_flags, remote_record
 from staticfire.cloud.paid_calls import CONDUCTOR, PREPARE, spawn_conductor, spawn_once
 from staticfire.cloud.stage import Stage, register
 from staticfire.cloud.uploads import PATH_FLAGS
@@ -16,10 +16,11 @@ from staticfire.config.results import Result
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.grading.flags import FUNCTION_FLAGS
+from staticfire.runs.folder import limits_in_force
 from staticfire.sweeps.flags import DEFAULT_STAGE, WHOLE_SWEEP, SweepFlags, trial_stage
 from staticfire.sweeps.pricing import price_sweep
 from staticfire.sweeps.results import SweepDryRun, SweepResult
-from staticfire.sweeps.running import Sweep, Turn, prepare_sweep
+from staticfire.sweeps.running import Sweep, Turn, prepare_sweep, under_its_limits
 from staticfire.train.attempt import train_run
 from staticfire.train.limits import host_of_run
 from staticfire.train.trackers import require_trackers
@@ -38,7 +39,7 @@ def run_sweep(config: Config, workspace: Workspace) -> SweepResult | SweepDryRun
     explain_local_price(first.gpu, config.whole().max_usd)
     name = prepare_sweep(config, trials, workspace)
     with workspace.claim(f"runs/{name}"):
-        sweep = Sweep(config, name, workspace)
+        sweep = Sweep(under_its_limits(config, name, workspace), name, workspace)
         while isinstance(turns := sweep.next_turns(1), list):
             sweep.announce(turns[0])
             if outcome := sweep.after(turns[0], train_run(sweep.config_of(turns[0]), workspace)):
@@ -63,7 +64,10 @@ class _SweepStage(Stage[Config, SweepResult | SweepDryRun]):
 
     def start(self, config: Config, job: Job, backend: Backend) -> str:
         trials = config.draw()
-        cap = capped(config.whole().max_usd, "the sweep")
+        whole = config.whole()
+        earlier = remote_record(whole.run, backend.runs) if whole.run and not whole.fresh else None
+        given_cap = limits_in_force(whole.given(), earlier.limits if earlier else {}).get("max_usd")
+        cap = capped(given_cap, "the sweep")
         gpu = config.whole().gpu or backend.default_gpu(str(trial_stage(config.stage).requires.function))
         launched = {}
         say(f"The sweep has {len(trials)} trials. The estimate below is for finishing one of them.")
@@ -75,13 +79,16 @@ class _SweepStage(Stage[Config, SweepResult | SweepDryRun]):
                 gpu = launched[paths]["gpu"]
             moved.append(values | {name: launched[paths][name] for name in values if name in _UPLOADED})
         shared = {name: value for name, value in next(iter(launched.values())).items() if name not in config.vary}
+        shared["max_usd"] = given_cap
         own = config.given(Config) | {name: value for name, value in config.shared().items() if name in WHOLE_SWEEP}
         columns = {name: [values[name] for values in moved] for name in config.vary}
-        return spawn_conductor(backend, job.but(flags=own | shared | {"vary": columns}, later_flags=moved))
+        flags = {name: value for name, value in (own | shared | {"vary": columns}).items() if value is not None}
+        return spawn_conductor(backend, job.but(flags=flags, later_flags=moved))
 
     def on_cpu(self, config: Config, workspace: Workspace) -> Answer:
         trials = [dict(zip(config.vary, values, strict=True)) for values in zip(*config.vary.values(), strict=True)]
-        return Answer(flags=config.given() | {"run": prepare_sweep(config, trials, workspace), "fresh": False})
+        name = prepare_sweep(config, trials, workspace)
+        return Answer(flags=under_its_limits(config, name, workspace).given() | {"run": name, "fresh": False})
 
     def conduct(self, job: Job, backend: Backend) -> Answer | Job:
         if job.leg == 0:

@@ -73,7 +73,7 @@ class Config(RunConfig):
         return self
 
     def files_of(self, name: str, path: Path) -> list[Path] | None:
-        return TaskFile.find(path).files if name == "task" else files_in(path)
+        return TaskFile.find(path).files if name == "task" else files_in(path, hidden=False)
 
     def source(self) -> Json:
         paths = self.model_dump(include={"task", "data"}, exclude_none=True)
@@ -171,6 +171,10 @@ class CustomBuilder(TaskBuilder):
 
     def own_metrics(self, corpus: Corpus) -> Sequence[Metric]:
         return _task_file(corpus).task_class().metrics
+
+    def main_metric(self, declared: Sequence[Metric]) -> Metric | None:
+        """The task's own held-out metric comes before the loss."""
+        return super().main_metric([each for each in declared if each not in _METRICS]) or super().main_metric(declared)
 
     def build(self, corpus: Corpus) -> "CustomTask":
         from staticfire.features.custom.training import CustomTask

@@ -16,7 +16,7 @@ from staticfire.features.routing.note_index import update_index
 from staticfire.features.routing.notes import DEFAULT_WRITTEN_QUERIES, Notes, read_notes, with_written_queries
 from staticfire.features.routing.results import HIT_AT_1, RouterKind, trained_router_lines
 from staticfire.runs.folder import RunFolder
-from staticfire.runs.hub_store import require_writable
+from staticfire.runs.hub_store import require_publishable
 from staticfire.runs.results import RunResult
 from staticfire.train.dry_run import DryRun
 
@@ -55,11 +55,11 @@ class _RouterStage(TrainingStage[Config]):
         if config.dry_run or not config.documents:
             return super().__call__(config, workspace)
         if repo := config.publish:
-            require_writable(repo, "--publish")
+            require_publishable(repo, config.run, config.replace)
         result = cast(RunResult, super().__call__(config.model_copy(update={"publish": None}), workspace))
         result = _with_current_notes(config, result, workspace)  # which comes before publishing
         is_due = repo and result.status == "finished"
-        return result.but(**publish_run(str(result.run), str(repo), workspace)) if is_due else result
+        return result.but(**publish_run(str(result.run), str(repo), config.replace, workspace)) if is_due else result
 
     def on_cpu(self, config: Config, workspace: Workspace) -> Answer:
         answer = super().on_cpu(config, workspace)

@@ -1,5 +1,6 @@
 """Run the scheduler's whole pipeline under one cap: world model, warm start, GRPO, merge and GGUF."""
 
+import json
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
@@ -8,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from staticfire.cloud.calls import Answer, Backend, Job
-from staticfire.cloud.files import Files
+from staticfire.cloud.files import Files, FolderFiles
 from staticfire.cloud.launch import capped, launch_flags
 from staticfire.cloud.paid_calls import CONDUCTOR, EXPORT, PREPARE, spawn_conductor
 from staticfire.cloud.stage import Stage, find_stage, register
@@ -16,7 +17,7 @@ from staticfire.config.console import say
 from staticfire.config.errors import InputError, RunError, StaticfireError
 from staticfire.config.flags import Count, Flags, Positive, Text, build_config, flag
 from staticfire.config.results import Result
-from staticfire.config.storage import MANIFEST, Json, is_sealed, json_sha256
+from staticfire.config.storage import MANIFEST, Json, is_sealed, json_sha256, parse_json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import LEDGER_FILE, Ledger
 from staticfire.costs.prices import Prices
@@ -25,8 +26,8 @@ from staticfire.exporting.gguf_file import require_convertible
 from staticfire.features.linux_scheduler.pipeline import TRIAL, TRIAL_SHARE, WORLD_STAGE, Pipeline, failed_trial
 from staticfire.features.linux_scheduler.results import verdict_lines
 from staticfire.features.linux_scheduler.transition_folder import TransitionFolder
-from staticfire.runs.folder import RunFolder
-from staticfire.runs.hub_store import require_writable
+from staticfire.runs.folder import RunFolder, limits_in_force
+from staticfire.runs.hub_store import require_publishable
 from staticfire.train.cadence import pause_step
 from staticfire.train.dry_run import DryRun
 from staticfire.train.identity import with_base
@@ -34,7 +35,18 @@ from staticfire.train.job import TrainingJob
 from staticfire.train.limits import publishing_usd
 
 _SHARED = ("data", "base", "seed", "limit", "steps", "epochs", "batch", "gpu", "prices", "device", "precision", "fresh")
-_PIPELINES_OWN: tuple[str, ...] = ("run", "data", "max_usd", "budget", "hours", "dry_run", "nodes", "publish")
+_LIMITS_VERSION = 1
+_PIPELINES_OWN: tuple[str, ...] = (
+    "run",
+    "data",
+    "max_usd",
+    "budget",
+    "hours",
+    "dry_run",
+    "nodes",
+    "publish",
+    "replace",
+)
 _PIPELINES_OWN += ("world_model", "simulator")
 
 
@@ -76,6 +88,8 @@ class Config(Flags):
     """Settings for train_world_model alone, as in "epochs=1 lora_rank=8". In --config, a table."""
     strategist_flags: Settings | None = None
     """The same for train_strategist."""
+    replace: bool = False
+    """Let --publish overwrite a repo that holds another model."""
     max_usd: Positive | None = None
     """Pause before both stages together have spent this much. On Modal, without it: 2."""
     budget: Positive | None = None
@@ -123,7 +137,7 @@ class Config(Flags):
         result_of: Callable[[str], Json | None] = lambda run: None,
     ) -> Pipeline:
         """Every stage's flags are checked here, before any stage runs."""
-        name = self.run or self._derived_name()
+        name = self.run or self.derived_name()
         waiting = []
         used = {}
         for stage, run, own, skipped in [
@@ -143,6 +157,7 @@ class Config(Flags):
             used[run] = {"max_usd": ledger.usd(rehearsed=rehearsed), "hours": ledger.seconds() / 3600}
         if not self.skip_export and (not self.skip_strategist or self.skip_world_model or finished(name)):
             flags = {"run": name, "gguf": None if self.skip_gguf else self.gguf, "publish": self.publish}
+            flags["replace"] = self.replace or None
             waiting.append(
                 ("export", build_config(find_stage("export").config, flags | {"keep_current": True}).given())
             )
@@ -162,7 +177,7 @@ class Config(Flags):
             return pipeline
         return _with_world_trial(pipeline, None if waiting[0][1].get("fresh") else result_of(f"{name}-world"))
 
-    def _derived_name(self) -> str:
+    def derived_name(self) -> str:
         recipe = {key: getattr(self, key) for key in ("base", "seed", "limit", "steps", "epochs", "batch")}
         own = [
             {key: str(value) for key, value in (flags or {}).items() if key not in RunFlags.model_fields}
@@ -211,7 +226,18 @@ class PipelineResult(Result):
         return ["\n\n".join(parts)]
 
 
+def _under_its_limits(config: Config, data: Files) -> Config:
+    """Returns the config with the limits that the pipeline was given last. It has no run of its own to store them."""
+    path = f"limits/{config.run or config.derived_name()}.json"
+    content = None if config.fresh else data.read_bytes(path)
+    limits = limits_in_force(config.given(), parse_json(content, path, _LIMITS_VERSION)["limits"] if content else {})
+    if limits and not config.dry_run:
+        data.upload({path: json.dumps({"format_version": _LIMITS_VERSION, "limits": limits}).encode()})
+    return config.model_copy(update=limits)
+
+
 def run_pipeline(config: Config, workspace: Workspace) -> PipelineResult:
+    config = _under_its_limits(config, FolderFiles(workspace.data))
     pipeline = config.chain(
         lambda name: Ledger.read(workspace.runs / name),
         lambda name: is_sealed(workspace.runs / name / "model"),
@@ -235,6 +261,7 @@ def run_pipeline(config: Config, workspace: Workspace) -> PipelineResult:
 
 def launch_chain(config: Config, gpus: Mapping[str, str], data: Files, runs: Files, home: PurePosixPath) -> Pipeline:
     """Does the laptop's part of a launch on Modal: every stage's checks, estimate and uploads."""
+    config = _under_its_limits(config, data)
     config = config.model_copy(update={"max_usd": capped(config.budget or config.max_usd, "the pipeline")})
     with tempfile.TemporaryDirectory() as scratch:
         pipeline = config.chain(
@@ -298,7 +325,7 @@ def _require_exportable(pipeline: Pipeline, workspace: Workspace | None) -> None
     """Refuses now what the export would refuse after all the training. Modal, with no workspace, has llama.cpp."""
     flags = dict(pipeline.waiting)
     if repo := flags.get("export", {}).get("publish"):
-        require_writable(repo, "--publish", create=False)
+        require_publishable(repo, pipeline.run, flags["export"].get("replace", False), create=False)
     if workspace and (types := flags.get("export", {}).get("gguf")) and "train_strategist" in flags:
         config = build_config(find_stage("train_strategist").config, flags["train_strategist"])
         base = with_base(TrainingJob.of(config), workspace).base

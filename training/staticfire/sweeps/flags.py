@@ -59,8 +59,8 @@ class SweepFlags(Flags):
     """The held-out metric that ranks the trials, or a function for their own --metric. Without it: the main one."""
     halving: bool = True
     """Go on with the best third after 20% of the target, and again after 50%. --no-halving finishes every trial."""
-    parallel: Count = 8
-    """On Modal, the most trials that run at once."""
+    parallel: Count = 4
+    """On Modal, the most trials that run at once. A volume is meant for five writers, and the conductor is one."""
 
     @model_validator(mode="after")
     def _sound_flags(self) -> Self:

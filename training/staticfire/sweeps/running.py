@@ -14,14 +14,14 @@ from staticfire.config.storage import Json, json_sha256
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
-from staticfire.runs.folder import RUN_VERSION, RunFolder, RunRecord, new_run_id
+from staticfire.runs.folder import RUN_VERSION, RunFolder, RunRecord, limits_in_force, new_run_id
 from staticfire.sweeps.flags import SweepFlags, trial_stage
 from staticfire.sweeps.results import SweepResult, TrialResult
 from staticfire.train.cadence import pause_step
 from staticfire.train.config import RunConfig
 from staticfire.train.identity import derived_name, name_and_data, with_base
 from staticfire.train.job import TrainingJob
-from staticfire.train.limits import limits_of
+from staticfire.train.limits import DEFAULT_CAP, limits_of
 from staticfire.train.preparation import prepare_run
 
 ROUNDS = (0.2, 0.5, 1.0)
@@ -110,12 +110,21 @@ def prepare_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -
         first = RunFolder(workspace.runs / members[0]).record()
         assert first
         facts = {"id": earlier.id if earlier else new_run_id(), "stage": "sweep", "members": members}
+        facts["limits"] = limits_in_force(whole.given(), earlier.limits if earlier else {})  # type: ignore[assignment]
         facts |= {"config": {"stage": stage.name, "trials": trials}, "main_metric": _metric(flags, first)}  # type: ignore[dict-item]
         kept = first.model_dump(include={"source", "data_name", "data_fingerprint", "train_tokens"})
         run.write_record(RunRecord.model_validate(kept | {"parameters": 0, "flops_per_token": 0} | facts))
         run.clear_result()
         workspace.commit()
     return name
+
+
+def under_its_limits(flags: SweepFlags, name: str, workspace: Workspace) -> SweepFlags:
+    """Returns the flags with the cap that the prepared sweep has stored."""
+    record = RunFolder(workspace.runs / name).record()
+    assert record
+    cap = {key: value for key, value in record.limits.items() if key in ("max_usd", "gpu")}
+    return build_config(SweepFlags, (DEFAULT_CAP if workspace.rented else {}) | flags.given() | cap)
 
 
 def _derived_name(flags: SweepFlags, trials: list[Json], workspace: Workspace) -> str:

@@ -26,7 +26,7 @@ from staticfire.engine.workload import Memory, Workload
 from staticfire.models.base import ADAPTER_CONFIG, require_weights
 from staticfire.models.saved import stage_base
 from staticfire.runs.folder import RunFolder
-from staticfire.runs.hub_store import HubStore, require_writable
+from staticfire.runs.hub_store import HubStore, require_publishable
 from staticfire.train.attempt import train_run
 from staticfire.train.budget import SURVEY_SECONDS, Market, fitted, has_choices
 from staticfire.train.config import RunConfig
@@ -227,7 +227,7 @@ def require_repos(config: RunConfig) -> None:
     if config.hf_repo:
         HubStore(config.hf_repo, "").require_writable(create=False)
     if config.publish:
-        require_writable(config.publish, "--publish", create=False)
+        require_publishable(config.publish, config.run, config.replace, create=False)
 
 
 def _with_choices(asked: TrainingJob, workspace: Workspace) -> TrainingJob:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from pydantic import field_validator, model_validator
 
 from staticfire.config.errors import InputError
-from staticfire.config.flags import Flags, Positive, Text, did_you_mean
+from staticfire.config.flags import Positive, Text, did_you_mean
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.prices import checked_gpus
-from staticfire.engine.flags import Precision, RunName, WritingDevice
+from staticfire.engine.flags import Precision, RunName, SecretFlags, WritingDevice
 from staticfire.models.of_runs import CheckpointFlag, announce, checkpoint_step, model_of_run, split_step
 from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import RunFolder
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from staticfire.engine.placement import Placement
 
 
-class ModelFlags(Flags):
+class ModelFlags(SecretFlags):
     """Model."""
 
     run: RunName | None = None

@@ -17,6 +17,9 @@ from staticfire.train.job import TrainingJob
 _COPIES_TO_LOAD = 1.5  # with its 16-bit files mapped
 _COPIES_TO_EXPORT = 3  # the one that is written, and the two that are compared
 
+DEFAULT_MAX_USD = 2.0
+DEFAULT_CAP = {"max_usd": DEFAULT_MAX_USD}
+"""Of whatever is launched on Modal without a cap."""
 LEAST_CPU_SECONDS = 2 * STARTUP_SECONDS
 PUBLISHING_SECONDS = 900
 """What a container that prepares, or that publishes a run, is allowed however little money is left."""

@@ -12,7 +12,7 @@ from staticfire.config.console import hushed, say, warn
 from staticfire.config.errors import InputError, UnreachableError
 from staticfire.config.flags import build_config
 from staticfire.config.results import Metric
-from staticfire.config.storage import DamagedError, verify
+from staticfire.config.storage import DamagedError, Json, verify
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
@@ -21,8 +21,8 @@ from staticfire.data.corpus.folder import Corpus, Portion
 from staticfire.data.prepare import is_tokenized
 from staticfire.migrations.reading import TODAY
 from staticfire.models.saved import stage_base
-from staticfire.runs.folder import Rollback, RunFolder, RunRecord, new_run_id, no_checkpoint, step_of
-from staticfire.runs.hub_store import HubStore, Listing, require_writable, stage_upload
+from staticfire.runs.folder import Rollback, RunFolder, RunRecord, limits_in_force, new_run_id, no_checkpoint, step_of
+from staticfire.runs.hub_store import HubStore, Listing, require_publishable, stage_upload
 from staticfire.runs.results import EVALUATIONS_FILE, RunResult, run_result, stop_outcome
 from staticfire.train.budget import Market, budgeted, fitted_to_its_data
 from staticfire.train.config import RunConfig
@@ -37,7 +37,7 @@ from staticfire.train.identity import (
     with_pinned_base,
 )
 from staticfire.train.job import DataBuilder, TrainingJob
-from staticfire.train.limits import limits_of
+from staticfire.train.limits import DEFAULT_CAP, limits_of
 from staticfire.train.supervisor import with_advice
 from staticfire.train.targets import first_schedule, most_steps, retargeted
 
@@ -140,14 +140,17 @@ def prepare_job(asked: TrainingJob, workspace: Workspace, metrics: Sequence[Metr
     config = asked.config
     corpus = None
     if config.publish:
-        require_writable(config.publish, "--publish")
+        require_publishable(config.publish, config.run, config.replace)
     if not (name := config.run):
         asked = _as_new(asked, workspace)
         name, corpus = name_and_data(asked, workspace, functools.partial(derived_name, asked))
+        if config.publish:
+            require_publishable(config.publish, name, config.replace)
     run = RunFolder(workspace.runs / name)
     with workspace.claim(f"runs/{name}"), workspace.scratch(f"runs/{name}") as scratch:
         workspace.request_stop(name, False)
         hub = _reach_hub(config, run)
+        limits = limits_in_force(config.given(), {})
         if config.fresh:
             asked = asked if corpus else _as_new(asked, workspace)
             record = _create(asked, corpus or asked.data.prepare(workspace), workspace)  # before anything moves
@@ -156,7 +159,12 @@ def prepare_job(asked: TrainingJob, workspace: Workspace, metrics: Sequence[Metr
         else:
             if hub:
                 _catch_up(asked, run, *hub, scratch)
+            limits = stored_limits(config, run)
+            asked = asked.but(config=(config := config.model_copy(update=limits)))
             record = _find_or_create(asked, run, workspace, corpus)
+        if workspace.rented and not config.max_usd:
+            config = config.model_copy(update=DEFAULT_CAP)
+        record.limits = limits
         job = TrainingJob.resuming(config, record)
         record.metrics = list(dict.fromkeys([*metrics, *record.metrics]))
         record.main_metric = job.task.main_metric(record.metrics)
@@ -168,6 +176,15 @@ def prepare_job(asked: TrainingJob, workspace: Workspace, metrics: Sequence[Metr
         workspace.commit()
     done = {"run": name, "fresh": False, "rollback": None}
     return PreparedRun(build_config(type(config), config.given(config.run_flags) | done), result)
+
+
+def stored_limits(config: RunConfig, run: RunFolder) -> Json:
+    """Returns the limits under which a command resumes a run."""
+    limits = limits_in_force(config.given(), run.limits())
+    if "budget" in limits and "gpu" not in limits:  # a budget means nothing without a price
+        gpu = next((attempt.gpu for attempt in reversed(Ledger.read(run.path).attempts) if attempt.gpu), None)
+        return limits | {"gpu": gpu} if gpu else {name: value for name, value in limits.items() if name != "budget"}
+    return limits
 
 
 def _as_new(asked: TrainingJob, workspace: Workspace) -> TrainingJob:

@@ -31,7 +31,6 @@ from staticfire.train.limits import host_weights, limits_of
 from staticfire.train.preparation import SPARE_FOR_SPEED
 from staticfire.train.targets import most_steps, retargeted, target_steps
 
-DEFAULT_MAX_USD = 2.0
 MANY_PASSES = 20
 FREE_HUB_BYTES = FREE_ACCOUNT_BYTES
 _FETCHED_BYTES_PER_SECOND = 100e6

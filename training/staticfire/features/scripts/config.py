@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from staticfire.config.errors import InputError
-from staticfire.config.flags import Flags, Positive, Text
+from staticfire.config.flags import Positive, Text
 from staticfire.config.storage import json_sha256
 from staticfire.config.workspace import files_in
 from staticfire.costs.host import gpu_host
@@ -15,25 +15,28 @@ from staticfire.costs.meter import Limits
 from staticfire.costs.prices import Host, Prices, checked_gpus, parse_gpus
 from staticfire.data.readers.folders import existing_path
 from staticfire.data.readers.sources import content_sha256
-from staticfire.engine.flags import RunName
+from staticfire.engine.flags import RunName, SecretFlags
 from staticfire.features.scripts.environment import read_requirements
+from staticfire.features.scripts.files import travelling
 
 MOST_CODE_BYTES = 200_000_000
 STORING_SECONDS = 10.0
 """After the script has ended, for its files, the ledger and their commit."""
 
 
-class ScriptFlags(Flags):
+class ScriptFlags(SecretFlags):
     """Script."""
 
     script: Text
-    """The Python file to run. It runs in a copy of its folder, without the hidden files."""
+    """The Python file to run. It runs in a copy of its folder, without hidden and git-ignored files."""
     args: str = ""
     """Its arguments, in one string that is split as a shell would. $STATICFIRE_RUN_DIR and $STATICFIRE_DATA expand."""
     requirements: Text | None = None
     """A requirements.txt. Its packages come before those that Staticfire has."""
     data: Text | None = None
     """A file or a folder, which the script finds in $STATICFIRE_DATA."""
+    include: Text | None = None
+    """Hidden, git-ignored or linked files that go along all the same: .gitignore patterns, separated by commas."""
     run: RunName | None = None
     """The run's name. Without it the name derives from the script's name, its arguments and its data."""
     fresh: bool = False
@@ -80,15 +83,17 @@ class ScriptFlags(Flags):
         return existing_path(self.data).absolute() if self.data else None
 
     def files_of(self, name: str, path: Path) -> list[Path] | None:
-        return self.code_files() if name == "script" else files_in(path)
+        if name == "script":
+            return self.code_files(announce=True)
+        holds_the_code = self.script_path().resolve().is_relative_to(path.resolve())
+        return travelling(path, self.include, heed_git=holds_the_code, announce=True)
 
-    def code_files(self) -> list[Path]:
+    def code_files(self, announce: bool = False) -> list[Path]:
         script = self.script_path()
         data = self.data_path()
-        files = [path for path in files_in(script.parent, hidden=False) if path != script]
         # Data that lies beside the script travels as --data. The whole folder as data is also the code.
-        if data and not script.resolve().is_relative_to(data.resolve()):
-            files = [path for path in files if not path.resolve().is_relative_to(data.resolve())]
+        apart = [script, *([data] if data and not script.resolve().is_relative_to(data.resolve()) else [])]
+        files = travelling(script.parent, self.include, heed_git=True, apart=apart, announce=announce)
         if (size := sum(path.stat().st_size for path in files)) > MOST_CODE_BYTES:
             largest = max(files, key=lambda path: path.stat().st_size)
             raise InputError(

@@ -1,6 +1,7 @@
 """A script's run: preparing its folder, and one attempt at it under the ledger."""
 
 import functools
+import os
 import re
 import shlex
 import shutil
@@ -15,6 +16,7 @@ from pathlib import Path
 from staticfire.config.console import duration, say, warn
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.results import Result
+from staticfire.config.secrets import key_pattern, key_variables, keys_in
 from staticfire.config.storage import json_sha256
 from staticfire.config.workspace import Workspace
 from staticfire.costs.host import HOST_GIB_VARIABLE
@@ -25,10 +27,13 @@ from staticfire.data.readers.sources import content_sha256
 from staticfire.engine.stopping import Stop, deferred_signals
 from staticfire.features.scripts.config import STORING_SECONDS, ScriptFlags
 from staticfire.features.scripts.environment import python_for
+from staticfire.features.scripts.guard import KEYS_VARIABLE
 from staticfire.features.scripts.process import CODE, FILES, OUTPUT, Mirror, ScriptProcess
-from staticfire.runs.folder import RUN_VERSION, SCRIPT_FOLDER, RunFolder, RunRecord, new_run_id
+from staticfire.migrations.runs import script_hashes
+from staticfire.runs.folder import RUN_VERSION, SCRIPT_FOLDER, RunFolder, RunRecord, limits_in_force, new_run_id
 from staticfire.runs.results import stop_outcome
 from staticfire.train.attempt import metering, outcome_of
+from staticfire.train.limits import DEFAULT_CAP
 from staticfire.train.rented_gpu import rented_device
 from staticfire.train.supervisor import interruption, require_wanted
 
@@ -52,57 +57,84 @@ class ScriptResult(Result):
         return [outcome, f"Files: {self.files}", f"Output: {self.output}"]
 
 
-def prepare_script(config: ScriptFlags, workspace: Workspace) -> ScriptResult | None:
-    """Copies the code into the run that `config` names. Returns a result if there is nothing to run."""
+def prepare_script(config: ScriptFlags, workspace: Workspace) -> tuple[ScriptFlags, ScriptResult | None]:
+    """Copies the code into the run that `config` names.
+
+    Returns the config under the run's limits, and a result if there is nothing to run.
+    """
     run = RunFolder(workspace.runs / str(config.run))
     script = config.script_path()
-    files = {path.relative_to(script.parent).as_posix(): path for path in config.code_files()}
-    hashes = {name: content_sha256(path) for name, path in files.items() if path.suffix not in (".log", ".out")}
-    recipe = {"script": script.name, "args": config.args, "requirements": config.requirements_text()}
-    fingerprint = json_sha256([recipe, hashes, config.data_sha256()])
+    files = {path.relative_to(script.parent).as_posix(): path for path in config.code_files(announce=True)}
+    hashes = {name: content_sha256(path) for name, path in files.items()}
     with workspace.claim(f"runs/{run.name}"):
         workspace.request_stop(run.name, False)
-        if config.fresh and run.path.exists():
-            say(f"Set the earlier run aside as {run.set_aside()}.")
-        if (earlier := run.record()) and earlier.stage != "run_script":
+        earlier = None if config.fresh else run.record()
+        if earlier and earlier.stage != "run_script":
             raise InputError(f"{run.name} is a {earlier.stage} run. Name another --run, or set it aside with --fresh.")
-        if not earlier or earlier.data_fingerprint != fingerprint:
-            if earlier:
-                say(f"The script's inputs have changed. It goes on from the files of {run.name}; --fresh starts anew.")
-            for name in earlier.source["files"] if earlier else ():
-                (run.path / SCRIPT_FOLDER / CODE / name).unlink(missing_ok=True)
-            copy_code(config, run.path / SCRIPT_FOLDER)
+        limits = limits_in_force(config.given(), earlier.limits if earlier else {})
+        config = config.model_copy(update=(DEFAULT_CAP if workspace.rented else {}) | limits)
+        changed = earlier and not _is_unchanged(config, hashes, earlier)
+        if changed and (run.result() or {}).get("status") == "finished":
+            say("The script's inputs have changed since it finished, so it starts again without its old files.")
+            earlier = None
+        elif changed:
+            say(f"The script's inputs have changed. It goes on from the files of {run.name}; --fresh starts anew.")
+        if not earlier and run.path.exists():
+            say(f"Set the earlier run aside as {run.set_aside()}.")
+        if changed or not earlier:
+            _update_code(files, hashes, run, earlier)
             run.clear_result()
-            facts = {"train_tokens": 0, "parameters": 0, "flops_per_token": 0, "data_name": "", "config": recipe}
-            facts |= {
-                "stage": "run_script",
-                "id": earlier.id if earlier else new_run_id(),
-                "source": {"files": [*files]},
-            }
-            run.write_record(RunRecord.model_validate(facts | {"data_fingerprint": fingerprint}))
-            workspace.commit()
+        recipe = {"script": script.name, "args": config.args, "requirements": config.requirements_text()}
+        facts = {"train_tokens": 0, "parameters": 0, "flops_per_token": 0, "data_name": "", "config": recipe}
+        facts |= {"stage": "run_script", "id": earlier.id if earlier else new_run_id(), "limits": limits}
+        facts["source"] = {"files": [*files], "hashes": hashes, "data": config.data}
+        run.write_record(RunRecord.model_validate(facts | {"data_fingerprint": _fingerprint(config, hashes)}))
+        workspace.commit()
         ledger = Ledger.read(run.path)
-        limits = config.limits(workspace.rented)
+        meter_limits = config.limits(workspace.rented)
         if (run.result() or {}).get("status") == "finished":
             say(f"Run {run.name} has finished already. --fresh runs it again.")
-            return _result(run, ledger, limits, Result())
-        return _result(run, ledger, limits, stop_outcome(refusal)) if (refusal := limits.refusal(ledger)) else None
+            return config, _result(run, ledger, meter_limits, Result())
+        refusal = meter_limits.refusal(ledger)
+        return config, _result(run, ledger, meter_limits, stop_outcome(refusal)) if refusal else None
 
 
-def copy_code(config: ScriptFlags, folder: Path) -> None:
-    for path in config.code_files():
-        (copy := folder / CODE / path.relative_to(config.script_path().parent)).parent.mkdir(
-            parents=True, exist_ok=True
-        )
-        shutil.copy(path, copy)
+def _fingerprint(config: ScriptFlags, hashes: dict[str, str]) -> str:
+    recipe = {"script": config.script_path().name, "args": config.args, "requirements": config.requirements_text()}
+    code = {name: sha256 for name, sha256 in hashes.items() if Path(name).suffix not in (".log", ".out")}
+    return json_sha256([recipe, code, config.data_sha256()])
+
+
+def _is_unchanged(config: ScriptFlags, hashes: dict[str, str], earlier: RunRecord) -> bool:
+    """A file that the run has, and that would stay behind now, is no change."""
+    paths = {name: config.script_path().parent / name for name in earlier.source["files"] if name not in hashes}
+    behind = {name: content_sha256(path) for name, path in paths.items() if path.is_file()}
+    return _fingerprint(config, hashes | behind) == earlier.data_fingerprint
+
+
+def _update_code(files: dict[str, Path], hashes: dict[str, str], run: RunFolder, earlier: RunRecord | None) -> None:
+    """Copies only what the user has changed, because the script may keep its state in its own copy of a file."""
+    code = run.path / SCRIPT_FOLDER / CODE
+    before = script_hashes(earlier.source, hashes, code, run.path / "config.json") if earlier else {}
+    for name in before.keys() - files.keys():
+        (code / name).unlink(missing_ok=True)
+    copy_files({name: path for name, path in files.items() if before.get(name) != hashes[name]}, code)
+
+
+def copy_files(files: dict[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / name)
 
 
 def start_script(config: ScriptFlags, python: str, folder: Path, **environment: str) -> ScriptProcess:
     places = {"STATICFIRE_RUN_DIR": str(folder / FILES)}
     places |= {"STATICFIRE_DATA": str(config.data_path())} if config.data else {}
+    places |= {name: os.environ[name] for name in key_variables(config.args) if name in os.environ}
     named = re.compile(rf"\$\{{({'|'.join(places)})\}}|\$({'|'.join(places)})\b")
     words = [named.sub(lambda match: places[match[1] or match[2]], word) for word in shlex.split(config.args)]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if config.device == "cpu" else {}
+    hidden[KEYS_VARIABLE] = key_pattern(keys_in(shlex.join(words)))
     return ScriptProcess([python, f"./{Path(config.script).name}", *words], folder, places | hidden | environment)
 
 
@@ -134,13 +166,11 @@ def _supervise(
 ) -> Result:
     run.clear_result()
     meter.begin(workspace.launch_id or uuid.uuid4().hex, 0, time.time(), workspace.call_id)
-    record = run.record()
     folder = workspace.working_folder(run.path / SCRIPT_FOLDER)
-    assert record
     if workspace.rented:
         rented_device(config.device, parse_gpus(str(config.gpu))[1])
     workspace.read_data_in_place()
-    python = python_for(record.config["requirements"], workspace)
+    python = python_for(config.requirements_text(), workspace)
     mirror = Mirror(folder, run.path / SCRIPT_FOLDER, meter.keep_alive)
 
     def check() -> None:

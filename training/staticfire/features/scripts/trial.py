@@ -9,14 +9,16 @@ from pathlib import Path
 
 from staticfire.config.console import counted, say, table, warn
 from staticfire.config.results import Record, Result
+from staticfire.config.secrets import masked_arguments
 from staticfire.config.workspace import Workspace
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import LEG_SECONDS, Prices, gpus_label, parse_gpus
 from staticfire.features.scripts.config import ScriptFlags
 from staticfire.features.scripts.environment import python_for
-from staticfire.features.scripts.process import FILES, stamps
-from staticfire.features.scripts.running import copy_code, failure, start_script
-from staticfire.train.quote import DEFAULT_MAX_USD, modal_command
+from staticfire.features.scripts.process import CODE, FILES, stamps
+from staticfire.features.scripts.running import copy_files, failure, start_script
+from staticfire.train.limits import DEFAULT_MAX_USD
+from staticfire.train.quote import modal_command
 
 
 class ScriptPlan(Record):
@@ -58,7 +60,9 @@ def try_and_price(config: ScriptFlags, workspace: Workspace) -> ScriptDryRun:
     warnings = []
     config.require_useful_cap()
     with tempfile.TemporaryDirectory(prefix="staticfire-") as name:
-        copy_code(config, folder := Path(name))
+        folder = Path(name)
+        root = config.script_path().parent
+        copy_files({str(path.relative_to(root)): path for path in config.code_files(announce=True)}, folder / CODE)
         python = python_for(config.requirements_text(), workspace)
         say(f"Running the script for {counted(config.trial_seconds, 'second')} at most.")
         with closing(start_script(config, python, folder, STATICFIRE_DRY_RUN="1")) as script:
@@ -97,6 +101,7 @@ def _plans(config: ScriptFlags, prices: Prices) -> list[ScriptPlan]:
     given = {
         name: value for name, value in config.given().items() if name not in ("dry_run", "trial_seconds", "device")
     }
+    given |= {"args": masked_arguments(config.args)} if config.args else {}
     for gpu in prices.gpus.values():
         if (gpu.always_listed or gpu.name == asked) and count <= gpu.most_in_a_container:
             limits = config.model_copy(update={"gpu": gpus_label(gpu.name, count)}).limits(rented=True)

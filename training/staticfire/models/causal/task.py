@@ -32,6 +32,7 @@ from staticfire.models.causal.loading import (
     write_tokenizer,
 )
 from staticfire.models.causal.model import CausalModel
+from staticfire.models.causal.older_readers import write_for_older_readers
 from staticfire.models.causal.packing import CausalBatch, RowwiseBatch
 from staticfire.models.causal.scorer import Scorer
 from staticfire.models.causal.workload import Dimensions
@@ -155,6 +156,7 @@ class CausalTask:
                 (folder / "chat_template.jinja").write_text(chat["template"], encoding="utf-8")
         else:
             write_tokenizer(self.vocabulary, folder)
+        write_for_older_readers(folder)
         about: Json = {"format_version": MODEL_VERSION, "examples": self.corpus.examples, "seq_len": self._seq_len}
         about |= {"lora": dataclasses.asdict(self._lora)} if self._lora else {}
         about |= {"begin_tokens": True} if self.begin_tokens else {}
