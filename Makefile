@@ -5,6 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 XLA_VENV ?= .venv/xla
 LLAMA_CPP := $(CURDIR)/.venv/llama.cpp
+TRANSFORMERS_4 := .venv/transformers4
 
 .PHONY: run setup llama-cpp lint test test-all test-cuda test-xla bench gpu-check
 
@@ -24,6 +25,10 @@ llama-cpp: setup
 	test -x $(LLAMA_CPP)/bin/llama-server || micromamba create --yes --quiet --prefix $(LLAMA_CPP) \
 		--override-channels --channel conda-forge "$$(sed -n 's/^llama.cpp==\(.*\)/llama.cpp=\1=cpu*/p' $(VERSIONS))"
 
+# Exports are tested against the release that many tools still have.
+$(TRANSFORMERS_4)/transformers: | setup
+	$(BIN)/python -m pip install --no-deps --target $(TRANSFORMERS_4) transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,7 +37,7 @@ lint: setup
 test: lint
 	$(PYTEST) -m 'not slow'
 
-test-all: lint
+test-all: lint $(TRANSFORMERS_4)/transformers
 	$(PYTEST) -m 'not gpu'
 	$(MAKE) test-cuda
 

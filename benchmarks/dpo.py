@@ -188,8 +188,10 @@ def main() -> None:
     parser.add_argument("--held-out", type=int, default=500)
     parser.add_argument("--tuning", action="store_true", help="Hold out the last pairs of train.csv, and not test.csv.")
     parser.add_argument("--lr", type=float)
+    parser.add_argument("--beta", type=float)
+    parser.add_argument("--sft-weight", type=float)
     parser.add_argument("--batch", type=int)
-    parser.add_argument("--all-weights", action="store_true")
+    parser.add_argument("--all-weights", action="store_true", default=None)
     parser.add_argument("--other-answers", type=Path, help="Unrelated conversations, whose loss should not rise.")
     parser.add_argument("--steps", type=int, default=2, help=f"To time, of {BATCH} pairs.")
     parser.add_argument("--rounds", type=int, default=3)
@@ -199,7 +201,8 @@ def main() -> None:
     print(machine(hardware))
     if asked.only != "speed":
         held_out = (pairs if asked.tuning else banking_pairs(asked.data / "test.csv"))[-asked.held_out :]
-        flags = {name: value for name in ("device", "lr", "batch", "all_weights") if (value := getattr(asked, name))}
+        names = ("device", "lr", "beta", "sft_weight", "batch", "all_weights")
+        flags = {name: value for name in names if (value := getattr(asked, name)) is not None}
         for name, value in quality(asked.base, pairs[: asked.pairs], held_out, asked.other_answers, **flags).items():
             print(f"{name}: {value:.3f}" if isinstance(value, float) else f"{name}: {value}")
     if asked.only != "quality":

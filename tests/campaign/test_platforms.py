@@ -166,3 +166,13 @@ def test_the_cron_is_charged_to_its_campaign_and_ends_with_it(cloud, tmp_path, t
     used = sum(billed([container]) * container.seconds for container in cloud.containers)
     assert used < state.usd() == pytest.approx(state.jobs[0].usd + sum(state.cron_usd.values()))
     assert sum(state.cron_usd.values()) > 2 * 60 * billed(cloud.started("tick_campaign")[:1])
+
+
+def test_a_cron_of_recurring_jobs_states_its_worst_cost_and_stops_there(cloud, tmp_path, text_file):
+    jobs = [{"name": "a", "stage": "prepare_data", "flags": {"data": text_file}}]
+    no_campaign = dict.fromkeys(["stage", "tokens", "store", "platforms"])
+    output = deploy(cloud, write_campaign(tmp_path, "", recurring=jobs, cron_usd=0.001, **no_campaign))[1]
+    assert ("It stops at cron_usd, 0.001 USD" in output, "a may cost 2 USD each time" in output) == (True, True)
+    cloud.fire("tick_campaign")
+    assert not cloud.schedules()
+    assert not cloud.started("conduct")

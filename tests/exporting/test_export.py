@@ -198,6 +198,16 @@ def test_a_finished_run_is_published_in_private_and_a_failure_loses_nothing(hub,
     assert finish(start("export", *arguments(run="r", publish="me/model", public=True))).status == 0
     assert ("LICENSE" in repo.files, "model-F16.gguf" in repo.files) == (True, False)
 
+    train(text_file, run="other", steps=1)
+    before = dict(repo.files)
+    words = ["export", *arguments(run="other", publish="me/model", public=True)]
+    assert "holds the model of r" in finish(start(*words)).result["error"]
+    hub.repos.setdefault("me/theirs", Repo()).files["pytorch_model.bin"] = b"another's"
+    refused = finish(start(*training(text_file, steps=2, publish="me/theirs")))
+    assert ("--replace" in refused.result["error"], repo.files) == (True, before)
+    assert finish(start(*words, "--replace")).status == 0
+    assert b"# other" in repo.files["README.md"]
+
 
 @pytest.mark.parametrize("exists", [False, True])
 def test_write_access_is_checked_before_training(hub, text_file, workspace, monkeypatch, exists):

@@ -30,7 +30,7 @@ from tests.cloud.test_modal_money import command
 from tests.running import arguments, train, wait_for
 from tests.standins.modal_volumes import Shared
 
-RATE, KEY = Prices().usd_per_second("L4"), "open-" + "sesame"  # so that this file's source does not have it
+RATE, KEY = Prices().usd_per_second("L4"), "wk-open." + "ws-sesame"  # so that this file's source does not have it
 
 
 class Files(dict):
@@ -130,7 +130,7 @@ def test_containers_that_cannot_start_are_paid_for_and_end_the_endpoint(containe
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ({}, "needs a key"),
+        ({"proxy_auth": False}, "needs a key"),
         ({"port": 80, "api_key": KEY}, "Drop --port"),
         ({"api_key": KEY, "key_secret": "a"}, "not both"),
         ({"api_key": KEY, "max_usd": 0.03}, "does not cover starting L4"),
@@ -144,6 +144,14 @@ def test_the_laptop_refuses_before_any_container(flags, cause, monkeypatch):
     endpoint_with(1).write_ledger(Ledger(charges=[earlier]), backend.runs)
     with pytest.raises(InputError, match=cause):
         serve.start(build_config(serve.config, {"run": "r"} | flags), Job(stage="serve", launch="l"), backend)
+
+
+def test_clients_that_may_have_no_proxy_token_are_not_locked_out_unasked(monkeypatch):
+    monkeypatch.setattr("staticfire.cloud.launch.require_model", lambda *_: None)
+    serve, backend = find_stage("serve"), SimpleNamespace(runs=Files(), data=None, home=PurePosixPath())
+    endpoint_with(1, name="r").write(backend.runs)
+    with pytest.raises(InputError, match="may have no proxy token"):
+        serve.start(build_config(serve.config, {"run": "r"}), Job(stage="serve", launch="l"), backend)
 
 
 def test_each_name_has_an_app_of_its_own():
@@ -168,7 +176,8 @@ def test_an_endpoint_needs_its_key_scales_to_zero_is_listed_and_stops_at_its_cap
     expected = stage("generate", run="r", prompt="the", chat=True, temperature=0, max_new_tokens=5).result["text"]
     shutil.move(workspace.runs / "r", cloud.volume("runs") / "r")
     client = deploy(idle_seconds=2, max_usd=1)
-    assert not cloud.started("serve_on_gpu"), "only a request starts a GPU"
+    assert httpx.get(f"{client.base_url}models", headers={"Authorization": "Bearer no"}).status_code == 401
+    assert not cloud.started("serve_on_gpu"), "only a request with the key starts a GPU"
     assert "".join(c.choices[0].delta.content for c in ask(temperature=0, max_tokens=5, stream=True)) == expected
     assert httpx.get(f"{client.base_url}models").status_code == 401
     wait_for(cloud.idle)
@@ -187,7 +196,7 @@ def test_an_endpoint_needs_its_key_scales_to_zero_is_listed_and_stops_at_its_cap
     # The cap counts the earlier deployment. After one container that is killed, the next finds the money gone.
     cloud.secrets["mine"] = {KEY_VARIABLE: "another"}
     cap = ledger().usd() + RATE * (2 * STARTUP_SECONDS + ENDING_SECONDS + 75)
-    client = deploy(max_usd=cap, key_secret="mine", proxy_auth=True)
+    client = deploy(max_usd=cap, key_secret="mine")
     assert "proxy authorization" in httpx.get(f"{client.base_url}models").text
     client = client.with_options(api_key="another", default_headers={"Modal-Key": "a", "Modal-Secret": "b"})
     assert ask(temperature=0, max_tokens=5).choices[0].message.content == expected
@@ -201,6 +210,6 @@ def test_an_endpoint_needs_its_key_scales_to_zero_is_listed_and_stops_at_its_cap
     (endpoint,) = command(cloud, "runs")["endpoints"]
     assert (endpoint["status"], "reached --max-usd" in endpoint["ended"]) == ("stopped", True)
 
-    assert {name for name, request, _ in cloud.requests if KEY in str(request)} == {"SecretGetOrCreate"}
+    assert not [name for name, request, _ in cloud.requests if KEY in str(request)]
     stored = b"".join(path.read_bytes() for path in cloud.folder.glob("volumes/**/*") if path.is_file())
     assert KEY not in cloud.logs() + stored.decode(errors="replace") + (cloud.folder / "result.json").read_text()

@@ -11,6 +11,7 @@ import httpx
 import openai
 import pytest
 
+from staticfire.models.decoding.batcher import Batcher
 from staticfire.serving.engine import ApiError
 from staticfire.serving.flags import KEY_VARIABLE
 from tests.bases import refusal, stage
@@ -216,6 +217,39 @@ def test_a_failed_pass_fails_its_requests_alone_and_closing_ends_a_stream_with_a
         list(stream)
     with pytest.raises(openai.APIStatusError, match="402"):
         server.complete()
+
+
+def test_a_bad_request_fails_alone(serve, monkeypatch):
+    server = serve()
+    expected = server.complete().choices
+    run = Batcher._run
+
+    def failing(self, *arguments):
+        assert all(row.stream.flags.seed != 13 for row in self._rows)
+        return run(self, *arguments)
+
+    monkeypatch.setattr(Batcher, "_run", failing)
+    tiny = {"temperature": 1, "top_p": 5e-324, "extra_body": {"prompt_cache_options": {"mode": "implicit"}}}
+    with ThreadPoolExecutor(3) as clients:
+        with server.held():
+            answers = [clients.submit(server.complete, **options) for options in ({}, tiny, {"seed": 13})]
+            server.open_works(3)
+        assert [answer.result().choices for answer in answers[:2]] == [expected] * 2
+        assert isinstance(answers[2].exception(), openai.InternalServerError)
+
+
+def test_without_a_key_no_page_of_another_site_is_answered(serve):
+    def status(server, origin, **headers):
+        headers |= {"Origin": origin, "Content-Type": "text/plain"}
+        return httpx.post(f"{server.url}/v1/completions", content='{"prompt": "a"}', headers=headers).status_code
+
+    server = serve()
+    assert [status(server, each) for each in ("https://example.org", "null", "http://localhost:3000")] == [
+        403,
+        403,
+        200,
+    ]
+    assert status(serve(api_key="k"), "https://example.org", Authorization="Bearer k") == 200
 
 
 def test_a_key_guards_every_route_and_without_one_only_loopback_is_served(serve, bases, monkeypatch):

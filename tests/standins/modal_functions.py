@@ -158,6 +158,8 @@ class Functions:
     async def _call(self, call_id, app_id, function, arguments):
         """A preemption repeats the input for nothing. A failure repeats it while retries last."""
         failures, output = 0, {"result": pb.GenericResult(status=pb.GenericResult.GENERIC_STATUS_TERMINATED)}
+        if self.only_conductors and function.function_name != "conduct":
+            return output
         while failures <= function.retry_policy.retries and not self._apps[app_id]["stopped"]:
             ranks = range(function._experimental_group_size or 1)
             container, *_ = await asyncio.gather(
@@ -185,6 +187,8 @@ class Functions:
         }
         container = Container(root, function, views, rank)
         container.call_id, container.site = call_id, site
+        works = arguments and function.function_name not in ("conduct", "tick_campaign", "check_on_gpu")
+        container.job = works and pickle.loads(arguments.args)[0][0]
         if function.resources.gpu_config.count and self.cuda_failures:
             self.cuda_failures -= 1
         elif function.resources.gpu_config.count and arguments:

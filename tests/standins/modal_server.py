@@ -62,6 +62,8 @@ class ModalStandIn(Functions, Maps, WebFunctions):
         self.paid_seconds = None
         """If set, a call that is paid until a time has only this long, from when its first container takes it."""
         self._paid_until = {}
+        self.only_conductors = False
+        """Whether every other call is ended before it starts."""
         self.secrets = {}
         """The account's named ones."""
         self._numbers = itertools.count(1)
@@ -343,7 +345,7 @@ class ModalStandIn(Functions, Maps, WebFunctions):
     def VolumeRemoveFile(self, request, _):
         if not (path := self._volume(request.volume_id) / request.path.lstrip("/")).exists():
             raise GRPCError(Status.NOT_FOUND, "No such file or directory")
-        shutil.rmtree(path)
+        (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
     def VolumeCommit(self, request, container):
         container.views[request.volume_id].commit()

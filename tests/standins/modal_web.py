@@ -45,7 +45,8 @@ class WebFunctions:
     async def _web_request(self, name, request):
         if name not in self._deployed:
             return web.Response(status=404, text="modal-http: the app is stopped")
-        if self._web_function(name)[1].webhook_config.requires_proxy_auth and "Modal-Key" not in request.headers:
+        has_token = "Modal-Key" in request.headers or request.headers.get("Authorization", "").startswith("Bearer wk-")
+        if self._web_function(name)[1].webhook_config.requires_proxy_auth and not has_token:
             return web.Response(status=401, text="modal-http: missing credentials for proxy authorization")
         site, call_id, to_app, from_app = self._sites[name], self._id("fc"), asyncio.Queue(), asyncio.Queue()
         self._streams[call_id] = to_app, from_app

@@ -7,12 +7,14 @@ import subprocess
 import sys
 
 import pytest
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import staticfire
 from staticfire.engine.trainer import Trainer
 from staticfire.models.of_runs import model_of_run
 from staticfire.runs.folder import RunFolder
-from tests.bases import stage
+from tests.bases import save_base, stage
 from tests.features.routing.encoders import routes, write_sheet
 from tests.running import QUICK, ROOT, arguments, call, flip_a_bit, prose, train, training, weights
 from tests.tasks import write_task
@@ -171,3 +173,19 @@ def test_a_short_run_has_a_curve(text_file, workspace, monkeypatch):
     train(text_file, run="r", steps=100)
     rows = map(json.loads, (workspace.runs / "r" / "metrics.jsonl").read_text().splitlines())
     assert [row["step"] for row in rows if "ar_val_loss" in row] == list(range(10, 101, 10))
+
+
+def test_a_run_keeps_its_limits_until_it_is_given_others(text_file):
+    first = train(text_file, run="r", steps=10**6, gpu="H100", max_usd=0.013).result
+    again = call("train_diffusion", "--run", "r").result
+    assert (first["reason"], again["reason"], again["usd"] <= 0.013) == ("max_usd", "max_usd", True)
+    higher = call("train_diffusion", "--run", "r", "--max-usd", 0.015).result
+    assert (higher["step"] > again["step"], higher["usd"] <= 0.015) == (True, True)
+
+
+def test_a_base_may_have_fewer_tokens_than_a_new_tokenizer_needs(pairs_file, tmp_path, text_file):
+    tokenizer = Tokenizer(models.BPE({each: at for at, each in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    small = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+    stage("train_sft", data=pairs_file, base=save_base(tmp_path / "base", tokenizer=small, vocab_size=257), steps=1)
+    assert "at least 260" in train(text_file, vocab_size=259).result["error"]

@@ -34,10 +34,14 @@ HYBRID = "staticfire-hybrid"
 ROUTER_MODEL = "staticfire-router"
 """The model_type of a router that has a sentence encoder, and no language model."""
 MODEL_VERSION = 2
+STACKED_MODEL_VERSION = 3
+"""Of an adapter that includes an earlier one. Its staticfire.json names the model that it `adapts`."""
 ABOUT_FILE = "staticfire.json"
 """In a model that transformers or peft loads: what Staticfire knows besides."""
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MERGED_ADAPTER = "adapter"
+"""In the copy of a base that was an adapter: that adapter, which the copy's weights include."""
 DRAFTER_WEIGHTS = "drafter.safetensors"
 _READABLE_QUANTISATIONS = ("bitsandbytes", "mxfp4", "fp8")
 
@@ -97,8 +101,10 @@ class Base:
     @property
     def thinks(self) -> bool:
         """Whether its chat template has thinking. Unlike `vocabulary`, this loads no tokenizer."""
-        files = _matching(self.folder, ["chat_template.*", "tokenizer_config.json"])
-        return any(has_thinking(file.read_text(encoding="utf-8")) for file in files)
+        if (path := self.folder / "chat_template.jinja").is_file():
+            return has_thinking(path.read_text(encoding="utf-8"))
+        settings = self.folder / "tokenizer_config.json"
+        return settings.is_file() and has_thinking(str(_read_object(settings, self.source).get("chat_template")))
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -208,7 +214,7 @@ def _with_adapters_rows(base: Base, adapter: Path) -> Json:
 
 
 def read_about(folder: Path) -> Json:
-    return read_json(folder / ABOUT_FILE, MODEL_VERSION) if (folder / ABOUT_FILE).is_file() else {}
+    return read_json(folder / ABOUT_FILE, STACKED_MODEL_VERSION) if (folder / ABOUT_FILE).is_file() else {}
 
 
 def is_router(folder: Path) -> bool:
@@ -217,7 +223,7 @@ def is_router(folder: Path) -> bool:
 
 def base_of_adapter(folder: Path, workspace: Workspace) -> Base:
     if about := read_about(folder):
-        return reopen_base(about["base"], workspace)
+        return reopen_base(about.get("adapts") or about["base"], workspace)
     config = _read_object(folder / ADAPTER_CONFIG, str(folder))
     revision = f"@{config['revision']}" if config.get("revision") else ""
     return find_base(f"{config.get('base_model_name_or_path')}{revision}", workspace)

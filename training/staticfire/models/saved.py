@@ -12,8 +12,11 @@ from staticfire.config.storage import MANIFEST, is_sealed, json_sha256, seal
 from staticfire.config.workspace import Workspace
 from staticfire.data.cache import cached_folder
 from staticfire.models.base import (
+    ABOUT_FILE,
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     DRAFTER_WEIGHTS,
+    MERGED_ADAPTER,
     ROUTER_MODEL,
     Base,
     base_of_adapter,
@@ -95,6 +98,9 @@ def copy_base(base: Base, workspace: Workspace, destination: Path) -> None:
         from staticfire.models.causal.loading import write_merged
 
         write_merged(folder, workspace, destination)
+        (destination / MERGED_ADAPTER).mkdir()
+        for name in filter(lambda name: (folder / name).exists(), (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ABOUT_FILE)):
+            shutil.copyfile(folder / name, destination / MERGED_ADAPTER / name)
     elif base.source.startswith("hf:") and is_router(folder):
         shutil.copytree(folder, destination, ignore=shutil.ignore_patterns(MANIFEST, "*.gguf"), dirs_exist_ok=True)
     else:

@@ -1,7 +1,9 @@
 """Tune a model to prefer chosen answers to rejected ones, by direct preference optimisation."""
 
 import dataclasses
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+from pydantic import Field
 
 from staticfire.cloud.workflows import training_stage
 from staticfire.config.console import say
@@ -61,6 +63,8 @@ class Config(AdapterConfig):
 
     beta: Positive = 0.1
     """Scales the log-likelihood ratios in the loss. A higher value keeps the model closer to its reference."""
+    sft_weight: Annotated[float, Field(ge=0)] = 0.0
+    """The weight of the chosen answers' own loss, which keeps them from becoming less likely. 0 is plain DPO."""
 
 
 class PairData(TextData):
@@ -92,7 +96,7 @@ class DpoBuilder(AdapterBuilder):
     def build(self, corpus: Corpus) -> "PreferenceTask":
         from staticfire.features.preferences.task import PreferenceTask
 
-        return PreferenceTask(*self.task_arguments(corpus), beta=self.config.beta)
+        return PreferenceTask(*self.task_arguments(corpus), beta=self.config.beta, sft_weight=self.config.sft_weight)
 
 
 STAGE = training_stage(

@@ -1,13 +1,10 @@
 """Direct preference optimisation (Rafailov et al. 2023): micro-batches of pairs, their metrics, and the loop's task.
 
-Shapes: P pairs, R rows (two for each pair, the chosen one first), S scored tokens, T positions.
-
-Shapes: P pairs, each with its chosen and then its rejected answer.
-
 The reference scores a pair in the step that first trains on it, in the same layout as the model. A table in the
 checkpoints keeps the result, so that neither a later pass nor a resume computes it again.
 
-Shapes: B pairs in a batch, P in a micro-batch, F that a step is the first to have, N in all.
+Shapes: B pairs in a batch, P in a micro-batch, F that a step is the first to have, N in all; R rows, two for each
+pair with the chosen one first; S scored tokens; T positions.
 """
 
 import copy
@@ -198,9 +195,10 @@ class TrainingPairs(PairBatch):
 class PreferenceTask(CausalTask):
     loss_names = ("dpo_loss", "train_accuracy")
 
-    def __init__(self, *arguments: Any, beta: float) -> None:
+    def __init__(self, *arguments: Any, beta: float, sft_weight: float) -> None:
         super().__init__(*arguments)
         self.beta = beta
+        self._sft_weight = sft_weight
         where = Placement.current()
         self._group = where.group
         self.pairs, self._held_out = (PairSplit(self.corpus, split, self._seq_len) for split in ("train", "val"))
@@ -229,10 +227,15 @@ class PreferenceTask(CausalTask):
     def loss(self, micro_batch: Any) -> tuple[Tensor, Tensor]:
         batch: TrainingPairs = micro_batch
         reference_P2 = self._reference_nats(batch)
-        drifts_P2 = reference_P2 - answer_nats(self.scorer, batch)
+        nats_S = token_nats(self.scorer, batch)
+        nats_P2 = batch.summed(nats_S)
+        drifts_P2 = reference_P2 - nats_P2
         margins_P = self.beta * (drifts_P2[:, 0] - drifts_P2[:, 1])
         total = -F.logsigmoid(margins_P).sum() * batch.counts
         sums = torch.stack([total, (margins_P.sign() + 1).sum() / 2 * batch.counts]).detach()
+        if self._sft_weight:
+            tokens_P = batch.summed(torch.ones_like(nats_S))[:, 0].clamp(min=1)
+            total = total + self._sft_weight * (nats_P2[:, 0] / tokens_P).sum() * batch.counts
         return total / self._batch, torch.stack([sums, torch.full_like(sums, len(margins_P) * batch.counts)], 1)
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:

@@ -11,7 +11,9 @@ def write_for_older_readers(folder: Path) -> None:
     if (path := folder / "config.json").is_file():
         path.write_text(json.dumps(_older_config(json.loads(path.read_bytes())), indent=2) + "\n", encoding="utf-8")
     if (path := folder / "tokenizer_config.json").is_file():
-        write_json(path, _older_tokenizer(json.loads(path.read_bytes())))
+        stored = json.loads(path.read_bytes())
+        if (settings := _older_tokenizer(stored)) != stored:
+            write_json(path, settings)
 
 
 def _older_config(config: Json) -> Json:
@@ -21,7 +23,7 @@ def _older_config(config: Json) -> Json:
     rope = config.get("rope_parameters") or {}
     if "sliding_attention" in rope:  # Gemma 3 has a theta for each kind of layer
         older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-    rope = dict(rope.get("full_attention", rope))
+    rope = dict(rope.get("full_attention") or rope)
     older |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     if rope.get("rope_type", "default") != "default":
         older["rope_scaling"] = rope

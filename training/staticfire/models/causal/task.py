@@ -16,12 +16,22 @@ from staticfire.config.console import say
 from staticfire.config.errors import InputError
 from staticfire.config.hub import parse_reference
 from staticfire.config.storage import Json, write_json
+from staticfire.costs.ledger import LEDGER_FILE
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.rows import TokenRows, rows_of
 from staticfire.data.vocabulary import Vocabulary, generation_ends
 from staticfire.engine.placement import Placement
 from staticfire.engine.task import Share
-from staticfire.models.base import ABOUT_FILE, ADAPTER_WEIGHTS, MODEL_VERSION, Base
+from staticfire.models.base import (
+    ABOUT_FILE,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    MERGED_ADAPTER,
+    MODEL_VERSION,
+    STACKED_MODEL_VERSION,
+    Base,
+    read_about,
+)
 from staticfire.models.causal.fusing import compile_blocks, fuse_norms
 from staticfire.models.causal.loading import (
     blocks_of,
@@ -29,18 +39,21 @@ from staticfire.models.causal.loading import (
     load_model,
     name_in_peft,
     new_model,
+    workspace_of,
     write_tokenizer,
 )
 from staticfire.models.causal.model import CausalModel
 from staticfire.models.causal.older_readers import write_for_older_readers
 from staticfire.models.causal.packing import CausalBatch, RowwiseBatch
 from staticfire.models.causal.scorer import Scorer
+from staticfire.models.causal.stacking import can_stack, stack
 from staticfire.models.causal.workload import Dimensions
 from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.models.dense import DenseBatch, dense_causal_batches
 from staticfire.models.lora import Lora, add_lora
 from staticfire.models.lora_tokens import untrained_tokens
 from staticfire.models.metrics import held_out_metrics
+from staticfire.models.of_runs import checkpoint_step
 
 
 class CausalTask:
@@ -160,23 +173,38 @@ class CausalTask:
         about: Json = {"format_version": MODEL_VERSION, "examples": self.corpus.examples, "seq_len": self._seq_len}
         about |= {"lora": dataclasses.asdict(self._lora)} if self._lora else {}
         about |= {"begin_tokens": True} if self.begin_tokens else {}
-        write_json(folder / ABOUT_FILE, about | {"base": base.record()})
+        write_json(folder / ABOUT_FILE, about := about | {"base": base.record()})
+        if can_stack(earlier := base.folder / MERGED_ADAPTER, folder):
+            stack(earlier, folder)
+            original = read_about(earlier).get("adapts") or read_about(earlier)["base"]
+            write_json(folder / ABOUT_FILE, about | {"format_version": STACKED_MODEL_VERSION, "adapts": original})
 
     def _write_adapter(self, folder: Path) -> None:
         """Under the names that peft stores."""
         config = copy.deepcopy(self._adapter)
-        source = self._base.source
         trained = folder / "model.safetensors"
         assert config
         names = {name_in_peft(name): values for name, values in load_file(trained).items()}
         save_file(names, folder / ADAPTER_WEIGHTS, {"format": "pt"})
         trained.unlink()
-        on_hub = parse_reference(source) if source.startswith("hf:") else (source, None)
-        config.base_model_name_or_path, config.revision = on_hub
+        config.base_model_name_or_path, config.revision = _name_for_peft(self._base, folder)
         config.task_type = "CAUSAL_LM"
         config.inference_mode = True
         config.target_modules = sorted(config.target_modules)
         config.save_pretrained(folder)
+
+
+def _name_for_peft(base: Base, model: Path) -> tuple[str, str | None]:
+    """Returns the name and the revision under which peft finds the very weights that were adapted.
+
+    That is the workspace's copy if the source is an adapter, or a run's model, which may be replaced.
+    """
+    source = Path(base.source)
+    was_adapter = (base.folder / MERGED_ADAPTER).exists() or (source / ADAPTER_CONFIG).exists()
+    if was_adapter or checkpoint_step(source) or (source.parent / LEDGER_FILE).exists():
+        is_copy = base.folder.parent.name != "data"  # on a container's own disk
+        return str(workspace_of(model).data / base.folder.name if is_copy else base.folder), None
+    return parse_reference(base.source) if base.source.startswith("hf:") else (base.source, None)
 
 
 def vocabulary_in_training(corpus: Corpus, base: Base) -> Vocabulary:
