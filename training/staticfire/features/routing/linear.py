@@ -1,11 +1,10 @@
 """The classifiers over the slugs: linear ones, and kernel ridge regression on an encoder's embeddings.
 
-Shapes: Q queries, F features, C slugs.
+The regression has a closed form, so adding a note takes no training, and leaving one row out takes no second fit.
+Beyond a few thousand rows it keeps only some as landmarks (Nyström's method), and the slugs' centroids make up for
+the others.
 
-It has a closed form, so adding a note takes no training, and leaving one row out takes no second fit. Beyond a few
-thousand rows it keeps only some as landmarks (Nyström's method), and the slugs' centroids make up for the others.
-
-Shapes: Q queries, R training rows, L landmarks, C slugs, D width.
+Shapes: Q queries, F features, C slugs, R training rows, L landmarks, D width.
 """
 
 import warnings
@@ -33,6 +32,9 @@ _INVERSE_PENALTY = 100.0
 # L-BFGS keeps some thirty copies of the weights, and a few of the training rows' logits.
 _MOST_WEIGHTS = 3_000_000
 _MOST_LOGITS = 20_000_000
+_MOST_ROWS_FOR_LBFGS = 12_000
+"""L-BFGS takes more passes over more rows. Beyond this many, a fixed number of passes keeps the time linear."""
+_PASSES = 5
 
 
 def log_softmax(logits_QC: NDArray[Any]) -> Scores:
@@ -74,12 +76,21 @@ def fit_softmax(features_QF: Any, targets_Q: NDArray[np.intp], by_centroids: boo
         return {"weights": CENTROID_SCALE * centroids(features_QF, targets_Q).T, "biases": np.zeros(slugs)}
 
     from sklearn.linear_model import LogisticRegression
+    from sklearn.neural_network import MLPClassifier
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The number of unique classes")  # few rows a slug are what a router is for
-        fitted = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000).fit(features_QF, targets_Q)
-    weights = fitted.coef_
-    biases = fitted.intercept_
+        if rows <= _MOST_ROWS_FOR_LBFGS or isinstance(features_QF, np.ndarray):  # embeddings have few features
+            fitted = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000).fit(features_QF, targets_Q)
+            weights = fitted.coef_
+            biases = fitted.intercept_
+        else:  # without a hidden layer it is the same model, fitted by Adam
+            warnings.filterwarnings("ignore", "Stochastic Optimizer: Maximum iterations")
+            fitted = MLPClassifier(
+                (), alpha=1e-4, batch_size=512, learning_rate_init=0.1, max_iter=_PASSES, random_state=0
+            )
+            weights = fitted.fit(features_QF, targets_Q).coefs_[0].T
+            biases = fitted.intercepts_[0]
     if len(biases) == 1:  # of two slugs, it keeps the second's alone
         weights = np.pad(weights, [(1, 0), (0, 0)])
         biases = np.pad(biases, (1, 0))
