@@ -1,7 +1,7 @@
-"""The ways in which the state changes. Each is pure, and checks again that it applies.
+"""The changes to a campaign's state. Each is a pure function, and checks again that it still applies.
 
-A supervisor may have been away for hours between seeing something and writing it. So whatever is about a job does
-nothing unless that job still holds the lease: this is what keeps a late job, or a late supervisor, from newer work.
+A supervisor may have been away for hours between seeing something and writing it. So a change about a job does nothing
+unless that job still holds the lease. This keeps a late job or supervisor from overwriting newer work.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ def holds_lease(state: State, job: Job) -> bool:
 
 
 def leasing(state: State, launch: Launch, now: float, host: str | None) -> State:
-    """The job is charged all that it may use before it starts, so no failure can take the campaign past a cap."""
+    """Adds a job that holds the lease. It is charged all it may use up front, so no failure can exceed a cap."""
     job = Job(
         id=f"{state.id}-{len(state.jobs) + 1}",
         platform=launch.platform.name,
@@ -49,7 +49,11 @@ def accepting(state: State, job: Job, saved: Saved, keep: int) -> State:
 
 
 def doubting(state: State, saved: Saved, damage: str) -> State:
-    """A download damages each copy differently. If the same damage repeats, go back one checkpoint, never to zero."""
+    """Counts a damaged download of the newest checkpoint.
+
+    A bad download damages each copy differently, so damage that repeats is in the store. The campaign then goes back
+    one checkpoint, but never to step zero.
+    """
     if not state.checkpoints or state.checkpoints[-1].name != saved.name:
         return state
     *earlier, newest = state.checkpoints
@@ -66,7 +70,7 @@ def trusting(state: State, saved: Saved) -> State:
 
 
 def failing(campaign: Campaign, state: State, platform: str, error: str, now: float, refused: bool) -> State:
-    """Back off. An error that waiting will not mend stops the campaign once every platform keeps giving one."""
+    """Backs off from a platform that failed. The campaign stops once all platforms keep giving permanent errors."""
     before = state.standing(platform)
     wait = min(_FIRST_BACKOFF_SECONDS * 2 ** min(before.failures, 20), _LONGEST_BACKOFF_SECONDS)
     counts = {"failures": before.failures + 1, "refusals": before.refusals + refused}
@@ -78,12 +82,12 @@ def failing(campaign: Campaign, state: State, platform: str, error: str, now: fl
 
 
 def losing(campaign: Campaign, state: State, job: Job, why: str, now: float) -> State:
-    """What the job may have used stays charged, until its platform shows otherwise."""
+    """Marks a job as lost. What it may have used stays charged, until its platform shows otherwise."""
     return failing(campaign, state.with_job(job.id, outcome="lost", note=why), job.platform, why, now, refused=False)
 
 
 def settling(state: State, job: Job, usd: float, seconds: float) -> State:
-    """Give back what was reserved and not used."""
+    """Replaces a job's reserved money and time with what it really used."""
     if state.job(job.id).settled:
         return state
     return state.with_job(job.id, usd=usd, seconds=min(seconds, job.deadline - job.started), settled=True)

@@ -69,7 +69,7 @@ def _platform(spec: PlatformSpec, campaign: Campaign, workspace: Workspace) -> P
 
 
 def command(action: str, file: Path, poll_seconds: float, workspace: Workspace) -> tuple[Json, str]:
-    """The result, and the same for people."""
+    """Runs one action of the `campaign` command, and returns its result as JSON and as text."""
     campaign = Campaign.load(file)
     if action == "plan" and campaign.spec.stage:
         return (result := _plan(campaign, workspace)), "\n".join(plan_lines(result))
@@ -116,7 +116,7 @@ def _manage(context: Context, action: str) -> Json:
 
 
 def tick(campaign: Campaign, context: Context | None, workspace: Workspace, on: str, run: Runner) -> Json:
-    """Recurring jobs get their turn whatever becomes of the campaign."""
+    """Supervises the campaign once, and then ticks the recurring jobs, even if supervising failed."""
     result: Json = {"campaign": campaign.spec.name, "status": "waiting", "message": "It has only recurring jobs."}
     try:
         if context:
@@ -136,7 +136,7 @@ def tick(campaign: Campaign, context: Context | None, workspace: Workspace, on: 
 
 
 def _plan(campaign: Campaign, workspace: Workspace) -> Json:
-    """A price needs no account. What cannot be reached is named, and the plan does without it."""
+    """Plans the campaign. It needs no login: a store or platform that cannot be reached is listed as unchecked."""
     unchecked = []
     state = None
     platforms = {}

@@ -27,14 +27,14 @@ class Context:
     store: Store
     transfers: Transfers
     platforms: Mapping[str, Platform]
-    """Those that it may use."""
+    """The platforms that this supervisor may use."""
     host: str
     clock: Callable[[], float] = time.time
     prepare: Callable[[str, Json, str], Json | None] | None = None
-    """Prepares a run outside the tick, as a recurring job's runner runs a stage."""
+    """Prepares a run outside the tick. It is called like a recurring job's `Runner`."""
 
     def update(self, change: Callable[[State], State]) -> State:
-        """Apply a change to the latest state. One that changes nothing writes nothing."""
+        """Applies a change to the latest state, and returns the new one. An unchanged state is not written."""
         for _ in range(_MOST_TRIES):
             if not (state := self.store.read()):
                 raise UnreachableError("The campaign's state has gone from its store.")
@@ -56,7 +56,7 @@ class Context:
         return self.platforms[job.platform]
 
     def settle(self, job: Job) -> State | None:
-        """Stop a job that has no lease, find what it cost, and clear its files. None if that must wait."""
+        """Stops a job without a lease, records its cost and clears its files. Returns None if that must wait."""
         try:
             platform = self.platform_of(job)
             if not job.settled:
@@ -72,7 +72,7 @@ class Context:
 
 
 def report(context: Context, state: State, status: Json) -> None:
-    """At least once: an event counts as told only after it was received."""
+    """Tells the webhook that the campaign finished, failed or ran out of money. It repeats until that is received."""
     spec = context.campaign.spec
     if status["status"] in ("finished", "failed"):
         event = status["status"]

@@ -10,7 +10,7 @@ from staticfire.costs.meter import STARTUP_SECONDS
 
 WEEK = 7 * 24 * 3600
 GRACE_SECONDS = 900.0
-"""For a launch to show on its platform, and for a job to be gone after its deadline."""
+"""The time allowed for a launch to show on its platform, and for a job to be gone after its deadline."""
 UNRECORDED_CRON_USD = 0.02
 """The cron's cost is written to the state in amounts of half this, because on the Hub each write is a commit."""
 _FIRST_MONDAY = 4 * 24 * 3600
@@ -27,18 +27,18 @@ class Launch:
 @dataclass(frozen=True)
 class Wait:
     until: float
-    """Infinite if only a person can change it."""
+    """A Unix time, or infinity if only a person can end the wait."""
     reason: str
     for_money: bool = False
 
 
 def week_start(now: float) -> float:
-    """Monday, 00:00 UTC."""
+    """Returns the Unix time at which this week began: Monday, 00:00 UTC."""
     return (now - _FIRST_MONDAY) // WEEK * WEEK + _FIRST_MONDAY
 
 
 def decide(campaign: Campaign, state: State, now: float, usable: Collection[str]) -> Launch | Wait:
-    """For a campaign that is under way and has no job. `usable` are the platforms that this supervisor may use."""
+    """Returns whether to launch or wait, for a started campaign with no job. Only `usable` platforms are tried."""
     offers = {each.name: _offer(campaign, state, now, each) for each in campaign.spec.platforms if each.name in usable}
     if launch := next((offer for offer in offers.values() if isinstance(offer, Launch)), None):
         return launch

@@ -61,7 +61,10 @@ def usd_per_second_over_time(campaign: Campaign) -> float:
 
 
 def charge_tick(campaign: Campaign, context: Context | None, seconds: float, last: bool = False) -> None:
-    """Without a `context`, whose store may be what failed, a later tick records it. Only one tick runs at a time."""
+    """Adds a tick's cost to the campaign's spending. It relies on only one tick running at a time.
+
+    Without a `context`, whose store may be what failed, a later tick writes the cost to the state.
+    """
     shared = shared_dict()
     key = f"cron-usd/{campaign.spec.name}"
     usd = (shared.get(key) or 0.0) + (STARTUP_SECONDS + seconds) * usd_per_second_of_a_tick(campaign)
@@ -73,7 +76,7 @@ def charge_tick(campaign: Campaign, context: Context | None, seconds: float, las
 
 
 def why_it_ends(campaign: Campaign, state: State, status: Json) -> str | None:
-    """Nothing but a person can move such a campaign on."""
+    """Returns why the cron should stop, if only a person can move the campaign on, and otherwise None."""
     if campaign.spec.recurring or any(job.outcome == "running" for job in state.jobs):
         return None
     if status["status"] in ("finished", "failed", "out_of_budget"):
@@ -83,7 +86,7 @@ def why_it_ends(campaign: Campaign, state: State, status: Json) -> str | None:
 
 @contextmanager
 def paying_for_a_tick(campaign: Campaign, workspace: Workspace) -> Iterator[bool]:
-    """Yields whether the cron's cap allows this tick. One that is killed is charged until the next one begins."""
+    """Yields whether the cron's cap allows this tick. A tick that is killed is charged until the next one begins."""
     path = workspace.data / RECURRING_FOLDER / f"{campaign.spec.name}.cron-account.json"
     rate = usd_per_second_of_a_tick(campaign)
     began = time.time()
@@ -108,7 +111,7 @@ def paying_for_a_tick(campaign: Campaign, workspace: Workspace) -> Iterator[bool
 
 
 def end_cron(campaign: Campaign, why: str) -> None:
-    """Modal cannot drop only a schedule, so this stops the deployed app, and with it this container."""
+    """Stops the deployed app, and with it this container, because Modal cannot remove only a schedule."""
     name, deadline = shared_dict().get(LATEST_JOB_KEY) or ("", 0)
     if name != campaign.spec.name and deadline > time.time():
         say(f"The cron stays for now, because campaign {name} may have a job in this app.")
@@ -122,7 +125,7 @@ CAMPAIGN_VARIABLE = "STATICFIRE_DEPLOYED_CAMPAIGN"
 
 
 def cron_options(backend: ModalBackend) -> Json:
-    """The schedule and the secret of the function that ticks the campaign."""
+    """Returns the schedule and the secret of the Modal function that ticks the campaign."""
     found = deployment(backend.default_gpus(), backend.data, backend.home)
     return backend.scheduled(*found) if found else {}
 
@@ -138,7 +141,7 @@ def tick_in_container(backend: Backend) -> Json:
 
 
 def deployment(gpus: Mapping[str, str], data: Files, home: PurePosixPath) -> tuple[str, dict[str, str]] | None:
-    """The cron string and the secret's content. None if there is nothing to schedule."""
+    """Returns the cron string and the secret's content, or None if there is nothing to schedule."""
     named = os.environ.get(FILE_VARIABLE)
     if named == "none" or not (named or Path("campaign.toml").exists()):
         say("No campaign.toml is used, so nothing is scheduled.")
@@ -149,7 +152,7 @@ def deployment(gpus: Mapping[str, str], data: Files, home: PurePosixPath) -> tup
     secret = host_environment()
 
     def uploaded(flags: Json, config: Flags) -> Json:
-        """A path on the volume stays as it is."""
+        """Uploads the local files that the flags name, and returns the new flags. A path on the volume is kept."""
         if isinstance(config, DataFlags) and config.mix:  # which a list of data is too
             flags = {key: value for key, value in flags.items() if key != "data"} | {"mix": config.mix}
         there = {key: value for key, value in flags.items() if key != "mix" and str(value).startswith(f"{home}/")}
@@ -187,7 +190,7 @@ def deployment(gpus: Mapping[str, str], data: Files, home: PurePosixPath) -> tup
 
 
 def _show_plan(context: Context, workspace: Workspace) -> State | None:
-    """Of what the cron will do, and so without the local platform."""
+    """Prints the plan of what the cron will do, which leaves out the local platform. Returns the stored state."""
     if not (usable := [each for each in context.campaign.spec.platforms if each.name in context.platforms]):
         raise InputError("The cron skips the local platform, and this campaign has no other. Use `campaign run`.")
     context.store.check()

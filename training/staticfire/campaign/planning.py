@@ -1,4 +1,4 @@
-"""`campaign plan`: the real decisions, played forward on a clock that skips, with jobs that never fail."""
+"""`campaign plan`: simulates a campaign with the real launch decisions, a simulated clock and jobs that never fail."""
 
 import math
 import time
@@ -39,7 +39,7 @@ from staticfire.train.targets import target_steps
 
 @dataclass(frozen=True)
 class StorageNeeds:
-    """Every size is in bytes."""
+    """The sizes, in bytes, of what a campaign stores."""
 
     data: int
     base: int
@@ -68,11 +68,11 @@ class StorageNeeds:
 
     @property
     def job_output(self) -> int:
-        """A kernel leaves its last two checkpoints and its best, and at the end the model."""
+        """The bytes that a Kaggle kernel leaves: its last two checkpoints, its best, and at the end the model."""
         return 3 * self.checkpoint + self.model
 
     def in_store(self, spec: Spec) -> Json:
-        """The peak, when the last checkpoint has arrived with the model and the oldest is not pruned yet."""
+        """Returns the store's peak size: the last checkpoint and the model are in, and the oldest is not pruned."""
         checkpoints = (spec.keep_checkpoints + 1) * 2 * self.checkpoint + self.model
         return {
             "bytes": self.data + self.base + checkpoints,
@@ -93,7 +93,7 @@ class StorageNeeds:
 
 
 def _tokens_read(config: RunConfig, train_tokens: float | None) -> float:
-    """Large data is read only as far as the target."""
+    """Returns how many tokens of the data are read. Large data is read only as far as the target."""
     return min(train_tokens or config.tokens or 0, max(config.tokens or math.inf, HEAD_TOKENS))
 
 
@@ -118,7 +118,7 @@ def plan(
     workspace: Workspace,
     unchecked: Sequence[str] = (),
 ) -> Json:
-    """`platforms` are those that can be asked, and `unchecked` says why others cannot."""
+    """Returns the campaign's plan. `platforms` are those that can be asked, and `unchecked` says why others cannot."""
     unchecked = list(unchecked)
     state = state and with_raised_target(campaign, state)
     training, state, train_tokens, preparation = _job(campaign, state, workspace, unchecked)
@@ -191,7 +191,7 @@ def plan_lines(result: Json) -> list[str]:
 def _job(
     campaign: Campaign, state: State | None, workspace: Workspace, unchecked: list[str]
 ) -> tuple[TrainingJob, State, float | None, Preparation | None]:
-    """With the tokens of its data, if they are known, and what preparing them takes, if they are many."""
+    """Returns the training job, the state, the data's tokens if known, and what preparing it takes if it is large."""
     spec = campaign.spec
     if state and state.record:
         record = RunRecord.model_validate(state.record)
@@ -232,7 +232,7 @@ def _check_kaggles_limits(campaign: Campaign, needs: StorageNeeds) -> list[str]:
 def _speed(
     campaign: Campaign, platform: PlatformSpec, training: TrainingJob, state: State, workspace: Workspace
 ) -> tuple[float, str]:
-    """Tokens a second, and how that is known. Refuses a platform that the job cannot run on."""
+    """Returns a platform's tokens per second, and the basis of that figure. Refuses one that cannot run the job."""
     workload = training.task.workload()
     on_xla = platform.accelerator == "tpu" or platform.device == "xla"
     if on_xla:
@@ -266,7 +266,7 @@ def _gpu_speed(campaign: Campaign, gpu: str, job: TrainingJob, workspace: Worksp
 
 
 def _play(campaign: Campaign, state: State, speeds: Mapping[str, float], now: float) -> tuple[State, float, str | None]:
-    """The final state, the time then, and what keeps it from finishing."""
+    """Simulates the campaign. Returns the final state, the time then, and what keeps it from finishing, if anything."""
     state = changes.resuming(state)
     horizon = now + _LONGEST_PLAN_SECONDS
     if job := state.leased:  # as if it ended now, with what is verified

@@ -31,7 +31,7 @@ from staticfire.train.limits import LEAST_CPU_USD
 from staticfire.train.preparation import prepare_run
 
 LARGE_BYTES = 64_000_000
-"""Data that is stored in fewer is prepared within the tick."""
+"""Data with fewer bytes than this is prepared within the tick."""
 _ORDER = "order.json"
 _RESULT = "result.json"
 
@@ -44,7 +44,7 @@ def is_large(config: RunConfig) -> bool:
 
 
 def prepared_record(context: Context, flags: Json, resumed: RunRecord | None = None) -> RunRecord | None:
-    """That of a run with these flags, or None while it is being prepared. The state must be in the store."""
+    """Returns the record of a run with these flags, or None while it is being prepared. The state must be stored."""
     campaign = context.campaign
     workspace = context.transfers.workspace
     state = context.update(lambda state: state.but(id=state.id or uuid.uuid4().hex[:10]))
@@ -77,7 +77,7 @@ def prepared_record(context: Context, flags: Json, resumed: RunRecord | None = N
 
 
 def _cap(context: Context, state: State) -> Json:
-    """What is left of the campaign's money, as the flag that caps the preparing."""
+    """Returns the `max_usd` flag that caps data preparation at what is left of the campaign's money."""
     spec = context.campaign.spec
     in_all = (spec.max_usd or spec.cron_cap) - state.usd()
     this_week = (spec.weekly_usd or math.inf) - state.usd(week_start(context.clock()))
@@ -90,7 +90,7 @@ def _cap(context: Context, state: State) -> Json:
 
 
 def data_for_raised_target(context: Context, state: State) -> Json | None:
-    """What changes in the record of a `state` whose target has been raised, or None while that is being prepared."""
+    """Returns the changes to the run's record after its target was raised, or None while the data is being prepared."""
     record = RunRecord.model_validate(state.record)
     if all(source["whole"] for source in record.sources):
         return {}
@@ -114,7 +114,7 @@ def data_for_raised_target(context: Context, state: State) -> Json | None:
 
 
 def in_the_background(workspace: Workspace) -> Runner:
-    """In a process of its own, which a later tick starts again if it was killed."""
+    """Returns a runner that prepares data in a process of its own. A later tick restarts that if it was killed."""
 
     def run(stage: str, flags: Json, launch: str) -> Json | None:
         folder = workspace.cache / "preparing" / launch

@@ -19,10 +19,10 @@ from staticfire.runs.folder import RunFolder
 
 RECURRING_VERSION = 1
 RECURRING_FOLDER = "recurring"
-"""In the workspace's data."""
+"""A folder in the workspace's data."""
 
 Runner = Callable[[str, Json, str], Json | None]
-"""From a stage, its flags and a launch id to its result, or None while it runs. One id never runs twice at once."""
+"""Takes a stage, its flags and a launch id. Returns the result, or None while it runs. No id runs twice at once."""
 
 
 def run_here(workspace: Workspace) -> Runner:
@@ -82,13 +82,13 @@ def _tick(spec: Spec, job: Recurring, workspace: Workspace, run: Runner) -> str:
 
 
 def _run_id(job: Recurring, workspace: Workspace) -> str | None:
-    """None for a router of notes, which takes in their changes itself."""
+    """Returns the id of the job's named run, if any. A router of notes gets None, because it updates itself."""
     trains = find_stage(job.stage).trains and "run" in job.flags and "documents" not in job.flags
     return record.id if trains and (record := RunFolder(workspace.runs / job.flags["run"]).record()) else None
 
 
 def _fingerprint(flags: Json) -> str:
-    """Of the content: a Hub data set's commit, or the files' hashes."""
+    """Returns a hash of the job's data: a Hub data set's commit, or the files' hashes."""
     parts = [content_sha256(existing_path(flags[name])) for name in ("prompts", "queries") if name in flags]
     if "documents" in flags:
         folder = existing_path(flags["documents"])

@@ -1,4 +1,4 @@
-"""campaign.toml."""
+"""The schema of campaign.toml, and loading and checking that file."""
 
 import contextlib
 import glob
@@ -25,9 +25,9 @@ from staticfire.grading.flags import FUNCTION_FLAGS, MetricFlags, with_files
 from staticfire.train.config import RunConfig
 
 SESSION_HOURS = {"kaggle": 12.0, "tpu": 9.0, "modal": 23.0, "local": 24.0 * 7}
-"""The longest that each allows."""
+"""The longest session that each platform allows."""
 KERNEL_EXIT_SECONDS = 300
-"""Between a Kaggle job's deadline and its kernel's timeout, in which the kernel leaves its output."""
+"""The time between a Kaggle job's deadline and its kernel's timeout, in which the kernel leaves its output."""
 _DEFAULT_SESSION_HOURS = SESSION_HOURS | {"kaggle": 11.5, "tpu": 8.5, "modal": 6.0, "local": 6.0}
 _DEFAULT_CRON_USD = 10.0
 _PER_JOB = (
@@ -124,7 +124,7 @@ class PlatformSpec(_Table):
 
     @property
     def longest_kernel_timeout(self) -> int:
-        """Kaggle takes only a timeout that is below its session limit."""
+        """The longest timeout that Kaggle accepts, in seconds. It must be below Kaggle's session limit."""
         return round(3600 * SESSION_HOURS[self._limits]) - 60
 
     @property
@@ -140,7 +140,7 @@ class Recurring(_Table):
 
 
 class Spec(_Table):
-    """The example file explains each key."""
+    """The content of campaign.toml. campaign.example.toml explains each key."""
 
     name: Name
     schedule: Annotated[str, AfterValidator(_cron)] = "*/15 * * * *"
@@ -184,19 +184,19 @@ class Spec(_Table):
 
 
 class Campaign(BaseModel):
-    """A checked spec, with what only the machine that has its files can find out. This travels to the cron."""
+    """A checked spec, plus what only the machine that has its files can find out. It is sent to Modal's cron."""
 
     spec: Spec
     recipe: str
-    """A hash of what may not change once it has begun."""
+    """A hash of the settings that may not change once the campaign has begun."""
     usd_per_second: dict[str, float]
-    """By platform."""
+    """The price of each platform."""
     prices: Json = {}
-    """The content of its prices file, over Modal's live rates."""
+    """The content of the prices file, merged over Modal's live rates."""
     recipe_parts: list[Any] = []
     """What `recipe` is a hash of."""
     deployment: str = ""
-    """Tells one `modal deploy` from the next."""
+    """An id that differs for each `modal deploy`."""
     cron_usd_per_second: float = 0.0
     """Under Modal's cron: what its ticks are expected to cost, spread over time."""
 
@@ -220,7 +220,7 @@ class Campaign(BaseModel):
 
     @classmethod
     def _of(cls, written: Spec, folder: Path) -> "Campaign":
-        """A path is relative to the file, because cron starts anywhere."""
+        """Builds the campaign. Paths are taken relative to the file's folder, because cron starts anywhere."""
         in_folder = written.store and not re.match("hf:|modal:", written.store)
         located = {
             "flags": _located(written.flags, folder),
@@ -241,12 +241,12 @@ class Campaign(BaseModel):
         )
 
     def recipe_with(self, tokens: int) -> str:
-        """What `recipe` would be with another target."""
+        """Returns what `recipe` would be with another token target."""
         return json_sha256([*self.recipe_parts[:2], tokens, *self.recipe_parts[3:]])
 
 
 def _recipe(spec: Spec, written: Json) -> list[Any]:
-    """Paths count as they are written, so that the file may move to another machine."""
+    """Returns the settings that `recipe` hashes. Paths count as written, so the file may move to another machine."""
     _require_stage(str(spec.stage), [name for name, stage in all_stages().items() if stage.trains])
     given = {key: value for key, value in spec.config().given().items() if key not in _PER_JOB}
     if taken := [key for key in given if key in (*TARGETS, *RunFlags.model_fields)]:

@@ -1,4 +1,4 @@
-"""All that a campaign knows. It is replaced whole, and only by a supervisor that has read its latest revision."""
+"""A campaign's stored state. It is replaced whole, and only by a supervisor that has read its latest revision."""
 
 from typing import Any, Literal, Self
 
@@ -35,18 +35,18 @@ class Job(_Value):
     to_step: int
     usd: float
     seconds: float
-    """Like `usd`: all that it may use, until it is settled, and then what it did use."""
+    """Like `usd`, this is all that the job may use until it is settled, and then what it did use."""
     heartbeat: float
-    """When it last showed life: at first its launcher's, and then its own."""
+    """The time of the last sign of life: at first from the job's launcher, and then from the job."""
     beat: str = ""
-    """What it showed."""
+    """The last heartbeat value that the job showed."""
     unreachable_since: float | None = None
     synced: float
     bad_copies: int = 0
     outcome: Literal["running", "ended", "lost"] = "running"
     settled: bool = False
     cleared: bool = False
-    """Its files are gone from the platform."""
+    """Whether the job's files are gone from the platform."""
     note: str = ""
 
 
@@ -56,9 +56,9 @@ class Saved(_Value):
     name: str
     step: int
     finished: bool = False
-    """It has the model."""
+    """Whether it includes the finished model."""
     damage: str = ""
-    """What was wrong with its last download, and so many times in a row."""
+    """What was wrong with its last download. `bad_copies` counts how many times in a row that happened."""
     bad_copies: int = 0
 
     @property
@@ -67,7 +67,7 @@ class Saved(_Value):
 
 
 class Quota(_Value):
-    """As a platform reports it."""
+    """The accelerator time that an account has left, as its platform reports it."""
 
     seconds_left: float
     seconds_a_week: float
@@ -79,9 +79,9 @@ class Quota(_Value):
 
 class Standing(_Value):
     failures: int = 0
-    """In a row, without progress."""
+    """The platform's failures in a row, without progress between them."""
     refusals: int = 0
-    """Those of them with an error that waiting will not mend."""
+    """How many of those failures had an error that waiting will not mend."""
     retry_at: float = 0
     error: str = ""
     quota: Quota | None = None
@@ -101,12 +101,12 @@ class State(_Value):
     paused: bool = False
     failure: str = ""
     preparing: bool = False
-    """Whether large data is being tokenised, for its beginning or for a raised target."""
+    """Whether large data is being tokenised, for the campaign's start or for a raised target."""
     preparations: int = 0
-    """Counts those that have ended."""
+    """The number of data preparations that have ended."""
     jobs: tuple[Job, ...] = ()
     checkpoints: tuple[Saved, ...] = ()
-    """Oldest first."""
+    """The checkpoints in the store, oldest first."""
     standings: dict[str, Standing] = {}
     told: tuple[str, ...] = ()
     """The events that the webhook has received."""
@@ -147,7 +147,7 @@ class State(_Value):
         return self.parent_tokens + self.step * self.tokens_per_step
 
     def outlived(self, name: str, step: int) -> bool:
-        """Whether a folder of the store can go. One as new as a kept checkpoint may be another supervisor's upload."""
+        """Returns whether a checkpoint folder can go. One as new as a kept one may be another supervisor's upload."""
         kept = any(saved.name == name for saved in self.checkpoints)
         return not kept and (self.finished or step < self.checkpoints[0].step)
 

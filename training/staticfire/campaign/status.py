@@ -18,7 +18,10 @@ def when(unix_time: float) -> str:
 
 
 def status_of(campaign: Campaign, state: State | None, now: float, usable: Collection[str]) -> Json:
-    """`status` is new, preparing, running, ready, waiting, out_of_budget, paused, failed or finished."""
+    """Returns the campaign's status as a result.
+
+    Its `status` is new, preparing, running, ready, waiting, out_of_budget, paused, failed or finished.
+    """
     spec = campaign.spec
     if state and state.preparing:
         message = "Its data is being tokenised. The first tick after that launches a job."

@@ -34,7 +34,7 @@ def launch(context: Context, on: PlatformSpec) -> State:
         return _refused(context, on.name, error)
 
     def lease(state: State) -> State:
-        """Decided again on the latest state, so that of two supervisors one launches."""
+        """Takes the lease. It decides again on the latest state, so that only one of two supervisors launches."""
         taken.clear()
         state = state.with_standing(on.name, quota=quota) if quota else state
         now = context.clock()
@@ -63,7 +63,7 @@ def launch(context: Context, on: PlatformSpec) -> State:
 
 
 def _checkpoint(context: Context, job: Job, state: State, scratch: Path) -> Path:
-    """If it does not arrive, no platform is at fault and none could do better. The tick ends."""
+    """Fetches the run to continue. If that fails the tick ends, since no platform is at fault or could do better."""
     try:
         run = context.transfers.run_to_continue(state, scratch)
     except StorageFullError as error:  # the Hub then refuses downloads too
@@ -82,7 +82,7 @@ def _checkpoint(context: Context, job: Job, state: State, scratch: Path) -> Path
 
 
 def _start(context: Context, platform: Platform, order: JobRequest) -> State | None:
-    """A start that fails may have started the job all the same. It is given up only once it is known to be absent."""
+    """Starts the job. A start that fails may have worked, so the job is given up only once it is known to be absent."""
     job = order.job
     try:
         platform.start(order)
@@ -105,7 +105,8 @@ def _unstarted(context: Context, job: Job, error: StaticfireError) -> None:
 
 def _refused(context: Context, platform: str, error: StaticfireError) -> State:
     warn(f"{platform}: {error}")
-    now, lasting = context.clock(), isinstance(error, InputError)
+    now = context.clock()
+    lasting = isinstance(error, InputError)
     return context.update(lambda state: changes.failing(context.campaign, state, platform, str(error), now, lasting))
 
 
@@ -121,7 +122,7 @@ def _order(campaign: Campaign, job: Job, state: State) -> JobRequest:
 
 @contextmanager
 def _beating(context: Context, job: Job) -> Iterator[None]:
-    """Through a long upload, so that no other supervisor takes the launch for a dead one."""
+    """Renews the job's heartbeat during a long upload, so that no other supervisor takes the launch for a dead one."""
     over = threading.Event()
 
     def beat() -> None:
@@ -164,7 +165,7 @@ def supervise(context: Context) -> State:
 
 
 def _begin(context: Context, earlier: State | None) -> State:
-    """Bad data is a failure that is stored, or every tick would prepare it again."""
+    """Prepares the data and stores the first state. Bad data is stored as a failure, or every tick would retry it."""
     context.transfers.require_unused_store()
     spec = context.campaign.spec
     sizes = {"steps": 0, "tokens_per_step": 0, "save_seconds": 0}
@@ -207,7 +208,7 @@ def _raise_target(context: Context, seen: State) -> State:
 
 
 def require_same_recipe(campaign: Campaign, state: State) -> None:
-    """A higher target is no other recipe."""
+    """Refuses a recipe that differs from the one that the campaign began with. Only the token target may rise."""
     if not state.record or state.recipe == campaign.recipe:
         return
     tokens = state.parent_tokens + (state.record["config"].get("tokens") or 0)
@@ -223,7 +224,7 @@ def require_same_recipe(campaign: Campaign, state: State) -> None:
 
 
 def with_raised_target(campaign: Campaign, state: State) -> State:
-    """As for a run: the steps so far stay as they were, and the rate moves to the curve of the new target."""
+    """Returns the state under the new target. Past steps stay, and the learning rate moves to the new schedule."""
     require_same_recipe(campaign, state)
     if not state.record or state.recipe == campaign.recipe:
         return state

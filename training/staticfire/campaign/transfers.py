@@ -55,7 +55,7 @@ class Transfers:
             )
 
     def begin(self, record: RunRecord | None = None) -> State:
-        """Prepare the data unless a `record` has it, fix the recipe and the schedule, and store the inputs."""
+        """Prepares the data unless a `record` has it, stores the inputs, and returns the campaign's first state."""
         spec = self.campaign.spec
         parent = parent_tokens(spec, self.workspace)
         config = spec.config(tokens=own_tokens(spec, parent), run=f"campaign-{uuid.uuid4().hex[:10]}")
@@ -76,7 +76,7 @@ class Transfers:
         )
 
     def store_inputs(self, record: RunRecord) -> None:
-        """One that has been read back from the store before is not sent again."""
+        """Uploads the run's data and base to the store, except those that have been verified there before."""
         for name in input_names(record.model_dump()):
             mark = (
                 self.workspace.cache / "stored" / json_sha256([self.campaign.spec.store, self.campaign.spec.name, name])
@@ -89,7 +89,7 @@ class Transfers:
                 mark.touch()
 
     def find_input(self, name: str) -> Path:
-        """In this workspace, from the store if need be."""
+        """Returns an input's folder in this workspace, after fetching it from the store if need be."""
         if not is_sealed(folder := self.workspace.data / name):
             say(f"Fetching {name} from the store.")
             try:
@@ -100,7 +100,7 @@ class Transfers:
         return folder
 
     def run_to_continue(self, state: State, scratch: Path) -> Path:
-        """A run folder at the newest verified checkpoint. Raises DamagedError if that does not arrive sound."""
+        """Returns a run folder at the newest verified checkpoint. Raises DamagedError if that arrives damaged."""
         run = RunFolder(scratch / "run")
         if state.checkpoints:
             fetch_sealed(self.store, f"{CHECKPOINTS}/{state.checkpoints[-1].name}", run.path)
@@ -116,7 +116,7 @@ class Transfers:
         return run.path
 
     def collect(self, files: Files, job: Job, state: State, scratch: Path) -> Saved | None:
-        """Store the job's newest checkpoint, if it is beyond the state's. Earlier ones serve if it keeps failing."""
+        """Stores the job's newest checkpoint if it is beyond the state's, or an earlier one if it keeps failing."""
         steps = sorted(
             (int(match[1]) for name in files.names(CHECKPOINTS) if (match := STEP_FOLDER.fullmatch(name))), reverse=True
         )
@@ -155,7 +155,7 @@ class Transfers:
         self.store.free_removed(CHECKPOINTS, lambda name: outlived(name) and f"-{state.id}-" in name)
 
     def install(self, state: State) -> Path:
-        """Make the newest checkpoint an ordinary run of this workspace, under the campaign's name."""
+        """Makes the newest checkpoint an ordinary run of this workspace, under the campaign's name."""
         if not state.checkpoints:
             raise InputError("The campaign has no checkpoint yet.")
         run = RunFolder(self.workspace.runs / self.campaign.spec.name)
@@ -205,7 +205,7 @@ def input_names(record: Json) -> list[str]:
 
 
 def parent_tokens(spec: Spec, workspace: Workspace) -> int:
-    """Those of the run that the base is, and of that run's own parents."""
+    """Returns the tokens that the base was trained on: those of the run that made it, and of that run's parents."""
     if spec.parent_tokens is not None or "base" not in spec.flags:
         return spec.parent_tokens or 0
     folder = base_folder(spec.flags["base"], workspace)

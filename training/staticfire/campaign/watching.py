@@ -34,7 +34,7 @@ def watch(context: Context, job: Job, state: State) -> State:
 
 
 def ask_to_stop(context: Context, job: Job) -> None:
-    """It saves and ends, where its platform can pass that on. A later tick collects it."""
+    """Asks the job to save and end, if its platform can pass that on. A later tick collects its work."""
     try:
         context.platform_of(job).stop(job, force=False)
     except StaticfireError as error:
@@ -42,7 +42,7 @@ def ask_to_stop(context: Context, job: Job) -> None:
 
 
 def reported_progress(context: Context, state: State | None) -> Json:
-    """What to add to a status: the running job's own word on how far it is, if its platform passes that on."""
+    """Returns the running job's own report of its progress, to add to a status, if its platform passes that on."""
     job = state.leased if state else None
     if not job or not isinstance(platform := context.platforms.get(job.platform), ReportsProgress):
         return {}
@@ -88,7 +88,8 @@ def _ended(context: Context, job: Job, sight: JobStatus, state: State) -> State:
         return context.note(job, bad_copies=job.bad_copies + 1)
     now = context.clock()
     result = sight.result or {"status": "interrupted", "message": "It ended without a word."}
-    note, failed = result.get("error") or result.get("message", ""), result["status"] == "failed"
+    note = result.get("error") or result.get("message", "")
+    failed = result["status"] == "failed"
 
     def change(state: State) -> State:
         if not changes.holds_lease(state, job):
@@ -121,7 +122,7 @@ def _carry(context: Context, job: Job, state: State) -> None:
 
 
 def _give_up(context: Context, job: Job, why: str) -> State:
-    """Unless it has shown life since."""
+    """Takes the lease from the job, unless it has had a heartbeat since it was looked at."""
 
     def change(state: State) -> State:
         silent = changes.holds_lease(state, job) and state.jobs[-1].heartbeat == job.heartbeat
@@ -133,8 +134,9 @@ def _give_up(context: Context, job: Job, why: str) -> State:
 
 
 def _out_of_sight(context: Context, job: Job, why: str) -> State:
-    """Its work is given up only after hours, and only if another platform can take over."""
-    now, platform = context.clock(), context.platforms.get(job.platform)
+    """Notes that the job cannot be reached. It is given up only after hours, and if another platform can take over."""
+    now = context.clock()
+    platform = context.platforms.get(job.platform)
     overdue = not platform or platform.has_heartbeat or now > job.deadline + GRACE_SECONDS
     others = [name for name in context.platforms if name != job.platform or not context.sees(job)]
 

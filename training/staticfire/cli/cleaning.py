@@ -38,7 +38,7 @@ def clean(places: Sequence[Place], confirm: Callable[[], bool]) -> tuple[Json, s
 
 
 def _unneeded(place: Place) -> list[str]:
-    """A folder is needed if any stored record names it, whichever release wrote that record."""
+    """Returns the prepared data and uploads that no stored record names, whichever release wrote the record."""
     prepared = {name: match[1] for name in place.data.names("") if (match := _PREPARED.fullmatch(name))}
     uploads = {f"{UPLOADS}/{name}": name for name in place.data.names(UPLOADS) if not name.endswith(COMPLETE)}
     if busy := [name for name, key in prepared.items() if place.is_claimed(f"data/{key}")]:

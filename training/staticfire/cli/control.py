@@ -32,7 +32,7 @@ class Place(ABC):
     runs: Files
     data: Files
     models: Files
-    """Those that were made from checkpoints."""
+    """The models that were made from checkpoints."""
 
     @abstractmethod
     def names(self) -> list[str]: ...
@@ -137,7 +137,7 @@ class OnModal(Place):
 
 
 def locate(value: str, workspace: Workspace) -> tuple[Place, str]:
-    """`modal:NAME` is the run on Modal. Without that, one on this machine comes first."""
+    """Returns a run's place and name. `modal:NAME` is the run on Modal, and otherwise a local run comes first."""
     if value in (local := local_names(workspace)):
         return Here(workspace), value
     modal = OnModal.if_logged_in(workspace)
@@ -150,7 +150,7 @@ _STOP_SECONDS = 600
 
 
 def log_of(place: Place, name: str, follow: bool) -> Iterator[str]:
-    """With `follow`, also what the run goes on to write, until it is no longer running."""
+    """Yields a run's log. With `follow`, it also yields what the run goes on to write, until the run stops."""
     history = place.history(name)
     logs = [(run, LOG_FILE) for run in history.record.members or [name]]
     logs = [(name, f"{SCRIPT_FOLDER}/{OUTPUT}")] if history.record.stage == "run_script" else logs
@@ -173,7 +173,7 @@ def log_of(place: Place, name: str, follow: bool) -> Iterator[str]:
 
 
 def stop(place: Place, name: str) -> tuple[Json, str]:
-    """Waits until the run has saved."""
+    """Asks a run to stop, and waits until it has saved."""
     names = [name, *place.history(name).record.members]
     was_running = any(map(place.is_running, names))
     for each in names:  # even if it is not running: a launch may be waiting for its GPU
@@ -193,7 +193,7 @@ def stop(place: Place, name: str) -> tuple[Json, str]:
 
 
 def remove(runs: Sequence[tuple[Place, str]], confirm: Callable[[], bool]) -> tuple[Json, str]:
-    """A sweep goes with its trials. Nothing is removed unless all of them can be."""
+    """Removes runs, and a sweep's trials with it. Nothing is removed unless all of them can be."""
     places = {place.label: place for place, _ in runs}
     doomed: list[tuple[Place, str]] = []
     for label, place in places.items():

@@ -38,7 +38,7 @@ class History:
     ledger: Ledger
     result: Json | None
     evaluations: list[Json] = field(default_factory=list)
-    """Of the model as it is now."""
+    """The evaluations of the model as it is now."""
     uses: Ledger = field(default_factory=Ledger)
     claimed: bool | None = None
     """Whether a process is writing the run, if that is known."""
@@ -82,7 +82,7 @@ class History:
 
     @property
     def stage(self) -> Stage[Any, Any] | None:
-        """None if the package that has it is not installed here."""
+        """The run's stage, or None if the package that has it is not installed here."""
         return all_stages().get(self.record.stage)
 
     @property
@@ -96,13 +96,13 @@ class History:
         return next((row[name] for row in reversed(self.rows) if name in row), None)
 
     def held_out(self) -> Json | None:
-        """The main held-out metric, as it was last measured."""
+        """Returns the main held-out metric, as it was last measured."""
         metric = self.record.main_metric or next((each for each in self.metrics if each.held_out), None)
         value = metric and self.latest(metric.name)
         return {"metric": metric.name, "value": value} if metric and value is not None else None
 
     def seconds_left(self) -> float | None:
-        """Of training, at the recent speed."""
+        """Returns the seconds of training that are left, at the recent speed."""
         rates = [row["tokens_per_second"] for row in self.rows[-10:] if row.get("tokens_per_second")]
         if self.status == "finished" or not (rates and self.record.schedule):
             return None
@@ -153,7 +153,10 @@ def list_runs(
     is_running: Callable[[str], bool] | None = None,
     billed_since: Callable[[float], dict[str, float]] | None = None,
 ) -> Json:
-    """The last two ask Modal: whether a run is being written, and for the USD of each launch since a Unix time."""
+    """Lists the runs here and on Modal.
+
+    `is_running` asks Modal whether a run is being written, and `billed_since` for each launch's USD since a Unix time.
+    """
     found = []
     on_modal = []
     places = [(name, None) for name in local_names(workspace)]
@@ -176,7 +179,7 @@ def list_runs(
 
 
 def _add_bills(runs: list[tuple[History, Json]], billed_since: Callable[[float], dict[str, float]]) -> None:
-    """Modal bills a launch as a whole. Its runs share that in the proportions of their ledgers."""
+    """Adds `billed_usd` to each overview. Modal bills a whole launch, which its runs share as their ledgers do."""
     entries = [entry for run, _ in runs for entry in run.paid_entries()]
     billed = billed_since(min(entry.started for entry in entries)) if entries else {}
     totals = defaultdict[str, float](float)
@@ -197,7 +200,7 @@ def _other_usd(volume: Files) -> float:
 def find_history(
     name: str, workspace: Workspace, volume: Files | None, is_running: Callable[[str], bool] | None = None
 ) -> History:
-    """`modal:NAME` is the run on Modal. Without that, one on this machine comes first."""
+    """Returns a run's history. `modal:NAME` is the run on Modal, and otherwise a local run comes first."""
     local = local_names(workspace)
     if name in local:
         return _read(name, workspace, None)
@@ -205,7 +208,7 @@ def find_history(
 
 
 def fetch_model(name: str, out: Path, volume: Files | None, export: bool = False) -> Json:
-    """Of a script's run it fetches the files and the output, finished or not."""
+    """Downloads a run's model or export from Modal, or a script's files and output, whether or not it has finished."""
     name = remote_name(name, volume, [])
     assert volume
     is_script = not export and SCRIPT_FOLDER in volume.names(name)

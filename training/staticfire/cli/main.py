@@ -30,7 +30,7 @@ from staticfire.engine.stopping import exit_quickly
 from staticfire.serving import endpoints
 
 Answer = tuple[Json, str]
-"""A result, and the same for people."""
+"""A command's result, as JSON and as text."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,7 +39,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
-    """`words` is the command line. A task file that it names may add flags."""
+    """Builds the argument parser. `words` is the command line, since a task file that it names may add flags."""
     parser = _Parser(prog="staticfire", description=__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"staticfire {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -38,7 +38,7 @@ from staticfire.runs.results import NOT_METRICS, model_step, read_evaluations
 
 
 def model_card(name: str, run: RunFolder | None, folder: Path, checkpoint: int | None = None) -> str:
-    """Of the files in `folder`, which may be from a `checkpoint` on the run's way. It names no path of this machine."""
+    """Returns the model card for the files in `folder`, which may be from a `checkpoint`. It names no local path."""
     record = run and run.record()
     standard = (folder / "config.json").exists() and not is_encoder_alone(folder)
     task = "text-classification" if is_encoder_alone(folder) else "text-generation"
@@ -108,7 +108,7 @@ def _public(value: object) -> object:
 
 
 def _block(values: Json) -> str:
-    """Fenced, so that users' text stays text."""
+    """Returns the values as a fenced JSON block, so that users' text is not read as Markdown."""
     text = json.dumps({key: value for key, value in values.items() if value is not None}, indent=2)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}json\n{text}\n{fence}"
@@ -159,7 +159,7 @@ def export_model(found: SavedModel, run: RunFolder | None, types: list[str], out
 
 
 def is_current(out: Path, found: SavedModel, types: list[str]) -> bool:
-    """Whether an export is of this very model, and has these types. `require_exportable` has verified it."""
+    """Returns whether an export is of this very model and has these types. `require_exportable` has verified it."""
     complete = is_sealed(out) and all((out / f"model-{kind}.gguf").exists() for kind in types)
     return complete and read_about(out).get("exported_from") == found.base.identity
 
@@ -188,7 +188,7 @@ def publish(folder: Path, repo: str, name: str, replace: bool = False, public: b
 
 
 def publish_run(name: str, repo: str, replace: bool, workspace: Workspace) -> Json:
-    """What to add to a finished run's result. A failure leaves the run finished."""
+    """Publishes a finished run, and returns what to add to its result. A failure leaves the run finished."""
     run = RunFolder(workspace.runs / name)
     try:
         with full_disk_errors("Free some disk space."), workspace.scratch(f"cache/publish-{name}") as built:
@@ -232,7 +232,7 @@ def _build(
 
 
 def _is_earlier_export(folder: Path) -> bool:
-    """With nothing added or changed, so that replacing it loses nothing."""
+    """Returns whether the folder is an export with nothing added or changed, so that replacing it loses nothing."""
     if not (is_sealed(folder) and (folder / CARD).exists()):
         return False
     try:

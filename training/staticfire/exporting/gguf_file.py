@@ -129,7 +129,7 @@ def llama_cpp(program: str, needed_by: str = "Q4_K_M") -> str:
 
 
 def write_gguf(base: Base, kind: str, path: Path, name: str) -> None:
-    """Write it, and read it back."""
+    """Writes a GGUF file, and reads it back to verify it."""
     model = GgufModel.of(base)
     if kind == "Q4_K_M":
         _write(model, "F16", wide := path.with_suffix(".f16"), name)

@@ -23,7 +23,7 @@ _ARCHITECTURES = {
     "qwen3": "qwen3",
     "gemma3_text": "gemma3",
 }
-"""llama.cpp's, by transformers' model type."""
+"""llama.cpp's architecture for each of transformers' model types."""
 _LIKE_LLAMA = ("llama", "mistral3")
 _GEMMA_27B_LAYERS = 62
 
@@ -32,11 +32,11 @@ _GEMMA_27B_LAYERS = 62
 class GgufModel:
     base: Base
     config: Any
-    """That of the text model, as transformers completes it."""
+    """The text model's config, with transformers' defaults filled in."""
 
     @classmethod
     def of(cls, base: Base) -> "GgufModel":
-        """Raises if llama.cpp would compute another function. A hybrid model stands for its causal mode."""
+        """Wraps a base, or a hybrid's causal mode. Raises if llama.cpp would compute another function."""
         from transformers import AutoConfig
 
         stored = config_of(shape_of(base)) if base.hybrid else copy.deepcopy(base.config)
@@ -56,7 +56,7 @@ class GgufModel:
 
     @property
     def context_length(self) -> int:
-        """A model whose window is lost equals its source as long as a text fits that window."""
+        """The context length. It is cut to the sliding window if llama.cpp drops that, so outputs stay the same."""
         positions = self.config.max_position_embeddings
         lacks_window = any(self._sliding) and not self._keeps_window
         return min(positions, self.config.sliding_window) if lacks_window else positions
@@ -161,7 +161,7 @@ class GgufModel:
         return values + 1 if self._gemma and name.endswith("norm.weight") else values  # Gemma stores a norm less one
 
     def _llama3_divisors(self) -> NDArray[np.float32]:
-        """Of each frequency."""
+        """Returns the number by which Llama 3's RoPE scaling divides each frequency."""
         import torch
 
         from staticfire.models.hybrid.shape import ModelShape
@@ -200,12 +200,12 @@ class GgufModel:
 
     @property
     def _keeps_window(self) -> bool:
-        """llama.cpp slides one only in Gemma, and crashes unless some layer has none."""
+        """Whether llama.cpp keeps the sliding window. It does only in Gemma, and crashes if every layer has one."""
         return self._gemma and any(self._sliding) and not all(self._sliding)
 
     @property
     def _period(self) -> int:
-        """Every layer of this many has no window."""
+        """The period of the layer pattern: one layer in this many has no sliding window."""
         return [*self._sliding, False].index(False) + 1
 
 

@@ -23,7 +23,7 @@ _FILES = {"generate": custom_generate, "network": network, "pace": pace, "packin
 
 
 def write_decoder(weights: Path, export: Path) -> None:
-    """The code is Staticfire's own, with its imports made relative, so it runs where Staticfire is not installed."""
+    """Copies the drafter and its decoding code into an export. Imports become relative, so it needs no Staticfire."""
     shutil.copyfile(weights, export / weights.name)
     (folder := export / "custom_generate").mkdir()
     for name, module in _FILES.items():
@@ -71,7 +71,7 @@ def write_standard(found: SavedModel, destination: Path, workspace: Workspace) -
 
 
 def verify_standard(found: SavedModel, destination: Path, workspace: Workspace) -> float:
-    """Load it as a user would. Returns the largest difference from the source's log-probabilities."""
+    """Loads the export as a user would. Returns the largest difference from the source's log-probabilities."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(destination)
     ids = found.vocabulary.encode(_PROBE)
     if tokenizer.encode(_PROBE, add_special_tokens=False) != ids:

@@ -1,4 +1,4 @@
-"""Kaggle through its own client, with its silent failures made errors. Its command line exits 0 on most of them."""
+"""A Kaggle account, through Kaggle's client, with silent failures made errors. Its command line exits 0 on most."""
 
 import contextlib
 import functools
@@ -50,7 +50,7 @@ _LOG_SECONDS = 30
 
 class KaggleAccount:
     def environment(self) -> dict[str, str]:
-        """What another machine needs in order to be this account."""
+        """Returns the environment variables with which another machine logs in to this account."""
         values = self._api.config_values
         if "oauth" in values.get("auth_method", "").lower():
             raise InputError(
@@ -92,7 +92,7 @@ class KaggleAccount:
             raise InputError(f"Kaggle refused the data set {slug}: {answer.error}")
 
     def await_dataset(self, slug: str) -> None:
-        """A kernel that is pushed earlier runs without it."""
+        """Waits until Kaggle has processed the data set. A kernel that is pushed earlier would run without it."""
         deadline = time.monotonic() + _READY_SECONDS
         while (status := self._dataset_status(slug)) != "ready":
             if status == "failed" or time.monotonic() > deadline:
@@ -109,14 +109,14 @@ class KaggleAccount:
             raise InputError(f"Kaggle rejected the kernel {slug}: {answer.error or 'it does not know its data sets'}")
 
     def status(self, slug: str) -> tuple[str, str] | None:
-        """With the message of a failure. None if there is no such kernel."""
+        """Returns a kernel's status and its failure message, or None if there is no such kernel."""
         with _asking(f"ask for {slug}"), self._unless_missing():
             answer = self._api.kernels_status(f"{self.user}/{slug}")
             return answer.status.name.lower(), answer.failure_message or ""
         return None
 
     def log(self, slug: str) -> Iterator[str]:
-        """The lines of a kernel's log from its start. A running kernel's has no end, so it is read until it pauses."""
+        """Yields a kernel's log lines from the start. A running kernel's log is read until it pauses."""
         deadline = time.monotonic() + _LOG_SECONDS
         lines = 0
         with _asking(f"read the log of {slug}"):
@@ -149,7 +149,7 @@ class KaggleAccount:
 
     @contextlib.contextmanager
     def _unless_missing(self) -> Iterator[None]:
-        """Kaggle answers 403 both for what does not exist and for a bad login. Asking for the quota tells which."""
+        """Suppresses a "not found" error. Kaggle also answers 403 for a bad login, which a quota request reveals."""
         try:
             yield
         except (OSError, ValueError) as error:
@@ -167,7 +167,7 @@ class KaggleAccount:
         build = functools.partial(type(api).build_kaggle_client, api)
 
         def patient() -> Any:
-            """The client would wait for ever, and has no setting for its address. Hence its pin."""
+            """Builds a client with timeouts and our endpoint. It has no settings for them, so its version is pinned."""
             http = (client := build())._http_client
             http._endpoint = os.environ.get(ENDPOINT_VARIABLE, http._endpoint)
             http._init_session()
@@ -186,7 +186,7 @@ class KaggleAccount:
 
 @contextlib.contextmanager
 def _asking(purpose: str) -> Iterator[None]:
-    """The causes are not quoted, because their URLs can be signed."""
+    """Turns the client's errors into Staticfire's. The causes are not quoted, because their URLs can be signed."""
     try:
         yield
     except (OSError, ValueError) as error:  # those of requests are OSErrors
@@ -202,13 +202,13 @@ def _status_of(error: BaseException) -> int | None:
 
 
 def _reason_of(error: BaseException) -> str:
-    """Kaggle's own words for a refusal, such as a full account, if it gave any."""
+    """Returns Kaggle's own message for a refusal, such as a full account, if it gave one."""
     message = re.search(r'"message":\s*"([^"?]{1,300})', _response_of(error).text)
     return f" It says: {message[1].rstrip('.')}." if message else ""
 
 
 def _response_of(error: BaseException | None) -> Any:
-    """The client turns some HTTP errors into ValueErrors."""
+    """Returns the HTTP response behind an error or its causes: the client turns some HTTP errors into ValueErrors."""
     while error is not None:
         if (response := getattr(error, "response", None)) is not None:
             return response

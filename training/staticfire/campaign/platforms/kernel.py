@@ -1,6 +1,6 @@
 """The script of a Kaggle kernel. It needs only the standard library, and holds no token.
 
-Kaggle may keep no output of a script that fails, so this one ends well whatever happens, and says what did.
+Kaggle may keep no output of a script that fails, so this one always succeeds, and writes the outcome to a file.
 """
 
 import importlib.metadata
@@ -47,7 +47,7 @@ def main(order: dict[str, Any]) -> None:
 
 
 def _train(order: dict[str, Any], home: Path, run: Path) -> dict[str, Any]:
-    """Kaggle cannot cancel a kernel, so this script kills a job that hangs. Its checkpoints can then be collected."""
+    """Runs the job, and kills it if it hangs, so that its checkpoints can be collected. Kaggle cannot cancel it."""
     command = [sys.executable, "-P", "-m", "staticfire.campaign.platforms.session", str(home)]
     path = os.pathsep.join(filter(None, [str(home / "code"), os.environ.get("PYTHONPATH")]))
     with subprocess.Popen(command, env=os.environ | order["environment"] | {"PYTHONPATH": path}) as process:
@@ -60,7 +60,7 @@ def _train(order: dict[str, Any], home: Path, run: Path) -> dict[str, Any]:
 
 
 def _follow(process: "subprocess.Popen[bytes]", run: Path, hung_seconds: float) -> bool:
-    """Reports progress until the job ends or hangs, and says whether it hung. Only a working loop renews the ledger."""
+    """Reports progress until the job ends or hangs, and returns whether it hung: a working job renews its ledger."""
     earlier_step = _last_row(run).get("step")
     beat = b""
     beat_at = time.monotonic()
@@ -98,7 +98,7 @@ def _checkpoints(run: Path) -> list[Path]:
 
 
 def _last_row(run: Path) -> dict[str, Any]:
-    """Of metrics.jsonl. The first line of its tail may be cut off, and the last may be half written."""
+    """Returns the last whole row of metrics.jsonl. The first and the last line of its tail may be incomplete."""
     lines = _tail(run / "metrics.jsonl").split(b"\n")[:-1]
     try:
         return json.loads(lines[-1])
@@ -124,7 +124,7 @@ def _install(packages: dict[str, str]) -> None:
 
 
 def _built_for_another_torch() -> set[str]:
-    """The packages that break when torch is replaced, and those that need them.
+    """Returns the packages that break when torch is replaced, and those that need them.
 
     transformers imports torchvision and its like whenever they are installed, although no job uses them.
     """
@@ -148,7 +148,7 @@ def _built_for_another_torch() -> set[str]:
 
 
 def _normal(requirement: str) -> str:
-    """The package's name, spelt as pip compares it."""
+    """Returns a requirement's package name, normalised as pip compares it."""
     return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
 
 
@@ -158,7 +158,7 @@ def _pip(command: str, *words: str) -> None:
 
 
 def _unpack(order: dict[str, Any], attached: Path, home: Path) -> None:
-    """Kaggle flattens folders and unpacks archives that it knows by name, so files arrive as NAME.bin."""
+    """Rebuilds the job's folders. Its files arrive as NAME.bin, since Kaggle flattens folders and unpacks archives."""
     files = {path.name: path for path in attached.rglob("*.bin")}
     with tarfile.open(files["job.bin"]) as archive:
         archive.extractall(home, filter="data")
@@ -169,7 +169,7 @@ def _unpack(order: dict[str, Any], attached: Path, home: Path) -> None:
 
 
 def _version(name: str) -> str:
-    """Without the build's label, such as +cu128. It is empty if the package is not installed."""
+    """Returns a package's version without a build label such as +cu128, or "" if it is not installed."""
     try:
         return importlib.metadata.version(name).split("+")[0]
     except importlib.metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""This machine. A job is a process of its own, which outlives the tick that started it."""
+"""This machine as a platform. A job is a process of its own, which outlives the tick that started it."""
 
 import contextlib
 import json

@@ -29,7 +29,7 @@ _LONGEST_LINE = 300
 
 
 def newest_progress(lines: Iterable[str], now: float) -> Progress | None:
-    """Kaggle replays a log from its start and then follows it, so reading stops at a report that is current."""
+    """Returns the newest progress report. Kaggle replays a log and then follows it, so it stops at a current report."""
     newest = None
     for report in filter(None, map(_report, lines)):
         newest = Progress(**report)
@@ -39,7 +39,7 @@ def newest_progress(lines: Iterable[str], now: float) -> Progress | None:
 
 
 def last_words(lines: Iterable[str]) -> str:
-    """The end of what the job printed, without our reports and without what Kaggle prints after the script."""
+    """Returns the last lines that the job printed, without progress reports and what Kaggle prints after the script."""
     printed = []
     for line in lines:
         if not (report := _report(line)):
@@ -51,7 +51,7 @@ def last_words(lines: Iterable[str]) -> str:
 
 
 def _report(line: str) -> Json | None:
-    """The training process writes to the same log, so a line can be a report with other text mixed into it."""
+    """Returns the progress report in a log line, if any. Training writes to the same log, so text may be mixed in."""
     with contextlib.suppress(ValueError):
         report = json.loads(line.partition(REPORT_PREFIX)[2])
         if isinstance(report, dict) and report.keys() >= {"phase", "time"}:
@@ -89,7 +89,7 @@ class KagglePlatform:
         return self.account.quota(self._tpu)
 
     def deliver(self, order: JobRequest, run: Path, find_input: Callable[[str], Path]) -> None:
-        """Each input is uploaded once for the campaign."""
+        """Uploads the job's code, checkpoint and inputs as data sets. Each input is uploaded once per campaign."""
         paths = {
             f"{name}/{path.relative_to(folder).as_posix()}": path
             for name in order.inputs
@@ -168,7 +168,7 @@ class KagglePlatform:
         return Progress("queued", time.time()) if phase in _QUEUED else None
 
     def stop(self, job: Job, force: bool) -> None:
-        """Kaggle has no way to. The kernel stops itself."""
+        """Does nothing, because Kaggle cannot stop a kernel. The kernel stops itself."""
 
     def run_files(self, job: Job, scratch: Path) -> FolderFiles:
         self.account.download(_slug(job), scratch / "output", "^run/")
@@ -179,7 +179,7 @@ class KagglePlatform:
         self.account.delete_dataset(_slug(job))
 
     def _input_datasets(self, job: Job) -> dict[str, list[str]]:
-        """The files of each, by its slug. Every supervisor divides them alike, so none is uploaded twice."""
+        """Returns each input data set's files by slug. All supervisors split them alike, so none is sent twice."""
         names = list(self._files)
         most = MOST_FILES_PER_DATASET
         return {
@@ -191,7 +191,7 @@ class KagglePlatform:
         return [*self._input_datasets(job), _slug(job)]
 
     def _end_of_log(self, job: Job) -> str:
-        """The log is deleted with its kernel, so the cause of a failure is kept in the job's note."""
+        """Returns the end of the kernel's log, to keep a failure's cause: the log is deleted with its kernel."""
         try:
             words = last_words(self.account.log(_slug(job)))
         except StaticfireError as error:  # which must not keep the job's checkpoints from being collected
@@ -199,7 +199,7 @@ class KagglePlatform:
         return f" Its log ends: {words}" if words else ""
 
     def _packages(self, order: JobRequest) -> dict[str, str]:
-        """Kaggle's own torch stays, if it is new enough: it suits that machine's driver."""
+        """Returns the kernel's pip requirements. Kaggle's torch stays if it is new enough, as it suits the driver."""
         lines = (_package_folder("staticfire_images") / "versions.txt").read_text().splitlines()
         pins = {line.split("==")[0]: line for line in lines}
         names = [
@@ -223,7 +223,7 @@ def _inputs_slug(job: Job) -> str:
 
 
 def _package_folder(name: str) -> Path:
-    """Without importing it."""
+    """Returns a package's folder without importing the package."""
     spec = importlib.util.find_spec(name)
     assert spec and spec.origin
     return Path(spec.origin).parent

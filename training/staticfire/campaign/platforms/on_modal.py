@@ -1,7 +1,7 @@
-"""Modal, through the deployed app's GPU functions.
+"""Modal as a platform, through the deployed app's GPU functions.
 
-One key of the shared Dict says which call is the job. The supervisor and the container each put it if it is absent,
-so the job is found even if the supervisor died just after spawning it. Giving the job up puts a mark there instead.
+One key of the shared Dict says which call is the job. The supervisor and the container each put it if it is absent, so
+the job is found even if the supervisor died just after spawning it. Giving the job up puts a mark there instead.
 """
 
 from collections.abc import Callable
@@ -43,7 +43,8 @@ class ModalPlatform:
         self._function_name = str(find_stage(str(campaign.spec.stage)).requires.function)
         self._data = VolumeFiles("staticfire-data")
         self._runs = VolumeFiles("staticfire-runs")
-        self._prices, self._host = campaign.prices, gpu_host(prices.parse_gpus(self._gpu)[1])
+        self._prices = campaign.prices
+        self._host = gpu_host(prices.parse_gpus(self._gpu)[1])
 
     def check(self) -> None:
         self._function()
@@ -114,7 +115,7 @@ def _key(job: Job) -> str:
 
 
 def answer_of(call_id: str) -> Json | None:
-    """What a call returned, or a result that says why it did not. None while it runs."""
+    """Returns what a Modal call returned, or a result that says why it did not. Returns None while it runs."""
     with modal_errors():
         try:
             return modal.FunctionCall.from_id(call_id).get(timeout=0)

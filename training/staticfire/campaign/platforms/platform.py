@@ -12,7 +12,7 @@ from staticfire.config.storage import Json
 
 
 class NotDeployedError(InputError):
-    """No obstacle to a plan, which people want to see before they deploy."""
+    """Modal's app is not deployed. This does not stop a plan, which people want to see before they deploy."""
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,15 @@ class JobRequest:
     job: Job
     stage: str
     flags: Json
-    """Its run is named by the job's id."""
+    """The stage's flags. They name the run by the job's id."""
     pause_at: float
-    """Early enough to save before the job's deadline."""
+    """The Unix time at which the job pauses, early enough to save before its deadline."""
     inputs: list[str]
     """The names of its prepared data and its base."""
     hung_seconds: float | None = None
     """A job that no supervisor can stop is ended by its own machine, after this long without a heartbeat."""
     assembled: str | None = None
-    """Among the inputs, data that consists of those before it."""
+    """The name of the input that was assembled from the inputs before it, if there is one."""
 
     @property
     def has_base(self) -> bool:
@@ -41,14 +41,14 @@ class JobRequest:
 class JobStatus:
     phase: Literal["absent", "running", "ended"]
     beat: str = ""
-    """Changes while it makes progress."""
+    """A heartbeat value, which changes while the job makes progress."""
     usd: float = 0.0
     seconds: float | None = None
     result: Json | None = None
-    """None if it ended without a word."""
+    """The job's result, or None if it ended without one."""
 
     def lived(self, job: Job, now: float) -> float:
-        """For a job that is over. If its platform does not say, all the time since its launch."""
+        """Returns the seconds that an ended job ran: all the time since its launch, if its platform does not say."""
         return self.seconds if self.seconds is not None else (now - job.started) * (self.phase != "absent")
 
 
@@ -68,33 +68,33 @@ class ReportsProgress(Protocol):
     """A platform whose running jobs can be followed, although their checkpoints cannot be collected yet."""
 
     def progress(self, job: Job) -> Progress | None:
-        """None if the job is not running, or has reported nothing."""
+        """Returns the job's last report, or None if it is not running or has reported nothing."""
 
 
 class Platform(Protocol):
-    """UnreachableError means to try later, and InputError that waiting will not help."""
+    """A place that runs jobs. Its methods raise UnreachableError to try later, and InputError if that will not help."""
 
     has_heartbeat: bool
     """Whether a running job's progress and files can be seen."""
 
     def check(self) -> None:
-        """Refuse a platform that this supervisor cannot use. It changes nothing."""
+        """Refuses a platform that this supervisor cannot use. It changes nothing."""
 
     def quota(self) -> Quota | None: ...
 
     def deliver(self, order: JobRequest, run: Path, find_input: Callable[[str], Path]) -> None:
-        """The slow part of a launch, which starts nothing."""
+        """Puts the run and its inputs on the platform. This is the slow part of a launch, and starts nothing."""
 
     def start(self, order: JobRequest) -> None:
-        """The quick part. If it raises, the job may have started all the same."""
+        """Starts the job, which is the quick part of a launch. If it raises, the job may have started all the same."""
 
     def look(self, job: Job) -> JobStatus:
-        """Finds the job by its id alone."""
+        """Returns the job's status. It finds the job by its id alone."""
 
     def stop(self, job: Job, force: bool) -> None:
-        """As far as the platform can. With `force`, a job that has not started yet never will."""
+        """Stops the job, as far as the platform can. With `force`, a job that has not started yet never will."""
 
     def run_files(self, job: Job, scratch: Path) -> Files:
-        """Its run folder."""
+        """Returns the files of the job's run folder."""
 
     def clear(self, job: Job) -> None: ...

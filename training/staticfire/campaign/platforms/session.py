@@ -1,4 +1,4 @@
-"""One job, as a program: FOLDER. The folder has order.json, data/ and runs/. It leaves outcome.json there."""
+"""A program that runs one job in a given folder, which has order.json, data/ and runs/. It writes outcome.json."""
 
 import json
 import sys

@@ -15,7 +15,7 @@ STATE_FILE = "campaign.json"
 
 
 class Store(Files):
-    """Paths are below the campaign's name."""
+    """A campaign's state and files. Paths are relative to a folder with the campaign's name."""
 
     @abstractmethod
     def check(self) -> None:
@@ -23,7 +23,7 @@ class Store(Files):
 
     @abstractmethod
     def read(self) -> State | None:
-        """Returns None only if the campaign has never begun."""
+        """Returns the latest state, or None only if the campaign has never begun."""
 
     @abstractmethod
     def replace(self, state: State) -> bool:

@@ -27,7 +27,7 @@ class Task(Flags):
     """A model, its data and its loss. Each annotated attribute of a subclass becomes a flag."""
 
     metrics: ClassVar[Sequence[Metric]] = ()
-    """Those of `evaluate` that summaries, `runs` and `report` show."""
+    """The metrics of `evaluate` that summaries, `runs` and `report` show."""
     defaults: ClassVar[Json] = {}
     """Other defaults for Staticfire's own flags, as in {"lr": 3e-3, "batch": 64, "epochs": 10}."""
 
@@ -64,7 +64,7 @@ class TaskFile(PythonFile):
     defines: ClassVar[str] = "a staticfire.Task"
 
     def task_class(self) -> type[Task]:
-        """Runs the file, unless the last one that ran was the same."""
+        """Returns the file's Task subclass. It runs the file, unless the last one that ran was the same."""
         module = sys.modules.get(_MODULE)
         key = json_sha256([str(self.path), self.hashes])
         if not module or vars(module).get("__key__") != key:
@@ -119,7 +119,7 @@ class TaskFile(PythonFile):
 
 
 def _is_for_the_trainer(error: Exception) -> bool:
-    """The trainer recovers from these, with smaller micro-batches or without compiling."""
+    """Returns whether the trainer recovers from this error, with smaller micro-batches or without compiling."""
     if "torch" not in sys.modules:
         return False
     from staticfire.engine.hardware import is_out_of_memory

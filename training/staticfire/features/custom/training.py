@@ -33,9 +33,9 @@ _FEWEST_ROWS = 2  # which a batch norm needs
 @dataclass(frozen=True)
 class Rows:
     positions: tuple[int, ...]
-    """In the run's endless sequence of shuffled rows."""
+    """The rows' positions in the run's endless sequence of shuffled rows."""
     counted: int
-    """Zero for the stand-in rows of a process that has none left."""
+    """How many rows count towards the loss: zero for the stand-in rows of a process that has none left."""
     among_processes: bool = False
 
 
@@ -61,7 +61,7 @@ class CustomTask:
         return {name: buffer for name, buffer in self.model.named_buffers() if name in self._saved_buffers}
 
     def hidden_matrices(self) -> Collection[str]:
-        """Those of the linear layers between the first and the last."""
+        """Returns the names of the linear layers' weights, without the first and the last layer."""
         return [f"{name}.weight" for name, part in self.model.named_modules() if isinstance(part, nn.Linear)][1:-1]
 
     def blocks(self) -> Iterable[nn.Module]:
@@ -76,7 +76,7 @@ class CustomTask:
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
     def micro_batches(self, step: int, share: Share) -> Iterator[Rows]:
-        """Positions only. `loss` fetches the rows, since a data set may draw on the global random generators."""
+        """Yields only positions. `loss` fetches the rows, since a data set may use the global random generators."""
         for part in share.parts(np.arange(self.tokens_per_step)):
             positions = tuple((step * self.tokens_per_step + part[part >= 0]).tolist())
             yield Rows(positions or tuple(range(_FEWEST_ROWS)), len(positions), share.processes > 1)
@@ -116,7 +116,7 @@ class CustomTask:
         write_json(folder / ABOUT_FILE, {"format_version": MODEL_VERSION} | about)
 
     def measure(self) -> Workload:
-        """Takes a pass over two rows in fp32. Sixteen bits are taken to need as much memory, which errs high."""
+        """Measures the workload on two rows in fp32. It assumes as much memory for 16 bits, which errs high."""
         saved_bytes, flops = count_pass(self, Rows(tuple(range(_FEWEST_ROWS)), _FEWEST_ROWS), torch.float32)
         sizes = {name: weight.numel() for name, weight in self.model.named_parameters()}
         return Workload(
@@ -132,7 +132,7 @@ class CustomTask:
         )
 
     def _batch(self, data: Any, rows: Mapping[int, int]) -> Any:
-        """Each row is fetched under a seed of its position, so augmentation is the same after a resume."""
+        """Fetches a batch. Each row is seeded by its position, so augmentation is the same after a resume."""
         device = next(self.model.parameters()).device
         fetched = []
         with self._file.blamed(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
@@ -160,7 +160,7 @@ def build_model(file: TaskFile, build: Callable[[], nn.Module], seed: int) -> nn
 
 
 def load_model(folder: Path) -> nn.Module:
-    """Runs the task file that the folder holds. Frozen weights are not stored: model() builds them again."""
+    """Loads a model by running the task file in its folder. Frozen weights are not stored: model() rebuilds them."""
     verify(folder)
     about = read_about(folder)
     file = TaskFile.find(folder / "code" / about["task"])

@@ -39,12 +39,12 @@ class Answer(NamedTuple):
 
 
 def prompt_ids(model: LanguageModel, row: PromptRow) -> list[int]:
-    """As `generate` asks it: a model that was not trained on answers continues the text."""
+    """Returns a prompt's tokens as `generate` builds them: a model not trained on answers continues the text."""
     return row.ids if model.answers or not isinstance(row.prompt, str) else model.opening(row.prompt)
 
 
 class Answers:
-    """In a fixed, shuffled order of the rows, so that a batch is a fair sample of them."""
+    """The base's answers to the prompts, in a fixed, shuffled order, so that a batch is a fair sample of them."""
 
     def __init__(
         self, model: LanguageModel, identity: str, rows: Sequence[PromptRow], seq_len: int, most_tokens: int, batch: int
@@ -57,7 +57,7 @@ class Answers:
         self._batch = batch
         self._local = tempfile.TemporaryDirectory(prefix="staticfire-")  # no file may stay open on a volume
         self.cache: CacheAccess | None = None
-        """Without it, nothing outlives this object."""
+        """The cache that stores the answers. Without it, nothing outlives this object."""
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -104,7 +104,7 @@ class Answers:
 
 
 def _copy_stored(cache: CacheAccess, folder: str, key: str, path: Path) -> bool:
-    """A file's name ends with its hash."""
+    """Copies a cached batch to `path`, and returns whether a sound one was found. A file's name ends with its hash."""
     with cache(False) as root:
         for stored in sorted((root / folder).glob(f"{key}-*.safetensors")):
             shutil.copyfile(stored, path)
@@ -132,7 +132,7 @@ class Timed(NamedTuple):
     ids: list[int]
     passes: int
     seconds: float
-    """With the pass that reads the prompt."""
+    """The time taken, including the pass that reads the prompt."""
 
 
 def timed(model: LanguageModel, prompt: Sequence[int], mode: Mode, most_tokens: int) -> Timed:

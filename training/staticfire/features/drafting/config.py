@@ -17,7 +17,7 @@ from staticfire.grading.flags import Function
 from staticfire.models.hybrid.shape import ModelShape
 
 ANCHORS = 64
-"""The places of an answer after which a training step drafts a block."""
+"""The number of positions in an answer after which a training step drafts a block."""
 
 
 class DrafterFlags(RecipeFlags):
@@ -37,7 +37,7 @@ class DrafterFlags(RecipeFlags):
     """The prompts that are answered, and saved, together."""
 
     def drafter_sizes(self, base: ModelShape) -> tuple[int, int, int, int, int, int]:
-        """As the fields of a `DrafterShape`."""
+        """Returns the drafter's sizes, in the order of the fields of `DrafterShape`."""
         width = self.d_model or min(max(round(base.d_model * 0.4 / 64) * 64, 64), 1024)
         frequent = min(self.frequent_tokens, base.vocab_size)
         return base.vocab_size, base.d_model, width, self.n_layers, self.block_size, frequent
@@ -45,7 +45,7 @@ class DrafterFlags(RecipeFlags):
     def drafter_workload(
         self, base: ModelShape, seq_len: int, batch: int, row_tokens: float | None, passes: float
     ) -> Workload:
-        """Answers are taken to be of the greatest length, and their cost is spread over all `passes`."""
+        """Estimates a step's cost. It assumes answers of full length, and spreads their cost over all `passes`."""
         vocab_size, base_width, width, layers, size, frequent = self.drafter_sizes(base)
         row = row_tokens or seq_len
         square = width * width

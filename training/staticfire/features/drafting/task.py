@@ -33,9 +33,9 @@ from staticfire.models.saved import SavedModel
 
 _TEACHER_TOKENS = 8
 _SHARE_OF_GREEDY_TOKEN = 0.5
-"""Of a target. The rest is the base's distribution, which tells more for each token that had to be generated."""
+"""The greedy token's share of a target. The rest is the base's distribution, which tells more per generated token."""
 _LATER_DRAFT_WEIGHT = 0.8
-"""A draft counts only if all before it stand."""
+"""The factor by which each later draft's loss shrinks, because a draft counts only if all before it are accepted."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class DraftBatch:
     states_BLD: Tensor
     anchors_BA: Tensor
     real_BAK: Tensor
-    """Whether the answer goes on that far."""
+    """Whether the answer is long enough to have a token at each draft's position."""
     all_drafts: float
     """The weights of the whole batch, summed."""
 
@@ -93,13 +93,13 @@ class DrafterTask:
         return self.model.layers
 
     def configure(self, *, compiled: bool, grad_ckpt: bool) -> None:
-        """The drafter is too small to gain from either."""
+        """Does nothing, because the drafter is too small to gain from compiling or gradient checkpointing."""
 
     def micro_batches(self, step: int, share: Share) -> list[DraftBatch]:
         return self.roll_out(step, step + 1, share, lambda: None)
 
     def roll_out(self, step: int, steps: int, share: Share, check: Callable[[], None]) -> list[DraftBatch]:
-        """The first pass takes the answers in the order in which they are generated."""
+        """Returns a step's micro-batches. The first epoch takes the answers in the order of their generation."""
         numbers = range(step * self._batch, (step + 1) * self._batch)
         count = len(self._train)
         answers = [self._train.get(n if n < count else shuffled(n, count, self._seed), check) for n in numbers]
@@ -160,7 +160,8 @@ class DrafterTask:
         states_ND = torch.cat([answer.states_LD for answer in answers])
         for kind, x_ND in enumerate([states_ND, *(matrix[:: 1 + len(matrix) // 8192] for matrix in self._matrices)]):
             scale_D, centre_D = torch.std_mean(x_ND.float(), 0, correction=0)
-            self.model.centres_3D[kind], self.model.scales_3D[kind] = centre_D, scale_D + scale_D.mean() / 10 + 1e-6
+            self.model.centres_3D[kind] = centre_D
+            self.model.scales_3D[kind] = scale_D + scale_D.mean() / 10 + 1e-6
 
     def _batches(
         self,
@@ -184,7 +185,7 @@ class DrafterTask:
             yield DraftBatch(tokens_BL, states_BLD, places[0], places[1], weights)
 
     def _scored(self, batch: DraftBatch, tables: Tables) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the drafts' cross-entropies, and whether each draft is the base's own token."""
+        """Returns the weighted sum of the drafts' cross-entropies, and whether each draft is the base's own token."""
         tokens_BL = batch.tokens_BL
         size = self._shape.block_size
         positions_L = torch.arange(tokens_BL.shape[1], device=self._device)
@@ -211,7 +212,7 @@ class DrafterTask:
 
     @torch.no_grad()
     def _teacher(self, batch: DraftBatch, tables: Tables) -> tuple[Tensor, Tensor]:
-        """The target at each position, and the candidates that it lies on, (B, L, N). The greedy token is the last."""
+        """Returns each position's target probabilities and their candidates, (B, L, N). The greedy token is last."""
         head_VD = self._matrices[1]
         candidates_BC = candidates(tables, batch.tokens_BL)
         firsts_BC = first_places(candidates_BC, len(head_VD))
@@ -228,7 +229,7 @@ class DrafterTask:
 
 
 def passes_for(accepted: Sequence[int], length: int) -> int:
-    """To write an answer of this length, given how many drafts stand after each of its tokens but the last."""
+    """Returns the passes that an answer of this length takes. `accepted` counts the drafts kept after each token."""
     passes = 1
     written = 1
     while written < length:
@@ -238,5 +239,5 @@ def passes_for(accepted: Sequence[int], length: int) -> int:
 
 
 def _anchors_of(answer: Answer) -> NDArray[np.int64]:
-    """The positions whose next token is one of the answer's, and not its last."""
+    """Returns the positions whose next token is one of the answer's, and not its last."""
     return np.arange(answer.start, len(answer.tokens_L) - 1)

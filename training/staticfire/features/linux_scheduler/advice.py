@@ -68,7 +68,7 @@ class Policy:
 
     @classmethod
     def warm_start_of(cls, found: SavedModel, device: "Where", workspace: Workspace) -> "Policy | None":
-        """None for an export, and for a run that had no warm start."""
+        """Returns the policy as it was after the warm start, or None for an export or a run that had none."""
         from peft import LoraConfig
         from safetensors.torch import load_file
 
@@ -122,12 +122,12 @@ class LlamaServer:
     prompt: Prompt = NUMBERS
 
     def as_loaded(self) -> tuple["LlamaServer", float | None]:
-        """With the prompt that the model's chat template tells, and the window of that model's states."""
+        """Returns this server with the prompt that its model's chat template names, and that model's window in ms."""
         prompt, window_ms = of_template(self.ask("props", None).get("chat_template") or "")
         return LlamaServer(self.url, self.max_new_tokens if prompt is NUMBERS else 1, prompt), window_ms
 
     def texts(self, states_NF: Numbers) -> list[str]:
-        """Greedy, and with no grammar, so that the share of valid answers is the model's own."""
+        """Returns the greedy answer to each state, with no grammar, so the share of valid ones is the model's own."""
         answers = []
         for state_F in states_NF:
             text = self.ask("apply-template", {"messages": self.prompt.asking(state_F)})["prompt"]
@@ -149,7 +149,7 @@ class LlamaServer:
 
 @contextlib.contextmanager
 def serving(program: str, gguf: Path, max_new_tokens: int) -> Iterator[LlamaServer]:
-    """A server of our own, on loopback, which ends with the block."""
+    """Runs a llama-server on loopback for the duration of the block."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     server = LlamaServer(f"http://127.0.0.1:{port}", max_new_tokens)
@@ -180,7 +180,7 @@ _STATE_FORMS = 'Write it as "cpu=0 prio=120 ...", or as a JSON object or array'
 
 
 def given_state(text: str, names: Sequence[str]) -> Numbers:
-    """Numbers without names are in the order of `names`."""
+    """Parses the value of --state. Numbers without names are in the order of `names`."""
     try:
         if text.lstrip().startswith(("{", "[")):
             value = json.loads(text)
@@ -195,7 +195,7 @@ def given_state(text: str, names: Sequence[str]) -> Numbers:
 
 
 def states_in(path: Path, names: Sequence[str]) -> Numbers:
-    """A file in a folder of transitions has that folder's order."""
+    """Reads the states in a file. In a folder of transitions, their features are in that folder's order."""
     if (settings := path.with_name(SETTINGS_FILE)).is_file():
         names = read_settings_file(settings)["feature_names"]
     rows = read_json_rows(DataFile(path), Columns([["state"]], "an editor"))
@@ -212,7 +212,7 @@ def advise(answer: Texts, states_NF: Numbers, prompt: Prompt = NUMBERS) -> Json:
 
 
 def each_advice(answer: Texts, states: Iterable[Numbers], prompt: Prompt) -> Iterator[Json]:
-    """One state at a time, as a scheduler would ask. An unrelated question comes first, and is not timed."""
+    """Yields timed advice for one state at a time, as a scheduler would ask, after an untimed warm-up question."""
     answer(np.zeros((1, len(FEATURES))))
     for state_F in states:
         started = time.perf_counter()

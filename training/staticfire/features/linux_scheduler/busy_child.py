@@ -1,7 +1,7 @@
-"""One task of the recorder's workload: BURST_SECONDS SLEEP_SECONDS.
+"""A program that is one task of the recorder's workload. Its arguments are BURST_SECONDS SLEEP_SECONDS.
 
-It works until each deadline that it reads, and answers with a line. When its parent is gone, so is its input, and
-it ends. It runs without site packages, so that it starts in a few milliseconds.
+It works until each deadline that it reads, and answers with a line. When its parent is gone, so is its input, and it
+ends. It runs without site packages, so that it starts in a few milliseconds.
 """
 
 import os

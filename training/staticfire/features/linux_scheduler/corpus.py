@@ -1,4 +1,4 @@
-"""Transitions to a corpus: the examples of one stage, with the numbers themselves beside them."""
+"""Turning transitions into a corpus: the examples of one stage, with the numbers themselves beside them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -78,7 +78,7 @@ class WorldCorpus:
         vocabulary: Vocabulary,
         destination: Path,
     ) -> None:
-        """`added` identifies the further files in the folder."""
+        """Writes the transitions and their examples as a corpus. `added` identifies any further files in the folder."""
         writer = CorpusWriter(destination, vocabulary)
         numbers = data.write(destination)
         besides = json_sha256([numbers, added])
@@ -109,7 +109,7 @@ class WorldCorpus:
 
 @dataclass(frozen=True)
 class StrategistCorpus(WorldCorpus):
-    """Every row is labelled by the teacher. The warm start learns some of the labels, and GRPO uses the prompts."""
+    """A corpus whose rows the teacher labels. The warm start learns some of the labels, and GRPO uses the prompts."""
 
     kind: ClassVar[str] = STRATEGIST_KIND
     most_rows: ClassVar[int] = 10_000
@@ -148,11 +148,11 @@ class StrategistCorpus(WorldCorpus):
 
     @property
     def _later_method(self) -> list[Json]:
-        """Empty for the first method, whose prepared data keeps its name."""
+        """The method's flags, for the data's key. It is empty for the first method, so that its data keeps its name."""
         return [method] if (method := self.method.model_dump()) != FIRST_METHOD else []
 
     def _examples(self, data: TransitionSet) -> Examples:
-        """Of the right length, without fitting anything."""
+        """Returns stand-in examples of the right length, without fitting anything."""
         longest = DecilePrompt({name: [] for name in ("exec_ns", "wt_us", "sprio")})
         return _labelled(longest if self.method.prompt == "deciles" else NUMBERS, self._spec(data).rule.actions)
 
@@ -184,7 +184,7 @@ class StrategistCorpus(WorldCorpus):
 
 
 def stored_transitions(value: str, encoding: str | None, workspace: Workspace) -> Path:
-    """A folder in the workspace that `TransitionSet.read` opens, so that a GPU downloads and parses nothing."""
+    """Returns a workspace folder that `TransitionSet.read` opens, so that a GPU downloads and parses nothing."""
     if is_prepared_name(value):
         return prepared_folder(value, workspace)
     folder = TransitionFolder.find(value)

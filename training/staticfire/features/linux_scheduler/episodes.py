@@ -69,7 +69,7 @@ class Reading:
         return cls(values, float(sched["nr_switches"]), wait_ns, slices)
 
     def state_since(self, earlier: "Reading", origin: "Reading | None" = None) -> Numbers:
-        """csw is the window's switches, and wt_us its mean run-queue wait for one slice.
+        """Returns the task's state over a window: csw is its switches, and wt_us its mean run-queue wait per slice.
 
         The counters start at `origin`. Without one they run over the task's life, and tell little but its age.
         """
@@ -89,7 +89,7 @@ def require_procfs() -> None:
 
 
 def watch(pid: int, window_ms: float | None = None) -> Numbers:
-    """The state of a process's main thread over one window. With `window_ms`, the counters start with that window."""
+    """Returns the state of a process's main thread over one window. With `window_ms`, the counters start with it."""
     require_procfs()
     try:
         return _state(pid, window_ms)
@@ -98,7 +98,7 @@ def watch(pid: int, window_ms: float | None = None) -> Numbers:
 
 
 def watching(pid: int, window_ms: float | None, interval_seconds: float) -> Iterator[Numbers]:
-    """A state in each interval, until the process ends. Another that gets its pid is not taken for it."""
+    """Yields a process's state in each interval until it ends. Another that reuses its pid is not taken for it."""
     try:
         process = psutil.Process(pid)
         while True:
@@ -159,9 +159,10 @@ def episode(
     window_seconds: float = WINDOW_SECONDS,
     window_counters: bool = False,
 ) -> tuple[RatioTransitions, list[int]]:
-    """One transition for each child, and their pids. `decide` may take its time: the children rest meanwhile.
+    """Runs one episode, and returns a transition for each child process, and their pids.
 
-    With `window_counters`, the counters start at 0 with the first window.
+    `decide` may take its time: the children rest meanwhile. With `window_counters`, the counters start at 0 with the
+    first window.
     """
     generator = random.Random(seed)
     cpu = max(os.sched_getaffinity(0))
@@ -190,8 +191,9 @@ def episode(
 
 
 def recorded_rows(number: int, seed: int, window_seconds: float) -> list[Json]:
-    """An episode under random actions, as the rows of a folder."""
-    generator, began = np.random.default_rng([seed, number]), time.time_ns()
+    """Runs an episode under random actions, and returns it as rows for a folder of transitions."""
+    generator = np.random.default_rng([seed, number])
+    began = time.time_ns()
     taken, pids = episode(f"{seed}/{number}", lambda s: generator.uniform(-1, 1, len(s)).round(2), window_seconds, True)
     columns = (values.tolist() for values in vars(taken).values())
     return [

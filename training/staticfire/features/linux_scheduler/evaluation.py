@@ -34,7 +34,7 @@ from staticfire.models.causal.model import CausalModel
 from staticfire.models.saved import SavedModel
 
 Answering = Callable[[Numbers], Numbers]
-"""States to answers, of which NaN is one that does not parse."""
+"""A function from states to answers. An answer that does not parse is NaN."""
 
 
 def always(action: float) -> Answering:
@@ -42,7 +42,7 @@ def always(action: float) -> Answering:
 
 
 def _best_constant(reward: Reward, simulator: Simulator, states_NF: Numbers) -> float:
-    """Chosen in the simulator that judges it, which favours it."""
+    """Returns the best constant action. It is chosen in the simulator that judges it, which favours it."""
     return float(ACTIONS[action_rewards(reward, simulator, states_NF).mean(0).argmax()])
 
 
@@ -60,7 +60,7 @@ def _simulated(
 def live(
     policies: Mapping[str, Answering], reward: Reward, seconds: float, seed: int, window_ms: float | None = None
 ) -> Json:
-    """In each round, every policy governs all tasks of the same workload, in a random order. Two rounds at least."""
+    """Compares policies on real tasks, for two rounds or more. In a round, all run one workload in a random order."""
     rounds: list[dict[str, Numbers]] = []
     started = time.monotonic()
     with progress("Live trial", seconds) as show:
@@ -85,13 +85,13 @@ def _episode_figures(answer: Answering, reward: Reward, workload: str, window_ms
 
 
 def _figures(rewards_N: Numbers, answers_N: Numbers, outcomes: Outcomes) -> Numbers:
-    """Each state's reward, validity, action and next wait."""
+    """Returns each state's reward, validity, action and next wait."""
     waits_N = outcomes.next_NKF[..., WAIT].mean(1)
     return np.column_stack([rewards_N, is_valid(answers_N), applied(answers_N), waits_N])
 
 
 def _compared(figures: Mapping[str, Numbers]) -> Json:
-    """Rows are paired across the policies, so the first one's lead has a narrower interval than a reward has."""
+    """Returns each policy's means, and the first policy's lead. Rows are paired, which narrows the lead's interval."""
     first = next(iter(figures.values()))[:, 0]
     policies = {}
     for name, rows in figures.items():
@@ -122,7 +122,10 @@ def strategist_figures(
     live_seconds: float | None,
     seed: int,
 ) -> Json:
-    """The judge knows only held-out transitions, so a policy gains nothing from its own simulator's mistakes."""
+    """Compares a strategist with other policies.
+
+    The judge knows only held-out transitions, so a policy gains nothing from its own simulator's mistakes.
+    """
     spec = spec_of(found)
     states_NF = data.test.at_most(rows).states_NF
     held_out = data.val + data.test

@@ -18,7 +18,7 @@ _SMALLEST_HALVED = 2**16
 
 
 class HalfLinear(nn.Module):
-    """FBGEMM's product: the weight is stored in fp16, and the arithmetic is fp32.
+    """A linear layer on FBGEMM: the weight is stored in fp16, and the arithmetic is fp32.
 
     A pass over a few tokens takes as long as reading the weights does, so this halves it.
     """
@@ -33,12 +33,12 @@ class HalfLinear(nn.Module):
         return torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The batcher's copy of the model shares its weights."""
+        """Returns this layer itself, so that the batcher's copy of the model shares its weights."""
         return self
 
 
 def halve_weights(model: nn.Module) -> None:
-    """In place, on an x86 CPU. Elsewhere the batcher packs them as it can."""
+    """Replaces large linear layers with `HalfLinear` on an x86 CPU. Elsewhere the batcher packs them as it can."""
     if torch.backends.quantized.engine not in ("x86", "fbgemm") or "AVX" not in torch.backends.cpu.get_cpu_capability():
         return
     for owner, name, layer in [(each, *child) for each in model.modules() for child in each.named_children()]:
@@ -48,7 +48,7 @@ def halve_weights(model: nn.Module) -> None:
 
 
 class OnePass:
-    """The batcher keeps the keys and values of the last prompt, so the part that prompts share is computed once."""
+    """Answers each state in one pass. The batcher keeps the last prompt's KV cache, so a shared prefix runs once."""
 
     def __init__(self, model: CausalModel, prompt: Prompt) -> None:
         halve_weights(model.scorer.model)

@@ -9,13 +9,13 @@ from staticfire.config.storage import Json
 _NEXT_TO_NOTHING = 1e-9  # a limit must be positive; under this one a finished stage reports, and any other pauses
 WORLD_STAGE = "train_world_model"
 TRIAL_SHARE = 0.1
-"""Of its target. A world model that does not beat nearest neighbours by then is trained no further."""
+"""The share of its target after which a world model stops training, unless it beats nearest neighbours."""
 TRIAL: Json = {"pause_at": TRIAL_SHARE, "eval_every": 10**9}
-"""Its flags until then. With an interval of its own, the evaluation at the pause is as large as the last one."""
+"""The world model's flags until then. Its own interval makes the evaluation at the pause as large as the last one."""
 
 
 def beats(rival: str, metrics: Json) -> bool:
-    """Whether a world model predicts the held-out wait better. Earlier releases did not measure the trees."""
+    """Returns whether a world model predicts the held-out wait better than `rival`. Old runs lack the trees' error."""
     return metrics.get("wt_us_error", math.inf) < metrics.get(f"wt_us_{rival}_error", math.inf)
 
 
@@ -35,7 +35,7 @@ class Pipeline(BaseModel):
     limits: dict[str, float]
     """max_usd and hours, for all stages together."""
     used: dict[str, dict[str, float]]
-    """Of each limit, by each of the chain's runs, whether or not its stage is skipped now."""
+    """How much of each limit each of the chain's runs has used, whether or not its stage is skipped now."""
     simulator: str = "neighbours"
     world_run: str | None = None
     results: dict[str, Json] = {}
@@ -79,7 +79,7 @@ class Pipeline(BaseModel):
         return self.model_copy(update=changes)
 
     def result(self) -> Json:
-        """That of its last training stage, with the outcome of its last stage."""
+        """Returns the pipeline's result: that of its last training stage, with the outcome of its last stage."""
         stage, last = list(self.results.items())[-1]
         trained = next((result for result in reversed(self.results.values()) if "metrics" in result), {})
         whole: Json = {key: trained[key] for key in ("step", "tokens", "metrics") if key in trained}

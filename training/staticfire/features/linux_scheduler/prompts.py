@@ -43,7 +43,7 @@ def action_text(action: float) -> str:
 
 
 def parse_action(text: str) -> float | None:
-    """The number, in range or not, if the answer is one number and nothing else."""
+    """Returns the number, in range or not, if the answer is one number and nothing else."""
     return float(match[1]) if (match := re.fullmatch(_NUMBER, text.strip())) else None
 
 
@@ -60,14 +60,14 @@ def answered(turns: list[Turn], answer: str) -> list[Turn]:
 
 
 def outcome_text(state_F: Numbers, next_F: Numbers, others: float | None) -> str:
-    """A counter is written as the log of its change. In the log of its total, a window's change would not show."""
+    """Returns the next state as text. A counter is the log of its change, which the log of its total would not show."""
     written = next_F.copy()
     written[COUNTERS] = symlog((plain(next_F) - plain(state_F))[COUNTERS].round())
     return state_text(written, counter_digits=4) + ("" if others is None else f" others {_short(others, 3)}")
 
 
 def parse_outcome(state_F: Numbers, text: str) -> tuple[Numbers, float | None] | None:
-    """The next state, and the change in the others' wait if the answer has one."""
+    """Returns the next state and any change in the other tasks' wait, or None if the answer does not parse."""
     if not (match := _OUTCOME.fullmatch(text.strip())):
         return None
     *numbers, others = match.groups()
@@ -96,7 +96,7 @@ class Prompt:
         return parse_action(text)
 
     def numbers(self, texts: Sequence[str]) -> Numbers:
-        """NaN where an answer does not parse."""
+        """Returns the answers as numbers, with NaN where one does not parse."""
         return np.array(list(map(self.parse, texts)), float)
 
 
@@ -106,7 +106,7 @@ _MARK = "staticfire strategist"
 
 @dataclass(frozen=True)
 class DecilePrompt(Prompt):
-    """A few features' names, and then a digit for each: "csw wt_us:73". The answer is a letter, from A for -1 to U."""
+    """A prompt of a few features' names and a digit for each: "csw wt_us:73". The answer is a letter: A is -1, U 1."""
 
     edges: dict[str, list[float]]
     """A feature's digit is the number of its edges that it exceeds."""
@@ -129,7 +129,7 @@ class DecilePrompt(Prompt):
         return _LETTERS.get(text.strip())
 
     def template(self, window_ms: float | None) -> str:
-        """A chat template that adds no token after the state. A GGUF file carries it, and so needs no other file."""
+        """Returns a chat template that adds no token after the state. A GGUF file carries it, and needs no other."""
         facts = json.dumps({"deciles": self.edges, "window_ms": window_ms})
         return (
             f"{{# {_MARK} {facts} #}}{{{{ bos_token }}}}"
@@ -139,7 +139,7 @@ class DecilePrompt(Prompt):
 
 
 def of_template(template: str) -> tuple[Prompt, float | None]:
-    """The prompt and the window of the strategist that has this chat template."""
+    """Returns the prompt and the window of the strategist that has this chat template."""
     if not (match := re.search(f"{{# {_MARK} (.*?) #}}", template)):
         return NUMBERS, None
     facts = json.loads(match[1])
@@ -147,7 +147,7 @@ def of_template(template: str) -> tuple[Prompt, float | None]:
 
 
 def decile_edges(values_N: Numbers) -> list[float]:
-    """Each lies halfway between two of the values. Where many are equal, there are fewer than nine."""
+    """Returns the deciles' edges, each halfway between two values. Where many are equal, there are fewer than nine."""
     distinct = np.unique(values_N)
     below = np.searchsorted(distinct, np.quantile(values_N, np.arange(1, 10) / 10, method="lower"))
     below = np.unique(below.clip(max=len(distinct) - 2)) if len(distinct) > 1 else below[:0]

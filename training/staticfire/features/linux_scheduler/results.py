@@ -1,4 +1,4 @@
-"""The results of the scheduler's stages, how they read, and how its two kinds of model are evaluated."""
+"""The results of the scheduler's stages, their text, and how its two kinds of model are evaluated."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -23,7 +23,7 @@ _POLICIES |= {"constant": "Best constant", "random": "Random"}
 class TransitionsResult(Result):
     stage: str
     rows: dict[str, int]
-    """By split."""
+    """The number of rows in each split."""
     folder: str | None = None
     action_wait_correlation: float | None = None
 
@@ -50,7 +50,7 @@ class StrategistEvaluation(Evaluation):
     policies: dict[str, Json]
     constant: float
     judge: str = "neighbours"
-    """The kind of simulator."""
+    """The kind of simulator that judged the policies."""
     has_trees: bool = False
     """Whether the trees are the model's own."""
     live: Json | None = None
@@ -160,7 +160,7 @@ def world_note(metrics: Json) -> str:
 
 
 def verdict_lines(verdict: Json, result: Json) -> list[str]:
-    """What the pipeline has made of its world model."""
+    """Returns the lines that say whether the pipeline simulates with its world model."""
     if not verdict["stopped_early"]:
         return [f"GRPO {'simulates' if verdict['simulates'] else 'does not simulate'} with it."]
     return [

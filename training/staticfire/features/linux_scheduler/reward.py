@@ -38,7 +38,7 @@ class Outcomes(NamedTuple):
         return cls(taken.next_NF[:, None], taken.others_N[:, None]).beside(taken, np.arange(len(taken))[:, None])
 
     def beside(self, known: Transitions, rows_NK: NDArray[np.intp]) -> "Outcomes":
-        """With the log ratios of those rows, if the data has them."""
+        """Returns these outcomes with the log ratios of those rows, if the data has them."""
         if not isinstance(known, RatioTransitions):
             return self
         outcomes = RatioOutcomes(*self)
@@ -52,7 +52,7 @@ class RatioOutcomes(Outcomes):
 
 @dataclass(frozen=True)
 class Reward:
-    """KernelX's: CPU time is good, and any rise of a wait is bad."""
+    """KernelX's reward: CPU time is good, and any rise of a wait is bad."""
 
     objective: ClassVar[str] = "changes"
 
@@ -66,11 +66,11 @@ class Reward:
     wait_scale: float
 
     def terms(self, states_NF: Numbers, answers_N: Numbers, outcomes: Outcomes) -> dict[str, Numbers]:
-        """An answer that does not parse is NaN. The outcomes are those of `applied(answers_N)`."""
+        """Returns the reward's terms. An unparsed answer is NaN, and the outcomes are those of `applied(answers_N)`."""
         return self.terms_of(self.effects(states_NF, outcomes), answers_N)
 
     def effects(self, states_NF: Numbers, outcomes: Outcomes) -> Numbers:
-        """(N, 3), in the order of EFFECTS."""
+        """Returns the terms that depend on the outcome, (N, 3), in the order of EFFECTS."""
         change_NKF = plain(outcomes.next_NKF) - plain(states_NF)[:, None]
         throughput_N = self.throughput_weight * np.log1p(change_NKF[..., EXEC].clip(0) / self.exec_scale).mean(1)
         others_N = -self.others_weight * outcomes.others_NK.clip(0).mean(1) / self.wait_scale
@@ -122,7 +122,7 @@ REWARDS = {kind.objective: kind for kind in (Reward, RatioReward)}
 
 
 def applied(answers_N: Numbers) -> Numbers:
-    """The action that an answer leads to: the nearest in range, and 0 for one that does not parse."""
+    """Returns the action that each answer leads to: the nearest in range, and 0 for one that does not parse."""
     return np.nan_to_num(answers_N).clip(-1, 1)
 
 

@@ -1,8 +1,6 @@
 """The simulators that are fitted in seconds, and the policy that takes a simulator's best action.
 
-Shapes: N questions, K neighbours, F features.
-
-Shapes: N states, F features, A actions.
+Shapes: N states, K neighbours, F features, A actions.
 """
 
 import math
@@ -46,7 +44,7 @@ class Neighbours:
 
 
 Simulator = Callable[[Numbers, Numbers], Numbers]
-"""From states and actions to the reward's effects."""
+"""A function from states and actions to the reward's effects."""
 _STATES_AT_ONCE = 256
 _SMALLEST_FIRST_A = np.abs(ACTIONS).argsort(kind="stable")
 
@@ -64,7 +62,7 @@ def fitted(kind: str, reward: Reward, known: Transitions) -> Simulator:
 
 
 def error_of(simulator: Simulator, reward: Reward, held_out: Transitions) -> float:
-    """The root mean square error of the sum of the effects."""
+    """Returns a simulator's root mean square error on the sum of the effects."""
     real_N3 = reward.effects(held_out.states_NF, Outcomes.of(held_out))
     return float(np.sqrt(((simulator(held_out.states_NF, held_out.actions_N) - real_N3).sum(1) ** 2).mean()))
 
@@ -74,14 +72,14 @@ def earned(reward: Reward, simulator: Simulator, states_NF: Numbers, answers_N: 
 
 
 def action_rewards(reward: Reward, simulator: Simulator, states_NF: Numbers) -> Numbers:
-    """(N, A), for each of ACTIONS."""
+    """Returns the simulated reward of each of ACTIONS in each state, (N, A)."""
     parts = np.split(states_NF, range(_STATES_AT_ONCE, len(states_NF), _STATES_AT_ONCE))
     rewards = [earned(reward, simulator, each.repeat(len(ACTIONS), 0), np.tile(ACTIONS, len(each))) for each in parts]
     return np.concatenate(rewards).reshape(-1, len(ACTIONS))
 
 
 def greedy(reward: Reward, simulator: Simulator) -> Callable[[Numbers], Numbers]:
-    """Of equally good actions, it takes the smallest."""
+    """Returns the policy that takes the simulator's best action, and the smallest of equally good ones."""
 
     def actions(states_NF: Numbers) -> Numbers:
         return ACTIONS[_SMALLEST_FIRST_A[action_rewards(reward, simulator, states_NF)[:, _SMALLEST_FIRST_A].argmax(1)]]

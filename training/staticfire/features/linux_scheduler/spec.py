@@ -21,7 +21,7 @@ _OTHERWISE = 0.05
 
 @dataclass(frozen=True)
 class Rule:
-    """The defaults are KernelX's, for waits of microseconds."""
+    """A hand-written policy of three thresholds. The defaults are KernelX's, for waits of microseconds."""
 
     high_wait: float = 15
     high_switches: float = 10
@@ -29,7 +29,7 @@ class Rule:
 
     @classmethod
     def fitted(cls, states_NF: Numbers) -> "Rule":
-        """So that each of its four actions takes about a quarter of the rows."""
+        """Fits the thresholds so that each of the rule's four actions takes about a quarter of the rows."""
         high_wait = np.quantile(states_NF[:, WAIT], 3 / 4)
         states_NF = states_NF[states_NF[:, WAIT] <= high_wait]
         high_switches = np.quantile(states_NF[:, SWITCHES], 2 / 3)
@@ -76,7 +76,7 @@ class MethodFlags(Flags):
 
 WORLD_KIND = "outcomes"
 STRATEGIST_KIND = "actions"
-"""Their kinds of examples."""
+"""The kinds of examples of a world model and of a strategist."""
 SPEC_FILE = "strategist.json"
 SPEC_VERSION = 2
 WARM_START_FILE = "warm_start.safetensors"
@@ -92,7 +92,7 @@ class StrategistSpec:
     # Version 2. The repr names prepared data that users have stored, so these stay out of it.
     deciles: dict[str, list[float]] | None = field(default=None, repr=False)
     window_ms: float | None = field(default=None, repr=False)
-    """As in `TransitionSet`."""
+    """The counters' window, as in `TransitionSet`."""
     teacher: str = field(default="rule", repr=False)
     simulator: str = field(default="neighbours", repr=False)
     teacher_rewards: dict[str, float] = field(default_factory=dict, repr=False)
@@ -108,7 +108,7 @@ class StrategistSpec:
         return min(self.simulator_errors, key=self.simulator_errors.__getitem__, default=self.simulator)
 
     def require_comparable(self, data: TransitionSet) -> None:
-        """For an evaluation on other data."""
+        """Checks other data for an evaluation: refuses missing log ratios, and warns of a different window."""
         if self.reward.objective == "ratios" and not data.has_ratios:
             raise InputError("This strategist's reward needs log ratios, which the data lacks. Give a new recording.")
         if self.window_ms != data.window_ms:

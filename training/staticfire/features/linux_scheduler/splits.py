@@ -75,7 +75,7 @@ _VAL_SHARE = 0.1
 
 
 def split_in_time(rows: Sequence[Json]) -> dict[str, list[Json]]:
-    """Whole episodes if the rows name three or more, and otherwise whole instants."""
+    """Splits the rows in time order: by whole episodes if they name three or more, and otherwise by timestamps."""
     by_episode = all("episode" in row for row in rows) and len({row["episode"] for row in rows}) >= len(SPLITS)
     units: dict[object, list[Json]] = {}
     for number, row in sorted(enumerate(rows), key=lambda pair: pair[1].get("timestamp", pair[0])):
@@ -96,7 +96,7 @@ def split_in_time(rows: Sequence[Json]) -> dict[str, list[Json]]:
 
 
 def write_splits(rows: Sequence[Json], out: Path, settings: Json) -> Json:
-    """Returns what the folder holds, as read back from it."""
+    """Splits the rows and writes them as a folder. Returns what the folder holds, as read back from it."""
     write_folder(out, split_in_time(rows), settings)
     data = TransitionFolder.find(str(out)).read()
     return {

@@ -45,7 +45,7 @@ _WORLD_ROW_TOKENS = 256
 class WarmStartTask(CausalTask):
     @functools.cached_property
     def _most_tokens(self) -> int | None:
-        """An answer of one token is over when that is drawn, so its end token would be learnt for nothing."""
+        """The most answer tokens to train on. A one-token answer ends by itself, so its end token is not learnt."""
         return 1 if StrategistSpec.read(self.corpus.folder).deciles else None
 
     def keep_rows(self, count: int) -> None:
@@ -66,7 +66,7 @@ class WarmStartTask(CausalTask):
         return {}
 
     def describe_model(self, folder: Path) -> None:
-        """Its weights stay under the names that training has, for GRPO to continue."""
+        """Does nothing, so that the weights keep the names that they have in training, for GRPO to continue."""
 
 
 class GrpoTask(PolicyTask):
@@ -117,7 +117,7 @@ class GrpoTask(PolicyTask):
         return Groups(prompts, answers, rewards_B, figures, ~own_B)
 
     def rollouts(self, questions: Questions, check: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
-        """The policy's answers, of which some are replaced by a random action."""
+        """Returns the policy's answers, of which some are replaced by a random action."""
         flags = self._flags
         vocabulary = self.vocabulary
         size = self._flags.generations

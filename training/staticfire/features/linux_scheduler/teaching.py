@@ -27,7 +27,7 @@ from staticfire.features.linux_scheduler.trees import Trees
 _MOST_STATES = 2000
 _MOST_FEATURES = 3
 _LEAST_GAIN = 0.02
-"""What a further token must add, as a share of the simulator's best lead over a constant."""
+"""What a further feature's token must gain, as a share of the simulator's best lead over a constant."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def choose(spec: StrategistSpec, method: MethodFlags, data: TransitionSet) -> Te
 def _telling_deciles(
     spec: StrategistSpec, simulator: Simulator, states_NF: Numbers, states_VF: Numbers
 ) -> dict[str, list[float]]:
-    """Adds features one by one, for as long as a table of the best action for their deciles earns more."""
+    """Chooses the prompt's features one by one, for as long as a table of the best action by decile earns more."""
     rewards_NA, rewards_VA = (action_rewards(spec.reward, simulator, each) for each in (states_NF, states_VF))
     edges = {name: decile_edges(states_NF[:, at]) for at, name in enumerate(FEATURES)}
 

@@ -35,7 +35,7 @@ from staticfire.features.linux_scheduler.transitions import (
 OTHERS = "others_wt_us_change"
 """A row's optional key: how the mean wt_us of the other tasks on its CPU changed."""
 RATIOS = ("run_log_ratio", "others_wt_log_ratio")
-"""Two more, which the reward `ratios` needs. `RatioTransitions` says what they hold."""
+"""Two more optional keys, which the reward `ratios` needs. `RatioTransitions` says what they hold."""
 WINDOW = "counter_window_ms"
 """The setting of data whose counters start at 0 with each state's window."""
 SETTINGS_FILE = "preprocessing_config.json"
@@ -52,7 +52,7 @@ class TransitionFolder:
 
     @classmethod
     def find(cls, value: str) -> "TransitionFolder":
-        """From the Hub this downloads the four files, and nothing else."""
+        """Finds a folder of transitions. From the Hub it downloads the four files, and nothing else."""
         if value == BUILTIN_SOURCE:
             raise InputError("This job needs transitions. Give their folder as --data; record_transitions makes one.")
         if value.startswith("hf:"):
@@ -113,7 +113,7 @@ def read_settings_file(path: Path) -> Json:
 
 
 def write_folder(folder: Path, splits: Mapping[str, Iterable[Json]], settings: Json) -> None:
-    """The settings come last, so that a folder that was cut short is refused."""
+    """Writes a folder of transitions. The settings come last, so that a folder that was cut short is refused."""
     folder.mkdir(parents=True, exist_ok=True)
     for split in SPLITS:
         with (folder / f"{split}.jsonl").open("w", encoding="ascii") as file:
@@ -130,7 +130,7 @@ def require_free(folder: Path) -> None:
 
 
 def read_state(value: object, names: Sequence[str], where: str, what: str = "state") -> list[float]:
-    """An array in the order of `names`, to the order of FEATURES."""
+    """Checks a state whose numbers are in the order of `names`, and returns it in the order of FEATURES."""
     if not isinstance(value, list) or len(value) != len(names):
         found = f"has {len(value)}" if isinstance(value, list) else "is no array"
         raise InputError(
@@ -164,7 +164,7 @@ def cells_of(row: Row) -> dict[str, Any]:
 
 
 def _read_split(file: DataFile, names: Sequence[str]) -> Numbers:
-    """Each row's two states, its action and its three optional numbers, which are NaN if it has none."""
+    """Returns a table of each row's two states, its action and its three optional numbers, which are NaN if absent."""
 
     def numbers(row: Row) -> list[float]:
         cells = cells_of(row)

@@ -20,16 +20,16 @@ from staticfire.data.readers.sources import content_sha256
 FEATURES = ("cpu", "prio", "sprio", "nprio", "exec_ns", "vrt", "migr", "cpus", "csw", "wt_us")
 EXEC, SWITCHES, WAIT = map(FEATURES.index, ("exec_ns", "csw", "wt_us"))
 COUNTERS = [FEATURES.index(name) for name in ("exec_ns", "vrt", "migr")]
-"""They only add up, and are stored as sign(x) * log(1 + |x|)."""
+"""The indices of the features that only add up. They are stored as sign(x) * log(1 + |x|)."""
 LARGEST_LOG = 50
-"""A counter beyond this is no such log."""
+"""A stored counter beyond this cannot be such a log."""
 _UNNOTICED_US = 100
 """Added to both sides of a ratio, so that halving a time which is far shorter counts for little."""
 
 SPLITS = ("train", "val", "test")
 TRANSITIONS_VERSION = 1
 _STORED_VERSION = 2
-"""It adds log ratios and the window. Data that has neither is stored as version 1, which names users' data."""
+"""Version 2 adds log ratios and the window. Data with neither is stored as version 1, so that it keeps its name."""
 _STORED_FACTS = "transitions.json"
 _STORED_ARRAYS = "transitions.safetensors"
 
@@ -41,14 +41,14 @@ def symlog(values: Any) -> Numbers:
 
 
 def plain(states: Numbers) -> Numbers:
-    """With the counters in their own units."""
+    """Returns the states with their counters in their own units, and not as logs."""
     values = states.copy()
     values[..., COUNTERS] = np.sign(states[..., COUNTERS]) * np.expm1(np.abs(states[..., COUNTERS]))
     return values
 
 
 def logged(values: Numbers) -> Numbers:
-    """The reverse of `plain`."""
+    """Returns the states with their counters as logs. This is the reverse of `plain`."""
     states = values.copy()
     states[..., COUNTERS] = symlog(values[..., COUNTERS])
     return states
@@ -60,7 +60,7 @@ class Transitions:
     actions_N: Numbers
     next_NF: Numbers
     others_N: Numbers
-    """Zeros where the data does not record it."""
+    """The change in the other tasks' mean wait, or zeros where the data does not record it."""
 
     def __len__(self) -> int:
         return len(self.actions_N)
@@ -72,11 +72,11 @@ class Transitions:
         return type(self)(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def at_most(self, rows: int) -> "Transitions":
-        """Spread over the whole recording."""
+        """Returns at most this many rows, spread evenly over the whole recording."""
         return self[evenly_spaced(len(self), rows)]
 
     def action_effect(self) -> float | None:
-        """The correlation of the action with the next wt_us, if both vary."""
+        """Returns the correlation of the action with the next wt_us, if both vary."""
         pair = self.actions_N, self.next_NF[:, WAIT]
         return float(np.corrcoef(*pair)[0, 1]) if all(np.ptp(values) for values in pair) else None
 
@@ -84,7 +84,7 @@ class Transitions:
 @dataclass(frozen=True)
 class RatioTransitions(Transitions):
     log_ratios_N2: Numbers
-    """The next window against this one, summed over a CPU's tasks: the CPU time of all, and the wait of the others."""
+    """Log ratios of the next window to this one, summed over a CPU's tasks: all CPU time, and the others' wait."""
 
 
 def log_ratios(before_us: Numbers, after_us: Numbers) -> Numbers:
@@ -99,9 +99,9 @@ class TransitionSet:
     val: Transitions
     test: Transitions
     feature_names: list[str]
-    """In the order of the folder's arrays."""
+    """The features' names, in the order of the folder's arrays."""
     recorded: bool
-    """By record_transitions."""
+    """Whether record_transitions made the data."""
     has_others: bool
     window_ms: float | None = None
     """If a state's counters start at 0 with its window, and not with the task's life: that window's length."""
@@ -122,7 +122,7 @@ class TransitionSet:
         return cls(**facts)
 
     def write(self, folder: Path) -> str:
-        """Returns a hash of all that was written."""
+        """Writes the splits into the folder, and returns a hash of all that was written."""
         facts = {name: value for name, value in vars(self).items() if name not in SPLITS and value is not None}
         version = _STORED_VERSION if self.has_ratios or self.window_ms else 1
         write_json(folder / _STORED_FACTS, {"format_version": version} | facts)

@@ -26,17 +26,17 @@ _ROWS_AT_ONCE = 256
 class Trees:
     roots_T: NDArray[np.int64]
     outputs_TO: Numbers
-    """1 for the output that a tree adds to."""
+    """For each tree, a one-hot row that marks the output that it adds to."""
     baseline_O: Numbers
     inputs_M: NDArray[np.int64]
     thresholds_M: Numbers
     children_M2: NDArray[np.int64]
-    """Up to the threshold, and above it. A leaf is its own child."""
+    """Each node's children: for inputs up to the threshold, and above it. A leaf is its own child."""
     values_M: Numbers
 
     @classmethod
     def fitted(cls, states_NF: Numbers, actions_N: Numbers, targets_NO: Numbers, median: bool = False) -> "Trees":
-        """They predict the mean of each target, or its median."""
+        """Fits trees that predict the mean of each target, or its median."""
         from sklearn.ensemble import HistGradientBoostingRegressor
 
         inputs_NI = np.column_stack([states_NF, actions_N])

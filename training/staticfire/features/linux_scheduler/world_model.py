@@ -28,18 +28,19 @@ class WorldModel:
         self._writer = CausalModel.sharing(scorer, vocabulary)
 
     def predict(self, states_NF: Numbers, actions_N: Numbers, check: Callable[[], None] = lambda: None) -> Outcomes:
-        """Greedy, and NaN where the answer does not say. Equal questions are asked once."""
+        """Predicts outcomes greedily, with NaN where the answer does not say. Equal questions are asked once."""
         asked, back_N = np.unique(np.column_stack([states_NF, actions_N]), axis=0, return_inverse=True)
         questions = [asking_outcome(row[:-1], row[-1]) for row in asked]
         next_NF = np.full((len(asked), len(FEATURES)), np.nan)
         others_N = np.full(len(asked), np.nan)
         for row, text in enumerate(self._writer.greedy_texts(questions, _MOST_ANSWER_TOKENS, check)):
             if outcome := parse_outcome(asked[row, :-1], text):
-                next_NF[row], others_N[row] = outcome[0], np.nan if outcome[1] is None else outcome[1]
+                next_NF[row] = outcome[0]
+                others_N[row] = np.nan if outcome[1] is None else outcome[1]
         return Outcomes(next_NF[back_N.ravel(), None], others_N[back_N.ravel(), None])
 
     def metrics(self, known: Transitions, held_out: Transitions, check: Callable[[], None]) -> dict[str, float]:
-        """Mean absolute errors in stored units. All are on the rows that parse, or if none does, on all."""
+        """Returns mean absolute errors in stored units, all on the rows that parse, or on every row if none does."""
         question = held_out.states_NF, held_out.actions_N
         guesses = {"": self.predict(*question, check).next_NKF[:, 0], "unchanged_": held_out.states_NF}
         guesses["neighbours_"] = np.median(Neighbours(known)(*question).next_NKF, axis=1)
@@ -57,7 +58,10 @@ class WorldModel:
 
 
 class WorldSimulator:
-    """Where the model's answer says nothing, the neighbours answer. `unparsed` counts the last call's such rows."""
+    """A simulator on the world model, which falls back on nearest neighbours where its answer does not say.
+
+    `unparsed` counts the last call's rows whose answer did not parse.
+    """
 
     def __init__(self, world: WorldModel, neighbours: Neighbours) -> None:
         self.world = world

@@ -1,4 +1,4 @@
-"""What every router is measured with: logistic regression on a frozen encoder, and model-written off-topic queries."""
+"""The baselines of every router: logistic regression on a frozen encoder, and model-written off-topic queries."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ _FITTING = "Fitting the baseline: the frozen encoder, with logistic regression."
 
 
 def own_baseline(folder: Path, classifiers: Path, device: "Where") -> Baseline:
-    """With the router's encoder as it was before fine-tuning. For notes, it is fitted to them as they are now."""
+    """Returns the baseline on the router's encoder before fine-tuning. For notes, it is fitted to the current ones."""
     from staticfire.features.routing.encoder import SentenceEncoder
 
     encoder = _placed(SentenceEncoder.frozen_of(folder), device)
@@ -38,7 +38,7 @@ def own_baseline(folder: Path, classifiers: Path, device: "Where") -> Baseline:
 
 
 def fitted_baseline(encoder_folder: Path, training: Corpus, slugs: Sequence[str], device: "Where") -> Baseline:
-    """For a router that has no encoder, on the rows that it was trained on."""
+    """Fits a baseline for a router that has no encoder, on the rows that the router was trained on."""
     from staticfire.features.routing.encoder import SentenceEncoder
 
     say(_FITTING)
@@ -49,7 +49,7 @@ def fitted_baseline(encoder_folder: Path, training: Corpus, slugs: Sequence[str]
 
 
 def _training_rows(corpus: Corpus, slugs: Sequence[str]) -> TrainingRows:
-    """The first release kept only their tokens."""
+    """Returns the training rows as text. The first release kept only their tokens, which are then decoded."""
     if (corpus.folder / ROWS_FILE).is_file():
         return TrainingRows.read(corpus.folder)
     vocabulary = corpus.vocabulary()

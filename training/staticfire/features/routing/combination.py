@@ -25,12 +25,12 @@ FEWEST_ROWS = 20
 """With fewer calibration rows, nothing is fitted."""
 _SCORES_OF = {"encoder": ("encoder", "centroid"), **{name: (name,) for name in ("model", "probe", "tfidf", "bm25")}}
 _DEAREST_FIRST = (("model", "probe"), ("tfidf",))
-"""Beside an encoder, the default leaves these parts out unless they help."""
+"""The parts that the default method leaves out beside an encoder unless they help, the most expensive first."""
 _PRIORS = {"encoder": (2.7, 1.5), "centroid": (0.0, 20.0)}
 _OTHER_PRIOR = (0.5, 1.0)
-"""A weight's mean and deviation before any row. They keep it finite where every row is routed right."""
+"""The prior mean and standard deviation of a weight. The prior keeps it finite where every row is routed right."""
 _LEAST_GAIN = 0.02
-"""In nats a query."""
+"""The least that a part must lower the loss to be kept, in nats per query."""
 _FEWEST_ANSWERED = 10
 
 Weights = dict[str, float]
@@ -39,13 +39,13 @@ Weights = dict[str, float]
 @dataclass(frozen=True)
 class Combination:
     weights: dict[str, Weights]
-    """For each method, by the kind of score."""
+    """For each method, the weight of each kind of score."""
     outcomes: dict[str, list[tuple[float, bool]]] = field(default_factory=dict)
     """For each method: the best slug's probability on each calibration row, highest first, and whether it was right."""
 
     @classmethod
     def fixed(cls, kinds: Collection[str], tfidf_weight: float | None = None) -> "Combination":
-        """For a router that has these kinds of score, and no calibration rows."""
+        """Returns fixed weights, for a router that has these kinds of score and no calibration rows."""
         alone: dict[str, Weights] = {name: {name: 1.0} for name in _SCORES_OF if name in kinds}
         if "encoder" in kinds:
             alone["encoder"] = {"encoder": _PRIORS["encoder"][0]}
@@ -91,7 +91,7 @@ class Combination:
         write_json(folder / COMBINATION_FILE, {"format_version": ROUTER_VERSION} | dataclasses.asdict(self))
 
     def with_tfidf_weight(self, weight: float | None) -> "Combination":
-        """Its default is then no longer calibrated."""
+        """Returns the combination with this weight for TF-IDF. Its default method is then no longer calibrated."""
         if weight is None:
             return self
         if not self.outcomes:
@@ -107,7 +107,7 @@ class Combination:
         return np.sum(weighed, 0)
 
     def threshold_for(self, precision: float, method: str = "combined") -> float | None:
-        """The lowest at which the calibration rows' precision is that high, both as counted and as predicted."""
+        """Returns the lowest threshold with this precision on the calibration rows, both counted and predicted."""
         chances_Q, right_Q = np.array(self.outcomes[method], float).T
         answered_Q = np.arange(1, len(right_Q) + 1)
         enough_Q = np.minimum(chances_Q.cumsum(), right_Q.cumsum()) >= precision * answered_Q
@@ -119,10 +119,11 @@ class Combination:
 def _fitted(
     scores: Mapping[str, Scores], names: list[str], targets_Q: NDArray[np.intp]
 ) -> tuple[Weights, NDArray[np.float64]]:
-    """The weights of these scores, and each row's loss under them."""
+    """Fits the weights of these scores, and returns them with each row's loss under them."""
     from scipy import optimize
 
-    scores_SQC, true = np.stack([scores[name] for name in names]), (np.arange(len(targets_Q)), targets_Q)
+    scores_SQC = np.stack([scores[name] for name in names])
+    true = (np.arange(len(targets_Q)), targets_Q)
     means_S, deviations_S = np.array([_PRIORS.get(name, _OTHER_PRIOR) for name in names]).T
 
     def loss_and_gradient(weights_S: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:

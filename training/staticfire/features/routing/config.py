@@ -77,7 +77,7 @@ class RouterConfig(AdapterConfig):
     @model_validator(mode="wrap")
     @classmethod
     def _named_by_its_folder(cls, values: Any, build: ModelWrapValidatorHandler[Self]) -> Self:
-        """Other runs are named by their data. One of notes must keep its name when they change."""
+        """Names a run of notes by their folder, so that it keeps its name when they change. Others go by their data."""
         if not (config := build(values)).documents or config.run or not isinstance(values, dict):
             return config
         recipe = {name: value for name, value in config.given().items() if name in config.recipe()}
@@ -160,7 +160,7 @@ class RouterData(TextData):
         return super().identity(corpus) + corpus.meta.get("besides_sha256", "")
 
     def _kept(self, workspace: Workspace) -> DataFlags | None:
-        """Names the run's own prepared data, if the command asks for no other. Notes that have changed are no other."""
+        """Returns flags for the run's own prepared data if the command asks for the same, even with edited notes."""
         asked = self.asked
         record = self.job.record
         if not (record and (workspace.data / record.data_name).is_dir()):
@@ -260,7 +260,7 @@ class RouterBuilder(AdapterBuilder):
         return task
 
     def warm_start(self, corpus: Corpus) -> WarmStart | None:
-        """Before a language model, the encoder takes its own defaults."""
+        """Returns the encoder's training as a warm start before the language model, with the encoder's own defaults."""
         if not (self.job.base and (corpus.folder / ENCODER_FOLDER).is_dir()):
             return None
         if self.config.processes * self.config.nodes > 1:  # a resume need not name either model
@@ -276,7 +276,7 @@ class RouterBuilder(AdapterBuilder):
         return task
 
     def describe_checkpoint(self, corpus: Corpus, run: RunFolder, folder: Path) -> None:
-        """The classifiers are fitted to what the weights compute, so this needs those."""
+        """Completes a checkpoint's model folder. It loads the weights, to fit the classifiers to their output."""
         warm = run.path / "warm_start" / "model" / "model.safetensors"
         task: Any = self.build_warmed(corpus, warm if self.warm_start(corpus) else None)
         task.finish_from(folder / "model.safetensors")
@@ -311,6 +311,6 @@ class RouterBuilder(AdapterBuilder):
         return task
 
     def decided(self, name: str) -> Any:
-        """A flag's value: as given, or else a new run's default. A stored recipe that lacks it has the field's."""
+        """Returns a flag's value as given, or else a new run's default. A stored recipe falls back on the field's."""
         is_decided = self.config.lr and self.config.vocab_size
         return (self.config.model_dump() | ({} if is_decided else self.defaults()) | self.config.given())[name]

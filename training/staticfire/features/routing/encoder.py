@@ -38,7 +38,7 @@ from staticfire.models.lora import Lora, add_lora
 _CHANGES_FILE = "encoder_changes.safetensors"
 """What fine-tuning added to each matrix, as two factors. Taking it away gives the frozen encoder."""
 _TUNED_SHARE = 2 / 3
-"""Of the blocks, from the last. The first ones add little, and leaving them out shortens the backward pass."""
+"""The share of the blocks that are tuned, from the last. The first add little, and would lengthen the backward pass."""
 _MOST_TOKENS = 512
 _TOKENS_AT_ONCE = {"cpu": 1024}
 _CHECKS = ["Why?", "Static fire no. 42: the café's 1,024 engines ran for longer than anyone had planned.", "It ran."]
@@ -46,7 +46,7 @@ _CHECKS = ["Why?", "Static fire no. 42: the café's 1,024 engines ran for longer
 
 class SentenceEncoder(nn.Module):
     def __init__(self, folder: Path) -> None:
-        """On the CPU, in fp32."""
+        """Loads the encoder on the CPU, in fp32."""
         super().__init__()
         transformers.logging.disable_progress_bar()
         # Queries are too short to gain from a fused attention, and the plain one is what ONNX gets.
@@ -70,13 +70,13 @@ class SentenceEncoder(nn.Module):
 
     @classmethod
     def frozen_of(cls, router: Path) -> "SentenceEncoder":
-        """A router's encoder as it was before fine-tuning."""
+        """Returns a router's encoder as it was before fine-tuning."""
         encoder = cls(router / ENCODER_FOLDER)
         encoder._add(load_file(router / _CHANGES_FILE), -1)
         return encoder
 
     def train(self, mode: bool = True) -> Self:
-        """Only an adapter has dropout. The encoder's own takes time, and leaving out tokens does its work."""
+        """Turns on dropout in the adapter only. The encoder's own takes time, and query dropout does its work."""
         for name, module in self.named_modules():
             module.training = mode and "lora_dropout" in name
         return self
@@ -135,7 +135,7 @@ class SentenceEncoder(nn.Module):
             self.get_parameter(f"{layer}.weight").addmm_(up, down, alpha=sign)
 
     def _write_onnx(self, router: Path) -> None:
-        """By tracing, which takes a third of the time of torch.export. So it is checked on other shapes."""
+        """Exports to ONNX by tracing, in a third of torch.export's time, and so checks the result on other shapes."""
         (router / ONNX_FILE).parent.mkdir()
         expected_BD = self.encode(_CHECKS)
         axes = {name: {0: "rows", 1: "tokens"} for name in INPUTS}

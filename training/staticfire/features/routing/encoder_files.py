@@ -28,7 +28,7 @@ from staticfire.models.base import hub_reference
 
 DEFAULT_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 ENCODER_FOLDER = "encoder"
-"""In prepared data it holds the original, and in a model the fine-tuned one."""
+"""The folder that holds the original encoder in prepared data, and the fine-tuned one in a model."""
 _LIGHT_FILES = ["*config*.json", "modules.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors*", "[0-9]_*/model.safetensors"]
 _SIZE_NAMES = (
@@ -43,7 +43,7 @@ def is_local(name: str) -> bool:
 
 
 def files_in_encoder(folder: Path) -> list[Path]:
-    """Those that loading needs. Code and pickles are never among them."""
+    """Returns the files that loading an encoder needs. Code and pickles are never among them."""
     patterns = [*_LIGHT_FILES, *_WEIGHT_FILES, "[0-9]_*/*.json"]
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
@@ -54,7 +54,7 @@ class EncoderFiles:
 
     @functools.cached_property
     def folder(self) -> Path:
-        """From the Hub, it may lack the weights."""
+        """The encoder's folder. If it comes from the Hub, it may lack the weights."""
         folder = self._fetched(_LIGHT_FILES)
         for needed in ("config.json", TOKENIZER_FILE):
             if not (folder / needed).is_file():
@@ -69,7 +69,7 @@ class EncoderFiles:
 
     @functools.cached_property
     def files(self) -> dict[str, Path]:
-        """With the weights, by their names within the folder."""
+        """The encoder's files, including the weights, by their names within its folder."""
         folder = self.folder if is_local(self.name) else self._fetched([*_LIGHT_FILES, *_WEIGHT_FILES])
         if not any(folder.glob("model*.safetensors")):
             raise InputError(f"--encoder {self.name} has no model.safetensors. Other formats can run code.")
@@ -77,11 +77,11 @@ class EncoderFiles:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Of the content, so that a commit which changes only the model card starts no new run."""
+        """A hash of the files' content, so that a commit which changes only the model card starts no new run."""
         return json_sha256({name: content_sha256(path) for name, path in self.files.items()})
 
     def vocabulary(self) -> Vocabulary:
-        """Prepared data counts a query's tokens by it."""
+        """Returns the encoder's vocabulary, by which prepared data counts a query's tokens."""
         return Vocabulary.of(load_tokenizer(self.folder / TOKENIZER_FILE), SMALLEST_VOCAB_SIZE)
 
     def copy_to(self, destination: Path) -> None:
@@ -90,7 +90,7 @@ class EncoderFiles:
             shutil.copyfile(path, destination / name)
 
     def workload(self) -> Workload:
-        """Of the frozen encoder, by the usual architecture's formula."""
+        """Estimates the frozen encoder's workload, by the formula for a standard transformer."""
         config = self._read(self.folder / "config.json")
         sizes = [next((config[name] for name in names if name in config), None) for names in _SIZE_NAMES]
         if None in sizes:
@@ -149,7 +149,10 @@ class TextReader:
 
 
 def of_like_length(rows: Sequence[Sequence[int]], most_tokens: int, slack: float) -> list[list[int]]:
-    """The rows' places in groups, each padded to `most_tokens` at most, and no row to over `slack` times its length."""
+    """Groups the rows' indices by length.
+
+    A padded group has `most_tokens` at most, and no row is padded to over `slack` times its length.
+    """
     groups: list[list[int]] = []
     for at in sorted(range(len(rows)), key=lambda at: len(rows[at])):
         length = len(rows[at])
@@ -179,7 +182,7 @@ def _options(provider: str) -> Any:
 
 class OnnxEncoder:
     def __init__(self, folder: Path, on_cpu: bool = True) -> None:
-        """Unless `on_cpu`, it takes the first provider that onnxruntime lists, which is its fastest."""
+        """Loads the encoder. Unless `on_cpu`, it takes onnxruntime's first provider, which is the fastest."""
         import onnxruntime
 
         settings = read_json(folder / SETTINGS_FILE, ROUTER_VERSION)

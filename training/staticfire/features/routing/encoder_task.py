@@ -46,7 +46,7 @@ from staticfire.models.base import ABOUT_FILE, MODEL_VERSION, ROUTER_MODEL
 from staticfire.models.lora import Lora, adapter_off
 
 _TOKENS_A_QUERY = 16
-"""To turn --eval-tokens into queries."""
+"""The assumed length of a query, which turns --eval-tokens into a number of queries."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ class QueryBatch:
     ids_BT: Tensor
     mask_BT: Tensor
     targets_B: Tensor
-    """-1 in an empty row."""
+    """The index of each row's slug, or -1 in an empty row."""
     groups: tuple[tuple[int, int, int], ...]
-    """The start, the end and the length of rows that are about equally long. A CPU takes them apart."""
+    """The start, end and length of each group of about equally long rows. A CPU runs each group separately."""
 
 
 class _Network(nn.Module):
@@ -98,7 +98,7 @@ class EncoderTask:
         return [name for name, _ in self.model.named_parameters() if ".lora_" in name]
 
     def blocks(self) -> list[nn.Module]:
-        """None, because processes may take different numbers of passes through them."""
+        """Returns no blocks, because processes may take different numbers of passes through them."""
         return []
 
     def configure(self, *, compiled: bool, grad_ckpt: bool) -> None:
@@ -148,7 +148,7 @@ class EncoderTask:
         self._router = Router(None, None, Lexical.read(self._data), 0, **parts)  # type: ignore[arg-type]
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
-        """Until `finish`, only the loss: the classifier would take a pass over all training rows."""
+        """Returns held-out metrics: before `finish` only the loss, as the classifier needs a pass over all rows."""
         queries, slugs = held_out_sample(self._data, max(most_tokens // _TOKENS_A_QUERY, 1))
         places = {slug: at for at, slug in enumerate(self._rows.slugs)}
         known = [(at, places[slug]) for at, slug in enumerate(slugs) if slug in places]
@@ -170,7 +170,7 @@ class EncoderTask:
 
     @torch.no_grad()
     def finish_from(self, weights: Path) -> None:
-        """With a checkpoint's weights."""
+        """Loads a checkpoint's weights, and then calls `finish`."""
         for name, values in load_file(weights).items():
             self.model.get_parameter(name).copy_(values)
         self.finish(lambda: None)
@@ -193,7 +193,7 @@ class EncoderTask:
         write_json(folder / ABOUT_FILE, {"format_version": MODEL_VERSION, "examples": Routes.kind})
 
     def _write_classifiers(self, ridge: Ridge, folder: Path) -> None:
-        """With few rows a slug, the held-out ones are worth half a point, and cost the classifiers nothing to learn."""
+        """Writes the classifiers, refitted with the held-out rows. That is free, and gains half a point on few rows."""
         data = self._data
         if (all_rows := data / ALL_ROWS_FOLDER).is_dir():
             (folder / WITHOUT_HELD_OUT).mkdir()

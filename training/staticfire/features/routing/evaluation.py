@@ -33,11 +33,11 @@ _BINS = 10
 _QUERIES_AT_ONCE = 200
 _PRECISIONS = (0.9, 0.95, 0.98)
 _THRESHOLDS = (0.5, 0.7, 0.9)
-"""The second are shown for a router that cannot choose a threshold for the first."""
+"""The thresholds that are shown for a router that cannot choose one for any of `_PRECISIONS`."""
 
 
 def held_out_sample(data: Path, most: int) -> tuple[list[str], list[str]]:
-    """Queries of the prepared data, and their slugs."""
+    """Returns evenly spaced held-out queries of the prepared data, and their slugs."""
     queries, slugs = held_out_routes(data)
     chosen = evenly_spaced(len(queries), most)
     return [queries[row] for row in chosen], [slugs[row] for row in chosen]
@@ -49,7 +49,7 @@ def sample_routes(router: Router, data: Path, check: Callable[[], None]) -> dict
 
 
 def ranks(scores_QC: NDArray[np.float64], slugs: Sequence[str], truth: Sequence[str]) -> NDArray[np.float64]:
-    """From 1. Ties fall as they do in `route`, and a slug that the router lacks ranks nowhere."""
+    """Returns each true slug's rank, from 1. Ties fall as in `route`, and an unknown slug's rank is infinite."""
     index = {slug: at for at, slug in enumerate(slugs)}
 
     def rank(scores_C: NDArray[np.float64], at: int) -> int:
@@ -62,7 +62,7 @@ def ranks(scores_QC: NDArray[np.float64], slugs: Sequence[str], truth: Sequence[
 def routing_metrics(
     scores: Mapping[str, NDArray[np.float64]], slugs: Sequence[str], truth: Sequence[str]
 ) -> dict[str, float]:
-    """The combined router's under their plain names, and each other's behind its own."""
+    """Returns each method's metrics, prefixed with its name. Those of the combined router have no prefix."""
     return {
         f"{method}_{name}".removeprefix("combined_"): float(values.mean())
         for method, table in scores.items()
@@ -107,7 +107,7 @@ def refusal_figures(
     off_topic_Q: NDArray[np.float64],
     combination: Combination,
 ) -> Json:
-    """From the best slug's probability for each query, and for each off-topic one."""
+    """Returns calibration and refusal figures, from the best slug's probability for each real and off-topic query."""
     bins_Q = np.minimum(chances_Q * _BINS, _BINS - 1).astype(int)
     above = np.searchsorted(ordered := np.sort(off_topic_Q), chances_Q) + np.searchsorted(ordered, chances_Q, "right")
     metrics = {
@@ -142,7 +142,7 @@ def router_figures(
     off_topic: Sequence[str] = OFF_TOPIC,
     frozen: Baseline | None = None,
 ) -> Json:
-    """`frozen` is the baseline for a router that has no encoder."""
+    """Evaluates a router on the held-out queries. `frozen` is the baseline for a router that has no encoder."""
     folder = found.base.folder
     is_own_split = (data.folder / ALL_ROWS_FOLDER).is_dir() and (folder / WITHOUT_HELD_OUT).is_dir()
     classifiers = folder / WITHOUT_HELD_OUT if is_own_split else classifiers_of(folder)

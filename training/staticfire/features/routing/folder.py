@@ -17,7 +17,7 @@ from staticfire.models.saved import SavedModel
 Method = Literal["combined", "encoder", "model", "probe", "tfidf", "bm25"]
 TFIDF_WEIGHT = 1.25
 WEIGHTS_WITH_PROBE = {"model": 0.5, "probe": 2.0}
-"""These two are for a router whose weights were not fitted."""
+"""This and TFIDF_WEIGHT are the weights for a router whose own were not fitted."""
 
 TfidfWeight = Annotated[float, Field(ge=0, le=100)]
 WantedPrecision = Annotated[float, Field(gt=0, lt=1)]
@@ -40,7 +40,7 @@ class RouterEvaluationFlags(CombiningFlags):
 
 
 ROUTER_VERSION = 1
-"""That of held_out.json, and of each file that came with the sentence encoder."""
+"""The format version of held_out.json, and of each file that came with the sentence encoder."""
 
 
 FROZEN_FILE = "frozen.safetensors"
@@ -48,30 +48,30 @@ FROZEN_FILE = "frozen.safetensors"
 NOTES_FILE = "notes.json"
 EMBEDDINGS_FILE = "embeddings.safetensors"
 WITHOUT_HELD_OUT = "without_held_out"
-"""The classifiers before they learnt the run's held-out rows. They alone can be measured on those."""
+"""The folder of the classifiers before they learnt the held-out rows. Only these can be measured on those rows."""
 UPDATE_FOLDER = re.compile(r"update-(\d+)")
 _CLASSIFIERS = ("router.json", "lexical.safetensors", "ridge.safetensors", FROZEN_FILE, NOTES_FILE, EMBEDDINGS_FILE)
-"""Those that depend on which slugs there are. An update of notes replaces them."""
+"""The files that depend on which slugs there are. An update of notes replaces them."""
 ENCODER_FILES = ("encoder", "onnx", "encoder.json", "encoder_changes.safetensors")
 ROUTER_FILES = (*_CLASSIFIERS, "probe.safetensors", "combination.json", *ENCODER_FILES)
 
 
 def is_encoder_alone(folder: Path) -> bool:
-    """Whether it is a router without a language model."""
+    """Returns whether the folder holds a router without a language model."""
     if not all((folder / name).is_file() for name in ("encoder.json", "config.json")):
         return False
     return json.loads((folder / "config.json").read_bytes()).get("model_type") == ROUTER_MODEL
 
 
 def classifiers_of(folder: Path) -> Path:
-    """The model's folder, or that of its last update. One that the manifest lacks was cut short."""
+    """Returns the model's folder, or that of its last update. An update that the manifest lacks was cut short."""
     names = read_json(folder / MANIFEST, MANIFEST_VERSION)["files"] if is_sealed(folder) else ()
     updates = {name.partition("/")[0] for name in names if UPDATE_FOLDER.match(name)}
     return folder / min(updates, default="")
 
 
 def copy_router_files(source: Path, destination: Path, names: tuple[str, ...] = ROUTER_FILES) -> None:
-    """Those that it has, with the last update in place of what that replaces."""
+    """Copies those of the named files that the router has, taking the classifiers from its last update."""
     for name in names:
         path = (classifiers_of(source) if name in _CLASSIFIERS else source) / name
         if path.exists():
@@ -79,7 +79,7 @@ def copy_router_files(source: Path, destination: Path, names: tuple[str, ...] = 
 
 
 def find_router(name: str, workspace: Workspace) -> Path | None:
-    """Its folder, or None if the model is no router. The encoder's weights, which take a second to hash, are not."""
+    """Returns a router's folder, or None for another model. It skips hashing the encoder, which takes a second."""
     folder = base_folder(name, workspace)
     if folder and is_sealed(folder) and is_encoder_alone(folder):
         verify(folder, hashes=lambda name: not name.startswith((*ENCODER_FILES, "model.")))

@@ -35,7 +35,7 @@ _BM25_B = 0.75
 
 
 def ngrams_of(text: str) -> list[str]:
-    """The 2- to 5-grams of each word between two spaces, as scikit-learn's `char_wb` has them."""
+    """Returns the 2- to 5-grams of each word between two spaces, as scikit-learn's `char_wb` has them."""
     words = [f" {word} " for word in text.lower().split()]
     return [word[at : at + size] for word in words for size in range(2, 6) for at in range(len(word) - size + 1)]
 
@@ -91,7 +91,7 @@ class Lexical:
         write_arrays(folder / FILES[1], self.arrays)
 
     def tfidf(self, queries: Sequence[str]) -> Scores:
-        """Log-probabilities, (Q, C)."""
+        """Returns the TF-IDF classifier's log-probabilities, (Q, C)."""
         logits = []
         for query in queries:
             terms_K, counts_K = _counted(ngrams_of(query), self._ngram_places)

@@ -20,7 +20,7 @@ from safetensors.numpy import load, save
 from staticfire.data.corpus.rows import evenly_spaced
 
 Scores = NDArray[np.float64]
-"""For each query and slug. Higher is better."""
+"""A score for each query and slug. Higher is better."""
 Vectors = NDArray[np.float32]
 """A row for each text."""
 Arrays = dict[str, NDArray[Any]]
@@ -51,7 +51,7 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
 
 
 def members(targets_Q: NDArray[np.intp], slugs: int | None = None) -> Any:
-    """A sparse (C, Q), which is 1 where a row has the slug."""
+    """Returns a sparse (C, Q) matrix, which is 1 where a row has the slug."""
     from scipy import sparse
 
     count = len(targets_Q)
@@ -60,15 +60,15 @@ def members(targets_Q: NDArray[np.intp], slugs: int | None = None) -> Any:
 
 
 def centroids(features_QF: Any, targets_Q: NDArray[np.intp]) -> Any:
-    """(C, F), each of length 1. They are sparse if the features are."""
+    """Returns each slug's centroid, (C, F), scaled to length 1. They are sparse if the features are."""
     sums_CF = members(targets_Q) @ features_QF
     return sums_CF * (1 / np.sqrt((sums_CF * sums_CF).sum(1)).clip(1e-9))[:, None]
 
 
 def fit_softmax(features_QF: Any, targets_Q: NDArray[np.intp], by_centroids: bool = False) -> dict[str, Any]:
-    """The `weights`, (F, C), and `biases` of a logistic regression. Every slug must be among the targets.
+    """Returns the `weights`, (F, C), and `biases` of a logistic regression. Every slug must be among the targets.
 
-    Where that would take gigabytes, the weights are the slugs' centroids.
+    Where fitting would take gigabytes, the weights are the slugs' centroids.
     """
     (rows, features) = features_QF.shape
     slugs = int(targets_Q.max()) + 1
@@ -121,7 +121,7 @@ class Probe:
 
     @classmethod
     def read(cls, folder: Path) -> "Probe | None":
-        """None for a router that was stored without one."""
+        """Reads the probe, or returns None for a router that was stored without one."""
         return cls(read_arrays(path)) if (path := folder / PROBE_FILE).is_file() else None
 
     def write(self, folder: Path) -> None:
@@ -131,7 +131,7 @@ class Probe:
         return log_probabilities(self._features(states_QD), self.arrays)
 
     def _features(self, states_QD: Vectors) -> Vectors:
-        """Of length 1, as TF-IDF's are, so that one penalty suits both and any width."""
+        """Standardises the states and scales them to length 1, like TF-IDF, so one penalty suits both and any width."""
         standard_QD = (states_QD - self.arrays["mean"]) / self.arrays["deviation"]
         return standard_QD / np.linalg.norm(standard_QD, axis=1, keepdims=True).clip(1e-6)
 
@@ -141,7 +141,7 @@ _MOST_LANDMARKS = 2048
 _SHARPNESS = 3.0
 _PENALTY = 0.1
 _FLOOR = 0.03
-"""The regression estimates probabilities, and may give less than zero. Those below about this fade smoothly."""
+"""The regression estimates probabilities, and may give less than zero. Estimates below about this fade smoothly."""
 _ROWS_AT_ONCE = 4096
 _NO_ROWS = np.array([], np.intp)
 
@@ -158,7 +158,7 @@ class Ridge:
         left_out_Q: NDArray[np.intp] = _NO_ROWS,
         balanced: bool = False,
     ) -> tuple["Ridge", dict[str, Scores]]:
-        """Also returns, for each row of `left_out_Q`, the `scores` of a fit to all rows but that one.
+        """Fits the regression. Also returns, for each row of `left_out_Q`, the `scores` of a fit without that row.
 
         With `balanced`, every slug weighs the same however many rows it has.
         """
@@ -202,7 +202,7 @@ class Ridge:
         write_arrays(folder / RIDGE_FILE, self.arrays)
 
     def scores(self, embeddings_QD: Vectors) -> dict[str, Scores]:
-        """`encoder`, and `centroid` if it has landmarks for only some rows."""
+        """Returns the `encoder` scores, and the `centroid` scores too if only some rows are landmarks."""
         kernel_QL = np.exp(_SHARPNESS * (embeddings_QD @ self.arrays["landmarks"].T - 1))
         found = {"encoder": _as_logarithms((kernel_QL @ self.arrays["weights"]).astype(float))}
         if "centroids" in self.arrays:
@@ -211,7 +211,7 @@ class Ridge:
 
 
 def _kernel(embeddings_QD: Vectors, landmarks_LD: Vectors) -> NDArray[np.float64]:
-    """A Gaussian's, for embeddings of length 1."""
+    """Returns the Gaussian kernel between embeddings and landmarks, which all have length 1."""
     return np.exp(_SHARPNESS * (embeddings_QD.astype(float) @ landmarks_LD.T.astype(float) - 1))
 
 

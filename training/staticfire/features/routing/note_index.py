@@ -24,7 +24,7 @@ from staticfire.features.routing.notes import Note, Notes
 
 @dataclass(frozen=True)
 class Changes:
-    """Slugs."""
+    """The slugs whose notes an update added, changed and removed."""
 
     added: list[str]
     changed: list[str]
@@ -37,14 +37,14 @@ def write_notes(folder: Path, notes: Notes) -> None:
 
 
 def stored_notes(folder: Path) -> Notes | None:
-    """None for a router of rows."""
+    """Returns a router's stored notes, or None for a router that was trained on rows."""
     if not (path := folder / NOTES_FILE).is_file():
         return None
     return {slug: Note(**note) for slug, note in read_json(path, ROUTER_VERSION)["notes"].items()}
 
 
 def rows_of(notes: Notes) -> tuple[list[str], list[str]]:
-    """Every query, and its slug."""
+    """Returns all queries of the notes, and the slug of each."""
     return [q for note in notes.values() for q in note.queries], [s for s, note in notes.items() for _ in note.queries]
 
 
@@ -64,7 +64,10 @@ def write_index(folder: Path, model: Path, notes: Notes, known: Mapping[str, Vec
 
 
 def update_index(model: Path, notes: Notes, with_queries: Callable[[Notes], Notes]) -> Changes:
-    """`with_queries` adds the model-written ones. The router is the old one until its manifest is replaced."""
+    """Updates a router to these notes. It stays the old one until its manifest is replaced.
+
+    `with_queries` adds the model-written queries.
+    """
     before = stored_notes(current := classifiers_of(model))
     assert before
     fresh = {slug: note for slug, note in notes.items() if slug not in before or before[slug].passages != note.passages}

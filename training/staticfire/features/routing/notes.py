@@ -27,7 +27,7 @@ _SENTENCE_END = re.compile(r"(?<=[.?!])\s+|(?<=[。？！])|\n")
 @dataclass(frozen=True)
 class Note:
     passages: list[str]
-    """With its title and headings, and at the end the words of its slug."""
+    """The note's passages, including its title and headings. The last is the words of its slug."""
     model_written: list[str] = field(default_factory=list)
 
     @property
@@ -36,7 +36,7 @@ class Note:
 
 
 Notes = dict[str, Note]
-"""By slug, in order."""
+"""Notes by slug, in sorted order."""
 
 
 def note_files(folder: Path) -> list[Path]:
@@ -46,7 +46,7 @@ def note_files(folder: Path) -> list[Path]:
 
 
 def read_notes(value: str, encoding: str | None = None) -> Notes:
-    """A note's slug is its path within the folder, without the suffix."""
+    """Reads a folder of notes. A note's slug is its path within the folder, without the suffix."""
     folder = existing_path(value)
     paths = dict[str, Path]()
     for path in note_files(folder):
@@ -76,7 +76,7 @@ def _passages_of(path: Path, encoding: str | None) -> list[str]:
 
 
 def _markdown_blocks(text: str) -> Iterator[str]:
-    """The text of each heading, paragraph, list item, cell and block of code, without its markup."""
+    """Yields the text of each heading, paragraph, list item, cell and block of code, without its markup."""
     from markdown_it import MarkdownIt
 
     if front := _FRONT_MATTER.match(text):
@@ -91,7 +91,7 @@ def _markdown_blocks(text: str) -> Iterator[str]:
 
 
 def _passages_in(block: str) -> Iterator[str]:
-    """Its sentences. A line that begins in lower case goes on with the sentence before it, and so does a short one."""
+    """Yields a block's sentences. A short one, or a line that begins in lower case, joins the sentence before it."""
     lines = [line.strip() for line in block.split("\n")]
     text = "".join((" " if line[:1].islower() else "\n") + line for line in lines)
     sentences: list[list[str]] = []
@@ -107,7 +107,7 @@ def _passages_in(block: str) -> Iterator[str]:
 
 
 def _is_short(words: list[str]) -> bool:
-    """Some scripts put no space between words."""
+    """Returns whether a sentence is short. Letters count too, because some scripts put no space between words."""
     return len(words) < _FEWEST_WORDS and sum(map(len, words)) < (20 if "".join(words).isascii() else 8)
 
 
@@ -118,7 +118,10 @@ _MOST_TOKENS = 32
 
 
 def with_written_queries(notes: Notes, writer: str, count: int, workspace: Workspace) -> Notes:
-    """Up to `count` for each note, each from another passage. Decoding is greedy, so a note always gets the same."""
+    """Adds up to `count` model-written queries to each note, each from another passage.
+
+    Decoding is greedy, so a note always gets the same queries.
+    """
     model = SavedModel.find(writer, workspace).load("cpu", workspace)
     slugs = list(notes)
     found = {}
@@ -141,7 +144,7 @@ def _prompts(note: Note, count: int) -> list[str]:
 
 
 def _first_question(answer: str) -> str:
-    """Or else its first line. A small model may announce its question first."""
+    """Returns an answer's first question, or else its first line. A small model may announce its question first."""
     lines = [line for line in answer.splitlines() if line.strip()]
     line = next((line[: line.index("?") + 1] for line in lines if "?" in line), lines[0] if lines else "")
     return plain_query(line.rpartition(": ")[2].strip("\"'*“” "))

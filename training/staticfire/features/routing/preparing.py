@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from staticfire.features.routing.encoder import SentenceEncoder
 
 ALL_ROWS_FOLDER = "all_rows"
-"""The baselines, as they are when they have the held-out rows too."""
+"""The folder of the baselines that were fitted to the held-out rows too."""
 CENTROIDS_FILE = "centroids.safetensors"
 CROSS_VALIDATED_FILE = "cross_validated.safetensors"
 """Scores of the calibration rows: in prepared data the cheap routers', and in a warm start its encoder's."""
@@ -70,10 +70,10 @@ class RouterRows(Routes):
     encoder_sha256: str | None = None
     encoder: EncoderFiles | None = field(default=None, repr=False)
     is_sample: bool = field(default=False, repr=False)
-    """For a dry run, which counts all rows and fits only a few."""
+    """Whether this is for a dry run, which counts all rows and fits only a few."""
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
-        """Without a language model nothing is written, so a row has the tokens that the encoder reads."""
+        """Parses a row. Without a language model the answer is empty, so only the encoder's input has tokens."""
         examples = super().parse(row, flags)
         return examples if self.with_model else [_example(query["content"], end["slug"]) for query, end in examples]
 
@@ -108,7 +108,7 @@ class RouterRows(Routes):
         return [(words, slug) for slug in slugs if (words := slug_words(slug))]
 
     def learns_held_out(self, held_out: Examples) -> bool:
-        """Whether the finished router's classifiers get these rows too, once they have measured it."""
+        """Returns whether the finished router's classifiers learn these rows too, after they have measured it."""
         return isinstance(held_out, SplitOff) and not self.with_model
 
     def lexical(self, queries: list[str], slugs: list[str]) -> Lexical:
@@ -130,7 +130,7 @@ class _NoteRows(RouterRows):
     workspace: Workspace
 
     def made_rows(self, folder: Path, given: Sequence[Pair]) -> list[Pair]:
-        """Also keeps the notes, whose held-out passages the finished router gets too."""
+        """Returns the model-written rows. It also stores the notes, so the router gets held-out passages too."""
         notes = self.notes
         writer = self.source.query_writer
         if self.is_sample:
@@ -157,7 +157,7 @@ class NoteSource:
 
     folder: str
     rows: RouterRows
-    """It reads --val-data."""
+    """The row format, which also reads --val-data."""
     query_writer: str | None
     written_queries: int
 
@@ -209,7 +209,7 @@ def _few(rows: list[Pair], slugs: list[str]) -> list[Pair]:
 
 
 def frozen_embeddings(encoder: "SentenceEncoder", rows: TrainingRows) -> tuple[NDArray[np.intp], Vectors]:
-    """The places of the rows that the baseline learns, which of very many are a sample, and their embeddings."""
+    """Returns the indices and the embeddings of the rows that the baseline learns. Very many rows are sampled."""
     by_slug = defaultdict(list)
     calibrates = {*rows.calibration_Q}
     for at, target in enumerate(rows.targets_R):
@@ -228,7 +228,7 @@ def frozen_embeddings(encoder: "SentenceEncoder", rows: TrainingRows) -> tuple[N
 
 
 def _fit_frozen_encoder(files: EncoderFiles, rows: TrainingRows, given: int, late: list[Pair], folder: Path) -> None:
-    """The baseline, and the slugs' centroids, from which fine-tuning starts."""
+    """Writes the frozen encoder's baseline, and the slugs' centroids, from which fine-tuning starts."""
     from staticfire.features.routing.encoder import SentenceEncoder
 
     files.copy_to(folder / ENCODER_FOLDER)

@@ -1,4 +1,4 @@
-"""A router as a kind of model: its metrics, its evaluation, and how both read. Importing this needs no torch."""
+"""A router as a kind of model: its metrics, its evaluation, and their text. Importing this needs no torch."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -138,7 +138,7 @@ def _off_topic(config: EvaluationFlags) -> list[str]:
 
 
 def _baseline_encoder(config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Path | None:
-    """The folder of the frozen encoder that a router without one is compared with."""
+    """Returns the folder of the frozen encoder that a router without an encoder is compared with."""
     name = config.given().get("encoder")
     if (found.base.folder / ENCODER_FOLDER).is_dir():
         if name:
@@ -169,7 +169,7 @@ def trained_router_lines(metrics: Json) -> list[str]:
 
 
 def verdict(metrics: Json, methods: Json | None = None, rows: int | None = None) -> str:
-    """Says whether the default earns its keep against the best baseline."""
+    """Returns a sentence on whether the default method beats the best baseline."""
     if rows is not None and rows < FEWEST_ROWS_FOR_A_VERDICT:
         return f"That is too few to say which router is better. Evaluate on {FEWEST_ROWS_FOR_A_VERDICT} or more."
     scored = {name: metrics[key] for name in _BASELINES if (key := f"{name}_hit_at_1") in metrics}

@@ -43,7 +43,7 @@ class Encoder(Protocol):
 class Route:
     query: str
     slug: str | None
-    """None if the router abstains."""
+    """The best slug, or None if the router abstains."""
     routes: list[Json]
     """The best slugs, each with its `slug` and its `score`."""
 
@@ -84,10 +84,10 @@ class Router:
         only: Method | None = None,
         classifiers: Path | None = None,
     ) -> "Router":
-        """With `only`, it loads no part that this method does not use. `classifiers` replaces the router's own.
+        """Loads a router, or with `only` just the parts that this method uses. `classifiers` replaces its own.
 
-        The encoder runs under torch on CUDA and MPS, and otherwise under onnxruntime: "auto" takes its best provider.
-        A language model needs a device by its name.
+        The encoder runs under torch on CUDA and MPS, and otherwise under onnxruntime: "auto" takes its best provider. A
+        language model needs a device by its name.
         """
         if not ((folder := Path(folder)) / FILES[0]).is_file():
             raise InputError(f"{folder} is not a router. A finished train_router run has one, named model.")
@@ -115,7 +115,7 @@ class Router:
         return self.fitted or Combination.fixed(self.methods)
 
     def fit_probe(self, prompts: list[list[int]], targets: Sequence[int], check: Callable[[], None]) -> None:
-        """To the model as it is now. A target is a place in `slugs`."""
+        """Fits the probe to the language model as it is now. A target is an index into `slugs`."""
         assert self.writer
         self.probe = Probe.fit(self.writer.states(prompts, check), targets)
 
@@ -124,7 +124,7 @@ class Router:
             raise InputError(f"This router {_LACKS[method]}.")
 
     def threshold_for(self, precision: float, method: Method = "combined", tfidf_weight: float | None = None) -> float:
-        """The threshold above which this share of the answers should be right, for queries like the training rows."""
+        """Returns the threshold that should give this precision, on queries like the training rows."""
         self.require_method(method)
         if method not in (combination := self.combination.with_tfidf_weight(tfidf_weight)).outcomes:
             cause = "--tfidf-weight undoes its calibration" if self.combination.outcomes else "it is not calibrated"
@@ -145,7 +145,7 @@ class Router:
         tfidf_weight: float | None = None,
         check: Callable[[], None] = lambda: None,
     ) -> list[Route]:
-        """A score is a probability over the slugs. Below `threshold`, the router abstains."""
+        """Routes each query. A score is a probability over the slugs, and below `threshold` the router abstains."""
         queries = [queries] if isinstance(queries, str) else queries
         if method not in get_args(Method) or top_k < 1 or not queries or not all(map(plain_query, queries)):
             raise InputError(
@@ -171,7 +171,7 @@ class Router:
         with_model: bool = True,
         methods: Collection[str] | None = None,
     ) -> dict[str, Scores]:
-        """The logits of these methods, or else of all. Without `with_model`, of the two cheap ones."""
+        """Returns the logits of `methods`. These default to all, or without `with_model` to TF-IDF and BM25."""
         methods = methods or (self.methods if with_model else ["tfidf", "bm25"])
         combination = self.combination.with_tfidf_weight(tfidf_weight)
         queries = list(map(plain_query, queries))
@@ -187,7 +187,7 @@ class Router:
 
 
 def uses_language_model(folder: Path, method: Method | None = None) -> bool:
-    """Whether the router in this folder has one that the method, or else any, needs."""
+    """Returns whether the router has a language model that `method` needs, or without one, that any method needs."""
     return not is_encoder_alone(folder) and _uses(folder, method, {"model", "probe"})
 
 

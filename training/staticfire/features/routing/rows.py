@@ -58,7 +58,7 @@ class Routes:
         return [[{"role": "user", "content": plain_query(query)}, answer]] if query else []
 
     def indispensable(self, examples: Examples) -> list[Example]:
-        """One of each slug."""
+        """Returns one example of each slug."""
         return list({example[1]["slug"]: example for example in examples()}.values())
 
     def add_files(self, folder: Path, training: Examples | None, held_out: Examples) -> Json | None:
@@ -72,17 +72,17 @@ class Routes:
 
 
 def plain_query(text: str) -> str:
-    """As training and routing both read it. Spacing says nothing about where a query belongs."""
+    """Normalises a query for both training and routing. Spacing says nothing about where a query belongs."""
     return " ".join(clean_cell(text).split())
 
 
 def as_answer(slug: str) -> str:
-    """What the model writes. As words, a slug has the tokens that pre-training knows and that queries use."""
+    """Returns what the model writes for a slug. As words, it has the tokens that pre-training and queries use."""
     return "Topic: " + re.sub(r"(?<=[^\W_])[_-](?=[^\W_])", " ", slug)
 
 
 def slug_words(slug: str) -> str:
-    """Such as "billing late fees" for billing/lateFees. Empty for a slug without letters, which says nothing."""
+    """Returns a slug as words, such as "billing late Fees" for billing/lateFees, or "" if it has no letters."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[_/.:-]+", " ", slug)
     return plain_query(spaced) if any(map(str.isalpha, slug)) else ""
 
@@ -101,14 +101,14 @@ def pairs_of(examples: Examples) -> tuple[list[str], list[str]]:
 
 
 def _spelt(value: object) -> object:
-    """A label may be a number."""
+    """Returns a cell that is a number or a bool as text, since a label may be one. NaN becomes None."""
     if isinstance(value, bool | int | float) and value == value:
         return str(value).lower().removesuffix(".0")
     return None if isinstance(value, float) else value
 
 
 def require_distinct(slugs: list[str], as_words: bool = True) -> None:
-    """A language model writes them `as_words`."""
+    """Refuses fewer than two slugs, and with `as_words`, two that a language model would write as the same words."""
     if len(slugs) < 2:
         raise InputError(f"Every row has the slug {slugs[0]!r}, so there is nothing to route. Check --slug-field.")
     seen: dict[bytes, str] = {}
@@ -127,16 +127,16 @@ _MOST_CALIBRATION_ROWS = 1000
 @dataclass(frozen=True)
 class TrainingRows:
     slugs: list[str]
-    """In order."""
+    """The distinct slugs, sorted."""
     queries: list[str]
     targets_R: NDArray[np.intp]
-    """For each query, its slug's place."""
+    """For each query, its slug's index."""
     calibration_Q: NDArray[np.intp]
     """The rows that no gradient sees. The classifiers with a cheap fit do learn them, and are cross-validated."""
 
     @classmethod
     def of(cls, given: Sequence[tuple[str, str]], made: Sequence[tuple[str, str]], share: float) -> "TrainingRows":
-        """Each has a query and its slug. Those that were `made`, such as a slug's own words, never calibrate."""
+        """Builds the rows from (query, slug) pairs. `made` ones, such as a slug's own words, never calibrate."""
         rows = [*given, *made]
         slugs, targets_R = np.unique(np.array([slug for _, slug in rows], object), return_inverse=True)
         queries = [query for query, _ in rows]
@@ -163,13 +163,13 @@ class TrainingRows:
         return np.searchsorted(np.array(self.slugs, object), np.array(slugs, object))
 
     def pairs(self, rows: NDArray[np.intp] | slice = slice(None)) -> tuple[list[str], list[str]]:
-        """The queries of these rows, and their slugs."""
+        """Returns the queries of these rows, and their slugs."""
         chosen = np.arange(len(self.queries))[rows]
         return [self.queries[at] for at in chosen], [self.slugs[at] for at in self.targets_R[chosen]]
 
 
 def _calibration_rows(queries: list[str], targets: list[int], share: float) -> list[int]:
-    """That share of each slug's rows. A query that occurs twice would be scored by a fit that knows it."""
+    """Picks that share of each slug's rows. It skips repeated queries, which a fit that knows them would score."""
     keys = [hashlib.blake2b(essence(query), digest_size=8).digest() for query in queries]
     copies = Counter(keys)
     left = Counter(targets)

@@ -35,7 +35,7 @@ _Example = tuple[list[int], list[int]]
 class RouterTask(CausalTask):
     query_dropout = 0.0
     encoder_router: Path | None = None
-    """The finished router of the sentence encoder alone, which this one takes in."""
+    """The folder of the finished encoder-only router, which becomes a part of this one."""
 
     def micro_batches(self, step: int, share: Share) -> Iterator[CausalBatch | DenseBatch]:
         if not (self.query_dropout or self._text):
@@ -81,7 +81,7 @@ class RouterTask(CausalTask):
 
     @torch.no_grad()
     def finish_from(self, weights: Path) -> None:
-        """With a checkpoint's weights."""
+        """Loads a checkpoint's weights, and then fits the probe and the combination."""
         for name, values in load(weights.read_bytes()).items():
             self.model.get_parameter(name).copy_(values)
         self.model.eval()
@@ -108,7 +108,7 @@ class RouterTask(CausalTask):
 
     @functools.cached_property
     def _text(self) -> TrainingRows | None:
-        """None for a run that sets no rows apart for calibration, as those of the first release."""
+        """The training rows as text, or None for a run without calibration rows, such as one of the first release."""
         return TrainingRows.read(self.corpus.folder) if (self.corpus.folder / ROWS_FILE).is_file() else None
 
     @functools.cached_property
@@ -125,7 +125,7 @@ class RouterTask(CausalTask):
 
     @functools.cached_property
     def _probe_rows(self) -> tuple[list[list[int]], list[int]]:
-        """Training prompts of every slug, and the slugs' places."""
+        """Training prompts of every slug, and each prompt's slug index."""
         slugs = self._router.slugs
         prompts = defaultdict(list)
         for prompt, answer in self._tuning:

@@ -87,13 +87,13 @@ class Trie:
     def log_probabilities(
         self, scorer: Scorer, prompts: Sequence[Sequence[int]], check: Callable[[], None] = lambda: None
     ) -> NDArray[np.float64]:
-        """(Q, C)."""
+        """Returns each slug's log-probability after each prompt, (Q, C)."""
         return self.read(scorer, prompts, check)[0]
 
     def read(
         self, scorer: Scorer, prompts: Sequence[Sequence[int]], check: Callable[[], None]
     ) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
-        """The slugs' log-probabilities, and from the same pass the model's state at the first fork."""
+        """Returns the slugs' log-probabilities, and from the same pass the model's state at the first fork."""
         starts_E = np.flatnonzero(np.diff(self._fork_E, prepend=-1))
         results = []
         states = []
@@ -107,7 +107,7 @@ class Trie:
     def states(
         self, scorer: Scorer, prompts: Sequence[Sequence[int]], check: Callable[[], None]
     ) -> NDArray[np.float32]:
-        """Those states alone, which need no pass beyond the first fork."""
+        """Returns only the model's states at the first fork, which needs no pass beyond it."""
         passes = self._passes(scorer, prompts, [(self._forks[0], [len(self._forks[0])])], check)
         return torch.cat([states_QD for _, states_QD in passes]).numpy()
 
@@ -115,7 +115,7 @@ class Trie:
     def _passes(
         self, scorer: Scorer, prompts: Sequence[Sequence[int]], paths: list[_Path], check: Callable[[], None]
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """For some queries at a time: the logits at each fork of these paths, and the state at the first."""
+        """Yields, for some queries at a time, the logits at each fork of these paths and the state at the first."""
         together = max(_ROWS_IN_A_PASS // len(paths), 1)
         tokens = torch.from_numpy(self._tokens)
         blocks = blocks_of(scorer.model)

@@ -21,7 +21,7 @@ from staticfire.features.scripts.files import travelling
 
 MOST_CODE_BYTES = 200_000_000
 STORING_SECONDS = 10.0
-"""After the script has ended, for its files, the ledger and their commit."""
+"""The time kept after the script has ended, to store its files and the ledger and to commit them."""
 
 
 class ScriptFlags(SecretFlags):
@@ -108,7 +108,7 @@ class ScriptFlags(SecretFlags):
         return json_sha256({name: content_sha256(path) for name, path in files.items()})
 
     def run_name(self) -> str:
-        """The code is left out, so that a script which was mended goes on from its files."""
+        """Returns the run's name. It does not depend on the code, so a script that was fixed goes on from its files."""
         if self.run:
             return self.run
         script = self.script_path().resolve()

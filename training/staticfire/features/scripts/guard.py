@@ -44,7 +44,7 @@ def main(command: list[str]) -> int:
 
 
 def _pass_on(output: IO[bytes], keys: re.Pattern[bytes]) -> None:
-    """Holds back a word that has not ended, which may be the first half of a key."""
+    """Copies the output with its keys masked. It holds back an unfinished word, which may be half of a key."""
     held = b""
     while more := os.read(output.fileno(), 1 << 16):
         text = held + more

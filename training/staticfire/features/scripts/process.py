@@ -74,7 +74,7 @@ Stamps = dict[Path, tuple[int, int]]
 
 
 class Mirror:
-    """If both are the same folder, it only lists that."""
+    """Keeps a stored copy of a working folder up to date. If both are the same folder, it only lists the files."""
 
     def __init__(self, working: Path, stored: Path, after_each_file: Callable[[], None]) -> None:
         self._working = working
@@ -87,11 +87,11 @@ class Mirror:
 
     @property
     def bytes(self) -> int:
-        """What a last `store` might have to copy."""
+        """The bytes that a last `store` might have to copy."""
         return 0 if self._working == self._stored else sum(size for _, size in self._copied.values())
 
     def store(self) -> None:
-        """Files go in the order in which they were written, and deletions last, so a cut leaves what a crash might."""
+        """Copies changes in the order they were written, and deletes last, so an interruption looks like a crash."""
         if self._working == self._stored:
             return
         now = stamps(self._working)
@@ -106,7 +106,7 @@ class Mirror:
         self._copied = now
 
     def _copy(self, source: Path, target: Path, files: Stamps) -> bool:
-        """Returns False if the script removed a file meanwhile."""
+        """Copies the files, oldest first. Returns False if the script removed one meanwhile."""
         for name in sorted(files, key=files.__getitem__):
             (partial := target / name.with_name(f".{name.name}.partial")).parent.mkdir(parents=True, exist_ok=True)
             partial.unlink(missing_ok=True)

@@ -106,7 +106,7 @@ def _fingerprint(config: ScriptFlags, hashes: dict[str, str]) -> str:
 
 
 def _is_unchanged(config: ScriptFlags, hashes: dict[str, str], earlier: RunRecord) -> bool:
-    """A file that the run has, and that would stay behind now, is no change."""
+    """Returns whether the script's inputs are as before. A file that is now merely excluded counts as no change."""
     paths = {name: config.script_path().parent / name for name in earlier.source["files"] if name not in hashes}
     behind = {name: content_sha256(path) for name, path in paths.items() if path.is_file()}
     return _fingerprint(config, hashes | behind) == earlier.data_fingerprint

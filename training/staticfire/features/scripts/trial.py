@@ -26,7 +26,7 @@ class ScriptPlan(Record):
     usable_gib: float
     usd_per_hour: float
     hours: float
-    """--hours, or without it, what the cap buys."""
+    """The value of --hours, or without it, the hours that the cap buys."""
     usd: float
     command: str
 
