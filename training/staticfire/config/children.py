@@ -20,7 +20,7 @@ def import_environment() -> dict[str, str]:
 
 
 def end_with_parent(parent: int) -> None:
-    """Call this in the worker. It then ends however its parent does, and leaves Ctrl-C to the parent."""
+    """Makes the calling worker exit when its parent ends in any way, and leaves Ctrl-C to the parent."""
 
     def watch() -> None:
         while psutil.Process().ppid() == parent and psutil.pid_exists(parent):

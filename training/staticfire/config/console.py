@@ -27,13 +27,13 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that data cannot drive the terminal."""
+    """Spells out control characters, so that data cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 @contextmanager
 def hushed(*, warnings: bool = False) -> Iterator[None]:
-    """Leave out the running commentary of a rehearsal. Hush its `warnings` only where they will be given again."""
+    """Silences progress messages, as in a rehearsal. Pass `warnings` only where they will be given again."""
     token = _HUSHED.set(True)
     other = _WARNINGS_HUSHED.set(warnings or _WARNINGS_HUSHED.get())
     try:
@@ -56,12 +56,12 @@ def warn(message: str) -> None:
 
 
 def take_transcript() -> list[str]:
-    """The messages since the last call, for a run's log."""
+    """Returns the messages since the last call, for a run's log."""
     return [_SAID.popleft() for _ in range(len(_SAID))]
 
 
 def write_line(text: str, stream: TextIO, end: str = "\n") -> None:
-    """A reader that has gone, such as `head` or a closed terminal, must not end a run. Its log has the rest."""
+    """Prints a line, and ignores a closed pipe or terminal so that it cannot end a run. The log has the rest."""
     try:
         print(text, end=end, file=stream, flush=True)
     except OSError as error:
@@ -73,7 +73,7 @@ def write_line(text: str, stream: TextIO, end: str = "\n") -> None:
 
 @contextmanager
 def emitting(as_json: bool, stream: TextIO) -> Iterator[None]:
-    """Says where `emit` writes, and in which form."""
+    """Sets the stream that `emit` writes to, and whether it writes JSON."""
     token = _EMITTING.set((as_json, stream))
     try:
         yield
@@ -89,7 +89,7 @@ def emit(record: dict[str, Any], text: str) -> None:
 
 @contextmanager
 def live_text() -> Iterator[Callable[[str], None] | None]:
-    """On a terminal, yield `show(text)`, which redraws the text in place. It is gone afterwards."""
+    """Yields `show(text)`, which redraws the text in place and erases it at the end, or None without a terminal."""
     if not sys.stderr.isatty():
         yield None
         return
@@ -111,7 +111,7 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def progress(title: str, total: float | None, line_seconds: float = 5) -> Iterator[Callable[[float, str], None]]:
-    """Yield `show(done, text)`: a bar on a terminal, else a plain line at most every `line_seconds`."""
+    """Yields `show(done, text)`: a bar on a terminal, else a plain line at most every `line_seconds`."""
     if sys.stderr.isatty() and not _HUSHED.get():
         columns = (
             TextColumn(title, markup=False),

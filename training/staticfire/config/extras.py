@@ -29,7 +29,7 @@ EXTRAS = {
 
 
 def require_installed(needer: str, *modules: str) -> None:
-    """Refuses before any work what would fail on a later import. `needer` is a stage or a flag."""
+    """Raises an error up front if any of these modules is missing. `needer` is the stage or flag that needs them."""
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
         raise _not_installed(needer, missing)
 

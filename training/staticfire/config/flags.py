@@ -27,7 +27,7 @@ _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
 def parse_count(value: object) -> object:
-    """Read 200M, 1.5B, 2e9 or 614_400."""
+    """Parses a count such as 200M, 1.5B, 2e9 or 614_400."""
     if isinstance(value, str | bool):
         match = _COUNT.fullmatch(str(value).strip().lower().replace("_", ""))
         count = Decimal(match[1]) * _MULTIPLIERS[match[2]] if match else None
@@ -52,12 +52,12 @@ class Flags(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
     def given(self, group: type["Flags"] | None = None) -> dict[str, Any]:
-        """The flags that the user gave, or those of them that belong to `group`."""
+        """Returns the flags that the user gave, or those of them that belong to `group`."""
         values = self.model_dump(exclude_unset=True, exclude_none=True)
         return {name: value for name, value in values.items() if group is None or name in group.model_fields}
 
     def files_of(self, name: str, path: Path) -> list[Path] | None:
-        """The files that travel to Modal for the flag `name`, which points at `path`. None means the usual ones."""
+        """Returns the files to upload to Modal for the flag `name`, set to `path`. None means the usual ones."""
         return None
 
 
@@ -69,7 +69,7 @@ def flag(field: str) -> str:
 
 
 def build_config(kind: type[F], values: Mapping[str, Any], config_file: str | None = None) -> F:
-    """Check flags, of which None means not given. They override those in the file."""
+    """Returns the validated config. `values` override those in the file, and None means not given."""
     merged = read_settings(Path(config_file), "--config") if config_file else {}
     merged |= {name: value for name, value in values.items() if value is not None}
     try:
@@ -79,7 +79,7 @@ def build_config(kind: type[F], values: Mapping[str, Any], config_file: str | No
 
 
 def groups(kind: type[Flags]) -> dict[str, dict[str, FieldInfo]]:
-    """The flags under the titles of the classes that declare them."""
+    """Returns the flags, grouped by the titles of the classes that declare them."""
     found: dict[str, dict[str, FieldInfo]] = {}
     for group in kind.__mro__:
         if issubclass(group, Flags):
@@ -105,7 +105,7 @@ def help_text(field: FieldInfo) -> str:
 
 
 class _Repeatable(argparse.Action):
-    """Gives a value, or a list of them if there are several."""
+    """An argparse action that stores one value, or a list if the flag is repeated."""
 
     def __call__(self, parser: object, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
         before = getattr(namespace, self.dest, None)
@@ -114,7 +114,7 @@ class _Repeatable(argparse.Action):
 
 
 def add_arguments(parser: argparse.ArgumentParser, kind: type[Flags], taken: Container[str] = ()) -> None:
-    """Values stay strings here, so that both runners leave all checking to `build_config`."""
+    """Adds the flags to a parser. Values stay strings, so that both runners leave all checking to `build_config`."""
     for title, fields in groups(kind).items():
         section = parser.add_argument_group(title)
         for name, field in ((name, field) for name, field in fields.items() if name not in taken):
@@ -127,7 +127,7 @@ def add_arguments(parser: argparse.ArgumentParser, kind: type[Flags], taken: Con
 
 
 def peek(words: Sequence[str], name: str) -> str | None:
-    """The value that a command line, or its --config file, gives one flag, before all its flags are known."""
+    """Returns one flag's value from a command line or its --config file, before all the flags are known."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for each in (name, "config"):
         parser.add_argument(flag(each), nargs="?")
@@ -149,7 +149,7 @@ def no_such_flag(word: str, known: Iterable[str]) -> InputError:
 
 
 def closest_flag(typed: str, known: Iterable[str]) -> str | None:
-    """The flag that `typed` misspells, extends or shortens, or that other trainers call so."""
+    """Returns the flag that `typed` misspells, extends or shortens, or that other trainers call by that name."""
     names = sorted(known, key=len)
     typed = _OTHER_TRAINERS_NAMES.get(typed, typed)
     candidates = [
@@ -187,7 +187,7 @@ def _explain(kind: type[Flags], problem: Any) -> str:
 
 
 def read_settings(path: Path, option: str) -> dict[str, Any]:
-    """Read a TOML or JSON file of named values. A dash in a name reads as an underscore."""
+    """Reads a TOML or JSON file of named values. A dash in a name reads as an underscore."""
     try:
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))

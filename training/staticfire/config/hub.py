@@ -51,7 +51,7 @@ class _OutageError(Exception):
 
 
 def parse_reference(value: str) -> tuple[str, str | None]:
-    """Split hf:OWNER/NAME[@REV] into the repo and the revision."""
+    """Splits hf:OWNER/NAME[@REV] into the repo and the revision."""
     match = re.fullmatch(rf"hf:({REPO_ID})(?:@(\S+))?", value, re.ASCII)
     if not match:
         raise InputError(f"{value!r} is not a Hub name. Write hf:OWNER/NAME or hf:OWNER/NAME@REVISION.")
@@ -59,7 +59,7 @@ def parse_reference(value: str) -> tuple[str, str | None]:
 
 
 def hub_environment() -> dict[str, str]:
-    """What another machine needs in order to reach the Hub as this one does."""
+    """Returns the environment variables that another machine needs to reach the Hub as this one does."""
     from huggingface_hub import get_token
 
     values = {name: os.environ.get(name) for name in ("HF_ENDPOINT", "HF_HUB_DISABLE_XET")}
@@ -67,7 +67,7 @@ def hub_environment() -> dict[str, str]:
 
 
 def hub_call(purpose: str, call: Callable[[], T]) -> T:
-    """Run `call`, and again after rate limits and outages. `purpose` completes "Could not ..."."""
+    """Runs `call`, and retries it after rate limits and outages. `purpose` completes the message "Could not ..."."""
     import tenacity
     from huggingface_hub.errors import HFValidationError
 
@@ -107,7 +107,7 @@ def hub_call(purpose: str, call: Callable[[], T]) -> T:
 
 @contextmanager
 def without_waiting() -> Iterator[None]:
-    """For work that can be left to a later occasion: within this, a call fails where it would have waited."""
+    """Makes Hub calls fail where they would wait and retry. It is for work that can be left until later."""
     token = _MAY_WAIT.set(False)
     try:
         yield
@@ -116,7 +116,7 @@ def without_waiting() -> Iterator[None]:
 
 
 def _bound_the_clients_waits() -> None:
-    """By default the client waits for ever for an answer, and some of its calls sleep through any rate limit."""
+    """Limits the Hub client's waits. By default it has no timeout, and some calls sleep through any rate limit."""
     from huggingface_hub import get_session
 
     session = get_session()
@@ -131,7 +131,10 @@ def _refuse_a_long_wait(response: Any) -> None:
 
 
 def _asked_wait(response: Any) -> float:
-    """Every answer has a RateLimit header. It explains a 429 only if it says that no request remains."""
+    """Returns the seconds that the Hub asks us to wait.
+
+    Every response has a RateLimit header, which explains a 429 only if it says that no request remains.
+    """
     from huggingface_hub.utils import parse_ratelimit_headers
 
     headers = getattr(response, "headers", {})
@@ -142,7 +145,7 @@ def _asked_wait(response: Any) -> float:
 
 
 def download_snapshot(purpose: str, repo: str, revision: str | None, **options: Any) -> Path:
-    """The folder in the Hub's cache. The options are `snapshot_download`'s, and say which files."""
+    """Downloads a repo into the Hub's cache and returns the folder. `options` select files for `snapshot_download`."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -151,7 +154,7 @@ def download_snapshot(purpose: str, repo: str, revision: str | None, **options: 
 
 
 def diagnose(purpose: str, error: Exception) -> tuple[str, float]:
-    """The cause of a passing failure and how long the Hub asks us to wait. Any other failure is raised.
+    """Returns the cause of a transient failure and how long the Hub asks us to wait. Any other failure is raised.
 
     The client wraps HTTP errors in several ways, so this looks down the chain of causes. It does not
     quote them, because their URLs can be signed.
@@ -177,7 +180,7 @@ def diagnose(purpose: str, error: Exception) -> tuple[str, float]:
 
 
 def _advice(status: int, error: BaseException) -> str:
-    """Only some refusals can be the token's fault. For the others, the Hub's own words name the cause."""
+    """Returns advice on a refused request. It quotes the Hub, and names the token only where that can be at fault."""
     words = re.sub(r"\?\S+", "", " ".join((getattr(error, "server_message", None) or "").split()))[:300].rstrip(".")
     said = f"It says: {words}." if words else ""
     if status in (401, 403, 404):

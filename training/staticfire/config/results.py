@@ -22,14 +22,14 @@ class Metric:
     title: str = ""
     """What people call it. Metrics with the same title share a chart."""
     variant: str = ""
-    """Tells it from the others of its title."""
+    """What distinguishes it from the other metrics with the same title."""
     held_out: bool = True
     """False for one that is logged on the training batches."""
     is_proxy: bool = False
     """Whether it measures something that the finished model replaces, and so cannot say that a checkpoint is better."""
 
     def loss(self, value: float) -> float:
-        """The value, turned so that lower is better."""
+        """Returns the value, negated if necessary so that lower is better."""
         return -value if self.higher_is_better else value
 
     @property
@@ -81,14 +81,14 @@ class Result(Record):
         return int(self.status == "failed" or bool(self.upload_error)) if self.exit_status is None else self.exit_status
 
     def exception(self) -> StaticfireError | None:
-        """The error that a failed result stands for."""
+        """Returns the error that a failed result stands for."""
         if not (message := self.error or self.upload_error):
             return None
         kind = InputError if self.exit_status == 2 else DivergedError if self.reason == "diverged" else RunError
         return kind(message)
 
     def lines(self) -> list[str]:
-        """The summary for people."""
+        """Returns the human-readable summary."""
         return [f"{name}: {value}" for name, value in self.as_json().items()]
 
 
@@ -104,7 +104,7 @@ LANGUAGE_SAMPLES = {"ar": "Autoregressive sample", "diffusion": "Diffusion sampl
 
 
 def of_source(metric: str, label: str) -> str:
-    """The name of a held-out metric of one source of a mix."""
+    """Returns the name of a held-out metric of one source of a mix."""
     return f"{metric}/{label}"
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 MASK = "***"
 ARGUMENT_PREFIX = "STATICFIRE_SECRET_"
-"""Of the environment variables that carry the keys of a script's arguments to Modal."""
+"""The prefix of the environment variables that carry the keys of a script's arguments to Modal."""
 
 _KEY_SHAPES = (
     r"(?<![A-Za-z0-9_-])(?:hf_[A-Za-z0-9]{24,}|sk-[A-Za-z0-9_-]{16,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}"

@@ -30,7 +30,10 @@ class DamagedError(InputError):
 
 @contextmanager
 def full_disk_errors(advice: str) -> Iterator[None]:
-    """Rust libraries report a full disk as an error of their own, and numpy and shutil without its number."""
+    """Turns any sign of a full disk into a RunError with this advice.
+
+    Rust libraries report a full disk as an error of their own, and numpy and shutil report it without an errno.
+    """
     try:
         yield
     except StaticfireError:
@@ -54,7 +57,7 @@ def json_sha256(value: object) -> str:
 
 
 def write_atomically(path: Path, content: bytes | Path) -> None:
-    """Writes these bytes, or a copy of that file."""
+    """Replaces `path` atomically with `content`, which is either bytes or a file to copy."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         if isinstance(content, Path):
@@ -73,7 +76,7 @@ def write_json(path: Path, value: Json) -> None:
 
 
 def read_json(path: Path, version: int) -> Json:
-    """Read one of our own files, whose `format_version` may be `version` at most."""
+    """Reads one of our own files, whose `format_version` may be `version` at most."""
     return parse_json(path.read_bytes(), path, version)
 
 
@@ -93,12 +96,12 @@ def parse_json(content: bytes, path: Path | str, version: int) -> Json:
 
 
 def seal(folder: Path, hashed: Mapping[str, str] | None = None) -> None:
-    """`hashed` has the hashes of files that whoever wrote them has flushed and hashed already."""
+    """Writes the folder's manifest. `hashed` has the hashes of files that are already flushed and hashed."""
     _write_manifest(folder, folder.rglob("*"), hashed)
 
 
 def reseal(folder: Path, added: Path, without: Path | None = None) -> None:
-    """Has a sealed folder take in one subfolder, and give up another, in one step."""
+    """Rewrites a sealed folder's manifest in one step, to include one subfolder and drop another."""
     kept = {
         name: sha256
         for name, sha256 in verify(folder, hashes=False).items()
@@ -123,7 +126,7 @@ def copy_folder(
     after_each_file: Callable[[], None] = lambda: None,
     linked: Collection[str] = (),
 ) -> None:
-    """Copy a folder, with symbolic links in place of the files that `linked` names.
+    """Copies a folder, with symbolic links in place of the files that `linked` names.
 
     Manifests go last, so that a copy that was cut short never looks sealed.
     """
@@ -138,7 +141,7 @@ def copy_folder(
 
 
 def manifests_last(path: PurePath) -> tuple[bool, int]:
-    """The order in which to copy files. An inner folder's manifest comes before that of the folder around it."""
+    """Returns a sort key for copying, which puts manifests last, and an inner folder's before an outer one's."""
     return path.name == MANIFEST, -len(path.parts)
 
 
@@ -147,7 +150,7 @@ def is_sealed(folder: Path) -> bool:
 
 
 def verify(folder: Path, *, hashes: bool | Callable[[str], bool] = True) -> dict[str, str]:
-    """Its files' hashes by name. Raises DamagedError unless it is sealed and holds what its manifest says.
+    """Returns the files' hashes by name. Raises DamagedError unless the folder is sealed and matches its manifest.
 
     `hashes` says which files' content is checked, beside their size.
     """

@@ -35,7 +35,7 @@ class Workspace:
     cluster: Cluster | None = None
     """This machine's place among several. Only the first writes."""
     spread: Callable[[Sequence[Json], int | None], Iterator[None]] | None = None
-    """Has other machines do the jobs that tokenise large data, so many at most, and yields as they finish."""
+    """Runs tokenising jobs on at most the given number of other machines, and yields as they finish."""
 
     def __init__(self, home: Path | str | None = None) -> None:
         self.home = Path(home or os.environ.get("STATICFIRE_HOME") or ".staticfire").expanduser().absolute()
@@ -44,7 +44,7 @@ class Workspace:
         self.cache = self.home / "cache"
 
     def nearest_existing(self) -> Path:
-        """The runs folder, or the nearest thing above it that exists yet."""
+        """Returns the runs folder, or its nearest ancestor that exists."""
         return next(path for path in (self.runs, *self.runs.parents) if path.exists())
 
     def require_writable(self) -> None:
@@ -53,17 +53,17 @@ class Workspace:
             raise InputError(f"{nearest} is not a folder that can be written. Set STATICFIRE_HOME to one that is.")
 
     def commit(self) -> None:
-        """Make what has been written outlive this machine. Call it with no file open."""
+        """Makes what has been written outlive this machine. Call it with no file open."""
 
     def reload_data(self) -> None:
-        """See what other machines have written to `data`. Call it with no file open."""
+        """Makes visible what other machines have written to `data`. Call it with no file open."""
 
     def local_copy(self, folder: Path, after_each_file: Callable[[], None] = lambda: None) -> Path:
-        """The folder's content where files may stay open and be memory-mapped."""
+        """Returns a folder with the same content, whose files may stay open and be memory-mapped."""
         return folder
 
     def local_view(self, folder: Path, large: Collection[str], after_each_file: Callable[[], None]) -> Path:
-        """Like `local_copy`, but the files that `large` names may be links, which are fetched when they are read.
+        """Works like `local_copy`, but the files named in `large` may be links, which are fetched when read.
 
         The folder must be in `data`, to which nothing may be written from then on.
         """
@@ -73,12 +73,12 @@ class Workspace:
         """Lets files in `data` stay open. Nothing may be written there from now on."""
 
     def working_folder(self, run_folder: Path) -> Path:
-        """Where a program that keeps files open does its writing. If that is elsewhere, the caller copies."""
+        """Returns where a program that keeps files open should write. The caller copies that to `run_folder`."""
         return run_folder
 
     @contextmanager
     def scratch(self, key: str) -> Iterator[Path]:
-        """An empty folder on local disk, for the holder of the claim on `key`.
+        """Yields an empty folder on local disk, for the holder of the claim on `key`.
 
         It is named by the key, so that what a killed process left is cleared by the next one.
         """
@@ -93,7 +93,7 @@ class Workspace:
 
     @contextmanager
     def claim(self, key: str, *, wait: bool = False) -> Iterator[None]:
-        """Be the only writer of `key`, such as "runs/NAME". A claim ends when its process does."""
+        """Makes this process the only writer of `key`, such as "runs/NAME". A claim ends when its process does."""
         path = self._lock_file(key)
         self.require_writable()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -120,7 +120,7 @@ class Workspace:
         return False
 
     def stop_is_requested(self, run: str) -> bool:
-        """By the `stop` command. It is cheap enough to ask at every step."""
+        """Returns whether the `stop` command has asked this run to pause. It is cheap enough for every step."""
         return (self.cache / "stops" / run).exists()
 
     def request_stop(self, run: str, wanted: bool = True) -> None:
@@ -139,7 +139,7 @@ class Workspace:
 
 
 def files_in(root: Path, hidden: bool = True) -> list[Path]:
-    """A file itself, or a folder's files. Python's and git's own folders are left out, and so is the workspace."""
+    """Returns a folder's files, or the file itself. It skips Python's and git's own folders, and the workspace."""
     if root.is_file():
         return [root]
     home = Workspace().home.resolve()

@@ -14,14 +14,14 @@ from staticfire.engine.workload import Layout, Workload
 
 HOST_GIB_VARIABLE = "STATICFIRE_HOST_GIB"
 COMPILE_WORKERS = 4
-"""For each training process. Left alone, torch.compile starts one for each core of the whole machine."""
+"""The compile workers of each training process. By default torch.compile starts one for each core of the machine."""
 
 HostWeights = Literal["drawn", "streamed", "merged"]
 """How a model passes through host memory: drawn there at random, streamed to the GPU from its files, or streamed
 and at the end merged there with its adapter."""
 
 CPU_HOST = Host(4.0, 16)
-"""The least for preparing and exporting. Downloads from the Hub buffer gigabytes."""
+"""The smallest host for preparing and exporting. Downloads from the Hub buffer gigabytes."""
 _CONTAINER_GIB = 2.0  # Modal's runtime, the supervisor and torchrun
 _PROCESS_GIB = 5.0  # Python, torch and CUDA's libraries
 _COMPILE_WORKER_GIB = 0.5
@@ -29,7 +29,7 @@ _MARGIN = 1.25  # on tensors, for what the allocator keeps
 
 
 def training_host(workload: Workload, flags: RunFlags, gpu: Gpu, count: int, weights: HostWeights) -> Host:
-    """For each machine of a job that trains on `count` of this GPU."""
+    """Returns the host for each machine of a job that trains on `count` of this GPU."""
     fp32 = 4 * workload.parameters
     processes = count * flags.nodes
     if weights == "drawn":
@@ -42,39 +42,42 @@ def training_host(workload: Workload, flags: RunFlags, gpu: Gpu, count: int, wei
         largest = max(workload.vocab_size * workload.width, workload.largest_matrix)
         frozen_bytes = 4 if flags.precision == "fp32" else 2
         # The leader loads a model whole before FSDP2 shards it, and running out of GPU memory can lead there too.
-        whole = (processes > 1 and flags.fsdp is not False) * (fp32 - (4 - frozen_bytes) * workload.frozen_parameters)
-        tensors = max(fp32 // 2, whole) + count * 8 * largest + 2 * fp32 * (weights == "merged")
+        may_shard = processes > 1 and flags.fsdp is not False
+        whole = fp32 - (4 - frozen_bytes) * workload.frozen_parameters if may_shard else 0
+        tensors = max(fp32 // 2, whole) + count * 8 * largest
+        if weights == "merged":
+            tensors += 2 * fp32
         if workload.packed_parameters:  # each process stacks the experts on the host, before it quantises them
             tensors += count * 2 * workload.copied_parameters
     tensors += workload.checkpoint_bytes + workload.other_weight_bytes
     if flags.device == "cpu" and (layout := workload.layout(math.inf, "cpu", 4, flags, processes)):
         tensors += count * workload.memory(layout, "cpu", 4).peak
-    compiling = (flags.compile is not False) * COMPILE_WORKERS * _COMPILE_WORKER_GIB
+    compiling = 0.0 if flags.compile is False else COMPILE_WORKERS * _COMPILE_WORKER_GIB
     return _sized(count * CORES_PER_GPU, count * GIB_PER_GPU, count * (_PROCESS_GIB + compiling), tensors)
 
 
 def gpu_host(count: int = 1, tensor_bytes: int = 0) -> Host:
-    """Beside GPUs that do not train, or whose job is not known yet."""
+    """Returns the host for GPUs that do not train, or whose job is not known yet."""
     return _sized(count * CORES_PER_GPU, count * GIB_PER_GPU, count * _PROCESS_GIB, tensor_bytes)
 
 
 def cpu_host(tensor_bytes: int = 0) -> Host:
-    """For a container without a GPU that prepares or exports."""
+    """Returns the host for a container without a GPU that prepares or exports."""
     return _sized(CPU_HOST.cores, int(CPU_HOST.gib), _PROCESS_GIB, tensor_bytes)
 
 
 def check_host() -> Host:
-    """For the GPU check, whose tests and benchmarks run in several processes and load whole models."""
+    """Returns the host for the GPU check, whose tests and benchmarks load whole models in several processes."""
     return _sized(CORES_PER_GPU, 2 * GIB_PER_GPU, 2 * _PROCESS_GIB, 0)
 
 
 def cron_host() -> Host:
-    """For the container that supervises a campaign."""
+    """Returns the host for the container that supervises a campaign."""
     return _sized(1.0, 8, _PROCESS_GIB, 0)
 
 
 def host_environment() -> dict[str, str]:
-    """The user's own figure for memory, if any, which each container of a job needs in order to price itself."""
+    """Returns the user's memory override, if any, which each container of a job needs in order to price itself."""
     return {HOST_GIB_VARIABLE: str(gib)} if (gib := _least_gib()) else {}
 
 

@@ -9,7 +9,7 @@ from staticfire.config.storage import DamagedError, read_json, write_json
 
 LEDGER_FILE = "ledger.json"
 USES_FILE = "uses.json"
-"""A ledger too, of the commands that used a run's model. They have caps of their own, and may run while it trains."""
+"""A second ledger, of the commands that used a run's model. They have their own caps, and may run while it trains."""
 OTHER_USES = ".other"
 """Beside the runs: the folder whose uses.json has the commands that belong to none."""
 LEDGER_VERSION = 1
@@ -29,9 +29,9 @@ class Attempt(BaseModel):
     from_step: int
     to_step: int
     seconds: float = 0
-    """Measured, as of the last entry."""
+    """The measured time, as of the last entry."""
     charged_seconds: float = 0
-    """With the start-up allowance. While the attempt runs, also the time that it has reserved."""
+    """The time charged, with the start-up allowance. While the attempt runs, it includes the reserved time."""
     outcome: Outcome = "running"
     """`lost` is an attempt that ended without a word, and `crashed` one that raised."""
     call: str | None = None
@@ -85,7 +85,7 @@ class Ledger(BaseModel):
         return sum(attempt.charged_seconds for attempt in self.attempts)
 
     def usd(self, *, rehearsed: bool = False) -> float:
-        """Real and rehearsed dollars are separate accounts."""
+        """Returns the dollars spent. Real and rehearsed dollars are separate accounts."""
         others = 0 if rehearsed else sum(charge.usd for charge in self.charges)
         return others + sum(attempt.usd for attempt in self.attempts if attempt.rehearsed == rehearsed)
 
@@ -104,7 +104,7 @@ class Ledger(BaseModel):
                 attempt.outcome = "lost"
 
     def merge(self, other: "Ledger") -> None:
-        """Add another copy's attempts. Of two entries for one attempt, the later one counts."""
+        """Adds another copy's attempts. Of two entries for one attempt, the later one counts."""
         entries = sorted(self.attempts + other.attempts, key=lambda a: (a.outcome != "running", a.seconds))
         self.attempts = sorted({a.id: a for a in entries}.values(), key=lambda a: a.started)
         self.charges = list({charge.id: charge for charge in self.charges + other.charges}.values())

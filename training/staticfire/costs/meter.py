@@ -37,7 +37,7 @@ class Limits:
     save_seconds: float = 0.0
     """A generous guess at storing the last checkpoint, after one that is under way."""
     kept_usd: float = 0.0
-    """Of the cap, for the containers that follow the last attempt."""
+    """The part of the cap that is kept for the containers that follow the last attempt."""
 
     @property
     def rehearsed(self) -> bool:
@@ -48,7 +48,7 @@ class Limits:
         return STARTUP_SECONDS if self.rented else 0.0
 
     def seconds_affordable(self, ledger: Ledger) -> float:
-        """How long a new attempt may live.
+        """Returns how many seconds a new attempt may live within the cap.
 
         Besides its own start-up it leaves the price of one more: if it dies, the platform starts
         another container unasked, which then finds that the money is gone.
@@ -56,7 +56,8 @@ class Limits:
         if not (self.max_usd and self.usd_per_second):
             return math.inf
         left = self.max_usd - self.kept_usd - ledger.usd(rehearsed=self.rehearsed)
-        return left / self.usd_per_second - 2 * self.startup_seconds - self.rented * _REFUSAL_SECONDS
+        refusal_seconds = _REFUSAL_SECONDS if self.rented else 0.0
+        return left / self.usd_per_second - 2 * self.startup_seconds - refusal_seconds
 
     def smallest_useful_usd(self) -> float:
         return self.kept_usd + self.usd_per_second * (
@@ -64,7 +65,7 @@ class Limits:
         )
 
     def refusal(self, ledger: Ledger) -> Stop | None:
-        """Why a new attempt would be pointless, if it would."""
+        """Returns the Stop to raise if the time or money left is too little for a new attempt."""
         if self.hours and ledger.seconds() >= self.hours * 3600:
             return self.out_of_time()
         if self.seconds_affordable(ledger) < self.save_seconds + _SHORTEST_ATTEMPT_SECONDS:
@@ -79,7 +80,10 @@ class Limits:
 
 
 class Meter:
-    """`store` makes the ledger durable, and `arm(seconds)` has this process killed that far from now."""
+    """Charges one attempt to the ledger, and stops it at its limits.
+
+    `store` makes the ledger durable, and `arm(seconds)` has this process killed that far from now.
+    """
 
     def __init__(
         self,
@@ -98,10 +102,10 @@ class Meter:
         self._last_check: float | None = None
         self._longest_gap = 0.0
         self.earlier_crashes = 0
-        """Of this launch, since its last checkpoint."""
+        """The crashes of this launch since its last checkpoint."""
 
     def begin(self, launch: str, step: int, unix_time: float, call: str | None = None) -> None:
-        """Enter the attempt. Raises Stop or RunError if it should not go on; call `end` in any case."""
+        """Adds the attempt to the ledger. Raises Stop or RunError if it should not go on; call `end` in any case."""
         self.ledger.settle_lost(unix_time, STARTUP_SECONDS)  # a run has one writer
         here = [a for a in self.ledger.attempts if a.launch == launch and a.from_step == step]
         self.earlier_crashes = sum(attempt.outcome in ("lost", "crashed") for attempt in here)
@@ -138,7 +142,7 @@ class Meter:
 
     @property
     def seconds(self) -> float:
-        """Over all attempts, like `usd`."""
+        """Returns the seconds used by all attempts, as `usd` does for the money."""
         return self._seconds_before + self.elapsed
 
     @property
@@ -147,17 +151,17 @@ class Meter:
 
     @property
     def seconds_left(self) -> float:
-        """For which there is money."""
+        """Returns the seconds that the remaining money pays for."""
         return self._lifetime - self.elapsed
 
     @property
     def spare_seconds(self) -> float:
-        """Until `check` raises, if no wait between two checks is longer than those so far."""
+        """Returns the seconds until `check` raises, if no wait between two checks is longer than those so far."""
         by_hours = (self.limits.hours or math.inf) * 3600 - self.seconds
         return min(self.seconds_left - 2 * self._longest_gap - self.limits.save_seconds, by_hours)
 
     def check(self) -> None:
-        """Raise Stop while there is still time to save."""
+        """Raises Stop when a limit is near, while there is still time to save."""
         now = self.elapsed
         if self._last_check is not None:
             self._longest_gap = max(self._longest_gap, now - self._last_check)
@@ -168,7 +172,7 @@ class Meter:
             raise self.limits.out_of_time()
 
     def keep_alive(self) -> None:
-        """Renew the reservation if that is due. On a volume that takes a commit, so it is rarer there."""
+        """Renews the reservation if that is due. It is due less often on a volume, where it takes a commit."""
         if self.elapsed - self.attempt.seconds >= (120 if self.limits.rented else REHEARSAL_ENTRY_SECONDS):
             self.renew()
 
@@ -181,8 +185,9 @@ class Meter:
             self._arm(until - self.elapsed)
 
     def end(self, outcome: Outcome) -> None:
-        """Give back what was reserved and not used."""
-        self.attempt.outcome, self.attempt.seconds = outcome, self.elapsed
+        """Records the outcome, and gives back the time that was reserved and not used."""
+        self.attempt.outcome = outcome
+        self.attempt.seconds = self.elapsed
         self.attempt.charged_seconds = self.limits.startup_seconds + self.attempt.seconds
         self._store()
 
@@ -196,7 +201,7 @@ _SLOWEST_BYTES_PER_SECOND = 20e6
 
 
 def saves_in_time(checkpoint_bytes: int) -> bool:
-    """Whether a checkpoint of this size is expected to be safe before a preempted container is killed."""
+    """Returns whether a checkpoint of this size is expected to be safe before a preempted container is killed."""
     return Grace(checkpoint_bytes).allows_save(under_way=False)
 
 
@@ -214,14 +219,14 @@ class Grace:
         self._signalled_at: float | None = None
 
     def watch_signals(self) -> None:
-        """Note when the first one arrives, which may be long before the loop looks. Call it in `deferred_signals`."""
+        """Records when the first signal arrives, maybe long before the loop looks. Call it in `deferred_signals`."""
         if threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._noting(signal.getsignal(number)))
 
     def writer_is_idle(self) -> None:
-        """No save is under way now, so the next one is timed from here."""
+        """Records that no save is under way, so that the next one is timed from now."""
         self._idle_at = self.clock()
 
     def saved(self) -> None:
@@ -230,7 +235,7 @@ class Grace:
         self.writer_is_idle()
 
     def allows_save(self, under_way: bool) -> bool:
-        """A save that is `under_way` has to end before another starts."""
+        """Returns whether another save would end before the kill. A save that is `under_way` has to end first."""
         now = self.clock()
         used = 0.0 if self._signalled_at is None else now - self._signalled_at
         waiting = max(self._idle_at + self.save_seconds - now, 0) if under_way else 0.0

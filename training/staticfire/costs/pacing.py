@@ -9,27 +9,27 @@ from staticfire.costs.ledger import Ledger
 from staticfire.costs.meter import STARTUP_SECONDS, Limits
 
 BESIDES_STEPS = 1.05
-"""For the evaluations and the checkpoints on the way."""
+"""The factor on training time that allows for periodic evaluations and checkpoints."""
 _RESTART_SECONDS = STARTUP_SECONDS + 60  # and loading the model
 _SAMPLE_SECONDS = 2.0
 _TRUSTED_TIMINGS = 8
 
 
 def reserve_seconds(limits: Limits) -> float:
-    """What a budget leaves unplanned, so that a run which is preempted near its end can start again and finish."""
+    """Returns the time that a budget leaves unplanned, so that a run preempted near its end can restart and finish."""
     seconds = limits.max_usd / limits.usd_per_second if limits.max_usd and limits.usd_per_second else 0.0
     return min(3 * _RESTART_SECONDS + 0.03 * seconds, 0.08 * seconds) if limits.rented else 0.02 * seconds
 
 
 def seconds_for_steps(limits: Limits, usd_spent: float = 0.0) -> float:
-    """What is left of a budget for training, after starting, saving, evaluating and the reserve."""
+    """Returns the seconds that a budget leaves for training, after starting, saving, evaluating and the reserve."""
     paid = limits.seconds_affordable(Ledger()) - usd_spent / limits.usd_per_second
     return max(paid - limits.save_seconds - reserve_seconds(limits), 0) / BESIDES_STEPS
 
 
 @dataclass
 class Pacer:
-    """Serves one attempt."""
+    """Times the steps of one attempt, and corrects the run's target to what the budget can pay for."""
 
     most_steps: int
     reserve: float
@@ -46,7 +46,7 @@ class Pacer:
         self._longest_evaluation = max(self._longest_evaluation, seconds)
 
     def target(self, step: int, steps: int, spare_seconds: float, closing_steps: float = 0) -> int:
-        """The target to go on with. `closing_steps` is the last evaluation's work, in steps."""
+        """Returns the target to go on with. `closing_steps` is the last evaluation's work, in steps."""
         if not self._timings:
             self.reserve = min(self.reserve, max(spare_seconds, 0) / 2)  # an earlier loss may have eaten into it
             return steps

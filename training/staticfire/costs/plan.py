@@ -38,7 +38,7 @@ _DEVICE_NAMES = {
 
 
 def gpu_of_device(device_name: str) -> str | None:
-    """The GPU that CUDA's name for a card stands for, if it is one of Modal's."""
+    """Returns the GPU that CUDA's name for a card stands for, if it is one of Modal's."""
     return next((gpu for gpu, pattern in _DEVICE_NAMES.items() if re.search(rf"\b{pattern}\b", device_name)), None)
 
 
@@ -47,7 +47,7 @@ class Plan:
     gpu: str
     fits: bool
     peak_gib: float
-    """At `micro_batch`, or at one row if nothing fits."""
+    """The peak memory at `micro_batch`, or at one row if nothing fits."""
     usable_gib: float
     usd_per_hour: float
     memory: Memory
@@ -70,13 +70,13 @@ class Plan:
     best_value: bool = False
     """Whether --gpu auto takes it."""
     parameters: int | None = None
-    """Like `tokens` and `passes`: what --budget or --hours buys, if that sets the target."""
+    """The model size that --budget or --hours buys, if that sets the target. So too for `tokens` and `passes`."""
     tokens: int | None = None
     passes: float | None = None
 
     @property
     def speed(self) -> float:
-        """The middle of `tokens_per_second`, or zero if the job does not fit."""
+        """Returns the midpoint of `tokens_per_second`, or zero if the job does not fit."""
         return sum(self.tokens_per_second or ()) / 2
 
 
@@ -88,7 +88,7 @@ def make_plans(
     speeds: Sequence[Json] = (),
     weights: HostWeights = "drawn",
 ) -> list[Plan]:
-    """For `steps` more steps, or if there is no target, for --hours. `speeds` are from earlier results."""
+    """Plans `steps` more steps on each GPU, or --hours if there is no target. `speeds` are from earlier results."""
     asked, count = parse_gpus(flags.gpu or "auto")
     plans = [
         plan_for(
@@ -111,7 +111,7 @@ def item_bytes(flags: RunFlags) -> int:
 
 
 def seconds_at_least(workload: Workload, steps: int | None, device_name: str) -> float:
-    """The optimistic time of these steps on one card. A card that is not in the table counts as an A100."""
+    """Returns the optimistic time of these steps on one card. A card that is not in the table counts as an A100."""
     gpu = Prices().gpus[gpu_of_device(device_name) or "A100"]
     return math.inf if steps is None else steps * _assumed_step_seconds(workload, gpu, Layout(workload.batch), 2)[0]
 
@@ -152,7 +152,8 @@ def plan_for(
         low = steps * fast * _BESIDES_STEPS[0] / 3600
         high = steps * slow * _BESIDES_STEPS[1] / 3600
     low, high = (hours + (1 + hours * 3600 // LEG_SECONDS) * STARTUP_SECONDS / 3600 for hours in (low, high))
-    plan.hours, plan.usd = (low, high), (low * rate, high * rate)
+    plan.hours = (low, high)
+    plan.usd = (low * rate, high * rate)
     return plan
 
 
@@ -165,7 +166,8 @@ def _assumed_step_seconds(workload: Workload, gpu: Gpu, layout: Layout, size: in
     # DDP exchanges the gradients once. FSDP2 gathers twice and scatters once in every pass.
     gathered = workload.parameters - workload.packed_parameters
     exchanged = 12 * gathered * passes if layout.sharded else 8 * workload.trained_parameters
-    exchanged *= layout.processes > 1
+    if layout.processes <= 1:
+        exchanged = 0
     # A matrix in 4 bits is unpacked for each product, and a stack of experts is read and written to add its adapter.
     rebuilt = (PACKED_BYTES + size) * workload.packed_parameters + 2 * size * workload.copied_parameters
     rebuilt *= passes * (workload.serial_passes + 1 + layout.grad_ckpt)
@@ -181,7 +183,7 @@ def _assumed_step_seconds(workload: Workload, gpu: Gpu, layout: Layout, size: in
 
 
 def _measured_step_seconds(workload: Workload, gpu: Gpu, processes: int, speeds: Sequence[Json]) -> Range | None:
-    """From runs on this GPU whose FLOPs a token and tokens a step are within a factor of 2 of ours."""
+    """Estimates a step's time from runs on this GPU whose FLOPs a token and tokens a step are within 2x of ours."""
     rates = [
         speed["tokens_per_second"] * speed["flops_per_token"]
         for speed in speeds
@@ -237,7 +239,7 @@ def _span(ends: Range) -> str:
 
 
 def _short(count: int) -> str:
-    """As flags take it: 110M."""
+    """Formats a count as flags take it, such as 110M."""
     rounded = float(f"{count:.3g}")
     size, letter = next(
         (each for each in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")) if rounded >= each[0]), (1, "")

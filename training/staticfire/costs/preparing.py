@@ -9,9 +9,9 @@ from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import Prices
 
 HEAD_TOKENS = 16_000_000
-"""About so many are prepared whatever the target."""
+"""About this many tokens are prepared, whatever the target."""
 MOST_CONTAINERS = 4
-"""That tokenise side by side. With the one that started them they are five, which is what a volume is meant for."""
+"""The most containers that tokenise in parallel. With their parent they are the five that a volume is meant for."""
 # Of a container of four cores, from this project's own two. Modal's have not been measured.
 _TEXT_TOKENS_PER_SECOND = 2_000_000
 _CHAT_TOKENS_PER_SECOND = 100_000
@@ -20,7 +20,7 @@ _TOKENS_WORTH_A_CONTAINER = 60_000_000
 
 class Preparation(Record):
     tokens: int
-    """Those that are yet to be prepared."""
+    """The tokens that are yet to be prepared."""
     containers: int
     seconds: float
     usd: float
@@ -37,12 +37,12 @@ class Preparation(Record):
         prices: Prices,
         other_seconds: float = 0,
     ) -> "Preparation":
-        """One container prepares the head. Others share the rest, if that is in several files."""
+        """Estimates the work. One container prepares the head, and others share the rest if it has several files."""
         speed = _CHAT_TOKENS_PER_SECOND if conversations else _TEXT_TOKENS_PER_SECOND
         rest = max(tokens - HEAD_TOKENS, 0)
         jobs = min(files, max(round(rest / _TOKENS_WORTH_A_CONTAINER), 2)) if rest else 0
-        helpers = min(jobs, workers or MOST_CONTAINERS, MOST_CONTAINERS) * (jobs > 1)
-        alone = STARTUP_SECONDS + other_seconds + (tokens - rest * bool(helpers)) / speed
+        helpers = min(jobs, workers or MOST_CONTAINERS, MOST_CONTAINERS) if jobs > 1 else 0
+        alone = STARTUP_SECONDS + other_seconds + (tokens - rest if helpers else tokens) / speed
         shared = STARTUP_SECONDS + rest / speed / helpers if helpers else 0
         return cls(
             tokens=round(tokens),

@@ -24,7 +24,7 @@ class Gpu:
     usd_per_second: float
     usable_gib: float
     tflops: float
-    """Dense, 16-bit."""
+    """The dense 16-bit peak."""
     gb_per_second: float
     most_in_a_container: int = 8
     always_listed: bool = True
@@ -38,7 +38,7 @@ class Host:
     gib: float
 
     def options(self) -> dict[str, Any]:
-        """As a Modal function's options. The limits equal the requests, because use beyond a request is billed."""
+        """Returns a Modal function's options. The limits equal the requests, because use beyond a request is billed."""
         return {"cpu": (self.cores, self.cores), "memory": (round(self.gib * 1024),) * 2}
 
     def __str__(self) -> str:
@@ -62,11 +62,11 @@ _GPUS = [
 _OTHER_NAMES = {"A10G": "A10", "A100-40GB": "A100"}
 
 LIVE_RATES: dict[str, Any] = {}
-"""Modal's own, in the form of a --prices file, once this process has them. They replace the list prices."""
+"""Modal's live rates, in the form of a --prices file, once this process has them. They replace the list prices."""
 
 
 def gpu_name(value: str) -> str:
-    """Modal's spelling of a GPU. Whole names only: A10 is a part of A100, and L4 of L40S."""
+    """Returns Modal's spelling of a GPU. Only whole names match, because A10 is a part of A100, and L4 of L40S."""
     name = value.strip().upper()
     name = _OTHER_NAMES.get(name, name)
     known = [gpu.name for gpu in _GPUS]
@@ -76,7 +76,7 @@ def gpu_name(value: str) -> str:
 
 
 def parse_gpus(value: str) -> tuple[str, int]:
-    """Split A100:4 into its name, which may be auto, and its count."""
+    """Splits A100:4 into its name, which may be auto, and its count."""
     name, colon, count = value.partition(":")
     name = "auto" if name.lower() == "auto" else gpu_name(name)
     most = next((gpu.most_in_a_container for gpu in _GPUS if gpu.name == name), 8)
@@ -86,7 +86,7 @@ def parse_gpus(value: str) -> tuple[str, int]:
 
 
 def beside_gpus(count: int) -> dict[str, Any]:
-    """The smallest host for this many GPUs, as a Modal function's options."""
+    """Returns the smallest host for this many GPUs, as a Modal function's options."""
     return _smallest_host(count).options()
 
 
@@ -99,7 +99,7 @@ def gpus_label(name: str, count: int) -> str:
 
 
 def checked_gpus(value: str | None) -> str | None:
-    """The validator of a --gpu flag."""
+    """Validates a --gpu flag, and returns it in Modal's spelling."""
     try:
         return value and gpus_label(*parse_gpus(value))
     except InputError as error:
@@ -110,13 +110,13 @@ def checked_gpus(value: str | None) -> str | None:
 class Prices:
     date: str = "2026-10"
     core: float = 0.0000131
-    """USD a second, like the others."""
+    """USD a second, like all the other prices."""
     gib: float = 0.00000222
     gpus: dict[str, Gpu] = dataclasses.field(default_factory=lambda: {gpu.name: gpu for gpu in _GPUS})
 
     @classmethod
     def load(cls, path: str | None = None) -> "Prices":
-        """The list prices, under the live ones, under those of a --prices file."""
+        """Returns the list prices, overridden by the live ones, and then by those of a --prices file."""
         prices = cls()._overridden(LIVE_RATES) if LIVE_RATES else cls()
         return prices._overridden(read_settings(Path(path), "--prices"), path) if path else prices
 
@@ -135,13 +135,13 @@ class Prices:
         return Prices(date, core, gib, gpus)
 
     def usd_per_second(self, gpus: str, nodes: int = 1, host: Host | None = None) -> float:
-        """Of everything that is billed while a job trains on, say, A100:4. `host` is by default the smallest."""
+        """Returns the whole price of a job that trains on, say, A100:4. `host` is by default the smallest."""
         name, count = parse_gpus(gpus)
         node = count * self.gpus[name].usd_per_second + self.host_usd_per_second(host or _smallest_host(count))
         return nodes * node + self.host_usd_per_second(CONDUCTOR_HOST)
 
     def cpu_usd_per_second(self, host: Host) -> float:
-        """Of a container without a GPU, and the one that waits on it."""
+        """Returns the price of a container without a GPU, plus that of the container that waits on it."""
         return self.host_usd_per_second(host) + self.host_usd_per_second(CONDUCTOR_HOST)
 
     def host_usd_per_second(self, host: Host) -> float:

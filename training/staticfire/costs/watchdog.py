@@ -17,7 +17,7 @@ class Watchdog:
         self._process: subprocess.Popen[bytes] | None = None
 
     def arm(self, seconds: float) -> None:
-        """Be killed this far from now, unless armed again or closed before."""
+        """Has this process killed in `seconds`, unless the watchdog is armed again or closed first."""
         if self._process is None:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", __file__, str(os.getpid())],

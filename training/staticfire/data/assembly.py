@@ -29,14 +29,14 @@ class Member:
     head: Corpus
     weight: float | None
     reads: Sequence[Read] = ()
-    """None at all means the head."""
+    """How far the source was read each time. Empty means the head alone."""
     rest: Sequence[Pieces] = ()
     closed: bool = False
     """Whether what has been read is all there is to be."""
 
     @property
     def size(self) -> int:
-        """By the head alone, so an estimate for a large source."""
+        """Returns the source's training tokens. For a large source that is an estimate from its head."""
         return self.head.meta["rest"]["tokens"] if "rest" in self.head.meta else self.head.train_tokens
 
     @property
@@ -65,7 +65,7 @@ class Member:
 
 
 def describe(members: Sequence[Member], shares_held_out: bool) -> Json:
-    """Its corpus.json. With `shares_held_out`, all sources were prepared with the same held-out data."""
+    """Returns the assembly's corpus.json. `shares_held_out` means that all sources have the same held-out data."""
     first = members[0].head
     weights = [member.weight or member.size for member in members]
     labels = []
@@ -120,14 +120,18 @@ _SPARE_EXAMPLES = 1.05  # their lengths vary
 
 
 def assemble(members: Sequence[Member], shares_held_out: bool, workspace: Workspace) -> Corpus:
-    meta, label = describe(members, shares_held_out), members[0].label if len(members) == 1 else "mix"
+    meta = describe(members, shares_held_out)
+    label = members[0].label if len(members) == 1 else "mix"
     return cached_corpus(workspace, label, meta, lambda to, _: write_assembly(meta, members, to), announce=False)
 
 
 def reads_for_rows(
     corpus: Corpus, before: Sequence[Portion], taken: int, rows: int, seq_len: int, spare: float = 1
 ) -> Reads:
-    """For a run that has `taken` some of its `rows`. A source that falls short is read `spare` times as far."""
+    """Returns how far to read each source for a run that has `taken` some of its `rows`.
+
+    A source that falls short is read `spare` times as far as it needs.
+    """
     mixer = Mixer([portion.weight for portion in before])
     found = []
     for portion, done, count in zip(before, mixer.taken(taken), mixer.taken(rows), strict=True):
@@ -145,7 +149,7 @@ def reads_for_rows(
 
 
 def reads_for_tokens(corpus: Corpus, tokens: int | None) -> Reads:
-    """None is everything."""
+    """Returns how far to read each source for this many tokens in all. None means everything."""
     shares = [portion.weight / sum(each.weight for each in corpus.portions) for portion in corpus.portions]
     wanted = (math.ceil(tokens * share) if tokens else EVERYTHING for share in shares)
     return [
@@ -156,7 +160,7 @@ def reads_for_tokens(corpus: Corpus, tokens: int | None) -> Reads:
 def read_further(
     corpus: Corpus, reads: Reads, flags: Callable[[], DataFlags], workspace: Workspace, closed: bool = False
 ) -> Corpus:
-    """The same sources, read so far. `flags` name them, and are asked for only if a piece is missing."""
+    """Returns the corpus with its sources read as far as `reads`. `flags` is called only if a piece is missing."""
 
     def reopen(index: int, head: Corpus) -> tuple[RowSource, DataFlags]:
         own = each_source(flags())[index]

@@ -11,7 +11,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import CORPUS_VERSION, Corpus
 
 Build = Callable[[Path, Path], None]
-"""Fills a folder and seals it. The second is for scratch."""
+"""A function that fills its first folder and seals it. The second folder is for scratch."""
 
 
 def cached_corpus(workspace: Workspace, label: str, content: object, build: Build, announce: bool = True) -> Corpus:
@@ -33,7 +33,7 @@ def slug_of(label: str) -> str:
 
 
 def cached_folder(workspace: Workspace, label: str, key: str, build: Build) -> tuple[Path, bool]:
-    """The sealed folder of this key in the workspace's data, and whether `build(folder, scratch)` had to make it."""
+    """Returns this key's sealed folder in the workspace, and whether `build(folder, scratch)` had to make it."""
     with workspace.claim(f"data/{key}", wait=True):
         folder = next(workspace.data.glob(f"*-{key}"), workspace.data / f"{slug_of(label)}-{key}")
         if folder.exists():

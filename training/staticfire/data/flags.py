@@ -45,8 +45,8 @@ class Ingredient(NamedTuple):
 def parse_mix(text: str) -> list[Ingredient]:
     words = shlex.shlex(re.sub(r"(=[\d.]+%?),", r"\1 ", text), posix=True)
     words.whitespace_split = True
-    words.escape = ""
-    words.commenters = ""  # a backslash is part of a Windows path
+    words.escape = ""  # a backslash is part of a Windows path
+    words.commenters = ""
     found = []
     for word in words:
         match = re.fullmatch(r"(.+)=([-+\d.e]*)%?", word, re.DOTALL)
@@ -110,7 +110,7 @@ class DataFlags(Flags):
     @model_validator(mode="before")
     @classmethod
     def _several_sources(cls, values: Any) -> Any:
-        """A repeated --data becomes a --mix, so that there is one form, which every command line can carry."""
+        """Turns a repeated --data into a --mix, so that there is one form, which every command line can carry."""
         if not isinstance(values, dict) or not (values.get("mix") or isinstance(values.get("data"), list | tuple)):
             return values
         data = values.get("data") or []
@@ -142,7 +142,7 @@ class DataFlags(Flags):
 
     @functools.cached_property
     def rules(self) -> Rules:
-        """Those by which files are read. They are asked for at every cell."""
+        """Returns the rules by which files are read. They are cached, because every cell asks for them."""
         return TODAY
 
     def under(self, rules: Rules) -> Self:
@@ -156,7 +156,7 @@ class DataFlags(Flags):
         return self.val_data or f"The validation split of {self.data}"
 
     def require_unweighted(self) -> None:
-        """For a job that reads its sources as one."""
+        """Refuses --mix weights, for a job that reads its sources as one."""
         if self.ingredients()[0].weight:
             raise InputError("This job reads every row of its sources once, so --mix cannot weigh them. Repeat --data.")
 

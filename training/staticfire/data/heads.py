@@ -60,11 +60,11 @@ class Opened:
         return [*content, *flags.rules.key(flags.verbatim, self.template())]
 
     def name_suffix(self, tokenizer: TokenizerChoice) -> str:
-        """That of the folder into which `prepare_head` puts it."""
+        """Returns the suffix of the folder name under which `prepare_head` stores this source."""
         return corpus_key(self.key(_identity(tokenizer)))
 
     def head(self, workspace: Workspace) -> Head | None:
-        """Returns None for what is always read whole, such as rows that are no plain conversations."""
+        """Returns the source's head, or None for data that is read whole, such as rows other than conversations."""
         in_pieces = self.flags.rules.reads_in_pieces and self.kind in (None, Conversations())
         return Head(self.source, self.flags, self.kind, workspace) if in_pieces else None
 
@@ -169,7 +169,7 @@ def prepare_head(
 
 
 def shared_vocabulary(sources: Sequence[Opened], size: int, workspace: Workspace) -> Vocabulary:
-    """Trained on all the sources alike, so that other weights need no other tokens."""
+    """Returns a vocabulary trained on all the sources equally, so that new mix weights need no new tokens."""
 
     def build(destination: Path, scratch: Path) -> None:
         def texts() -> Iterator[str]:
@@ -194,7 +194,7 @@ def shared_vocabulary(sources: Sequence[Opened], size: int, workspace: Workspace
 
 
 def require_few_bad_rows(corpus: Corpus, flags: DataFlags) -> None:
-    """What was prepared with a higher --skip-bad-rows serves only a command that allows as much."""
+    """Refuses a corpus that left out more bad rows than this command's --skip-bad-rows allows."""
     allowed = BadRows(flags.skip_bad_rows or 0)
     found = skipped_rows(corpus.folder)
     for row in found:

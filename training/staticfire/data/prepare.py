@@ -39,15 +39,15 @@ _HARMLESS = ("data", "workers")
 
 
 class CorpusBuilder(Protocol):
-    """For examples whose source is more than rows of text."""
+    """Builds a corpus of examples whose source is more than rows of text."""
 
     kind: ClassVar[str]
 
     def key(self, flags: DataFlags, workspace: Workspace) -> tuple[str, object]:
-        """A label, and a value that changes whenever the corpus would."""
+        """Returns a label, and a value that changes whenever the corpus would."""
 
     def sizes(self, flags: DataFlags) -> ExampleSizes:
-        """Check all of the data, and estimate these without a tokenizer."""
+        """Checks all of the data, and estimates the examples' sizes without a tokenizer."""
 
     def build(self, flags: DataFlags, vocabulary: Vocabulary, workspace: Workspace, destination: Path) -> None: ...
 
@@ -66,7 +66,7 @@ class Needs:
         return self.vocabulary or (find_tokenizer(flags.tokenizer) if flags.tokenizer else vocab_size)
 
     def require_met(self, corpus: Corpus, name: str) -> None:
-        """Data that was prepared for another job may not serve."""
+        """Refuses data that was prepared as another kind of corpus, or with another tokenizer."""
         maker = self.examples or self.builder
         if (corpus.examples or "text") != (wanted := maker.kind if maker else "text"):
             raise InputError(
@@ -88,7 +88,7 @@ def prepare_corpus(
     needs: Needs = ANY_TEXT,
     tokens: int | None = None,
 ) -> Corpus:
-    """Open or build the corpus. It is refused if it has no window of `seq_len` tokens.
+    """Opens or builds the corpus. It is refused if it has no window of `seq_len` tokens.
 
     Large data is read only as far as `tokens`, if those are given. With 0, `read_further` can go on later.
     """
@@ -113,7 +113,7 @@ def prepare_corpus(
 
 
 def prepare_held_out(flags: DataFlags, workspace: Workspace, needs: Needs) -> Corpus:
-    """All of `--data` as a held-out split. Data that is prepared already gives the one that it has."""
+    """Returns all of `--data` as a held-out split. Data that is already prepared keeps its own held-out split."""
     vocabulary = needs.vocabulary
     examples = needs.examples
     assert vocabulary
@@ -206,7 +206,7 @@ def _open_prepared(folder: Path, flags: DataFlags) -> Corpus:
 
 
 def _from_sources(flags: DataFlags, workspace: Workspace, vocab_size: int, seq_len: int, needs: Needs) -> Corpus:
-    """Of large sources, the heads alone."""
+    """Prepares a corpus from the flags' sources. Of a large source it prepares only the head."""
     sources = open_each(flags, needs)
     tokenizer = needs.tokenizer(flags, vocab_size)
     if isinstance(tokenizer, int) and len(sources) > 1:
@@ -221,7 +221,7 @@ def _from_sources(flags: DataFlags, workspace: Workspace, vocab_size: int, seq_l
 
 
 def open_each(flags: DataFlags, needs: Needs) -> list[Opened]:
-    """Rows that are no plain conversations are read from several sources as from one."""
+    """Opens each source. Rows other than plain conversations are read from all the sources as from one."""
     if flags.mix and (tokenized := [each.data for each in flags.ingredients() if is_tokenized(each.data)]):
         raise InputError(f"{tokenized[0]} is already tokenised, and a mix takes text. Give its files themselves.")
     if needs.examples in (None, Conversations()):
@@ -231,7 +231,7 @@ def open_each(flags: DataFlags, needs: Needs) -> list[Opened]:
 
 
 def _copied(corpus: Corpus, workspace: Workspace) -> Corpus:
-    """From a folder elsewhere, with those beside it that it needs."""
+    """Copies a corpus from outside into the workspace, with the sibling folders that it needs."""
     for name in corpus.other_folders:  # under the very names by which it knows them
         with workspace.claim(f"data/{name[-12:]}", wait=True):
             if not is_sealed(workspace.data / name):

@@ -42,7 +42,7 @@ SAMPLE_CHARS = 4_000_000
 
 @dataclass
 class Survey:
-    """It is also a source, of the first text that it read."""
+    """The result of reading and checking a source. It also acts as a source, of the first text that it read."""
 
     label: str
     chars_read: int = 0
@@ -56,7 +56,7 @@ class Survey:
     def take(
         cls, source: Source, name: str, flags: DataFlags, limit: int | None, seconds: float, chars: int | None = None
     ) -> "Survey":
-        """Read, with every check, a sample of so many characters, and on to the end of the source or of the time."""
+        """Keeps a sample of `chars` characters, and reads on with every check until the source or the time ends."""
         survey = cls(source.label)
         deadline = time.monotonic() + seconds
         chars = chars or SAMPLE_CHARS
@@ -84,7 +84,7 @@ class Survey:
 
     @property
     def chars(self) -> float | None:
-        """Of the whole source."""
+        """Returns the estimated characters of the whole source, or None if its size is unknown."""
         return self.chars_read / self.share if self.share else None
 
     def fingerprint(self) -> str:
@@ -114,12 +114,12 @@ class Preview:
     sample: Corpus | None = None
     all_checked: bool = True
     sizes: ExampleSizes | None = None
-    """Of examples: all of them if `whole`, else a sample."""
+    """The sizes of the examples: of all of them if `whole`, and otherwise of a sample."""
     unit: str = "token"
     """What `train_tokens` counts."""
     prepared: bool = False
     files: int = 1
-    """How many can be tokenised side by side."""
+    """The number of files that can be tokenised in parallel."""
     longest_reference: int = 0
     """The tokens of the longest right answer, where rows are prompts."""
 
@@ -133,7 +133,7 @@ class Preview:
         return dataclasses.replace(data, longest_reference=corpus.meta.get("longest_reference", 0))
 
     def row_tokens(self, seq_len: int) -> float | None:
-        """The mean length of a row, if rows are examples."""
+        """Returns the mean length of a row, if rows are examples."""
         if self.sizes is not None and self.sample and self.sample.is_assembled:
             return self.sample.row_tokens(seq_len)
         return None if self.sizes is None else float(self.sizes.kept_lengths(seq_len).mean())
@@ -143,7 +143,7 @@ class Preview:
         return int(max(self.sizes.lengths.max(), self.sample.sizes("val").lengths.max() if self.sample else 0))
 
     def trained_tokens(self, seq_len: int) -> float | None:
-        """In one pass. Examples lose what lies beyond `seq_len`."""
+        """Returns the tokens that one pass trains on. Examples lose what lies beyond `seq_len`."""
         if self.sizes is None or self.train_tokens is None:
             return self.train_tokens
         return round(self.train_tokens * self.sizes.kept_lengths(seq_len).sum() / (self.sizes.lengths + 1).sum())
@@ -168,7 +168,7 @@ def preview_data(
     sample_in: Path | None,
     needs: Needs = ANY_TEXT,
 ) -> Preview:
-    """Check the data for about `seconds`. With `sample_in`, also tokenise its beginning into that folder."""
+    """Checks the data for about `seconds`. With `sample_in`, it also tokenises the beginning into that folder."""
     folder = prepared_folder(flags.data, workspace) if is_prepared_name(flags.data) else local_folder(flags.data)
     if folder and (is_prepared_name(flags.data) or is_corpus(folder)):
         verify(folder, hashes=False)
@@ -219,7 +219,7 @@ def preview_data(
 
 
 def _of_mix(flags: DataFlags, sources: list[Opened], previews: list[Preview], sample_in: Path | None) -> Preview:
-    """Its sample has the first source's tokenizer, if one is trained, so its figures are estimates."""
+    """Combines the sources' previews. A new tokenizer is trained on the first alone, so the figures are estimates."""
     labels = [slug_of(opened.source.label) for opened in sources]
     sample = None
     sizes = previews[0].sizes
@@ -299,7 +299,7 @@ def _of_examples(
     assert kind
 
     def survey(source: RowSource, name: str, limit: int | None) -> tuple[list[Example], int, float | None]:
-        """The first examples, how many were checked, and what share of all those are."""
+        """Returns the first examples, how many were checked, and their share of the whole source."""
         kept = []
         chars = 0
         count = 0
@@ -335,12 +335,12 @@ def _of_examples(
 
 
 def _characters_of_rows(example: Example) -> list[tuple[int, int]]:
-    """For each, of all of it and of its prompt."""
+    """Returns, for each row of the example, the characters of the whole row and of its prompt."""
     rows = sides(example)
     prompt = list(itertools.takewhile(lambda turn: not is_scored(turn), example)) if rows[1:] else None
     return [(characters(list(row)), characters(prompt) if prompt else len(row[0]["content"])) for row in rows]
 
 
 def _usual_tokens_per_char(vocab_size: int) -> float:
-    """For English."""
+    """Returns the typical number of tokens per character of English text."""
     return 1 / 4 if vocab_size >= 8192 else 1 / 2.5

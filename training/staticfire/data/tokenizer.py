@@ -50,7 +50,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def find_tokenizer(value: str) -> Path:
-    """The tokenizer.json that a `--tokenizer` value names."""
+    """Returns the tokenizer.json that a `--tokenizer` value names."""
     if value.startswith("hf:"):
         from huggingface_hub import hf_hub_download
 
@@ -72,7 +72,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
 
 
 def ensure_special_ids(tokenizer: Tokenizer) -> SpecialIds:
-    """Find the special tokens, and add those that the tokenizer lacks."""
+    """Returns the special tokens' ids, after adding those that the tokenizer lacks."""
     present = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
     ids: dict[str, Any] = {}
     for role, names in _SPECIAL_NAMES.items():
@@ -88,7 +88,10 @@ def id_count(tokenizer: Tokenizer) -> int:
 
 
 def without_spare_tokens(tokenizer: Tokenizer, size: int, needed_by: str) -> Tokenizer:
-    """Without added tokens that have an id from `size` up, unless this text has them. Their text is spelt out."""
+    """Returns the tokenizer without its added tokens of id `size` and up, except those that `needed_by` contains.
+
+    The text of a removed token is then spelt with ordinary tokens.
+    """
     stored = json.loads(tokenizer.to_str())
     added = tokenizer.get_added_tokens_decoder()
     spare = {token.content for id_, token in added.items() if id_ >= size and token.content not in needed_by}
@@ -101,7 +104,7 @@ def without_spare_tokens(tokenizer: Tokenizer, size: int, needed_by: str) -> Tok
 
 
 def count_bytes(tokenizer: Tokenizer, ids: Sequence[int]) -> int:
-    """How many bytes of text these tokens stand for. Special tokens stand for none."""
+    """Returns how many bytes of text these tokens stand for. Special tokens stand for none."""
     if not isinstance(tokenizer.decoder, decoders.ByteLevel):
         return len(tokenizer.decode(list(ids)).encode())
     # A byte-level token is spelt with one character a byte, so this is exact even where a window
@@ -117,7 +120,7 @@ def count_bytes(tokenizer: Tokenizer, ids: Sequence[int]) -> int:
 
 
 def as_plain_text(tokenizer: Tokenizer) -> Tokenizer:
-    """Encode all of a text, and read "<|mask|>" in it as the eight characters that they are."""
+    """Turns off truncation and padding, and has "<|mask|>" in a text read as eight ordinary characters."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True

@@ -17,7 +17,7 @@ class PythonFile:
 
     path: Path
     hashes: Mapping[str, str]
-    """Of this file and of the modules beside it that it imports, by their paths from its folder."""
+    """The hashes of this file and of the modules beside it that it imports, by their paths from its folder."""
 
     @classmethod
     def find(cls, value: str | Path) -> Self:

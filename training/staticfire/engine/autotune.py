@@ -59,7 +59,7 @@ def time_paths(trainer: Trainer, candidates: Sequence[Layout], check: Callable[[
 
 
 def fastest(candidates: Sequence[Layout], timings: Timings) -> Layout | None:
-    """The first of them, unless a later one is clearly faster. None if all have failed."""
+    """Returns the first candidate, unless a later one is clearly faster, or None if all have failed."""
     best = None
     best_seconds = math.inf
     for candidate in candidates:

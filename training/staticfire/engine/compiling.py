@@ -21,13 +21,14 @@ _CPU_SHARE_SAVED = 0.15
 
 
 def repays_compiling(device_type: str, seconds: float, cached: bool = False) -> bool:
-    """For a card. `seconds` is how long the run will train within its limits."""
+    """Returns whether compiling pays on a GPU. `seconds` is how long the run will train within its limits."""
     return device_type == "cuda" and seconds * SHARE_SAVED > (CACHED_COMPILE_SECONDS if cached else COMPILE_SECONDS)
 
 
 def repays_on_cpu(workload: Workload, steps: float, threads: int, seconds_allowed: float) -> bool:
-    """Compiling fuses the passes over the activations, so what it saves follows their size and not the products'.
+    """Returns whether compiling pays on a CPU.
 
+    Compiling fuses the passes over the activations, so what it saves follows their size and not the products'.
     Examples have shown no gain: compiled shapes pad them, or must allow for any length.
     """
     if workload.row_tokens:
@@ -82,7 +83,7 @@ def load_compile_cache(content: bytes) -> None:
 
 
 def store_compile_cache(path: Path) -> None:
-    """As one file. The compiler's own folder has files mapped into memory, so it cannot be on a volume."""
+    """Saves the compile cache as one file. The compiler's own folder is memory-mapped, so cannot be on a volume."""
     import torch
 
     if artifacts := torch.compiler.save_cache_artifacts():

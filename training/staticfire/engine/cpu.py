@@ -14,14 +14,14 @@ _SAMPLE_SECONDS = 0.06
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, within its container's quota."""
+    """Counts the cores that this process may run on, within its container's quota."""
     import loky
 
     return loky.cpu_count()
 
 
 def free_cores() -> int:
-    """Those that other programs leave idle, and one at the least. A short burst of other work does not count."""
+    """Counts the cores that other programs leave idle, at least one. A short burst of other work does not count."""
     usable = usable_cores()
     allowed = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
     for_us = 1
@@ -35,7 +35,7 @@ def free_cores() -> int:
 
 
 def bf16_speedup() -> float:
-    """How many times as fast a matrix product is in bf16 as in fp32. Below 1 without bf16 instructions."""
+    """Returns how many times as fast a matrix product is in bf16 as in fp32: below 1 without bf16 instructions."""
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return 0.0
     threads = torch.get_num_threads()
@@ -58,5 +58,5 @@ def _product_seconds(dtype: torch.dtype) -> float:
 
 
 def has_compiler() -> bool:
-    """Whether torch.compile will find the C++ compiler that it builds a CPU's kernels with."""
+    """Returns whether torch.compile will find the C++ compiler that it builds a CPU's kernels with."""
     return bool(shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")))

@@ -25,7 +25,7 @@ class ProcessGroup:
 
     @classmethod
     def join(cls, device: torch.device) -> "ProcessGroup":
-        """In a process that torchrun started."""
+        """Joins the process group, in a process that torchrun started."""
         store, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(hours=1)))
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)
@@ -38,7 +38,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def follow(self, decide: Callable[[], T]) -> T:
-        """Only the leader calls `decide`. All return its value, or raise its Stop or its expected error.
+        """Calls `decide` on rank 0 alone. Every rank returns its value, or raises its Stop or its expected error.
 
         The answer travels through the rendezvous store, so that no device has to synchronise for it.
         """
@@ -86,7 +86,7 @@ def whole(tensor: Any) -> Tensor:
 
 
 def own_part_of(values: Tensor, like: Any) -> Tensor:
-    """The rows of `values` that this process holds of `like`."""
+    """Returns this process's shard of `values`, sharded as `like` is."""
     if not is_sharded(like):
         return values
     from torch.distributed.tensor import distribute_tensor

@@ -12,7 +12,7 @@ from staticfire.config.console import say
 from staticfire.engine.hardware import is_out_of_memory
 
 _EAGER_RUNS = 2
-"""Before a capture. They build what is built on first use, and spare a shape that never comes again."""
+"""The eager runs before a capture. They do the lazy set-up, and avoid capturing a shape that never comes again."""
 
 
 class CaptureError(Exception):
@@ -72,7 +72,7 @@ class Graphs:
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
-        """Eager work inside sets the libraries up for the stream on which it will be captured."""
+        """Runs eager work on the capture stream, so that the libraries are set up for that stream."""
         usual = torch.cuda.current_stream(self.device)
         self._stream.wait_stream(usual)
         try:
@@ -116,7 +116,7 @@ class Graphs:
 
 @contextmanager
 def _refusing_waits() -> Iterator[None]:
-    """PyTorch then raises before CUDA sees the wait, which would spoil the stream that is being captured."""
+    """Makes PyTorch raise on a host synchronisation before CUDA sees it, as it would spoil the stream under capture."""
     mode = torch.cuda.get_sync_debug_mode()
     torch._C._cuda_set_sync_debug_mode(2)  # the public call warns that the feature is new
     try:

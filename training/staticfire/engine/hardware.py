@@ -26,11 +26,11 @@ class Hardware:
     precision: str
     name: str
     cores: int = 1
-    """That one process drives, under XLA."""
+    """The number of cores that one process drives under XLA."""
 
     @property
     def static(self) -> bool:
-        """Whether each new shape costs a compilation."""
+        """Returns whether each new shape costs a compilation."""
         return self.device.type == "xla"
 
     def run_pending(self) -> None:
@@ -46,7 +46,7 @@ class Hardware:
 
     @contextmanager
     def needing_memory(self, advice: str) -> Iterator[None]:
-        """For work that has no leaner way: running out of memory is then an error that says what to do."""
+        """Turns running out of memory into an error with this advice. It is for work that has no leaner way."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -55,7 +55,7 @@ class Hardware:
             raise RunError(f"Out of memory on {self}. {advice}") from error
 
     def memory_bytes(self) -> int:
-        """What a job may take in all."""
+        """Returns the memory that a job may use in all."""
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
         if self.device.type == "mps":
@@ -66,7 +66,7 @@ class Hardware:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
     def product_flops(self) -> float:
-        """Measured in a moment, on large matrix products."""
+        """Returns the device's FLOPs a second, from a quick timing of large matrix products."""
         side = 1024 if self.device.type == "cpu" else 4096
         matrix = torch.ones(side, side, dtype=self.dtype, device=self.device)
         best = math.inf
@@ -77,7 +77,7 @@ class Hardware:
         return 2 * side**3 / best
 
     def wait_for_memory(self, fits: Callable[[int], bool], meanwhile: Callable[[], None]) -> None:
-        """If the job would fit this GPU, but another program holds too much of it, give that time to end."""
+        """Waits a while for memory, if the job would fit this GPU but another program holds too much of it."""
         total = torch.cuda.mem_get_info(self.device)[1]
         if fits(self.memory_bytes()) or not fits(total - 2**29):  # our own context takes the rest
             return
@@ -141,7 +141,7 @@ def _set_up_cuda() -> None:
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """Inside, PyTorch uses no kernel whose sums depend on the order in which threads arrive."""
+    """Makes PyTorch use no kernel whose sums depend on the order in which threads arrive."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
@@ -181,7 +181,7 @@ T = TypeVar("T")
 
 
 def fits(work: Callable[[], object]) -> bool:
-    """Do `work`. If it runs out of memory, give back what it held, and return False."""
+    """Runs `work` and returns True. If it runs out of memory, this frees what it held and returns False."""
     try:
         work()
         return True
@@ -194,7 +194,7 @@ def fits(work: Callable[[], object]) -> bool:
 
 
 def insisting(work: Callable[[], T], make_room: Callable[[], object] = lambda: None) -> T:
-    """For work that has no leaner form and can be repeated: one more try, with all unused memory given back."""
+    """Runs repeatable `work` that has no leaner form. If memory runs out, it frees all it can and tries once more."""
     results: list[T] = []
     if fits(lambda: results.append(work())):
         return results[0]

@@ -31,7 +31,7 @@ POLAR_EXPRESS = [
 
 
 def orthogonalize(matrices_NRC: Tensor, quintics: Sequence[tuple[float, float, float]] = _NEWTON_SCHULZ) -> Tensor:
-    """Each matrix with its singular values brought close to 1."""
+    """Returns each matrix with its singular values brought close to 1."""
     tall = matrices_NRC.shape[1] > matrices_NRC.shape[2]
     x = matrices_NRC.mT if tall else matrices_NRC
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
@@ -46,7 +46,7 @@ def orthogonalize(matrices_NRC: Tensor, quintics: Sequence[tuple[float, float, f
 
 
 def _whitening(gram: Tensor, quintics: Sequence[tuple[float, float, float]]) -> Tensor:
-    """What the same steps multiply a wide matrix by, from products that are only as large as its short side."""
+    """Returns the matrix that orthogonalises a wide one, using products only as large as its short side."""
     factors: list[Tensor] = []
     for a, b, c in quintics:
         if factors:
@@ -57,7 +57,7 @@ def _whitening(gram: Tensor, quintics: Sequence[tuple[float, float, float]]) -> 
 
 
 def _muon_scale(weight: Tensor) -> float:
-    """An orthogonal update has an RMS of 1 / sqrt(longer side); AdamW's is about 0.2."""
+    """Returns the factor that brings an orthogonal update's RMS, 1 / sqrt(longer side), to AdamW's, about 0.2."""
     return 0.2 * math.sqrt(max(weight.shape))
 
 
@@ -100,7 +100,7 @@ class MuonAdamW:
         self._device = next(iter(self.parameters.values())).device
         self._generator = torch.Generator("cpu" if self._device.type == "xla" else self._device)
         self.generators = [self._generator] if low_memory else []
-        """Those that an update draws from."""
+        """The random generators that an update draws from."""
         self._lr: Tensor | float = torch.zeros((), device=self._device) if self._device.type == "cuda" else 0.0
         self.state: dict[str, Tensor] = {}
         alike: dict[tuple[bool, torch.Size, float], list[str]] = {}
@@ -121,7 +121,7 @@ class MuonAdamW:
         ]
 
     def gradients(self) -> list[Tensor]:
-        """This process's part of them. A weight that the batch did not use, such as an expert's, gets zeros."""
+        """Returns this process's shards of the gradients. An unused weight, such as an expert's, gets zeros."""
         for p in self.parameters.values():
             if p.grad is None:
                 p.grad = torch.zeros_like(p)
@@ -145,7 +145,7 @@ class MuonAdamW:
 
     @torch.no_grad()
     def update(self, skip: Tensor | None = None) -> None:
-        """`skip` is a boolean on the device. If it is true, nothing changes. The gradients are used up."""
+        """Updates the weights, and uses up the gradients. If `skip`, a device boolean, is true, nothing changes."""
         if self._device.type == "xla":
             self._step_plainly(torch.tensor(self._lr).to(self._device))
             return
@@ -157,7 +157,7 @@ class MuonAdamW:
         return self._tuning.rates.get(name, 1.0)
 
     def _apply(self, update: Callable[..., None], names: list[str], skip: Tensor | None) -> None:
-        """Each update takes all its memory before it changes anything. So one that runs out can be repeated."""
+        """Runs an update, again if memory runs out. That is safe because it allocates before it changes anything."""
         capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if self._sharded or capturing:  # the other processes would not repeat it, and a capture is given up whole
             update(names, skip)
@@ -169,7 +169,7 @@ class MuonAdamW:
                 insisting(functools.partial(update, [name], skip))
 
     def _step_plainly(self, lr: Tensor) -> None:
-        """The same step for XLA, which fuses by itself. A rate that is a number would be compiled into it."""
+        """Takes the step for XLA, which fuses by itself. `lr` is a tensor, because a number would be compiled in."""
         for muon, names in self._stacks:
             weights = [self.parameters[n] for n in names]
             momenta = [self.state[f"{n}.momentum"] for n in names]
@@ -194,7 +194,7 @@ class MuonAdamW:
         return momentum / first / ((variance / second).sqrt() + _EPSILON)
 
     def _muon_momentum(self, names: list[str], skip: Tensor | None) -> None:
-        """Leaves Nesterov's look-ahead in place of each gradient."""
+        """Updates the momenta, and leaves Nesterov's look-ahead in place of each gradient."""
         gradients = [own_part(self.parameters[name].grad) for name in names]
         momenta = self._averages(names, "momentum")
         if skip is not None:
@@ -207,7 +207,7 @@ class MuonAdamW:
     def _directions(
         self, names: list[str], ahead: list[Tensor], skip: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Muon's updates before their scale, and the state that is to be stored once they are applied."""
+        """Returns muon's updates before their scale, and the state that is to be stored once they are applied."""
         if not self._tuning.normuon:
             return orthogonalize(torch.stack(ahead).to(self._muon_dtype)).contiguous(), {}
         updates_NRC = orthogonalize(torch.stack(ahead).to(self._muon_dtype), POLAR_EXPRESS).contiguous()
@@ -289,7 +289,10 @@ _MOST_SKIPPED_SHARE = 0.75
 
 
 class LossScale:
-    """Halves after an overflow, which skips the step, and doubles after a long stretch without one."""
+    """The loss scale for fp16.
+
+    It halves after an overflow, which skips the step, and doubles after a long stretch without one.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.value = torch.full((), _FIRST, device=device)
@@ -297,7 +300,7 @@ class LossScale:
         self.skipped_steps = torch.zeros((), device=device)
 
     def update(self, overflowed: Tensor) -> None:
-        """If this runs out of memory, it has changed nothing. It writes in place, as a CUDA graph needs."""
+        """Updates the scale in place, as a CUDA graph needs. If it runs out of memory, it has changed nothing."""
         good_steps = (self.good_steps + 1) * ~overflowed
         grows = good_steps >= _GROWTH_INTERVAL
         value = (self.value * (1 + grows - 0.5 * overflowed)).clamp(_LOWEST, _HIGHEST)
@@ -305,7 +308,7 @@ class LossScale:
         torch._foreach_copy_([self.value, self.good_steps, self.skipped_steps], updated)
 
     def require_progress(self, step: int, last: bool = False) -> None:
-        """Fail a run that overflows at any scale, and one that comes to its `last` step having done little else."""
+        """Fails a run that overflows even at the lowest scale, or that has skipped most steps by its `last` one."""
         skipped = int(self.skipped_steps.item())
         if skipped > _MOST_SKIPPED_SHARE * step if last else self.value.item() <= _LOWEST:
             raise DivergedError(

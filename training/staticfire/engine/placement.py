@@ -22,7 +22,7 @@ class Replicated(nn.Module):
 
 @dataclass(frozen=True)
 class Placement:
-    """Loaders take one in place of a device, and put each weight straight where it belongs."""
+    """Where a model's weights belong. Loaders take one in place of a device, and put each weight straight there."""
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     frozen_dtype: torch.dtype = torch.float32
@@ -35,7 +35,7 @@ class Placement:
 
     @classmethod
     def on(cls, hardware: Hardware, group: ProcessGroup | None = None, sharded: bool = False) -> "Placement":
-        """A model that will be sharded is built by the leader alone, on the host. The others build its shapes."""
+        """Returns the placement for this hardware. For sharding, rank 0 builds on the host, and the others on meta."""
         group = group or ProcessGroup()
         if hardware.static:
             return cls()
@@ -45,12 +45,12 @@ class Placement:
 
     @classmethod
     def current(cls) -> "Placement":
-        """The one that is `active`, and otherwise the CPU in fp32."""
+        """Returns the placement that is `active`, and otherwise the CPU in fp32."""
         return _ACTIVE.get(None) or cls()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Have the tasks that are built inside load their models here."""
+        """Makes the tasks that are built inside this context load their models with this placement."""
         token = _ACTIVE.set(self)
         try:
             yield
@@ -59,21 +59,21 @@ class Placement:
 
     @property
     def hollow(self) -> bool:
-        """Whether a model is to have shapes and no values."""
+        """Returns whether a model is to have shapes and no values."""
         return self.device.type == "meta"
 
     def freezing(self, frozen: bool) -> "Placement":
-        """For loading a base that will be frozen, or else trained."""
+        """Returns the placement for loading a base model. One that is not `frozen` is loaded in fp32."""
         return self if frozen else replace(self, frozen_dtype=torch.float32)
 
     def dtypes(self, model: nn.Module) -> dict[str, torch.dtype]:
-        """The type of each weight of a frozen model, by its name."""
+        """Returns the dtype of each weight of a frozen model, by its name."""
         lowered = matrices(model)
         weights = model.named_parameters(remove_duplicate=False)
         return {name: self.frozen_dtype if weight in lowered else torch.float32 for name, weight in weights}
 
     def move(self, model: nn.Module, arrived: Callable[[Tensor], None] = lambda tensor: None) -> None:
-        """Bring here what is not here yet, one tensor at a time, and call `arrived` with each. Ties stay."""
+        """Moves the model here one tensor at a time, and calls `arrived` with each. Tied weights stay tied."""
 
         def brought(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             here = torch.empty_like(tensor, dtype=dtype, device=self.device) if tensor.is_meta else tensor.detach()
@@ -102,7 +102,7 @@ _ACTIVE: ContextVar[Placement] = ContextVar("placement")
 
 
 def matrices(model: nn.Module) -> set[Tensor]:
-    """The weights that are only multiplied or looked up: linear layers, embeddings and stacks of experts."""
+    """Returns the weights that are only multiplied or looked up: linear layers, embeddings and stacks of experts."""
     return {
         weight
         for name, module in model.named_modules()
@@ -113,7 +113,7 @@ def matrices(model: nn.Module) -> set[Tensor]:
 
 
 def expert_stacks(model: nn.Module) -> list[tuple[str, str]]:
-    """The module and the name of each tensor that holds one matrix for every expert of a mixture."""
+    """Returns the module and the name of each tensor that holds one matrix for every expert of a mixture."""
     return [
         (owner, name)
         for owner, module in model.named_modules()
@@ -126,13 +126,13 @@ def expert_stacks(model: nn.Module) -> list[tuple[str, str]]:
 
 
 def own_precision(model: nn.Module) -> AbstractContextManager[object]:
-    """The autocast that a model needs if some of its weights are in 16 bits."""
+    """Returns the autocast that a model needs if some of its weights are in 16 bits."""
     narrowest = min(model.parameters(), key=lambda weight: weight.dtype.itemsize)
     return autocast(torch.device("cpu") if narrowest.is_meta else narrowest.device, narrowest.dtype)
 
 
 def shard(root: nn.Module, blocks: Iterable[nn.Module], hardware: Hardware, group: ProcessGroup) -> None:
-    """Only the leader's model needs values. It sends a block at a time, and each process keeps its part of that.
+    """Shards a model with FSDP2. Only rank 0 needs values: it sends a block at a time, and each rank keeps its part.
 
     Weights are gathered in the type of the products. Their masters, and the sums of gradients, stay fp32.
     """

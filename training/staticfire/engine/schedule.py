@@ -35,7 +35,7 @@ class Schedule:
         return self.targets[-1][1]
 
     def before(self, step: int) -> "Schedule":
-        """Without the targets that were set at this step or later."""
+        """Returns the schedule without the targets that were set at this step or later."""
         targets = [target for target in self.targets if target[0] < step]
         return dataclasses.replace(self, targets=targets, corrections=tuple(at for at in self.corrections if at < step))
 
@@ -44,14 +44,14 @@ class Schedule:
         return dataclasses.replace(earlier, targets=[*earlier.targets, [at_step, steps]])
 
     def corrected(self, at_step: int, steps: int) -> "Schedule":
-        """`at_step` must be above zero, and below `steps`."""
+        """Returns the schedule with its remaining curve rescaled to end at `steps`. It needs 0 < at_step < steps."""
         schedule = self.extended(at_step, steps)
         if schedule.targets[-2][1] <= at_step:  # nothing is left of that curve
             return schedule
         return dataclasses.replace(schedule, corrections=(*schedule.corrections, at_step))
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate for the update that follows `step` finished ones."""
+        """Returns the share of the peak rate for the update that follows `step` finished ones."""
         index = max(index for index, (first, _) in enumerate(self.targets) if first <= step)
         at = float(step)
         while (first := self.targets[index][0]) in self.corrections:

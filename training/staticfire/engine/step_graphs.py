@@ -18,9 +18,9 @@ from staticfire.engine.graphs import Graphs
 from staticfire.engine.optimizer import MuonAdamW
 
 MOST_GRAPHS = 64
-"""Steps of any further shape run eagerly."""
+"""The most graphs to capture. Steps of any further shape run eagerly."""
 _REPLAYS_AHEAD = 2
-"""Of the card. A host that ran further ahead would see a cap or a signal, and then wait long for its checkpoint."""
+"""How far the host may run ahead of the GPU. Further ahead, it would see a cap or a signal and wait long to save."""
 
 
 class StepGraphs:
@@ -41,7 +41,7 @@ class StepGraphs:
         return len(self._graphs)
 
     def can_replay(self, batches: Sequence[Any]) -> bool:
-        """Whether each of these micro-batches has a graph, or can get one because its shape has run eagerly."""
+        """Returns whether each of these micro-batches has a graph, or can get one because its shape has run eagerly."""
         shapes = set(map(_shape_of, batches))
         new = [shape for shape in shapes if (shape, len(batches) == 1) not in self._graphs]
         return shapes <= self._warm and len(self._graphs) + len(new) <= MOST_GRAPHS
@@ -53,7 +53,7 @@ class StepGraphs:
         self._warm.update(map(_shape_of, batches))
 
     def take_step(self, batches: Sequence[Any], before_each: Callable[[int], None]) -> None:
-        """On micro-batches in pinned memory. If anything raises, the weights and the optimiser are as they were."""
+        """Takes a step on pinned micro-batches. If anything raises, the weights and the optimiser are unchanged."""
         if len(batches) == 1:
             before_each(0)
             self._replay((_shape_of(batches[0]), True), self._whole_step, batches[0])
@@ -67,7 +67,7 @@ class StepGraphs:
         self._replay("update", self._apply_sums)
 
     def rehearse(self, batch: Any) -> None:
-        """A forward and a backward pass whose gradients are thrown away."""
+        """Replays a forward and a backward pass whose gradients are thrown away."""
         self._replay((_shape_of(batch), None), self._backward, batch)
 
     def release(self) -> bool:
@@ -80,7 +80,7 @@ class StepGraphs:
         return held
 
     def forget(self) -> None:
-        """For when a step has become another computation."""
+        """Drops all graphs and warmed-up shapes. Call it when the step has become another computation."""
         self.release()
         self._warm.clear()
 
@@ -121,5 +121,5 @@ def _tensors_of(batch: Any) -> dict[str, Tensor]:
 
 
 def _shape_of(batch: Any) -> Hashable:
-    """All that a graph fixes: the sizes of a micro-batch's tensors, and the values of its other fields."""
+    """Returns all that a graph fixes: the sizes of a micro-batch's tensors, and the values of its other fields."""
     return tuple((value.shape, value.dtype) if isinstance(value, Tensor) else value for value in vars(batch).values())

@@ -29,16 +29,16 @@ class Supervisor(Protocol):
     """What stands outside the loop: signals, limits and stores. Only the last four methods may write."""
 
     def check(self, step: int) -> None:
-        """Called often. Raises Stop to have the loop save and end."""
+        """Raises Stop to have the loop save and end. The loop calls it often."""
 
     def seconds_used(self) -> float:
-        """Over all attempts."""
+        """Returns the seconds used by all attempts."""
 
     def spare_seconds(self) -> float:
-        """Until `check` would raise for want of money or time."""
+        """Returns the seconds until `check` would raise for want of money or time."""
 
     def keep_alive(self) -> None:
-        """Called every second or so while the loop makes progress."""
+        """Reports that the loop is making progress. The loop calls it every second or so."""
 
     def logged(self, row: Json) -> Json:
         """Sees each row of metrics, and returns it with the time and money used so far."""
@@ -47,7 +47,7 @@ class Supervisor(Protocol):
         """Makes a new checkpoint outlive this machine."""
 
     def commit(self) -> None:
-        """The same for whatever else has been written."""
+        """Makes everything else that has been written outlive this machine."""
 
 
 _DEFERRED: ContextVar[list[signal.Signals]] = ContextVar("deferred")
@@ -89,7 +89,7 @@ def deferred_signals() -> Iterator[list[signal.Signals]]:
 
 @functools.cache
 def exit_quickly() -> None:
-    """Has Python seldom walk all its objects, and only once as it exits. With torch loaded, that takes paid seconds."""
+    """Makes full garbage collections rare, with only one at exit. With torch loaded, they take paid seconds."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)  # whoever needs a model's memory back collects by itself
     atexit.register(gc.freeze)
     atexit.register(gc.collect)  # the last to be registered runs first

@@ -20,7 +20,7 @@ class Share(NamedTuple):
     """A process's part of each batch."""
 
     rows: int
-    """In a micro-batch."""
+    """The number of rows in a micro-batch."""
     rank: int = 0
     processes: int = 1
     padded: bool = False
@@ -37,13 +37,13 @@ class Share(NamedTuple):
         return cls(-(-rows // cores) * cores, padded=True, static=True)
 
     def parts(self, order: NDArray[np.intp]) -> Iterator[NDArray[np.intp]]:
-        """This process's micro-batches of the rows in `order`. Processes take turns, and -1 is an empty row."""
+        """Returns this process's micro-batches of the rows in `order`. Processes take turns; -1 is an empty row."""
         empty_rows = -len(order) % (self.rows * self.processes) if self.padded else 0
         own = np.pad(order, (0, empty_rows), constant_values=-1)[self.rank :: self.processes]
         return (own[start : start + self.rows] for start in range(0, len(own), self.rows))
 
     def filled(self, order: NDArray[np.intp], lengths: NDArray[np.int64], packed: bool) -> Iterable[NDArray[np.intp]]:
-        """The same by `tokens`: the fewest micro-batches, as even as can be. Unless `packed`, padding counts."""
+        """Splits as `parts` does, but by `tokens`, into the fewest, most even parts. Padding counts unless `packed`."""
         if not self.tokens:
             return self.parts(order)
         sizes = lengths[order].tolist()
@@ -54,7 +54,7 @@ class Share(NamedTuple):
 
 
 def padded_size(size: int, sizes_per_doubling: int = 4) -> int:
-    """The least of a few sizes that holds this one. By default those are 16, 32, ... 128, 160, 192, 224, 256, 320..."""
+    """Rounds a size up to one of a few: by default 16, 32, ... 128, 160, 192, 224, 256, 320 and so on."""
     return round_up(size, max(2 ** max(size - 1, 1).bit_length() // (2 * sizes_per_doubling), 16))
 
 
@@ -63,12 +63,12 @@ def round_up(size: int, unit: int) -> int:
 
 
 def repeated(values: Tensor, size: int) -> Tensor:
-    """The values over and over, up to this size. As padding, they are sure to be valid ids and indices."""
+    """Repeats the values up to this size. As padding, they are sure to be valid ids and indices."""
     return torch.from_numpy(np.resize(values.numpy(), size))
 
 
 def _cuts(lengths: list[int], most_tokens: int, packed: bool) -> list[int]:
-    """Where each micro-batch but the first begins. A row that is too long by itself gets one of its own."""
+    """Returns where each micro-batch but the first begins. A row that is too long by itself gets one of its own."""
     cuts: list[int] = []
     start = total = longest = 0
     for at, length in enumerate(lengths):
@@ -91,29 +91,29 @@ class Task(Protocol):
 
     @property
     def loss_names(self) -> tuple[str, ...]:
-        """All are logged, and the first two are shown."""
+        """Returns the names of the losses. All are logged, and the first two are shown."""
 
     def hidden_matrices(self) -> Collection[str]:
-        """The parameters that Muon may take."""
+        """Returns the names of the parameters that Muon may take."""
 
     def blocks(self) -> Iterable[nn.Module]:
-        """The parts that FSDP2 gathers one at a time."""
+        """Returns the modules that FSDP2 gathers one at a time."""
 
     def configure(self, *, compiled: bool, grad_ckpt: bool) -> None: ...
 
     def micro_batches(self, step: int, share: Share) -> Iterable[Any]:
-        """Dataclasses of tensors, built on the CPU from the seed and the step alone."""
+        """Returns a step's micro-batches: dataclasses of tensors, built on the CPU from the seed and step alone."""
 
     def loss(self, micro_batch: Any) -> tuple[Tensor, Tensor]:
-        """This part of the whole batch's mean loss, and a [sum, count] for each of `loss_names`."""
+        """Returns this micro-batch's part of the batch's mean loss, and a [sum, count] for each of `loss_names`."""
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
-        """Held-out metrics. `check` is called between batches, and may raise."""
+        """Returns the held-out metrics. `check` is called between batches, and may raise."""
 
     def samples(self, check: Callable[[], None]) -> dict[str, str]: ...
 
     def describe_model(self, folder: Path) -> None:
-        """Make a folder that has the checkpoint's model.safetensors usable without the run."""
+        """Writes the files that make a folder with the checkpoint's model.safetensors usable without the run."""
 
 
 @runtime_checkable
@@ -121,7 +121,7 @@ class OnPolicy(Protocol):
     """A task that trains on the model's own output, so that a step's batches cannot be built ahead of it."""
 
     def roll_out(self, step: int, steps: int, share: Share, check: Callable[[], None]) -> list[Any]:
-        """The micro-batches of this step of so many. The model is in evaluation mode, with no gradients."""
+        """Returns the micro-batches of `step` out of `steps`. The model is in evaluation mode, with no gradients."""
 
 
 @runtime_checkable
@@ -129,7 +129,7 @@ class Capturable(Protocol):
     """A task that heeds `Share.few_shapes`, so that its step can be a CUDA graph."""
 
     def can_capture(self) -> bool:
-        """Whether the loss of this model never reads the device."""
+        """Returns whether the loss of this model never reads the device."""
 
 
 @runtime_checkable
@@ -137,13 +137,13 @@ class HasFastPaths(Protocol):
     """A task whose compiled step has other ways to compute the same thing, which are faster on some devices."""
 
     def fast_paths(self) -> Sequence[str]:
-        """The names of those that this model and its device allow."""
+        """Returns the names of the fast paths that this model and its device allow."""
 
     def use_fast_paths(self, names: Collection[str]) -> None: ...
 
 
 CacheAccess = Callable[[bool], AbstractContextManager[Path]]
-"""Gives the workspace's cache folder, for files that are closed before it is left. True makes what is written last."""
+"""Yields the workspace's cache folder. Close files before leaving it. Pass True to make what is written durable."""
 
 
 @runtime_checkable
@@ -174,7 +174,7 @@ class Finishes(Protocol):
     """A task that fits something to the finished weights."""
 
     def finish(self, check: Callable[[], None]) -> None:
-        """After the last step, and before the last evaluation."""
+        """Does the fitting, after the last step and before the last evaluation."""
 
 
 @runtime_checkable
@@ -189,7 +189,7 @@ class HasBuffers(Protocol):
     """A task whose forward pass changes the model, as a batch norm does."""
 
     def buffers(self) -> dict[str, Tensor]:
-        """The tensors that checkpoints keep beside the trained weights."""
+        """Returns the tensors that checkpoints keep beside the trained weights."""
 
 
 def map_tensors(micro_batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -205,7 +205,7 @@ class Feed:
         self._ahead: dict[tuple[int, Share], Future[list[Any]]] = {}
 
     def micro_batches(self, step: int, share: Share) -> list[Any]:
-        """The step's, on the host. For CUDA they are in pinned memory."""
+        """Returns the step's micro-batches on the host, pinned for CUDA, and starts building the next step's."""
         wanted = (step, share), (step + 1, share)
         self._ahead = {key: self._ahead.get(key) or self._thread.submit(self._build, *key) for key in wanted}
         return self._ahead[step, share].result()

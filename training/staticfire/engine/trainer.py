@@ -90,13 +90,13 @@ class Trainer:
         layout: Layout,
         group: ProcessGroup | None = None,
     ) -> "Trainer":
-        """With the task's model loaded straight to where it trains, and never whole in fp32 on the way."""
+        """Builds a trainer whose model is loaded straight to where it trains, and is never whole in fp32 on the way."""
         gc.collect()  # an earlier trainer's model may still hold the device's memory
         with Placement.on(hardware, group, layout.sharded).active():
             return cls(build_task(), flags, hardware, layout, group)
 
     def advance(self, lr: float, check: Callable[[], None] = lambda: None) -> None:
-        """Take one step. If `check` raises between two micro-batches, the step leaves no trace."""
+        """Takes one step. If `check` raises between two micro-batches, the step leaves no trace."""
         self.optimizer.prepare(lr, hash((self.flags.seed, self.step, self.group.rank * self.layout.sharded)))
         if not (self.layout.graphed and self._replayed(check)):
             with self.graphs.warming_up() if self.layout.graphed else contextlib.nullcontext():
@@ -107,7 +107,7 @@ class Trainer:
         self.step += 1
 
     def rehearse(self) -> tuple[Tensor, Tensor | None]:
-        """The next step's first forward and backward pass, which leaves no trace and has no fallback.
+        """Runs the next step's first forward and backward pass, which leaves no trace and has no fallback.
 
         Returns its loss totals and, unless it was a graph's replay, the norm of its gradients.
         """
@@ -128,7 +128,7 @@ class Trainer:
         return self._step_totals.clone(), norm
 
     def use_layout(self, layout: Layout) -> None:
-        """Between two steps, with the same processes. What this task and device cannot do is left out."""
+        """Switches layout between steps, with the same processes. It leaves out what the task or device cannot do."""
         task = self.task
         graphable = (
             self.hardware.device.type == "cuda" and self.group.world_size == 1 and not isinstance(task, OnPolicy)
@@ -146,7 +146,7 @@ class Trainer:
         return tuple(self.task.fast_paths()) if isinstance(self.task, HasFastPaths) else ()
 
     def take_losses(self) -> dict[str, float]:
-        """The mean losses since the last call. An objective that had no row is left out."""
+        """Returns the mean losses since the last call. An objective that had no row is left out."""
         totals = zip(self.task.loss_names, self._sound_totals(), strict=True)
         values = {name: total / count for name, (total, count) in totals if count}
         self.loss_totals.zero_()
@@ -157,7 +157,7 @@ class Trainer:
         return values
 
     def evaluate(self, most_tokens: int, check: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """Every process scores the whole set, which costs a few steps' time and needs no bookkeeping."""
+        """Returns held-out metrics. Every process scores the whole set, which costs a few steps and no bookkeeping."""
         metrics = self._fitting(
             lambda: self.infer(lambda: self.task.evaluate(self.layout.micro_batch, most_tokens, check))
         )
@@ -166,7 +166,7 @@ class Trainer:
         return metrics
 
     def last_samples(self, check: Callable[[], None]) -> dict[str, str]:
-        """After the last step. XLA would compile again for every token, so its model moves to the CPU for good."""
+        """Returns the final samples. XLA would recompile for every token, so its model moves to the CPU for good."""
         if self.hardware.static:
             xla.move(self._root, torch.device("cpu"))
         return self.insisting(lambda: self.infer(lambda: self.task.samples(check)))
@@ -181,7 +181,7 @@ class Trainer:
                 self._root.reshard()
 
     def require_sound(self) -> None:
-        """Refuse a state that is not worth saving. The last update has not been through a loss yet."""
+        """Refuses a state that is not worth saving. The last update has not been through a loss yet."""
         self._sound_totals()
         try:
             self.insisting(self._require_finite_state)
@@ -191,7 +191,7 @@ class Trainer:
             warn(f"There was no memory to check the state of step {self.step}. Saving it unchecked.")
 
     def insisting(self, work: Callable[[], T]) -> T:
-        """A second try if `work` runs out of memory, unless other processes are waiting inside it."""
+        """Runs `work`, with a second try if it runs out of memory, unless other processes are waiting inside it."""
         return insisting(work, self.graphs.release) if self.group.world_size == 1 else work()
 
     @property
@@ -279,7 +279,7 @@ class Trainer:
         return self._on_host()
 
     def _seed(self, micro_batch: int) -> None:
-        """For dropout."""
+        """Seeds torch's generator for this micro-batch's dropout."""
         torch.manual_seed(hash((self.flags.seed, self.step, self.group.rank, micro_batch)))
 
     def _backward(self, micro_batch: Any) -> None:
@@ -309,7 +309,7 @@ class Trainer:
         self._grad_norm.copy_(grad_norm)
 
     def _fitting(self, work: Callable[[], T]) -> T:
-        """Repeat `work` in a leaner layout for as long as it runs out of memory."""
+        """Runs `work`, and repeats it in a leaner layout for as long as it runs out of memory."""
         results: list[T] = []
         spare_tries = 1  # for when no layout is leaner
         while not fits(lambda: results.append(self._compiled_if_possible(work))):
@@ -338,7 +338,7 @@ class Trainer:
         return work()
 
     def _sound_totals(self) -> list[list[float]]:
-        """Read on the host, which takes no memory of the device. Every process has the same."""
+        """Returns the loss totals, which all processes share, checked on the host to spare device memory."""
         totals = self.loss_totals.tolist()
         if not all(math.isfinite(number) for pair in totals for number in pair):
             raise self._not_finite("loss")

@@ -10,9 +10,9 @@ from staticfire.engine.flags import OptimizerName, RunFlags
 # Beyond this a larger micro-batch is no faster. A CPU slows down, as its caches overflow.
 _ENOUGH_TOKENS = {"cuda": 65_536, "xla": 4096, "mps": 8192, "cpu": 4096}
 STACK_ELEMENTS = 1 << 24
-"""The optimiser updates about this many at once."""
+"""The optimiser updates about this many weights at once."""
 PACKED_BYTES = 0.5 + 4 / 64
-"""Of a weight in 4 bits, with its share of its block's scale."""
+"""The bytes of a weight in 4 bits, with its share of its block's scale."""
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,17 @@ class Layout:
     grad_ckpt: bool = False
     processes: int = 1
     sharded: bool = False
-    """FSDP2 and not DDP."""
+    """Whether the processes use FSDP2 and not DDP."""
     compiled: bool = False
     tokens: int | None = None
     """If set, a micro-batch is filled up to this many tokens, so it takes more rows when they are short."""
     graphed: bool = False
     """Whether a step is replayed as a CUDA graph."""
     fast_paths: tuple[str, ...] = ()
-    """Those of the task that a compiled step takes."""
+    """The task's fast paths that a compiled step takes."""
 
     def leaner(self) -> "Layout":
-        """What to try after running out of memory."""
+        """Returns the layout to try after running out of memory."""
         if self.micro_batch > 1:
             rows = self.micro_batch // 2
             layout = dataclasses.replace(
@@ -65,7 +65,7 @@ class Layout:
 
     @property
     def path(self) -> str:
-        """How the arithmetic is launched, in words."""
+        """Describes how the arithmetic is launched, in words."""
         parts = ["compiled", *self.fast_paths] if self.compiled else ["uncompiled"]
         if self.graphed:
             parts.append("CUDA graphs")
@@ -74,7 +74,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes, in each process."""
+    """The memory that each process needs, in bytes."""
 
     weights: int
     gradients: int
@@ -89,21 +89,21 @@ class Memory:
 class Workload:
     parameters: int
     hidden_parameters: int
-    """In the matrices that Muon may take."""
+    """The parameters in the matrices that Muon may take."""
     largest_matrix: int
     vocab_size: int
     width: int
     layers: int
     flops_per_token: float
-    """Forward and backward, without what masks make unnecessary."""
+    """The FLOPs of the forward and backward pass, without what masks make unnecessary."""
     saved_bytes_per_token: dict[int, float]
-    """For the backward pass, by the bytes of the type that the products use."""
+    """The activation bytes saved for the backward pass, keyed by the item size of the matrix products."""
     optimizer: OptimizerName
     low_memory: bool
     batch: int
     seq_len: int
     frozen_parameters: int = 0
-    """Those of a base under LoRA."""
+    """The parameters of a base under LoRA."""
     row_tokens: float | None = None
     """The mean length of a row, if rows are examples. Memory is planned for rows of `seq_len`."""
     packed: bool = False
@@ -111,15 +111,15 @@ class Workload:
     serial_passes: int = 1
     """Forward passes that a micro-batch takes one after another. Writing takes one for each token."""
     other_weight_bytes: int = 0
-    """Of a second, frozen model on the same device, in fp32."""
+    """The weight bytes of a second, frozen model on the same device, in fp32."""
     unfused_bytes_per_token: float = 0
     """The part of `saved_bytes_per_token` that CUDA does without, because it has one kernel for a norm."""
     packed_parameters: int = 0
     """The part of `frozen_parameters` that is held in 4 bits. FSDP2 does not shard it."""
     copied_parameters: int = 0
-    """In stacks of experts that every pass builds anew, from 4 bits or with an adapter, and keeps for the backward."""
+    """The weights of expert stacks that each pass rebuilds, from 4 bits or an adapter, and keeps for the backward."""
     muon_head_parameters: int = 0
-    """Of a head that Muon takes too."""
+    """The parameters of a head that Muon takes too."""
 
     @property
     def tokens_per_step(self) -> int:
@@ -140,9 +140,10 @@ class Workload:
         return 4 * self.trained_parameters + self.optimizer_bytes
 
     def saved_bytes_at_rest(self, item_bytes: int) -> int:
-        """What the backward pass keeps however few the rows: cast weights, and the head's gradient."""
+        """Returns what the backward pass keeps however few the rows: cast weights, and the head's gradient."""
         head_gradient = 0 if self.frozen_parameters else 4 * self.vocab_size * self.width
-        return (item_bytes < 4) * 2 * self.hidden_parameters + head_gradient
+        cast = 2 * self.hidden_parameters if item_bytes < 4 else 0
+        return cast + head_gradient
 
     def memory(self, layout: Layout, device_type: str, item_bytes: int) -> Memory:
         tokens = layout.micro_batch * self.seq_len
@@ -157,11 +158,8 @@ class Workload:
             weights += int(PACKED_BYTES * self.packed_parameters) + item_bytes * self.largest_matrix
         copies = item_bytes * self.copied_parameters
         weights += copies // self.layers  # a stack's gradient
-        cast = (
-            low
-            * 2
-            * (self.hidden_parameters if frozen_bytes == 4 else min(self.hidden_parameters, self.trained_parameters))
-        )
+        in_fp32 = self.hidden_parameters if frozen_bytes == 4 else min(self.hidden_parameters, self.trained_parameters)
+        cast = 2 * in_fp32 if low else 0
         optimizer = self.optimizer_bytes // shards
         if layout.sharded:  # the embedding and two blocks are whole at a time, with their gradients, and need no cast
             whole = head + 2 * self.hidden_parameters // self.layers
@@ -170,36 +168,38 @@ class Workload:
         elif layout.processes > 1:  # DDP's buckets
             weights += gradients
 
-        saved = self.saved_bytes_per_token[item_bytes] - (device_type == "cuda") * self.unfused_bytes_per_token
+        saved = self.saved_bytes_per_token[item_bytes]
+        if device_type == "cuda":
+            saved -= self.unfused_bytes_per_token
         activations = int(tokens * saved) + cast + copies
         one_block = activations // self.layers
-        recomputed = layout.grad_ckpt * (8 * tokens * self.width + one_block)  # only after the loss
+        recomputed = 8 * tokens * self.width + one_block if layout.grad_ckpt else 0  # only after the loss
         if layout.grad_ckpt:  # each block's input, and one block in full
             activations = 4 * tokens * self.width * (self.layers + 1) + recomputed
 
         # The loss holds a chunk of logits, the head's gradient and the scored rows with their gradient.
         # The PyTorch path also widens the chunk to fp32.
         chunk_rows = min(max((2**27 if device_type == "cuda" else 2**23) // self.vocab_size, 128), 4096, tokens)
-        chunk = chunk_rows * self.vocab_size * (item_bytes + 4 * (low and device_type != "cuda"))
+        chunk = chunk_rows * self.vocab_size * (item_bytes + (4 if low and device_type != "cuda" else 0))
         if self.frozen_parameters:  # the head has no gradient, and is in the right type
             head = 0
-        loss = 8 * tokens * self.width + 4 * head + max(chunk + low * 4 * head, 4 * head)
+        loss = 8 * tokens * self.width + 4 * head + max(chunk + (4 * head if low else 0), 4 * head)
 
         accumulating = layout.micro_batch * layout.processes < self.batch
         stack = min(max(STACK_ELEMENTS, self.largest_matrix), 2 * self.layers * self.largest_matrix, gradients)
         stack = max(stack, self.muon_head_parameters)
-        newton_schulz = 4 * item_bytes * stack * (self.optimizer == "muon")
+        newton_schulz = 4 * item_bytes * stack if self.optimizer == "muon" else 0
         phases = [
-            activations + max(loss - recomputed, 4 * head + one_block // 3) + accumulating * gradients,
+            activations + max(loss - recomputed, 4 * head + one_block // 3) + (gradients if accumulating else 0),
             gradients + 8 * head + one_block,  # the end of the backward pass
-            gradients + max(newton_schulz, 16 * max(stack, head) * self.low_memory),
+            gradients + max(newton_schulz, 16 * max(stack, head) if self.low_memory else 0),
         ]
         return Memory(weights, gradients, optimizer, activations, loss, weights + optimizer + max(phases))
 
     def layout(
         self, memory_bytes: float, device_type: str, item_bytes: int, flags: RunFlags, processes: int = 1
     ) -> Layout | None:
-        """The fastest that fits, within what the flags fix. It has --micro-batch rows, if so many fit."""
+        """Returns the fastest layout that fits and that the flags allow. It has --micro-batch rows, if so many fit."""
         # A tenth is left for fragmentation, and on a GPU a further GiB for its context and libraries.
         room = 0.9 * memory_bytes - (2**30 if device_type == "cuda" else 0)
         share = -(-self.batch // processes)

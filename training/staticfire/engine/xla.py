@@ -15,7 +15,7 @@ TPU_BYTES = 15 * 2**30  # a core of a v5e, the smallest in use
 
 @functools.cache
 def open_xla() -> tuple[torch.device, str, int]:
-    """The device, its kind, and its cores."""
+    """Opens XLA, and returns the device, its kind and its number of cores."""
     asked = os.environ.get("PJRT_DEVICE")
     try:
         import torch_xla
@@ -37,7 +37,7 @@ def open_xla() -> tuple[torch.device, str, int]:
 
 
 def spread(tensor: Tensor) -> Tensor:
-    """To the device, with its rows shared out among the cores."""
+    """Moves a tensor to the device, with its rows sharded over the cores."""
     from torch_xla.distributed import spmd
 
     moved = tensor.to(open_xla()[0])
@@ -46,7 +46,7 @@ def spread(tensor: Tensor) -> Tensor:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """To the CPU. Read while it is still shared out, it would be compiled for each time."""
+    """Gathers a tensor and moves it to the CPU. Reading it while still sharded would compile each time."""
     from torch_xla.distributed import spmd
 
     spmd.mark_sharding(tensor, _mesh(), (None,) * tensor.ndim)
@@ -54,14 +54,14 @@ def gathered(tensor: Tensor) -> Tensor:
 
 
 def run_pending() -> None:
-    """XLA only records operations until told to run them. Each new sequence of them is compiled."""
+    """Runs the operations that XLA has so far only recorded. Each new sequence of them is compiled."""
     import torch_xla
 
     torch_xla.sync()
 
 
 def move(model: nn.Module, device: torch.device) -> None:
-    """`model.to` would untie tied weights, because it cannot move them to or from XLA in place."""
+    """Moves a model to or from XLA. `model.to` would untie tied weights, because it cannot move them in place."""
     moved = {weight: nn.Parameter(weight.detach().to(device), weight.requires_grad) for weight in model.parameters()}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):

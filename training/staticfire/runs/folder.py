@@ -50,18 +50,18 @@ class Checkpoints:
         return self.root / folder_name(step)
 
     def folders(self) -> list[Path]:
-        """Oldest first, finished or not."""
+        """Returns the checkpoint folders, finished or not, oldest first."""
         return sorted(path for path in self.root.glob("step_*") if STEP_FOLDER.fullmatch(path.name))
 
     def steps(self) -> list[int]:
-        """Of the finished checkpoints, without reading them. Oldest first."""
+        """Returns the steps of the finished checkpoints, oldest first, without reading them."""
         return [step_of(folder) for folder in self.folders() if is_sealed(folder)]
 
     def newest_step(self) -> int:
         return max(self.steps(), default=0)
 
     def newest_sound(self) -> Path | None:
-        """Verify from the newest back. Damaged checkpoints are reported and renamed, never deleted."""
+        """Returns the newest checkpoint that verifies. Newer ones are renamed if damaged, and deleted if unfinished."""
         for folder in reversed(self.folders()):
             try:
                 verify(folder)
@@ -76,7 +76,7 @@ class Checkpoints:
         return None
 
     def resume_point(self) -> Path | None:
-        """None only if the run has never had a checkpoint: starting again is the user's decision."""
+        """Returns the checkpoint to resume from, or None if there never was one. Only the user may start again."""
         folder = self.newest_sound()
         if folder is None and any(self.root.glob("damaged_*")):
             raise InputError(f"Every checkpoint in {self.root} is damaged. Restore one, or start again with --fresh.")
@@ -84,7 +84,7 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
-        """Yield an empty folder and seal it. A failure, such as a full disk, touches no other checkpoint."""
+        """Yields an empty folder and then seals it. A failure, such as a full disk, touches no other checkpoint."""
         folder = self.path(step)
         folder.mkdir(parents=True)
         try:
@@ -126,7 +126,7 @@ class Rollback(BaseModel):
 
 
 class RunRecord(BaseModel):
-    """config.json."""
+    """A run's record, which is stored as config.json."""
 
     format_version: int = RUN_VERSION
     stage: str
@@ -142,7 +142,7 @@ class RunRecord(BaseModel):
     parameters: int
     flops_per_token: float
     reading_rules: int = 1
-    """Those by which its files became tokens. It keeps them, so that it resumes on the same tokens."""
+    """The rules by which its files became tokens. It keeps them, so that it resumes on the same tokens."""
     sources: list[Json] = []
     """Of a mix or of large data: each source's weight, and how far it has been read."""
     base: Json | None = None
@@ -158,11 +158,11 @@ class RunRecord(BaseModel):
     """How the last attempt ran: its device, precision and layout."""
     versions: dict[str, str] = {}
     metrics: list[Metric] = []
-    """Those that its stage declared. A run of the first release has none, and takes its stage's."""
+    """The metrics that its stage declared. A run of the first release has none, and takes its stage's."""
     unit: str = "token"
     """What its `tokens` count."""
     workload: Workload | None = None
-    """As it was measured, for a model that no formula describes."""
+    """The measured workload, for a model that no formula describes."""
     main_metric: Metric | None = None
     """The held-out metric by which one checkpoint or run is better than another."""
     curve_tokens: int | None = None
@@ -174,7 +174,7 @@ class RunRecord(BaseModel):
     finishing: bool = False
     """Whether --finish has set its target."""
     rollback: Rollback | None = None
-    """The last one."""
+    """The latest rollback."""
     members: list[str] = []
     """The runs that it consists of: a sweep's trials."""
 
@@ -191,14 +191,14 @@ class RunRecord(BaseModel):
         return Layout(**stored)
 
     def passes(self, steps: int) -> dict[str, float]:
-        """By source: how often these steps go over what has been read of it."""
+        """Returns, for each source, how many passes these steps make over what has been read of it."""
         weights = sum(source["weight"] for source in self.sources)
         trained = {each["label"]: steps * self.tokens_per_step * each["weight"] / weights for each in self.sources}
         return {each["label"]: trained[each["label"]] / each["reads"][-1][1] for each in self.sources}
 
     @property
     def data_folders(self) -> list[str]:
-        """The names of those in the workspace's data that its tokens are in."""
+        """Returns the names of the folders in the workspace's data that hold the run's tokens."""
         return list(dict.fromkeys([*(name for each in self.sources for name in each["folders"]), self.data_name]))
 
     @property
@@ -287,7 +287,7 @@ class RunFolder:
             file.write(json.dumps(row) + "\n")
 
     def amend_log(self, step: int, values: Json) -> None:
-        """Add to a step's row, and drop the rows after it: a resume logs those again."""
+        """Adds values to a step's row, and drops the rows after it, which a resume logs again."""
         rows = {row["step"]: row for row in self.metrics() if row["step"] <= step}
         if values:
             rows[step] = rows.get(step, {"step": step}) | values

@@ -93,7 +93,7 @@ def free_pruned(repo: str, is_pruned: Callable[[PurePosixPath], bool]) -> int:
 
 
 def _committed_large_files(repo: str) -> list[Any]:
-    """`HfApi.list_lfs_files` fails on a file without a name, and that is how the Hub lists an unfinished upload."""
+    """Lists the repo's LFS files. `HfApi.list_lfs_files` fails on unfinished uploads, which have no name."""
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import LFSFileInfo
     from huggingface_hub.utils import build_hf_headers, paginate
@@ -110,7 +110,7 @@ class _ContentInUse:
         self._by_commit: dict[str, dict[str, str]] = {}
 
     def paths_by_hash(self) -> dict[str, str]:
-        """Looks again until no commit has landed meanwhile, because the Hub cannot make freeing conditional."""
+        """Returns the paths by content hash, looking again until no commit lands: freeing cannot be conditional."""
         from huggingface_hub import HfApi
         from huggingface_hub.hf_api import RepoFile
 

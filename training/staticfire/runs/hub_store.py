@@ -29,7 +29,7 @@ class Listing:
 
     commit: str
     paths: list[PurePosixPath]
-    """ID/..., without the name."""
+    """The paths, as ID/..., without the run's name."""
 
     def ids(self) -> list[str]:
         return sorted(path.parts[0] for path in self.paths if path.parts[1:] == ("config.json",))
@@ -50,7 +50,7 @@ class HubStore:
         self._api = HfApi()
 
     def require_writable(self, *, create: bool = True) -> None:
-        """See that the repo is private and takes our uploads. Without `create` it need not exist yet."""
+        """Checks that the repo is private and takes our uploads. Without `create` it need not exist yet."""
         require_writable(self.repo, "--hf-repo", create=create)
 
     def listing(self) -> Listing:
@@ -134,7 +134,7 @@ class HubStore:
         return False
 
     def _checkpoint_files(self, listing: Listing, run_id: str, step: int, scratch: Path) -> list[Path]:
-        """Downloads them. Of a damaged checkpoint it returns none."""
+        """Downloads a checkpoint and returns its files, or none if it is damaged."""
         say(f"Downloading step {step} from {self.repo}.")
         remote = PurePosixPath(run_id, "checkpoints", folder_name(step))
         try:
@@ -172,7 +172,7 @@ def _move(files: list[Path], checkpoint: Path) -> None:
 
 
 def require_writable(repo: str, option: str, *, create: bool = True, public: bool = False) -> None:
-    """See that the repo takes our uploads, and is private unless it may be `public`."""
+    """Checks that the repo takes our uploads, and is private unless it may be `public`."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
     require_token(option)
@@ -250,14 +250,14 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def pause_after(error: Exception | None) -> float:
-    """The seconds until the next upload, after one that ended with this error or with none."""
+    """Returns the seconds until the next upload, after one that ended with this error or with none."""
     if isinstance(error, StorageFullError):
         return _SECONDS_AFTER_A_FULL_ACCOUNT
     return max(SECONDS_BETWEEN_COMMITS, error.seconds if isinstance(error, RateLimitedError) else 0)
 
 
 class HubMirror:
-    """Only the newest checkpoint waits: one that is superseded before its turn is not uploaded."""
+    """Uploads checkpoints in the background. Only the newest waits, so a superseded one is never uploaded."""
 
     def __init__(self, store: HubStore, run_id: str, scratch: Path) -> None:
         self._store = store
@@ -281,7 +281,7 @@ class HubMirror:
             shutil.rmtree(superseded)
 
     def close(self, may_wait: Callable[[], bool]) -> str | None:
-        """Upload what waits, at once. Returns why the newest checkpoint is not on the Hub, if it is not."""
+        """Uploads any waiting checkpoint at once. Returns why the newest is not on the Hub, if it is not."""
         with self._changed:
             self._closing = True
             self._changed.notify()

@@ -35,7 +35,7 @@ class RunResult(Result):
     """The result of a training stage. `metrics` has the latest of each, and the held-out ones are of its model."""
 
     step: int
-    """The last that is safe in a checkpoint."""
+    """The last step that is safe in a checkpoint."""
     steps: int | None
     tokens: int
     speed: Speed | None = None
@@ -135,7 +135,7 @@ def stop_outcome(stop: Stop) -> Result:
 
 
 def read_evaluations(folder: Path) -> dict[str, Json]:
-    """Returns them by the data's name. Each has the `step` of the model that it measured."""
+    """Returns a run's evaluations by the data's name. Each has the `step` of the model that it measured."""
     path = folder / EVALUATIONS_FILE
     stored = read_json(path, EVALUATIONS_VERSION)["evaluations"] if path.exists() else {}
     return {label: upgrade_result(each, RunFolder(folder).recipe()) for label, each in stored.items()}
@@ -151,14 +151,14 @@ def store_evaluation(run: RunFolder, result: Json, workspace: Workspace) -> None
 
 
 def remember_speed(result: Json, workspace: Workspace) -> None:
-    """Keep a Modal run's speed on this machine, where a dry run finds it without an account."""
+    """Keeps a Modal run's speed on this machine, where a dry run finds it without an account."""
     if result.get("speed"):
         (folder := workspace.cache / "speeds").mkdir(parents=True, exist_ok=True)
         write_json(folder / f"{result['run']}.json", {"format_version": RUN_VERSION, "speed": result["speed"]})
 
 
 def remember_check(report: Json, workspace: Workspace) -> None:
-    """Keep the speeds that `make gpu-check` has measured, so that a dry run prices that card by them."""
+    """Keeps the speeds that `make gpu-check` has measured, so that a dry run prices that card by them."""
     for name, result in report.get("benchmarks", {}).items():
         if (speed := result.get("speed")) and (gpu := gpu_of_device(speed["device"])):
             remember_speed({"run": f"gpu-check.{gpu}.{name}", "speed": speed}, workspace)

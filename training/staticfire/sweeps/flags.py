@@ -75,27 +75,27 @@ class SweepFlags(Flags):
         return self
 
     def shared(self) -> Json:
-        """The flags of the trials' stage, as they were given."""
+        """Returns the flags of the trials' stage, as they were given."""
         return {name: value for name, value in (self.model_extra or {}).items() if value is not None}
 
     def tracked(self) -> Json:
-        """The trials' own --metric, if the sweep's names a function. They are then ranked by its accuracy."""
+        """Returns the trials' own --metric, if the sweep's names a function. They are then ranked by its accuracy."""
         is_function = self.metric in BUILT_INS or ".py:" in (self.metric or "")
         takes = issubclass(trial_stage(self.stage).config, MetricFlags)
         return {"metric": self.metric} if is_function and takes else {}
 
     def whole(self) -> RunFlags:
-        """Those of them that do not concern the recipe, checked."""
+        """Returns the shared flags that do not concern the recipe, validated."""
         kind = trial_stage(self.stage).config.run_flags
         return build_config(kind, {k: v for k, v in self.shared().items() if k in kind.model_fields} | self.tracked())
 
     def config_of(self, values: Json) -> RunConfig:
-        """Of the trial with these values, without the flags that the sweep takes for itself."""
+        """Returns the config of the trial with these values, without the flags that the sweep takes for itself."""
         flags = {name: value for name, value in self.shared().items() if name not in WHOLE_SWEEP}
         return build_config(trial_stage(self.stage).config, flags | self.tracked() | values)
 
     def draw(self) -> list[Json]:
-        """The values of each trial, checked. The same flags give the same trials."""
+        """Returns the values of each trial, checked. The same flags give the same trials."""
         words = [word for name, value in self.shared().items() for word in (flag(name), str(value))]
         known = {name for group in trial_stage(self.stage).flag_groups(words) for name in group.model_fields}
         if unknown := [name for name in self.vary if name not in known]:
@@ -117,7 +117,7 @@ class SweepFlags(Flags):
         return [dict(zip(self.vary, values, strict=True)) for values in itertools.product(*lists)]
 
     def _sampled(self, count: int) -> list[Json]:
-        """From a scrambled Sobol sequence, which covers the ranges more evenly than chance does."""
+        """Draws trials from a scrambled Sobol sequence, which covers the ranges more evenly than chance does."""
         require_installed("--trials", "optuna")
         import optuna
 

@@ -30,7 +30,11 @@ _SAME_PRICE = {
 
 
 def price_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -> SweepDryRun:
-    """Trials that differ only in such flags share a dry run: that of their lowest rate, as others may diverge."""
+    """Prices a sweep.
+
+    Trials that differ only in `_SAME_PRICE` flags share a dry run: that of their lowest learning rate, because the
+    others may diverge.
+    """
     use_live_rates()
     proved: dict[str, DryRun] = {}
     dry_runs: list[DryRun] = []

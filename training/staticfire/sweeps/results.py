@@ -13,14 +13,14 @@ class TrialResult(Record):
     step: int
     steps: int | None
     value: float | None
-    """Of the sweep's metric, at `step`."""
+    """The value of the sweep's metric, at `step`."""
     seconds: float
     usd: float
     error: str | None = None
 
 
 class SweepResult(Result):
-    """`metrics` are those of the best run."""
+    """The result of a sweep. Its `metrics` are those of the best run."""
 
     stage: str = "sweep"
     metric: str

@@ -32,7 +32,7 @@ ROUNDS = (0.2, 0.5, 1.0)
 class Standing:
     run: str
     losses: Mapping[float, float]
-    """For each round that it has completed. Lower is better."""
+    """The loss in each round that the trial has completed. Lower is better."""
     failed: bool = False
     usd: float = 0.0
     least_usd: float = 0.0
@@ -48,7 +48,7 @@ class Turn:
 
 
 def rounds_of(trials: int, halving: bool) -> list[tuple[int, float]]:
-    """How many trials take part in each round. The best third goes on, and at least two do."""
+    """Returns how many trials take part in each round. The best third goes on, and at least two do."""
     if not halving or trials <= 2:
         return [(trials, 1.0)]
     counts = [max(math.ceil(trials / 3**at), 2) for at in range(len(ROUNDS))]
@@ -56,7 +56,7 @@ def rounds_of(trials: int, halving: bool) -> list[tuple[int, float]]:
 
 
 def contenders(standings: Sequence[Standing], halving: bool) -> tuple[list[Standing], float]:
-    """The trials of the first round that is not complete, or else of the last, with that round's share."""
+    """Returns the trials of the first round that is not complete, or else of the last, with that round's share."""
     running = [each for each in standings if not each.failed]
     before = 0.0
     for count, share in rounds_of(len(standings), halving):
@@ -70,7 +70,7 @@ def contenders(standings: Sequence[Standing], halving: bool) -> tuple[list[Stand
 def next_turns(
     standings: Sequence[Standing], halving: bool, usd_left: float | None, parallel: int
 ) -> list[Turn] | None:
-    """The trials to run side by side, whose caps share the money that is left. None if that starts no trial."""
+    """Returns the trials to run in parallel, whose caps share the money left, or None if it pays for none."""
     running, share = contenders(standings, halving)
     due = [each for each in running if share not in each.losses][:parallel]
     if usd_left is None or not due:
@@ -82,7 +82,7 @@ def next_turns(
 
 _LONGEST_NAME = 84
 _LEAST_SECONDS = 10
-"""For loading and a few steps, beyond what an attempt needs in order to save."""
+"""The time for loading and a few steps, beyond what an attempt needs in order to save."""
 
 
 def prepare_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -> str:
@@ -160,7 +160,8 @@ class Sweep:
     """The errors of this command's trials. The next command tries those again, unless they diverged."""
 
     def __post_init__(self) -> None:
-        self._run, self._whole = RunFolder(self.workspace.runs / self.name), self.flags.whole()
+        self._run = RunFolder(self.workspace.runs / self.name)
+        self._whole = self.flags.whole()
         record = self._run.record()
         assert record and record.main_metric
         self._record = record
@@ -168,7 +169,7 @@ class Sweep:
         self._rehearsed = bool(self._whole.gpu) and not self.workspace.rented
 
     def next_turns(self, parallel: int) -> list[Turn] | Result:
-        """The trials to run now, or the outcome."""
+        """Returns the trials to run now, or the sweep's outcome if there are none."""
         standings = [self._standing(name) for name in self._record.members]
         cap = self._whole.max_usd if self._whole.gpu else None
         turns = next_turns(standings, self.flags.halving, cap and cap - self._usd(standings), parallel)
@@ -184,7 +185,7 @@ class Sweep:
         return turns or Result()
 
     def config_of(self, turn: Turn) -> RunConfig:
-        """For `train_run`: the run has its recipe."""
+        """Returns a turn's config for `train_run`. It has no recipe flags, because the run stores its recipe."""
         flags = self._whole.given() | {"fresh": None, "dry_run": None, "run": turn.run, "max_usd": turn.max_usd}
         return build_config(trial_stage(self.flags.stage).config, flags | {"pause_at": turn.share % 1 or None})
 
@@ -204,7 +205,7 @@ class Sweep:
         return None
 
     def conclude(self, outcome: Result) -> SweepResult:
-        """Stores the result too."""
+        """Ranks the trials, and stores and returns the sweep's result."""
         standings = [self._standing(name) for name in self._record.members]
         running = contenders(standings, self.flags.halving)[0]
         ranked = sorted(standings, key=lambda s: (s.failed, -len(s.losses), s.losses.get(max(s.losses, default=0), 0)))

@@ -28,7 +28,7 @@ from staticfire.data.readers.decoding import BadRows
 from staticfire.data.readers.sources import RowSource
 
 Example = list[Turn]
-"""It ends with an answer."""
+"""A conversation that ends with an answer."""
 Examples = Callable[[], Iterator[Example]]
 
 _NOTHING_TO_LEARN = "with no prompt or no answer"
@@ -69,7 +69,7 @@ class Parsed(list[Example]):
         super().__init__(examples)
         self.left_out = left_out
         self.used = used
-        """The columns that it was made of, unless those are all that were read."""
+        """The columns that the examples were made of. None means all that were read."""
         self.unused = unused
         self.passed_on = passed_on
         """The columns that only a reward function sees."""
@@ -84,10 +84,10 @@ class ExampleFormat(Protocol):
     def columns(self, flags: DataFlags) -> Columns: ...
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
-        """Empty for a row with nothing to learn. A `Parsed` can say more."""
+        """Returns the row's examples, or none if it has nothing to learn. A `Parsed` also carries remarks."""
 
     def indispensable(self, examples: Examples) -> list[Example]:
-        """Those that must not be held out."""
+        """Returns the examples that must not be held out."""
 
     def add_files(self, folder: Path, training: Examples | None, held_out: Examples) -> Json | None:
         """Writes what else the prepared data should hold, and returns any facts for its corpus.json."""
@@ -102,12 +102,12 @@ class ExampleReader:
     bad_rows: BadRows
     count: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
-    """Rows, by the reason."""
+    """The number of rows left out, by reason."""
     used: dict[str, None] = field(default_factory=dict)
     passed_on: set[str] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)
     remarks: Counter[str] = field(default_factory=Counter)
-    """How many rows each is true of."""
+    """The number of rows that each remark applies to."""
 
     def examples(self, row: Row) -> list[Example]:
         try:
@@ -204,7 +204,7 @@ class Conversations:
         return found
 
     def examples(self, read: RowReader, cells: dict[str, Any], beside: dict[str, Any]) -> Parsed:
-        """`cells` are those of a layout, and `beside` are the optional ones."""
+        """Returns a row's examples. `cells` are the columns of its layout, and `beside` are the optional ones."""
         flags = read.flags
         extra = {name: value for name, value in beside.items() if value not in (None, "", [], "[]")}
         if not flags.text_field and (refused := extra.keys() & _NOT_TRAINED):
@@ -240,7 +240,7 @@ class Conversations:
 
 
 def _exchanges(read: RowReader, cells: dict[str, Any], extra: dict[str, Any]) -> list[list[Turn]]:
-    """The turns that the row's layout holds. Self-Instruct's has several such lists."""
+    """Returns the conversations that the row holds. Only Self-Instruct's layout has more than one."""
     *asked, (name, answer) = cells.items()
     if not asked:
         return [read.messages(name, answer)]
@@ -266,7 +266,7 @@ def _exchanges(read: RowReader, cells: dict[str, Any], extra: dict[str, Any]) ->
 
 
 def _answer_turns(read: RowReader, name: str, value: object) -> list[Turn]:
-    """After a plain prompt, a cell that holds a whole dialogue is the text that the model is to write."""
+    """Returns the answer to a plain prompt. A cell that holds a whole dialogue counts as the text to write."""
     first = parsed[0] if isinstance(parsed := read.parsed(value), list) and parsed else None
     if read.flags.rules.reads_whole_rows and isinstance(first, dict) and first.get("role") == "assistant":
         return read.messages(name, parsed)
@@ -278,7 +278,7 @@ def _pair(prompt: str, answer: str) -> list[Turn]:
 
 
 def history_turns(read: RowReader, value: object) -> list[Turn]:
-    """Alpaca's pairs of a prompt and its answer, or messages."""
+    """Returns the turns of a `history` cell, which holds Alpaca's [prompt, answer] pairs or messages."""
     history = read.parsed(value) or []
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         return [turn for pair in history for turn in _pair(*(read.text("history", text) for text in pair))]
@@ -288,7 +288,7 @@ def history_turns(read: RowReader, value: object) -> list[Turn]:
 
 
 def template_inputs(read: RowReader, extra: dict[str, Any]) -> Turn:
-    """What the template takes beside the messages."""
+    """Takes from `extra` what the chat template needs beside the messages: tools and template options."""
     tools = [tool for name in ("tools", "functions") for tool in read.tools(name, extra.pop(name, None))]
     options = read.plain_data(name := "chat_template_kwargs", read.parsed(extra.pop(name, {})))
     if not isinstance(options, dict):
@@ -298,7 +298,7 @@ def template_inputs(read: RowReader, extra: dict[str, Any]) -> Turn:
 
 
 def _rejection(read: RowReader, extra: dict[str, Any]) -> str | None:
-    """Why the row is not to be taught, if it says so. A label that is a word is a category, and no verdict."""
+    """Returns why the row is left out, if its label says so. A label that is a word is a category, not a verdict."""
     for name in (name for name in _VERDICTS if isinstance(extra.get(name), str | int | float)):
         label = read.text(name, extra[name]).strip().lower().removesuffix(".0")
         if name == "label" and label == "0" and read.flags.rules.reads_whole_rows and not read.flags.text_field:

@@ -63,7 +63,7 @@ class RowReader:
         return cleaned_cells(Row(self.where, {name: value}), self.flags)[0]
 
     def parsed(self, value: object) -> Any:
-        """A spreadsheet's cell, and OpenAI's arguments, hold their JSON as text."""
+        """Parses a string as JSON if it can. Spreadsheet cells and OpenAI's arguments hold their JSON as text."""
         if type(value) is str:
             with contextlib.suppress(ValueError, RecursionError):
                 return json.loads(value, parse_int=Number, parse_float=Number)
@@ -110,7 +110,7 @@ class RowReader:
         return [{fold(key): cell for key, cell in entry.items()} for entry in value]
 
     def plain_data(self, name: str, value: object) -> Any:
-        """With numbers as numbers, and text checked but not trimmed."""
+        """Returns the value as plain JSON data, with numbers as numbers, and text checked but not trimmed."""
         if isinstance(value, dict):
             return {self.plain_data(name, key): self.plain_data(name, child) for key, child in value.items()}
         if isinstance(value, list):
@@ -123,7 +123,7 @@ class RowReader:
         return text if self.flags.verbatim else unicodedata.normalize("NFC", text)
 
     def is_scored(self, name: str, value: object) -> bool:
-        """A weight. Without one, an answer is scored."""
+        """Returns whether a message's weight says to score it. An answer without a weight is scored."""
         text = self.text(name, value).strip().lower()
         if text not in ("", *_TRUTH, "0", "1", "0.0", "1.0"):
             raise self.refuse(f"{name!r} is {text[:20]}. It may be 1, which scores an answer, or 0, which does not.")
@@ -135,14 +135,14 @@ class RowReader:
                 raise self.refuse(f"it has {name!r}, and only text is trained on. Remove that, or the row.")
 
     def thinking(self, values: dict[str, Any]) -> Turn:
-        """Takes it out of `values`."""
+        """Removes the thinking fields from `values`, and returns their text as `reasoning_content`."""
         texts = {text for name in THINKING_FIELDS if (text := self.text(name, values.pop(name, None)))}
         if len(texts) > 1:
             raise self.refuse(f"{' and '.join(THINKING_FIELDS[:2])}, or reasoning, differ. Keep one of them.")
         return {"reasoning_content": texts.pop()} if texts else {}
 
     def tools(self, name: str, value: object) -> list[Any]:
-        """As JSON schemas in OpenAI's wrapping, which ShareGPT and the older `functions` lack."""
+        """Returns the tools as JSON schemas in OpenAI's wrapping, which ShareGPT and the older `functions` lack."""
         tools = self.parsed(value) or []
         tools = [self.parsed(tool) for tool in (tools if isinstance(tools, list) else [tools])]
         if not all(isinstance(tool, dict) for tool in tools):
@@ -227,19 +227,19 @@ class RowReader:
 
 
 def is_message(value: object) -> bool:
-    """An answer may be JSON of its own."""
+    """Returns whether a value is a chat message, and not other JSON, such as an answer may hold."""
     keys = {fold(str(key)) for key in value} if isinstance(value, dict) else set()
     return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls", _CALL})
 
 
 def _adds_calls(turn: Turn, before: Turn) -> bool:
-    """Whether a message only makes more calls, before any has been answered. They are then one turn's."""
+    """Returns whether a message only adds tool calls before any is answered. They then belong to one turn."""
     is_bare = turn.keys() - {"weight"} == {"role", "content", "tool_calls"} and not turn["content"]
     return is_bare and before["role"] == "assistant" and turn.get("weight") == before.get("weight")
 
 
 def _take(values: dict[str, Any], *names: str) -> Any:
-    """The first of these that has a value. It is removed, and so are the empty ones."""
+    """Returns the first of these fields that has a value. It removes that field and the empty ones before it."""
     for name in names:
         if (value := values.pop(name, None)) not in (None, "", []):
             return value

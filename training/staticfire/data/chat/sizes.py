@@ -14,7 +14,7 @@ PAIRS = "preferences"
 
 @dataclass(frozen=True)
 class ExampleSizes:
-    """In tokens after an example's first, which is never predicted."""
+    """The lengths of examples, in tokens. An example's first token is never predicted, and is not counted."""
 
     _LOSSES: ClassVar[str] = (
         "Of {rows:,} {which}rows, {truncated:,} are truncated to {seq_len:,} tokens, and {dropped:,} are left out "
@@ -23,13 +23,13 @@ class ExampleSizes:
 
     lengths: NDArray[np.int64]
     prompts: NDArray[np.int64]
-    """Before the first token of an answer."""
+    """The tokens before the first token of an answer."""
 
     def of_kind(self, kind: str | None, whole_pairs: bool = True) -> "ExampleSizes":
         return (WholePairSizes if whole_pairs else PairSizes)(self.lengths, self.prompts) if kind == PAIRS else self
 
     def kept(self, seq_len: int) -> NDArray[np.intp]:
-        """The examples that have something to score."""
+        """Returns the indices of the examples that have something to score."""
         return np.flatnonzero(self.prompts < seq_len)
 
     def kept_lengths(self, seq_len: int) -> NDArray[np.int64]:
@@ -41,7 +41,7 @@ class ExampleSizes:
         return {"rows": len(self.lengths), "truncated": truncated, "dropped": dropped}
 
     def warning(self, seq_len: int, adjustable: bool = True, which: str = "") -> str | None:
-        """`adjustable` says whether the command has a --seq-len."""
+        """Returns a warning if `seq_len` cuts or drops rows. `adjustable` says whether the command has --seq-len."""
         counts = self.losses(seq_len)
         if not counts["truncated"] + counts["dropped"]:
             return None
@@ -57,7 +57,7 @@ class ExampleSizes:
 
 
 class PairSizes(ExampleSizes):
-    """Of the rows of preference pairs. `prompts` counts all that a pair's two rows begin with alike.
+    """The sizes of the rows of preference pairs. `prompts` counts the prefix that a pair's two rows share.
 
     So both are kept or neither is, and a pair is left out if the row length would hide every difference.
     """
@@ -68,7 +68,7 @@ class PairSizes(ExampleSizes):
     )
 
     def kept_lengths(self, seq_len: int) -> NDArray[np.int64]:
-        """For each pair, with what its rows share counted once."""
+        """Returns the length of each kept pair, with the shared prefix counted once."""
         return super().kept_lengths(seq_len).reshape(-1, 2).sum(1) - self.prompts[self.kept(seq_len)[::2]]
 
     def losses(self, seq_len: int) -> dict[str, int]:
@@ -83,7 +83,7 @@ class PairSizes(ExampleSizes):
 
 
 class WholePairSizes(PairSizes):
-    """Only pairs that fit the row are kept. A preference is about whole answers, and may not hold for their halves."""
+    """Keeps only the pairs that fit the row. A preference is about whole answers, and may not hold for cut ones."""
 
     _LOSSES = "Of {rows:,} {which}pairs, {dropped:,} are left out because they do not fit in {seq_len:,} tokens."
 

@@ -27,7 +27,7 @@ class Families:
     """
 
     greetings: frozenset[int] | None = frozenset()
-    """None relates only those examples whose prompts are all the same."""
+    """The keys of those greetings. With None, examples are related only if all their prompts are the same."""
 
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "Families":
@@ -78,7 +78,7 @@ class ExampleSplit:
         rules: Rules,
         elsewhere: HeldElsewhere | None = None,
     ) -> "ExampleSplit":
-        """`given` are the held-out examples. Without them, some of `rows` are held out."""
+        """Splits the examples. `given` are the held-out ones, and without them some of `rows` are held out."""
         data = _spooled(rows or [], scratch / "data.jsonl")
         if elsewhere:
             families = Families(elsewhere.greetings)

@@ -37,10 +37,10 @@ class ExampleEncoder:
     bad_rows: BadRows = field(default_factory=BadRows)
     rules: Rules = TODAY
     remarks: Counter[str] = field(default_factory=Counter)
-    """How many examples each is true of."""
+    """The number of examples that each remark applies to."""
 
     def encode(self, examples: Sequence[Example]) -> tuple[list[int], list[bool], list[int]]:
-        """The ids, which of them are scored, and for each row its length and that of its prompt."""
+        """Returns the ids, which of them are scored, and for each row its length and that of its prompt."""
         rows = [row for example in examples for row in self._rows(example)]
         sizes = [count - 1 for ids, _, prompt in rows for count in (len(ids), prompt)]
         return [id_ for ids, *_ in rows for id_ in ids], [flag for _, scored, _ in rows for flag in scored], sizes
@@ -89,7 +89,7 @@ def tokenize_examples(
     finishing: Finishing | None = None,
     elsewhere: HeldElsewhere | None = None,
 ) -> None:
-    """`given` are the held-out examples. Without them, some of `rows` are held out."""
+    """Writes a corpus of examples. `given` are the held-out ones, and without them some of `rows` are held out."""
     split = ExampleSplit.of(rows, given, kind, scratch, rules, elsewhere)
     if isinstance(tokenizer, int):
         say(f"Training a tokenizer of {tokenizer:,} tokens.")
@@ -121,7 +121,7 @@ def write_examples(
     held_out: Iterator[Example],
     encoder: ExampleEncoder | None = None,
 ) -> Json:
-    """Returns what corpus.json must say of them."""
+    """Tokenises the examples into shards, and returns the facts about them for corpus.json."""
     parts = {name: ShardWriter(writer.folder, name, dtype) for name, dtype in EXAMPLE_PARTS.items()}
     digest = hashlib.sha256()
     done = 0

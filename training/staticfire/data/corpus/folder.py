@@ -20,12 +20,12 @@ from staticfire.data.vocabulary import Vocabulary
 CORPUS_FILE = "corpus.json"
 CORPUS_VERSION = 1
 ASSEMBLY_VERSION = 2
-"""That of a corpus whose tokens are in other folders, beside its own."""
+"""The format version of a corpus whose tokens are in other folders, beside its own."""
 EXAMPLE_PARTS = {"train_scored": "uint8", "train_sizes": "uint32", "val_scored": "uint8", "val_sizes": "uint32"}
 
 SplitName = Literal["train", "val"]
 Finishing = Callable[[Collection[int], int, int], Json]
-"""Given the keys of what is held out, and the tokens and documents in all, it adds files and returns more facts."""
+"""A function that adds files and returns more facts, given the held-out keys and the token and document counts."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Portion:
     """Its head, and then the pieces of its rest."""
     weight: float
     reads: list[Read]
-    """The last says how many of its tokens are used."""
+    """How far the source was read each time. The last read says how many of its tokens are used."""
     whole: bool
     """Whether nothing is left to read."""
     size: int
@@ -65,7 +65,7 @@ class Corpus:
 
     @property
     def vocab_size(self) -> int:
-        """Rows that a model's embedding needs. The tokenizer may use fewer."""
+        """Returns the number of rows that a model's embedding needs. The tokenizer may use fewer."""
         return self.meta["vocab_size"]
 
     @property
@@ -82,12 +82,12 @@ class Corpus:
 
     @property
     def text_fingerprint(self) -> str:
-        """Of the cleaned text and its split, however it was saved and however it is tokenised."""
+        """Returns a hash of the cleaned text and its split, however it was saved and however it is tokenised."""
         return self.meta["text_sha256"]
 
     @property
     def fingerprint(self) -> str:
-        """Of the tokens, and of whatever else training reads here: equal fingerprints train equal weights."""
+        """Returns a hash of the tokens and all else that training reads: equal fingerprints train equal weights."""
         if self.is_assembled:
             return self.meta["tokens_sha256"]
         scored = [self.meta[part]["sha256"] for part in EXAMPLE_PARTS if self.examples]
@@ -97,12 +97,12 @@ class Corpus:
 
     @property
     def examples(self) -> str | None:
-        """The kind of its rows, if it holds examples and not one stream of text."""
+        """Returns the kind of examples that the corpus holds, or None if it is one stream of text."""
         return self.meta.get("examples")
 
     @property
     def shard_names(self) -> set[str]:
-        """The files in its own folder that hold its token streams."""
+        """Returns the names of the files in its own folder that hold its token streams."""
         parts = [] if self.is_assembled else ["train", "val", *(EXAMPLE_PARTS if self.examples else ())]
         return {name for part in parts for name in self.meta[part]["shards"]}
 
@@ -119,7 +119,7 @@ class Corpus:
 
     @property
     def other_folders(self) -> list[str]:
-        """The names of those beside its own that it needs."""
+        """Returns the names of the sibling folders that this corpus needs."""
         return list(dict.fromkeys(name for each in self.meta.get("sources", ()) for name in each["folders"]))
 
     def beside(self, name: str) -> Path:
@@ -135,7 +135,7 @@ class Corpus:
         return self._part(split, self.meta["dtype"])
 
     def scored(self, split: SplitName) -> TokenStream:
-        """Of examples: 1 for each token of a response."""
+        """Returns the loss mask of a corpus of examples, which is 1 for each token of a response."""
         return self._part(f"{split}_scored", "uint8")
 
     def sizes(self, split: SplitName) -> ExampleSizes:
@@ -143,11 +143,11 @@ class Corpus:
         return ExampleSizes(*pairs.read(0, len(pairs)).reshape(-1, 2).T)
 
     def example_sizes(self, split: SplitName) -> ExampleSizes:
-        """Returns the same sizes, but counted by pairs if it holds those."""
+        """Returns the examples' sizes, counted by pairs if the corpus holds preference pairs."""
         return self.sizes(split).of_kind(self.examples, self.meta.get("whole_pairs", False))
 
     def row_tokens(self, seq_len: int) -> float:
-        """Of examples: the mean length of a training row, with each source at its weight."""
+        """Returns the mean length of a training example, with each source at its weight."""
         sizes = self.sizes("train")
         portions = self.portions
         ends = np.searchsorted(
@@ -189,12 +189,14 @@ def require_window(train_tokens: int, val_tokens: int | None, seq_len: int) -> N
 
 
 class CorpusWriter:
-    """Fill `train` and `val`, then `finish`."""
+    """Writes a corpus. Fill `train` and `val`, and then call `finish`."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer | Vocabulary, vocab_size: int | None = None) -> None:
         self.vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else Vocabulary.of(tokenizer, vocab_size)
-        self.folder, self.tokenizer = folder, self.vocabulary.tokenizer
-        self.special_ids, self.vocab_size = self.vocabulary.special, self.vocabulary.size
+        self.folder = folder
+        self.tokenizer = self.vocabulary.tokenizer
+        self.special_ids = self.vocabulary.special
+        self.vocab_size = self.vocabulary.size
         self.dtype = dtype_for(self.vocab_size)
         self.train, self.val = (ShardWriter(folder, split, self.dtype) for split in ("train", "val"))
 

@@ -14,13 +14,13 @@ class Read(NamedTuple):
 
 
 def shuffled(row: int, count: int, seed: int) -> int:
-    """Which of `count` things a run's row holds. Each pass visits them all, in a new order."""
+    """Returns which of `count` things a run's row holds. Each pass visits them all, in a new order."""
     epoch, index = divmod(row, count)
     return permute(index, count, keyed_hash(seed, epoch, 0))
 
 
 def permute(index: int, size: int, key: int) -> int:
-    """A keyed shuffle of range(size) that needs no table: a Feistel network, repeated until in range."""
+    """Shuffles range(size) by a key, without a table. It is a Feistel network, repeated until the index is in range."""
     half = (size.bit_length() + 1) // 2
     while True:
         left, right = divmod(index, 1 << half)
@@ -36,8 +36,9 @@ def keyed_hash(*numbers: int) -> int:
 
 
 def within_reads(row: int, reads: Sequence[Read], ends: Sequence[int], unit: int = 1) -> tuple[int, int, int]:
-    """The span that a row is drawn from, and its number there. `ends` are the reads' own, and a row takes `unit`.
+    """Returns the start and end of the span that a row is drawn from, and the row's number within that span.
 
+    `ends` says where each read ends, and `unit` is how much of a span one row takes.
     What a read adds is visited once, after all that came before it, so it changes no earlier row. Then passes over
     everything follow, until the next read.
     """
@@ -63,7 +64,7 @@ class Mixer:
         self._shares = [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
 
     def taken(self, rows: int) -> list[int]:
-        """How many of the first rows each source gives."""
+        """Returns how many of the first `rows` rows each source gives."""
         counts = []
         for share in self._shares:
             counts.append(rows * share.numerator // share.denominator)
@@ -71,7 +72,7 @@ class Mixer:
         return counts
 
     def source_of(self, row: int) -> tuple[int, int]:
-        """Its source, and how many rows that has given before."""
+        """Returns the row's source, and how many rows that source has given before it."""
         before = self.taken(row)
         after = self.taken(row + 1)
         return next((index, count) for index, count in enumerate(before) if after[index] > count)

@@ -28,7 +28,7 @@ class Pretokenized:
 
     @classmethod
     def find(cls, folder: Path) -> "Pretokenized | None":
-        """Check the folder's description of itself, if it has a train.bin."""
+        """Returns the folder's description after checking it, or None if the folder has no train.bin."""
         if not (folder / "train.bin").is_file():
             return None
         for name in FILES:
@@ -58,7 +58,7 @@ class Pretokenized:
         return json_sha256([content_sha256(self.folder / name) for name in FILES])
 
     def convert(self, destination: Path, seq_len: int) -> None:
-        """Copy the tokens into a corpus, checking each, and hold out the last 5%."""
+        """Copies the tokens into a corpus, checking each, and holds out the last 5%."""
         tokenizer = load_tokenizer(self.folder / TOKENIZER_FILE)
         known = min(id_count(tokenizer), self.vocab_size)
         writer = CorpusWriter(destination, tokenizer, self.vocab_size)

@@ -34,7 +34,7 @@ class ShuffledWindows:
 
 
 def held_out_windows(stream: TokenStream, seq_len: int, most_tokens: int, pad_id: int) -> NDArray[np.int64]:
-    """All of a small stream, with its last window padded, or evenly spaced windows of a large one."""
+    """Returns all of a small stream, with its last window padded, or evenly spaced windows of a large one."""
     count = -(-len(stream) // seq_len)
     chosen = evenly_spaced(count, max(most_tokens // seq_len, 1))
     windows = np.full((len(chosen), seq_len), pad_id, np.int64)
@@ -45,7 +45,7 @@ def held_out_windows(stream: TokenStream, seq_len: int, most_tokens: int, pad_id
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:
-    """All of range(count), or `most` of it."""
+    """Returns all of range(count), or `most` evenly spaced numbers from it."""
     chosen = min(count, most)
     return [index * count // chosen for index in range(chosen)]
 
@@ -53,9 +53,9 @@ def evenly_spaced(count: int, most: int) -> list[int]:
 @dataclass(frozen=True)
 class TokenRows:
     tokens_BT: NDArray[np.int64]
-    """What is predicted, and then padding."""
+    """The target tokens, followed by padding."""
     first_B: NDArray[np.int64]
-    """The token in front, which is not."""
+    """The first input token of each row, which is never a target."""
     scored_BT: NDArray[np.bool_]
     end_id: int | None = None
     """In examples, the token that closes an answer."""
@@ -66,7 +66,7 @@ class TokenRows:
 
     @classmethod
     def of(cls, examples: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "TokenRows":
-        """Of prompts with their answers, which are scored."""
+        """Builds rows from (prompt, answer) pairs. Only the answers are scored."""
         ids_BT = np.zeros((len(examples), max(len(prompt) + len(answer) for prompt, answer in examples)), np.int64)
         scored_BT = np.zeros(ids_BT.shape, bool)
         for row, (prompt, answer) in enumerate(examples):
@@ -82,16 +82,16 @@ class TokenRows:
         return TokenRows(*parts, self.end_id, reopening=self.reopening)
 
     def with_begin_tokens(self, special: SpecialIds) -> "TokenRows":
-        """Has each row of text, and each document in it, start behind the begin token. The targets stay."""
+        """Returns the rows with the begin token before each row and each document. The targets do not change."""
         return replace(self, first_B=np.full(len(self), special.bos), reopening=(special.eos, special.bos))
 
     def by_source(self) -> dict[str, NDArray[np.intp]]:
-        """The rows of each, if there are several."""
+        """Returns the row indices of each source, if there are several sources."""
         labels = () if self.source_B is None else dict.fromkeys(self.source_B.tolist())
         return {label: np.flatnonzero(self.source_B == label) for label in labels}
 
     def prompt(self, row: int) -> list[int]:
-        """The tokens before the row's first scored one."""
+        """Returns the tokens before the row's first scored one."""
         return [int(self.first_B[row]), *self.tokens_BT[row, : self.scored_BT[row].argmax()].tolist()]
 
     @property
@@ -105,7 +105,7 @@ class TokenRows:
 
 
 def lengths_of(scored_BT: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """Up to each row's last scored token."""
+    """Returns the length of each row up to its last scored token."""
     return (scored_BT * np.arange(1, scored_BT.shape[1] + 1)).max(1)
 
 
@@ -120,7 +120,7 @@ class StoredExamples:
         self._pad = corpus.special_ids.pad
 
     def ids(self, index: int, seq_len: int | None = None) -> NDArray[np.int64]:
-        """Returns its first token, and up to `seq_len` more."""
+        """Returns the example's first token, and up to `seq_len` more."""
         return self._tokens.read(*self._span(index, seq_len))
 
     def scored(self, index: int, seq_len: int | None = None) -> NDArray[np.bool_]:
@@ -151,7 +151,7 @@ class _Sources:
         self.val_starts = [0, *itertools.accumulate(portion.val_tokens for portion in self.portions)]
 
     def held_out(self, most_tokens: int) -> Iterator[tuple[int, int, int]]:
-        """For each source that has such tokens: their start and end, and its share of those to score."""
+        """Yields the start and end of each source's held-out tokens, and its share of `most_tokens` to score."""
         scored = [(index, portion.weight) for index, portion in enumerate(self.portions) if portion.val_tokens]
         for index, weight in scored:
             share = weight / sum(each for _, each in scored)
@@ -162,7 +162,7 @@ class _Sources:
 
 
 class TextRows:
-    """With `begin`, each window has the begin token in front. Without, it has the token that precedes it."""
+    """Windows of text. With `begin`, each starts with the begin token, and otherwise with the token before it."""
 
     def __init__(self, corpus: Corpus, seq_len: int, seed: int, begin: bool) -> None:
         self._train = corpus.stream("train")
@@ -179,7 +179,7 @@ class TextRows:
         return TokenRows(read[:, 1:], first_B, read[:, 1:] != self._special.pad)
 
     def held_out(self, most_tokens: int) -> TokenRows:
-        """Always behind the begin token, so that every model is scored on the same text."""
+        """Returns held-out rows, always after the begin token, so that every model is scored on the same text."""
         windows = [
             held_out_windows(self._val.part(start, end), self._seq_len, most, self._special.pad)
             for start, end, most in self._sources.held_out(most_tokens)
@@ -190,7 +190,7 @@ class TextRows:
         return TokenRows(tokens_BT, first_B, tokens_BT != self._special.pad, None, source_B)
 
     def _window(self, row: int) -> NDArray[np.int64]:
-        """With the token before it."""
+        """Returns a training row's window, with the token that precedes it in front."""
         source, row = self._sources.mixer.source_of(row)
         reads = self._sources.portions[source].reads
         offset = self._sources.train_starts[source]
@@ -213,7 +213,7 @@ class ExampleRows:
         return self._rows(self._train, [self._index(step * batch + row) for row in range(batch)])
 
     def held_out(self, most_tokens: int) -> TokenRows:
-        """All of them, or evenly spaced ones with about so many tokens, prompts included."""
+        """Returns all held-out examples, or evenly spaced ones with about `most_tokens` tokens, prompts included."""
         chosen = []
         for start, end, most in self._sources.held_out(most_tokens):
             first, last = self._val.before([start, end])
@@ -253,7 +253,7 @@ class _Kept:
         self._starts = self.examples.starts[self.indices]
 
     def before(self, positions: list[int]) -> list[int]:
-        """Counts those that begin before each of these tokens."""
+        """Counts the kept examples that begin before each of these token positions."""
         return np.searchsorted(self._starts, positions).tolist()
 
 

@@ -1,8 +1,9 @@
 """Token streams on disk: little-endian ids in numbered files, read through memory maps.
 
-Rows are shuffled over the whole corpus, so the first steps touch most shards, and waiting for each would be as slow
-as copying them all. Instead a read takes only its own bytes from the volume, and starts a copy of that shard in the
-background. All state is in the folder, so that the processes of one machine share the copies.
+On Modal a shard may be a link to a volume. Rows are shuffled over the whole corpus, so the first steps touch most
+shards, and waiting for each would be as slow as copying them all. Instead a read takes only its own bytes from the
+volume, and starts a copy of that shard in the background. All state is in the folder, so that the processes of one
+machine share the copies.
 """
 
 import copy
@@ -45,7 +46,7 @@ class Shard:
         return not (self._linked and self._path.is_symlink())
 
     def read(self, offset: int, length: int) -> NDArray[Any]:
-        """At most `length` ids: fewer if the shard ends first."""
+        """Returns at most `length` ids: fewer if the shard ends first."""
         if self._map is None and self._mapped and self.is_local:
             self._map = np.memmap(self._path, self._dtype, mode="r")
         if self._map is not None:
@@ -123,13 +124,14 @@ class TokenStream:
         mapped = len(paths) <= _MOST_MAPS
         self._shards = [Shard(p, kind, end <= MOST_CACHED_BYTES, mapped) for p, end in zip(paths, ends, strict=True)]
         self._starts = np.cumsum([0, *(shard.length for shard in self._shards)])
-        self._offset, self._length = 0, int(self._starts[-1])
+        self._offset = 0
+        self._length = int(self._starts[-1])
 
     def __len__(self) -> int:
         return self._length
 
     def read(self, start: int, length: int) -> NDArray[np.int64]:
-        """`length` tokens from `start`, going round at the end."""
+        """Returns `length` tokens from `start`, wrapping around at the end."""
         tokens = np.empty(length, np.int64)
         filled = 0
         while filled < length:
@@ -142,14 +144,15 @@ class TokenStream:
         return tokens
 
     def read_many(self, spans: Sequence[tuple[int, int]]) -> list[NDArray[np.int64]]:
-        """The tokens of each (start, length). Reads from a volume wait for the network, so they go side by side."""
+        """Returns the tokens of each (start, length). Reads from a volume wait for the network, so they overlap."""
         if all(shard.is_local for shard in self._shards):
             return [self.read(*span) for span in spans]
         with ThreadPoolExecutor(_READS_AT_ONCE, "shard-read") as threads:
             return list(threads.map(lambda span: self.read(*span), spans))
 
     def part(self, start: int, end: int) -> "TokenStream":
-        """These of its tokens, as a stream that goes round at their end."""
+        """Returns the tokens from `start` to `end` as a stream of their own, which wraps around at its end."""
         part = copy.copy(self)
-        part._offset, part._length = self._offset + start, end - start
+        part._offset = self._offset + start
+        part._length = end - start
         return part

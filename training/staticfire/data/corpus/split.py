@@ -27,22 +27,23 @@ class Entry(NamedTuple):
     """What is known of a document before its text is read again."""
 
     key: int
-    """Equal for documents, or prompts, that differ only in letter case and spacing."""
+    """A hash that is equal for documents, or prompts, that differ only in letter case and spacing."""
     chars: int
     pieces: int
 
 
 class Spool:
-    """Write with `add`, `close`, then iterate as often as needed."""
+    """A temporary store of documents on disk. Write with `add`, call `close`, and then iterate as often as needed."""
 
     def __init__(self, path: Path) -> None:
         self._text_path = path.with_suffix(".text")
         self._index_path = path.with_suffix(".index")
-        self._text, self._index = self._text_path.open("wb"), self._index_path.open("wb")
+        self._text = self._text_path.open("wb")
+        self._index = self._index_path.open("wb")
         self.documents = self.blanks = self.no_break_spaces = self.chars = 0
 
     def add(self, document: Document) -> Iterator[None]:
-        """Store a document, yielding after each piece so that the caller can show progress."""
+        """Stores a document, yielding after each piece so that the caller can show progress."""
         key = hashlib.blake2b(digest_size=8)
         chars = 0
         pieces = 0
@@ -73,7 +74,7 @@ class Spool:
                 yield Entry(*_ENTRY.unpack(record))
 
     def __iter__(self) -> Iterator[tuple[Entry, int, str]]:
-        """Yield each piece with its document's entry and the characters that precede it there."""
+        """Yields each piece with its document's entry and the characters that precede it there."""
         with self._text_path.open("rb") as text:
             for entry in self.entries():
                 offset = 0
@@ -84,12 +85,12 @@ class Spool:
 
 
 def text_key(text: str) -> int:
-    """That of a document of one fragment, or of a prompt."""
+    """Returns the key of a prompt, or of a document that has only one fragment."""
     return int.from_bytes(hashlib.blake2b(essence(text), digest_size=8).digest())
 
 
 def opening_key(text: str) -> int:
-    """Of its first characters alone. It is quick, and tells most documents from any copy of a held-out one."""
+    """Returns a quick key of the text's first characters, which rules out most documents as copies of held-out ones."""
     return int.from_bytes(hashlib.blake2b(essence(text[:256])[:32], digest_size=8).digest())
 
 
@@ -115,14 +116,14 @@ class HeldElsewhere:
     """What the sources of a mix have agreed on, so that none trains on what another holds out."""
 
     keys: frozenset[int]
-    """Of the documents, or the families of examples, that any of them holds out."""
+    """The keys of the documents, or the families of examples, that any of them holds out."""
     trained_lines: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     """The hashes of the held-out lines that any of them trains on."""
     greetings: frozenset[int] = frozenset()
 
 
 class Split:
-    """Training and held-out pieces of `data`. With `given`, that is the held-out text."""
+    """Splits `data` into training and held-out pieces. If `given` is set, it is the held-out text."""
 
     def __init__(self, data: Spool, given: Spool | None, elsewhere: HeldElsewhere | None = None) -> None:
         self.elsewhere = elsewhere or HeldElsewhere(frozenset())
@@ -153,7 +154,7 @@ class Split:
                 yield Piece(text, piece.ends_document)
 
     def held_out_keys(self) -> set[int]:
-        """Returns those of the documents that are held out whole, and of their beginnings, which tell a copy early."""
+        """Returns the keys of the documents held out whole, and of their openings, which reveal a copy early."""
         keys = set(self.elsewhere.keys)
         for entry, offset, text in self._given or self._data:
             if not offset and (self._given or entry.key % _GROUPS in self._whole):
@@ -161,7 +162,7 @@ class Split:
         return keys
 
     def held_out_lines(self) -> NDArray[np.int64]:
-        """Returns the hash of each, which holds within this process."""
+        """Returns the hash of each held-out line. The hashes are valid only within this process."""
         return np.concatenate([np.empty(0, np.int64), *_line_hashes(self._held_out_with_shared_lines())])
 
     def trained_among(self, lines: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -178,7 +179,7 @@ class Split:
                 yield Piece(text[cut:], offset + len(text) == entry.chars)
 
     def _cut(self, entry: Entry, offset: int, text: str) -> int:
-        """How many of this piece's characters are for training."""
+        """Returns how many of this piece's characters are for training."""
         if self._given:
             return 0 if entry.key in self._given_keys else len(text)
         group = entry.key % _GROUPS
@@ -206,7 +207,7 @@ class Split:
 
 
 def _choose_groups(data: Spool) -> tuple[set[int], set[int]]:
-    """The groups whose documents give their ends, and the groups that are held out whole."""
+    """Returns the groups whose documents give their ends, and the groups that are held out whole."""
     chars = np.zeros(_GROUPS, np.int64)
     longest = np.zeros(_GROUPS, np.int64)
     for entry in data.entries():

@@ -42,7 +42,7 @@ def tokenize_text(
     finishing: Finishing | None = None,
     elsewhere: HeldElsewhere | None = None,
 ) -> None:
-    """`tokenizer` is a model's own, a tokenizer.json, or the vocabulary size of one to train."""
+    """Writes a corpus of text. `tokenizer` is a model's own, a tokenizer.json, or the vocabulary size to train."""
     if not isinstance(tokenizer, int):  # before the long part, in case it is broken
         writer = CorpusWriter(destination, load_tokenizer(tokenizer) if isinstance(tokenizer, Path) else tokenizer)
     data, given, split = split_text(source, val_source, flags, scratch, elsewhere)
@@ -76,7 +76,7 @@ def tokenize_text(
 def training_text(
     source: Source, val_source: Source | None, flags: DataFlags, chars: int, scratch: Path
 ) -> Iterator[str]:
-    """About so many characters, spread over all that is not held out."""
+    """Returns about `chars` characters, sampled evenly from the text that is not held out."""
     data, _, split = split_text(source, val_source, flags, scratch)
     return _evenly(split.training(), chars / data.chars)
 
@@ -89,7 +89,7 @@ def tokenize_held_out_text(
     scratch: Path,
     finishing: Finishing | None = None,
 ) -> None:
-    """A corpus that is all held out."""
+    """Writes a corpus in which all the text is held out."""
     writer = CorpusWriter(destination, vocabulary)
     data = _read(source, flags.data, flags, flags.limit, scratch / "val")
     for batch in _batches(Piece(text, offset + len(text) == entry.chars) for entry, offset, text in data):
@@ -134,7 +134,7 @@ def _read(source: Source, name: str, flags: DataFlags, limit: int | None, path: 
 
 
 def _evenly(pieces: Iterable[Piece], share: float) -> Iterator[str]:
-    """This share of the text, spread over all of it."""
+    """Yields this share of the text, spread over all of it."""
     credit = 0.0
     for piece in pieces:
         credit += share * len(piece.text)
@@ -157,7 +157,10 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
 
 
 def encoded_ahead(batches: Iterable[B], encode: Callable[[B], E]) -> Generator[tuple[B, E], None, None]:
-    """In order. The tokenizer works on every core without Python's lock, so Python's part of other batches overlaps."""
+    """Yields each batch with its encoding, in order, while threads encode the next ones.
+
+    The tokenizer works on every core without Python's lock, so Python's part of the other batches overlaps with it.
+    """
     with ThreadPoolExecutor(_IN_FLIGHT, "tokenise") as threads:
         pending: deque[tuple[B, Future[E]]] = deque()
         for batch in batches:

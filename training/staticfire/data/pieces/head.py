@@ -19,7 +19,7 @@ from staticfire.data.readers.sources import RowSource
 
 HEAD_CHARS = 64_000_000
 LEAST_HEAD_CHARS = 4_000_000
-"""What is on the Hub has to be fetched, so its head is a 32nd of its stored size, within these two."""
+"""The smallest head. Hub data must be fetched, so its head is a 32nd of its stored size, within these two limits."""
 _MOST_COMPRESSION = 1000
 
 
@@ -48,7 +48,7 @@ def parts_of(
 
 @dataclass
 class Head:
-    """It is a source itself. Once it has been read, `rest` says where the source goes on, if it does."""
+    """A source's head, which acts as a source too. After reading, `rest` says where the source goes on, if it does."""
 
     source: RowSource
     flags: DataFlags
@@ -56,7 +56,7 @@ class Head:
     workspace: Workspace
     rest: Cursor | None = None
     share: float = 1.0
-    """Of the source."""
+    """The share of the source that the head holds."""
 
     @property
     def label(self) -> str:
@@ -74,7 +74,7 @@ class Head:
 
     @functools.cached_property
     def shuffled(self) -> bool:
-        """Whether the source is large. It is then read in a fixed random order, so that a part of it stands for all."""
+        """Returns whether the source is large, and so is read in a fixed random order that makes any part a sample."""
         contents = self.source.contents
         if not contents.entries or self.flags.limit:
             return False

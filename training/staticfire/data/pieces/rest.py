@@ -28,7 +28,10 @@ from staticfire.data.readers.sources import RowSource
 
 
 def on_this_machine(jobs: Sequence[Json], workers: int | None) -> Iterator[None]:
-    """Yields about every second. The tokenizer has threads for all cores, so processes are for the reading."""
+    """Runs tokenising jobs on this machine, and yields about every second.
+
+    The tokenizer has threads for all cores, so the extra processes are for reading.
+    """
     if len(jobs) == 1 and not workers:
         yield from (None for _ in write_pieces(PieceJob.model_validate(jobs[0])))
         return
@@ -85,7 +88,10 @@ class Pieces:
 def read_rest(
     head: Corpus, tokens: float, reopen: Callable[[], tuple[RowSource, DataFlags]], workspace: Workspace
 ) -> list[Pieces]:
-    """With the head's, they have more than `tokens`, or all of the source. It is opened only if they must be made."""
+    """Returns the pieces that bring the head to more than `tokens`, or to the end of the source.
+
+    The source is reopened only if some pieces must be made.
+    """
     found: list[Pieces] = []
     start = Cursor(*head.meta["rest"]["start"])
     have = head.train_tokens
@@ -129,7 +135,7 @@ class _Reading:
         self._size = rest["tokens"]
 
     def until(self, tokens: float) -> Pieces:
-        """The fewest pieces that have more than these tokens."""
+        """Tokenises and seals the fewest pieces that hold more than `tokens`."""
         self._folder.mkdir(exist_ok=True)
         for partial in self._folder.glob(".*.partial"):
             partial.unlink()
@@ -161,7 +167,7 @@ class _Reading:
         return notes
 
     def _jobs(self, start: Cursor, tokens: float) -> Iterator[PieceJob]:
-        """Those that should give the tokens, to judge by the head."""
+        """Yields the jobs that should produce `tokens`, to judge by the head."""
         flags = self._flags.given(DataFlags)
         for first, end, size in _spans(self._parts):
             if end.part > start.part and tokens >= 0:
@@ -208,7 +214,7 @@ class _Reading:
 
 
 def _spans(parts: list[list[File]]) -> Iterator[tuple[Cursor, Cursor, int]]:
-    """Where each job begins and ends, and its stored size. Small files share a job."""
+    """Yields where each job begins and ends, and its stored size. Small files share a job."""
     start = Cursor(0, 0, 0)
     position = 0
     for count, files in enumerate(parts, 1):

@@ -52,7 +52,7 @@ def in_stretches(source: RowSource, flags: DataFlags, wanted: Wanted, workspace:
 
 
 def is_as_long_as_stored(file: File) -> bool:
-    """Whether the file is uncompressed text whose lines end with the byte of a line feed."""
+    """Returns whether the file is uncompressed text whose lines end with the byte of a line feed."""
     import filetype
 
     with Path(file.location).open("rb") as stored:
@@ -67,7 +67,7 @@ def _is_json_lines(file: File) -> bool:
 
 
 def _stretches(file: File) -> Iterator[File]:
-    """Counts lines and not bytes, so that the encoding, the line ends and the format change no stretch."""
+    """Yields the file's stretches. It cuts by lines, not bytes, so encoding, line ends and format change none."""
     is_text = file.format in PLAIN_TEXT
     lines = sum(len(starts) for starts in _line_starts(file))
     step = math.ceil(math.sqrt(lines + 1) / (1 if is_text else _ROW_STRETCHES_FOR_ONE_OF_TEXT))

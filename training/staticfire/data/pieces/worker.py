@@ -41,7 +41,7 @@ _COPIES = "are copies of held-out ones, and are left out of training"
 
 
 class PieceJob(BaseModel):
-    """Plain data, so that a process or a container can be given it."""
+    """One worker's job, as plain data, so that it can be sent to a process or a container."""
 
     head: str
     """The folder with the tokenizer."""
@@ -49,7 +49,7 @@ class PieceJob(BaseModel):
     flags: Json
     rules: int
     parts: list[list[File]]
-    """From that of `start` on."""
+    """The parts to read, from that of `start` on."""
     start: Cursor
     end: Cursor
     most_tokens: float | None
@@ -63,10 +63,10 @@ class Note(BaseModel):
     tokens: int
     documents: int
     files: dict[str, Json]
-    """By the stream that each belongs to: its name, bytes and sha256."""
+    """The name, bytes and sha256 of each shard, by the stream that it belongs to."""
     bad_rows: list[str]
     remarks: dict[str, int]
-    """How many rows each is true of."""
+    """The number of rows that each remark applies to."""
 
 
 def note_path(folder: Path, start: Cursor) -> Path:
@@ -74,7 +74,7 @@ def note_path(folder: Path, start: Cursor) -> Path:
 
 
 def finished_pieces(folder: Path, start: Cursor, end_part: int) -> Iterator[Note]:
-    """Those that follow each other from `start`. One whose shards did not all arrive is not finished."""
+    """Yields the consecutive finished pieces from `start`. A piece whose shards did not all arrive is unfinished."""
     while start.part < end_part and (path := note_path(folder, start)).is_file():
         note = Note.model_validate_json(path.read_bytes())
         shards = [(folder / file["name"], file["bytes"]) for file in note.files.values()]
@@ -85,12 +85,12 @@ def finished_pieces(folder: Path, start: Cursor, end_part: int) -> Iterator[Note
 
 
 def piece_chars(position: int) -> int:
-    """A 32nd of what came before, so that an interruption, or stopping at a target, wastes no more than that."""
+    """Returns a piece's size: a 32nd of the text before it, so an interruption or a target wastes no more than that."""
     return min(max(position // 32, _PIECE_CHARS[0]), _PIECE_CHARS[1])
 
 
 def write_pieces(job: PieceJob) -> Generator[int, None, None]:
-    """Yields the tokens so far after each batch."""
+    """Writes the job's pieces, and yields the token count so far after each batch."""
     done = list(finished_pieces(Path(job.folder), job.start, job.end.part))
     start = done[-1].end if done else job.start
     tokens = sum(note.tokens for note in done)
@@ -145,20 +145,21 @@ class _Worker:
         self._bad_rows = BadRows(flags.skip_bad_rows or 0)
 
     def batches(self, start: Cursor) -> Generator[_Batch, None, None]:
-        position, piece_start, batch_start = (start.position,) * 3
+        position = piece_start = batch_start = start.position
         batch = self._batch()
         found = self._bad_rows.found
         for index in range(start.part, self._job.end.part):
             files = self._job.parts[index - self._job.start.part]
             part = DataFiles(files, self._bad_rows, has_told=[True])
-            skip = start.unit * (index == start.part)
+            skip = start.unit if index == start.part else 0
             units = self._of_examples(part, skip) if self._examples else self._of_text(part)
             for _ in itertools.islice(units, skip):
                 pass
             told = len(found)  # those before `start` belong to earlier pieces
             for number, unit in enumerate(units, skip + 1):
                 batch.items += unit.items
-                batch.documents, position = batch.documents + unit.documents, position + unit.chars
+                batch.documents += unit.documents
+                position += unit.chars
                 if unit.remarks or len(found) > told:
                     batch.remarks.update(unit.remarks)
                     batch.bad_rows.found += found[told:]
@@ -175,7 +176,7 @@ class _Worker:
         yield batch
 
     def encode(self, batch: _Batch) -> dict[str, Any]:
-        """By stream."""
+        """Returns the batch's encoded arrays, by the name of their stream."""
         if not self._examples:
             return {"train": encode_text(batch.items, self._vocabulary).astype(np.dtype(self._dtype).newbyteorder("<"))}
         encoder = ExampleEncoder(self._vocabulary, batch.bad_rows, self._flags.rules)
@@ -239,7 +240,8 @@ class _PieceWriter:
                 path = self._partial.setdefault(name, self._note.with_name(f".{uuid.uuid4().hex}.partial"))
                 with path.open("ab") as file:
                     file.write(values.tobytes())
-        self._tokens, self._documents = self._tokens + len(streams["train"]), self._documents + batch.documents
+        self._tokens += len(streams["train"])
+        self._documents += batch.documents
         self._bad_rows += batch.bad_rows.found
         self._remarks += batch.remarks
         return len(streams["train"])

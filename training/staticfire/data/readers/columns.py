@@ -35,7 +35,7 @@ class Columns(NamedTuple):
     advice: str
     """The flags that name other columns."""
     optional: Sequence[str] = ()
-    """Taken too, after the layout's, where a row has them."""
+    """Columns that are also taken, after the layout's, where a row has them."""
     exact_numbers: bool = False
     """Whether a JSON number keeps its spelling, as a `Number`. Otherwise it is a float."""
     all_others: bool = False
@@ -122,7 +122,7 @@ def known_names(cells: Sequence[str]) -> int:
 
 
 def is_title_above(cells: Sequence[str], later: Sequence[str]) -> bool:
-    """Whether a row that has the wanted column is only the title, such as "Problem", above this later header."""
+    """Returns whether a row with the wanted column is only a title, such as "Problem", above this later header."""
     return sum(map(bool, cells)) == 1 and known_names(later) > 1
 
 

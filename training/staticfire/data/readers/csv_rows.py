@@ -36,11 +36,11 @@ class _Header:
     padded: bool
     """Whether a space follows each separator. Otherwise spaces at the start of a cell are its indentation."""
     padded_by_one: bool
-    """More would align the columns."""
+    """Whether the padding is one space. More spaces would be there to align the columns."""
     tabs: int
 
     def is_whole_row(self, line: str) -> bool:
-        """Of a TSV with several columns. A line that begins with a tab may be indented code."""
+        """Returns whether a line is a whole row of a multi-column TSV. One that starts with a tab may be code."""
         return line.count("\t") == self.tabs > 0 and not line.startswith("\t")
 
 
@@ -79,7 +79,7 @@ def read_csv(file: DataFile, text_field: Wanted, usual_separator: str) -> Iterat
 
 
 def repeats_header(cells: list[str], names: list[str], rules: Rules) -> bool:
-    """Exports that were joined repeat their header, and not always in the same letter case."""
+    """Returns whether a row repeats the header, as joined exports do, not always in the same letter case."""
     may_differ = rules.reads_tables_as_shown and len(names) > 1
     return cells == names or (may_differ and all(fold(a) == fold(b) for a, b in zip(cells, names, strict=True)))
 
@@ -121,25 +121,27 @@ def _find_header(file: DataFile, head: list[str], text_field: Wanted, usual_sepa
 
 
 def _is_padded(lines: list[str], separator: str) -> bool:
-    """As in `id, text`, or in `1, "a, b"` beneath a header without spaces."""
+    """Returns whether spaces follow separators, as in `id, text`, or in `1, "a, b"` under a header without them."""
     cells = (cell for row in csv.reader(lines[1:], delimiter=separator) for cell in row)
     return f"{separator} " in lines[0].rstrip() or any(cell.startswith(' "') for cell in cells)
 
 
 def _is_quoted(file: DataFile, body: Callable[[], Iterator[str]], header: _Header) -> bool:
-    """Most programs write TSV with no quoting at all, so that a cell may begin `"Yes," she said`, or only `"Yes`."""
+    """Returns whether a TSV uses quoting. Most do not, so a cell may begin `"Yes," she said`, or only `"Yes`."""
     width = len(header.names)
     taken = list[str]()
     joined = 0
     reader = csv.reader(_noting(body(), taken), delimiter="\t", strict=True)
     try:
         for _ in reader:
-            joined = joined or (len(taken) > 1) * (header.line + reader.line_num - len(taken) + 1)
+            if not joined and len(taken) > 1:
+                joined = header.line + reader.line_num - len(taken) + 1
             taken.clear()
     except csv.Error as error:
         if "expected after" in str(error):
             return False
-        joined = joined or (len(taken) > 1 and width > 1) * (header.line + reader.line_num - len(taken) + 1)
+        if not joined and len(taken) > 1 and width > 1:
+            joined = header.line + reader.line_num - len(taken) + 1
     if not (joined and file.rules.checks_cells):
         return True
     if width == 1:
@@ -157,7 +159,7 @@ def _noting(lines: Iterable[str], taken: list[str]) -> Iterator[str]:
 
 
 def _records(file: DataFile, lines: Iterable[str], header: _Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
-    """Yield each record with the line on which it begins. After a bad one, reading goes on at its second line."""
+    """Yields each record with the line on which it begins. After a bad one, reading goes on at its second line."""
     options: Any = {"delimiter": header.separator, "quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
     line = header.line + 1
     rest = iter(lines)

@@ -24,10 +24,10 @@ class BadRows:
     most: int | None = None
     """None where the command has no --skip-bad-rows."""
     found: list[str] = field(default_factory=list)
-    """For each, its file, its line and what is wrong with it."""
+    """For each bad row: its file, its line and what is wrong with it."""
 
     def add(self, error: InputError | str, *, alone: bool = True) -> None:
-        """Raises once there are more than `most`. Without `alone`, every row may be wrong in this way."""
+        """Records a bad row, and raises once there are over `most`. Without `alone`, all rows may share the fault."""
         self.found.append(str(error))
         if len(self.found) <= (self.most or 0):
             return
@@ -67,7 +67,7 @@ def row_too_long(where: str) -> InputError:
 class DataFile:
     path: Path
     encoding: str | None = None
-    """For a file that does not show its own."""
+    """The encoding to assume for a file that does not show its own."""
     share_read: float = 0.0
     """How far the current reader has come."""
     bad_rows: BadRows = field(default_factory=BadRows)
@@ -93,7 +93,7 @@ class DataFile:
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """Opens it for bytes, decompressed."""
+        """Opens the file for reading bytes, decompressed."""
         with self._opened() as (file, _):
             yield file
 
@@ -132,7 +132,7 @@ class DataFile:
             ) from error
 
     def blocks(self, *, of_rows: bool = False) -> Iterator[str]:
-        """Yield the text in blocks, with every kind of line end as a newline.
+        """Yields the text in blocks, with every kind of line end as a newline.
 
         Where rows may be skipped, a bad byte in a file `of_rows` is left for its row to be refused.
         """
@@ -155,7 +155,7 @@ class DataFile:
             raise self.refuse(line, f"the {kind} is cut short or damaged ({error}). Copy it again.") from None
 
     def lines(self) -> Iterator[str]:
-        """Yield lines with their ends, refusing an over-long one before it is all in memory."""
+        """Yields lines with their ends, refusing an over-long one before it is all in memory."""
         number = self.first_line
         length = 0
         parts: list[str] = []
@@ -216,7 +216,7 @@ class DataFile:
 
 
 class _DamagedStreamError(Exception):
-    """Each decompressor has exceptions of its own."""
+    """Stands for any decompressor's error, because each has exceptions of its own."""
 
 
 def _read(file: BinaryIO) -> bytes:

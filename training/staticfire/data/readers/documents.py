@@ -12,7 +12,7 @@ from staticfire.data.readers.decoding import MAX_ROW_CHARS, row_too_long
 
 
 def cell_texts(row: Row) -> list[str]:
-    """The row's text cells, of which a null one is empty."""
+    """Returns the row's text cells, of which a null one is empty."""
     texts = []
     for name, value in row.cells.items():
         try:
@@ -60,7 +60,7 @@ def text_document(blocks: Iterable[str], *, keep_line_breaks: bool, verbatim: bo
 
 
 def cut_near(text: str, limit: int) -> int:
-    """A place to cut, at `limit` or in the half before it."""
+    """Returns a place to cut, at `limit` or in the half before it."""
     for pattern in _CUTS:
         if match := pattern.match(text, limit // 2, limit + 1):
             return match.end()
@@ -88,7 +88,7 @@ def clean_cell(text: str) -> str:
 
 
 def _trimmed(blocks: Iterable[str], keep_line_breaks: bool) -> Iterator[str]:
-    """Compose accents, and drop blank lines at both ends and spaces at the ends of lines."""
+    """Composes accents, and drops blank lines at both ends and spaces at the ends of lines."""
 
     def trim(line: str) -> str:
         # In Markdown, two spaces at the end of a line are a line break.
@@ -117,7 +117,7 @@ def _trimmed(blocks: Iterable[str], keep_line_breaks: bool) -> Iterator[str]:
 
 
 def _before_a_letter(text: str, position: int) -> int:
-    """Step back over marks and Hangul vowels and finals, which compose with what precedes them."""
+    """Steps back over marks and Hangul vowels and finals, which compose with what precedes them."""
     for cut in range(position, position - 64, -1):
         if not (unicodedata.category(text[cut]).startswith("M") or "\u1160" <= text[cut] <= "\u11ff"):
             return cut
@@ -125,7 +125,7 @@ def _before_a_letter(text: str, position: int) -> int:
 
 
 def _in_pieces(texts: Iterable[str]) -> Iterator[str]:
-    """Cut by the cleaned text alone, so that where a block of the file ended cannot matter."""
+    """Cuts the cleaned text into pieces by its content alone, so that the file's block boundaries cannot matter."""
     held = ""
     for text in texts:
         held = held + text

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class _Ranges(io.RawIOBase):
-    """Each read is one request, with the Hub's retries."""
+    """A file on the Hub. Each read is one range request, with the usual retries."""
 
     def __init__(self, url: str, size: int) -> None:
         from huggingface_hub import HfFileSystem
@@ -68,7 +68,7 @@ def open_on_hub(url: str, size: int, request_bytes: int) -> BinaryIO:
 
 
 def with_datasets(repo: str, call: Callable[[Any], T]) -> T:
-    """Runs `call(datasets)`."""
+    """Runs `call(datasets)` with the Hub's retries, and explains its errors."""
     import datasets
 
     try:
@@ -80,7 +80,7 @@ def with_datasets(repo: str, call: Callable[[Any], T]) -> T:
 def streamed_rows(
     file: DataFile, repo: str, commit: str, subset: str | None, split: str, wanted: Wanted
 ) -> Iterator[Row]:
-    """Of a data set in any format that the library knows. `file` is told how far they have come."""
+    """Yields the rows of a data set in any format that the datasets library knows, and updates `file.share_read`."""
     rows = with_datasets(repo, lambda lib: lib.load_dataset(repo, subset, split=split, revision=commit, streaming=True))
     total = getattr((rows.info.splits or {}).get(split), "num_examples", None)
     labels = class_names_of(rows.features.to_dict()) if rows.features and file.rules.names_classes else {}
@@ -135,7 +135,7 @@ WHOLE_DATASET = "dataset"
 
 
 class File(NamedTuple):
-    """Plain data, so that it can be handed to a worker."""
+    """A file or a stretch of one, as plain data, so that it can be sent to a worker."""
 
     location: str
     """A path, or an hf:// address."""
@@ -146,7 +146,7 @@ class File(NamedTuple):
     start: int | None = None
     first_line: int = 1
     partition: tuple[tuple[str, str | None], ...] = ()
-    """These three are as in `DataFile`."""
+    """`start`, `first_line` and `partition` are as in `DataFile`."""
     has_company: bool = False
     """Whether it is one of a folder's files, so that the others may hold the data."""
 
@@ -238,7 +238,7 @@ class DataFiles:
 
 
 def _rows_of_text(file: DataFile, columns: Wanted) -> Iterator[Row]:
-    """Excel saves a table as Unicode Text under the name .txt, with tabs."""
+    """Reads a .txt file as a TSV, because that is how Excel saves a table as Unicode Text."""
     assert isinstance(columns, Columns)
     if not find_columns(next(file.lines(), "").split("\t"), columns, file.where(1)):
         raise _not_rows(str(file.path), columns)

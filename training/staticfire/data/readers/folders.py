@@ -32,7 +32,7 @@ _ABOUT_THE_DATA = re.compile(
 _NEVER_DATA = (".", "~$", "__MACOSX")
 _LEAST_SHARE_OF_CODE = 0.25
 _LEAST_SHARE_OF_ROWS = 0.1
-"""Of the code's size. With more rows than that near its top, a folder is data."""
+"""A share of the code's size. A folder with more rows than that near its top is data."""
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -48,7 +48,7 @@ def existing_path(value: str) -> Path:
 
 
 def split_glob(value: str) -> tuple[Path, str | None]:
-    """The file or folder that a value names, and the pattern within it. A name that exists is never a pattern."""
+    """Returns the file or folder that a value names, and the pattern within it. An existing name is never a pattern."""
     parts = Path(expanded := os.path.expanduser(value)).parts  # noqa: PTH111 - as above
     if os.path.lexists(expanded) or not re.search(r"[*?[]", value):
         return existing_path(value), None
@@ -60,7 +60,7 @@ def split_glob(value: str) -> tuple[Path, str | None]:
 class Listing:
     root: Path
     files: list[Path]
-    """Those that can be read, of every split, in name order."""
+    """The files that can be read, of every split, in name order."""
     about: Sequence[Path] = ()
     """A README, and what else describes the data."""
     foreign: Sequence[Path] = ()
@@ -70,7 +70,7 @@ class Listing:
 
     @classmethod
     def of(cls, value: str, rules: Rules = TODAY, for_rows: bool = False) -> "Listing":
-        """A job that reads rows has no use for source code."""
+        """Lists the files that a path or a glob means. With `for_rows`, source code never counts as data."""
         root, pattern = split_glob(value)
         if root.is_file() and not pattern:
             return cls(root, [root])
@@ -120,7 +120,7 @@ class Listing:
         return (training, validation) if training else (validation or test, [])
 
     def explain(self, chosen: Sequence[Path], validation: Sequence[Path]) -> None:
-        """Says what was taken as what."""
+        """Tells the user which files are read, held out and left out."""
         other = sorted({*self.files} - {*chosen, *validation})
         if self.root.is_dir():
             kinds = {
@@ -168,7 +168,10 @@ class Listing:
 
 
 def _splits(root: Path, files: Sequence[Path], rules: Rules) -> dict[Path, str]:
-    """Goes by the outermost name that has a split's word. As on the Hub, a word within a name must be in lower case."""
+    """Returns each file's split, by the outermost name in its path that has a split's word.
+
+    As on the Hub, a word within a name must be in lower case.
+    """
     parts = {path: [*path.relative_to(root).parts[:-1], path.name[: len(bare_name(path).stem)]] for path in files}
     names = {name: _Name.of(name) for own in parts.values() for name in own}
     by_topic: dict[tuple[str, ...], set[str | None]] = {}
@@ -177,7 +180,7 @@ def _splits(root: Path, files: Sequence[Path], rules: Rules) -> dict[Path, str]:
     has_training = any(name.split == "train" and not (name.is_phrase and name.topic) for name in names.values())
 
     def split_of(name: _Name) -> str | None:
-        """Beside other words, one such as "test" may be the file's topic."""
+        """Returns the split that a name stands for. Beside other words, "test" may be only the file's topic."""
         is_sure = (
             not name.topic or name.is_suffix or len(by_topic[name.topic]) > 1 or (has_training and not name.is_phrase)
         )
@@ -195,7 +198,7 @@ class _Name(NamedTuple):
     is_phrase: bool
     is_doubtful: bool
     is_suffix: bool
-    """As in wiki.test.txt."""
+    """Whether the split's word is the last suffix, as in wiki.test.txt."""
 
     @classmethod
     def of(cls, name: str) -> "_Name":
@@ -215,7 +218,7 @@ class _Name(NamedTuple):
 
 
 def _is_code(root: Path, paths: Sequence[Path], rules: Rules) -> bool:
-    """A data set may come with the scripts that made it, and a program with a few data files."""
+    """Returns whether a folder is source code. A data set may come with scripts, and a program with some data."""
     if not (code := sum(path.stat().st_size for path in paths if is_source_code(path))):
         return False
     data = [path for path in paths if file_format(path, rules)]
@@ -229,7 +232,7 @@ def _is_code(root: Path, paths: Sequence[Path], rules: Rules) -> bool:
 
 
 def _holds_rows(path: Path) -> bool:
-    """A program's JSON files, such as its lock file, are objects."""
+    """Returns whether a data file holds rows. A program's JSON files, such as its lock file, are objects instead."""
     if bare_name(path).suffix != ".json":
         return True
     with DataFile(path).open() as file:
@@ -251,7 +254,7 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path, ancestors: set[Path], rules: Rules) -> Iterator[Path]:
-    """Files in name order, through links, without hidden files, installed packages, and what archivers leave."""
+    """Yields files in name order, following links. It skips hidden files, installed packages and archivers' litter."""
     if folder.resolve() in ancestors:
         raise InputError(f"{folder} links to a folder that contains it. Remove the link.")
     try:

@@ -68,7 +68,7 @@ class HubDataset:
 
     @functools.cached_property
     def contents(self) -> DataFiles:
-        """The datasets library says which files the split has. Reading them here fetches no more than is used."""
+        """Returns the files that the datasets library lists for the split. Our readers fetch only what is used."""
         from huggingface_hub import HfApi
 
         def listed(datasets: Any) -> tuple[Any, dict[str, int]]:

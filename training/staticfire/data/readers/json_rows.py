@@ -90,7 +90,7 @@ def _wrapped_rows(pairs: _Object, text_field: Wanted, where: str) -> list[_Objec
 
 
 def _pandas_rows(pairs: _Object) -> list[_Object] | None:
-    """`to_json` writes an object for each column by default, with the rows' numbers as its keys."""
+    """Returns the rows of a table from pandas' `to_json`, by default an object per column, keyed by row number."""
     parts = dict(pairs)
     if {"columns", "data"} <= parts.keys() <= {"columns", "data", "index"} and type(parts["data"]) is list:
         fits = (type(row) is list and len(row) == len(parts["columns"]) for row in parts["data"])
@@ -148,11 +148,11 @@ class _Scanner:
                     self._expect(",")
 
     def is_only_value(self) -> bool:
-        """Whether the row that was yielded last is all of the file."""
+        """Returns whether the row that was yielded last is all of the file."""
         return self._values == 1 and self.file.start is None and not self._peek()
 
     def _skip_row(self, error: InputError) -> None:
-        """Goes on at the next line that begins as a row does. Within an array, no line can be trusted to."""
+        """Skips to the next line that begins as a row does. Within an array no line is a safe place to resume."""
         if not self.file.bad_rows.most:
             self.file.bad_rows.add(error)
         first = self.line
@@ -164,7 +164,7 @@ class _Scanner:
         self.file.bad_rows.add(f"{error}{f' Lines {first} to {self.line} are left out.' if self.line > first else ''}")
 
     def _is_huge(self) -> bool:
-        """Whether the object here is too long for a row, which leaves only a wrapper to be meant."""
+        """Returns whether the object here is too long for a row, and so must be a wrapper around the rows."""
         self._read(MAX_ROW_CHARS)
         try:
             self.decoder.raw_decode(self.text, self.position)
@@ -205,7 +205,7 @@ class _Scanner:
         return value
 
     def _peek(self) -> str:
-        """The next character that is not a space, or nothing at the end of the file."""
+        """Returns the next character that is not a space, or nothing at the end of the file."""
         while not (match := _NOT_SPACE.search(self.text, self.position)):
             self._move_to(len(self.text))
             if not self._read(1):

@@ -41,7 +41,7 @@ def read_parquet(file: DataFile, text_field: Wanted) -> Iterator[Row]:
 
 
 def read_arrow(file: DataFile, text_field: Wanted) -> Iterator[Row]:
-    """Arrow's stream format, which save_to_disk writes, and its file format, which is also called Feather."""
+    """Reads Arrow's stream format, which save_to_disk writes, and its file format, which is also called Feather."""
 
     def opened(content: BinaryIO) -> tuple[Any, _Batches]:
         import pyarrow.ipc
@@ -76,7 +76,7 @@ def as_meant(value: object, class_names: list[str] | None, depth: int = 0) -> ob
 
 
 def class_names_of(features: Mapping[str, Any]) -> dict[str, list[str]]:
-    """By column, from the features as the datasets library stores them."""
+    """Returns the class names of each ClassLabel column, from the features as the datasets library stores them."""
     labels = {name: each for name, each in features.items() if isinstance(each, dict)}
     return {name: each["names"] for name, each in labels.items() if each.get("_type") == "ClassLabel"}
 

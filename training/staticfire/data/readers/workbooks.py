@@ -31,9 +31,9 @@ _SAVE_AS_CSV = "Save the sheet as CSV, and give that."
 _LITERAL = r'(?:"[^"]*"|\\.|\[\$[^\]]*\]|[-+$€£¥() ])*'
 _NUMBER_FORMAT = re.compile(rf"({_LITERAL})(#*(,)?#*(0*))(?:\.(0*)(#*))?( ?%)?({_LITERAL})")
 _UNSEEN = re.compile(r"[_*].|\[[a-zA-Z]+\]")
-"""In a format: padding, and colours."""
+"""The parts of a number format that show no text: padding and colours."""
 _PLAIN_DATE = re.compile(r"(yyyy-mm-dd|mm-dd-yy|m/d/yy(yy)?)?[ T]?(hh?:mm(:ss)?)?(;@)?")
-"""ISO's, and those that Excel shows as the reader's region has it. All of them are read as ISO's."""
+"""ISO date formats, and those that Excel shows by the reader's region. All of them are read as ISO dates."""
 
 
 @dataclass
@@ -76,7 +76,7 @@ def read_workbook(file: DataFile, wanted: Wanted) -> Iterator[Row]:
 
 
 def _load(file: DataFile, values: bool) -> Any:
-    """Without `values`, a cell has its formula."""
+    """Loads the workbook. Without `values`, a cell holds its formula and not its result."""
     import openpyxl
 
     with file.open() as content, warnings.catch_warnings():
@@ -147,7 +147,7 @@ def _rows(file: DataFile, sheet: _Sheet, formulas: Callable[[], Any]) -> Iterato
 
 
 def _text(cell: Any, rules: Rules, formulas: Callable[[], Any]) -> str:
-    """Raises ValueError if it is not certain what the cell shows."""
+    """Returns the text that a cell shows, and raises ValueError if that is not certain."""
     if cell is None:
         return ""
     value = cell.value
@@ -174,7 +174,7 @@ def _text(cell: Any, rules: Rules, formulas: Callable[[], Any]) -> str:
 
 
 def _typed(value: object) -> str:
-    """A workbook stores what looks like a number, a date or a truth value as one."""
+    """Returns a value as it was typed. A workbook stores what looks like a number, a date or a boolean as one."""
     from openpyxl.utils.escape import unescape
 
     if isinstance(value, bool):
@@ -187,7 +187,7 @@ def _typed(value: object) -> str:
 
 
 def _formatted(value: float, number_format: str) -> str | None:
-    """Returns None for a format that is more than digits, a percent sign and text around them."""
+    """Returns a number as its format shows it, or None if that is more than digits, a percent sign and fixed text."""
     sections = _UNSEEN.sub("", number_format).split(";")
     section = 2 if value == 0 and sections[2:] else 1 if value < 0 and sections[1:] else 0
     if not (match := _NUMBER_FORMAT.fullmatch(sections[section])) or not match[2]:

@@ -63,12 +63,12 @@ class BlockRows:
     """The position of each block's first input."""
     targets_NK: NDArray[np.int64]
     real_NK: NDArray[np.bool_]
-    """The other places of a short block hold masks, and are not scored."""
+    """Which places hold real tokens. The other places of a short block hold masks, and are not scored."""
     masked_NK: NDArray[np.bool_]
     stands_for_N: NDArray[np.float64] | float = 1.0
     """How many of its row's blocks each one counts as."""
     noisy_share: float = 1.0
-    """Of a row's blocks, rounded up, those that are here."""
+    """The share of each row's blocks, rounded up, that is kept here."""
 
     @classmethod
     def draw(
@@ -82,7 +82,7 @@ class BlockRows:
         per_pass: int = 1,
         scores_filler: bool = True,
     ) -> "BlockRows":
-        """Cut each run of scored tokens into blocks, and mask some of each.
+        """Cuts each run of scored tokens into blocks, and masks some tokens of each block.
 
         `staggered` shortens a run's first block at random, so that each pass cuts an example in other places.
         Without `scores_filler`, the places behind an answer's end hold masks, as those of any short block do.
@@ -106,11 +106,11 @@ class BlockRows:
 
     @property
     def weights_N(self) -> NDArray[np.float64]:
-        """Of each masked token of a block."""
+        """Returns the loss weight of a masked token, for each block."""
         return self.stands_for_N * self.real_NK.sum(1) / self.masked_NK.sum(1)
 
     def heavily_masked(self, least_ratio: float, generator: np.random.Generator) -> "BlockRows":
-        """With new masks, over at least this share of each block. The loss is no longer the bound.
+        """Returns the rows masked anew, over at least `least_ratio` of each block. The loss is no longer the bound.
 
         A block with one mask costs as much as any other, teaches one token, and does so at the highest weight.
         """
@@ -120,7 +120,7 @@ class BlockRows:
         return replace(self, masked_NK=random_ranks(self.real_NK, generator) < masked_N[:, None])
 
     def thinned(self, share: float, generator: np.random.Generator) -> "BlockRows":
-        """With this share of each row's blocks, chosen at random and weighted up so that the mean loss stays."""
+        """Keeps a random `share` of each row's blocks, weighted up so that the mean loss stays the same."""
         all_N = np.bincount(self.rows_N)[self.rows_N]
         kept_N = np.ceil(share * all_N)
         ranks_N = np.lexsort([generator.random(len(all_N)), self.rows_N]).argsort()
@@ -162,8 +162,10 @@ class BlockRows:
                 length = lengths_B[row]
                 left = np.s_[place, :length]
                 right = np.s_[place, length : totals_B[row]]
-                inputs_BL[left], inputs_BL[right] = inputs_BT[row, :length], noisy_NK[own].ravel()
-                targets_BL[left], targets_BL[right] = clean.tokens_BT[row, :length], self.targets_NK[own].ravel()
+                inputs_BL[left] = inputs_BT[row, :length]
+                inputs_BL[right] = noisy_NK[own].ravel()
+                targets_BL[left] = clean.tokens_BT[row, :length]
+                targets_BL[right] = self.targets_NK[own].ravel()
                 weights_BL[left] = clean.scored_BT[row, :length]
                 weights_BL[right] = (self.masked_NK[own] * weights_N[own, None]).ravel()
                 positions_BL[left] = horizons_BL[left] = np.arange(length)

@@ -25,7 +25,7 @@ class DenseHybridBatch(DenseBatch):
 
     @classmethod
     def of(cls, batch: Scoring) -> "DenseHybridBatch":
-        """Of a padded micro-batch."""
+        """Converts a padded micro-batch of either layout."""
         if isinstance(batch, MicroBatch):
             inputs_BL = batch.inputs_BT
             ratios_BL = batch.ratios_B[:, None].expand_as(batch.inputs_BT).clone()

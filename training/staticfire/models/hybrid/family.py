@@ -32,7 +32,7 @@ class HybridFamily(ModelFamily):
         return HybridModel.load(files.base.folder, device)
 
     def write_standard(self, files: ModelFiles, destination: Path, workspace: Workspace) -> Json:
-        """The standard model is the causal mode."""
+        """Writes the causal mode as a standard transformers model."""
         from safetensors.torch import load_file, save_file
 
         from staticfire.models.causal.loading import write_tokenizer

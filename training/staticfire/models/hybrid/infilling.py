@@ -24,7 +24,10 @@ _SCORED_SUFFIX_TOKENS = 32  # later ones hardly depend on the gap, and each cost
 def infill(
     model: HybridTransformer, mask_id: int, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]
 ) -> Iterator[Canvas]:
-    """At temperature 0 the candidates are drawn at 1, from a fixed seed, and the likeliest whole text is chosen."""
+    """Yields the gap as it is filled.
+
+    At temperature 0 the candidates are drawn at 1, from a fixed seed, and the likeliest whole text is chosen.
+    """
     greedy = not sampler.flags.temperature
     branches = CachedTransformer(model)
     exploring = sampler
@@ -94,7 +97,7 @@ def _scores(
     suffix: Sequence[int],
     with_tails: bool,
 ) -> Tensor:
-    """The causal log-probability of the suffix behind each tail, or of both."""
+    """Returns the causal log-probability of the suffix after each tail, or of both together if `with_tails`."""
     rows = [[anchor, *tail, *suffix] for tail in tails]
     first = 0 if with_tails else len(tails[0])
     scores = []

@@ -45,7 +45,7 @@ _YARN = ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow",
 
 
 def their_name(name: str) -> str | None:
-    """What transformers calls one of our weights. None for those that only the diffusion mode has."""
+    """Returns transformers' name for one of our weights, or None for one that only the diffusion mode has."""
     if match := re.fullmatch(r"blocks\.(\d+)\.(\w+)\.(\w+)", name):
         return f"model.layers.{match[1]}.{LAYER_NAMES[match[2]]}.{match[3]}"
     owner = name.removesuffix(".weight")
@@ -53,19 +53,19 @@ def their_name(name: str) -> str | None:
 
 
 def in_our_names(lora: Lora) -> Lora:
-    """`query` for q_proj, and so on."""
+    """Returns the LoRA settings with the targets in our names: `query` for q_proj, and so on."""
     ours = {theirs.split(".")[-1]: name for name, theirs in LAYER_NAMES.items()}
     return dataclasses.replace(lora, targets=tuple(ours.get(target, target) for target in lora.targets))
 
 
 def rope_of(config: Json) -> Json:
-    """Configs that transformers 4 saved spell it in another way, which prevails if a config has both."""
+    """Returns a config's RoPE settings. transformers 4 spells them differently, and that wins if a config has both."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     return {"rope_theta": config.get("rope_theta", 10_000.0), "rope_type": rope.get("type", "default")} | rope
 
 
 def yarn_of(config: Json) -> list[float]:
-    """As `ModelShape.rope_yarn`, with all that the config leaves open decided as transformers does."""
+    """Returns `ModelShape.rope_yarn` for a config, filling in what it leaves open as transformers does."""
     rope = rope_of(config)
     positions = config["max_position_embeddings"]
     length = (rope | config).get("original_max_position_embeddings") or positions
@@ -82,7 +82,7 @@ def yarn_attention_factor(factor: float, mscale: float = 1) -> float:
 
 
 def sliding_layers(config: Json) -> list[int]:
-    """Those that attend within `sliding_window`."""
+    """Returns the layers that attend within `sliding_window`."""
     family = config["model_type"]
     layers = range(config["num_hidden_layers"])
     qwen = family.startswith("qwen")
@@ -94,7 +94,7 @@ def sliding_layers(config: Json) -> list[int]:
 
 
 def unsupported_feature(config: Json) -> str | None:
-    """What keeps the hybrid model from computing this model's text as transformers does."""
+    """Returns the feature, if any, that keeps the hybrid model from computing this model as transformers does."""
     text = _text_config(config)
     rope = rope_of(text)
     features = {
@@ -109,7 +109,10 @@ def unsupported_feature(config: Json) -> str | None:
 
 
 def shape_of(base: Base) -> ModelShape:
-    """Its row length is the longest that it has seen. Until its weights are fetched, the config says what is tied."""
+    """Returns a base model's shape, whose `seq_len` is the longest row that the model has seen.
+
+    Until the weights are fetched, the config says whether the head is tied.
+    """
     if base.hybrid:
         return ModelShape(**base.config["shape"])
     if feature := unsupported_feature(base.config):
@@ -150,7 +153,7 @@ def shape_of(base: Base) -> ModelShape:
 
 
 def config_of(shape: ModelShape) -> Json:
-    """The config under which transformers computes the causal mode."""
+    """Returns the config under which transformers computes the causal mode."""
     family = shape.model_type or ("qwen2" if shape.qkv_bias else "qwen3" if shape.qk_norm else "llama")
     rope: Json = {"rope_type": "default", "rope_theta": shape.rope_theta}
     if shape.rope_llama3:

@@ -56,7 +56,7 @@ def hybrid_nats(
     per_pass: int = 1,
     check: Callable[[], None] = lambda: None,
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Each row's causal loss, and its diffusion bound when `per_pass` tokens are revealed at a time."""
+    """Returns each row's causal loss, and its diffusion bound when `per_pass` tokens are revealed at a time."""
     if model.head_VD.device.type == "xla":
         batches = map(DenseHybridBatch.of, _noised(model, special, rows, static_share(micro_batch), draws, per_pass))
         nats = summed_nats(batches, lambda batch: batch.logits(model, special.mask), (2, len(rows)), check)
@@ -96,7 +96,7 @@ class HybridModel(LanguageModel):
 
     @classmethod
     def load(cls, folder: Path | str, device: Where = "cpu") -> "HybridModel":
-        """Load a run's model/ folder."""
+        """Loads a run's model/ folder."""
         folder = Path(folder)
         if not (folder / "model.safetensors").is_file():
             raise InputError(f"{folder} is not a model folder. A finished run has one, named model.")
@@ -117,7 +117,7 @@ class HybridModel(LanguageModel):
         return cls(transformer, tokenizer, special, **since_version_2)
 
     def describe(self, folder: Path) -> None:
-        """Write the files that stand beside model.safetensors."""
+        """Writes the files that stand beside model.safetensors."""
         (folder / TOKENIZER_FILE).write_text(self.tokenizer.to_str(), encoding="utf-8")
         config = {
             "format_version": MODEL_VERSION,
@@ -229,7 +229,7 @@ class HybridModel(LanguageModel):
         check: Callable[[], None] = lambda: None,
         prompt: Sequence[int] | None = None,
     ) -> str:
-        """Draw text from nothing, or an answer to the prompt's tokens, in either mode whatever it has learnt."""
+        """Samples text from nothing, or an answer to the prompt's tokens, in either mode, trained or not."""
         if mode not in ("ar", "diffusion") or temperature <= 0 or not 0 < tokens <= self.seq_len:
             raise InputError(
                 f"Sampling needs the mode 'ar' or 'diffusion', a temperature above 0, and from 1 to {self.seq_len} "

@@ -39,13 +39,13 @@ class Scoring:
     tokens_by_mode: Tensor
     causal_tokens: int | Tensor
     all_tokens: int | Tensor
-    """Of the whole batch, without prompts and padding."""
+    """The tokens of the whole batch, without prompts and padding."""
 
     def hidden(self, model: HybridTransformer) -> Tensor:
         raise NotImplementedError
 
     def mode_weights(self) -> tuple[float, float] | None:
-        """Of the two objectives, where each scores every token."""
+        """Returns the weights of the two objectives, where each scores every token."""
         return None
 
     @property
@@ -53,7 +53,7 @@ class Scoring:
         return torch.arange(len(self.scored_S), device=self.scored_S.device) >= self.causal_tokens
 
     def in_few_shapes(self, positions: int) -> Self:
-        """Filled up, to a whole sixteenth of its `positions`, with repeated tokens of weight zero."""
+        """Pads the scored tokens to a multiple of a sixteenth of `positions`, with repeated tokens of weight zero."""
         size = round_up(len(self.scored_S), -(-positions // 16))
         return replace(
             self,
@@ -82,7 +82,7 @@ class Rows:
 
     tokens_BT: NDArray[np.int64]
     ratios_B: NDArray[np.float64]
-    """0 for a causal row."""
+    """The mask ratio of each row, which is 0 for a causal row."""
     uniform_BT: NDArray[np.float64]
     """A token is masked where this is below its row's ratio."""
     examples: TokenRows | None = None
@@ -133,7 +133,7 @@ def plain_rows(tokens_BT: NDArray[np.int64], special: SpecialIds) -> TokenRows:
 
 
 def with_end_filled(rows: TokenRows) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """The tokens, and those that noise may mask.
+    """Returns the tokens with the end token repeated after each answer, and those that noise may mask.
 
     Visible padding would give an answer's length away. So the rest of its row is end tokens, which
     the diffusion mode learns to predict like any other.
@@ -164,7 +164,7 @@ def training_rows(
 def held_out_rows(
     tokens_BT: NDArray[np.int64], noise_draws: int, pad_id: int, examples: TokenRows | None = None, per_pass: int = 1
 ) -> Rows:
-    """Each row once causally and `noise_draws` times masked, with noise that no flag changes.
+    """Returns each row once causally and `noise_draws` times masked, with noise that no flag changes.
 
     The end tokens that fill a row stay masked and are not scored. They are no part of the answer, and
     can be a hundred times as many as the tokens by which its nats are divided.
@@ -180,7 +180,7 @@ def held_out_rows(
 
 
 def masked_counts(lengths: NDArray[np.int64], generator: np.random.Generator, per_pass: int = 1) -> NDArray[np.int64]:
-    """How many of each group's n tokens to mask. Weighted by n over that count, their loss is the bound.
+    """Returns how many of each group's n tokens to mask. Weighted by n over that count, their loss is the bound.
 
     Over the full range of t, the bound gives every count from 1 to n the same weight. So this has the
     mean of masking with probability t, without the large variance of a few tokens at 1 / t. With
@@ -192,19 +192,19 @@ def masked_counts(lengths: NDArray[np.int64], generator: np.random.Generator, pe
 
 
 def random_ranks(real_BT: NDArray[np.bool_], generator: np.random.Generator) -> NDArray[np.int64]:
-    """A random order of each row's real tokens. The others come after them."""
+    """Returns a random order of each row's real tokens. The others come after them."""
     return np.where(real_BT, generator.random(real_BT.shape), 1).argsort(1).argsort(1)
 
 
 def stratified(count: int, generator: np.random.Generator) -> NDArray[np.float64]:
-    """One number from each of `count` equal parts of the range from 0 to 1, in random order."""
+    """Returns one number from each of `count` equal parts of the range from 0 to 1, in random order."""
     return (np.argsort(generator.random(count)) + generator.random(count)) / count
 
 
 def hybrid_loss(
     model: HybridTransformer, batch: Scoring, mask_id: int, nats_out_S: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """This micro-batch's part of the mean loss, and [nats, tokens] for the causal and the masked tokens."""
+    """Returns the micro-batch's part of the mean loss, and [nats, tokens] for the causal and the masked tokens."""
     weights_S = batch.weights_S
     noisy_S = batch.noisy_S
     if modes := batch.mode_weights():

@@ -91,7 +91,7 @@ class ModelShape:
     sliding_layers: list[int] | None = None
 
     def as_json(self) -> Json:
-        """A model is identified by the hash of its files, so a shape is written as the first release wrote it."""
+        """Returns the shape as the first release wrote it, because a model is identified by the hash of its files."""
         return {name: value for name, value in asdict(self).items() if value or name not in _WRITTEN_IF_SET}
 
     @property
@@ -104,7 +104,7 @@ class ModelShape:
 
     @property
     def positions(self) -> int:
-        """Those that the causal mode has learnt, here or in its base."""
+        """Returns the number of positions that the causal mode has learnt, here or in its base."""
         return max(self.seq_len, self.base_context)
 
     @property
@@ -113,7 +113,7 @@ class ModelShape:
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
-        """Those of a block, as (inputs, outputs)."""
+        """Returns the shapes of a block's matrices, as (inputs, outputs)."""
         width = self.d_model
         queries = self.n_heads * self.head_width
         keys = self.kv_heads * self.head_width
@@ -122,13 +122,13 @@ class ModelShape:
 
     @property
     def diffusion_parameters(self) -> int:
-        """Those that the causal mode does not use."""
+        """Counts the parameters that the causal mode does not use."""
         return self.d_model * (RATIO_FEATURES * self.mode_embedding + self.mask_beyond_vocabulary)
 
     @property
     def parameters(self) -> int:
-        biases = self.qkv_bias * (self.n_heads + 2 * self.kv_heads) * self.head_width
-        norms = 2 * self.d_model + 2 * self.qk_norm * self.head_width
+        biases = (self.n_heads + 2 * self.kv_heads) * self.head_width if self.qkv_bias else 0
+        norms = 2 * self.d_model + (2 * self.head_width if self.qk_norm else 0)
         layer = sum(rows * columns for rows, columns in self.matrices.values()) + biases + norms
         embeddings = (1 if self.tied else 2) * self.vocab_size * self.d_model
         return self.n_layers * layer + embeddings + self.d_model + self.diffusion_parameters
@@ -156,7 +156,9 @@ def hybrid_workload(
     recipe: Recipe | None = None,
 ) -> Workload:
     recipe = recipe or Recipe()
-    width, layers, heads = shape.d_model, shape.n_layers, shape.n_heads * shape.head_width
+    width = shape.d_model
+    layers = shape.n_layers
+    heads = shape.n_heads * shape.head_width
     matrices = [rows * columns for rows, columns in shape.matrices.values()]
     hidden = layers * sum(matrices)
     adapter = layers * lora.parameters(shape.matrices) if lora else 0
@@ -165,14 +167,18 @@ def hybrid_workload(
         blocks = -(-shape.seq_len // size)
         fewest = max(math.ceil(recipe.min_mask_ratio * size), 1)
         noisy = math.ceil(recipe.noisy_share * blocks) / blocks
-        copies, scored_share, attended_share = 1 + noisy, 1 + noisy * (size + fewest) / (2 * size), (1 + noisy) / 2
+        copies = 1 + noisy
+        scored_share = 1 + noisy * (size + fewest) / (2 * size)
+        attended_share = (1 + noisy) / 2
     else:
         # A causal row scores every token and needs half of its attention. A masked row scores half, and needs all.
-        copies, scored_share, attended_share = 1, (1 + ar_fraction) / 2, 1 - ar_fraction / 2
+        copies = 1
+        scored_share = (1 + ar_fraction) / 2
+        attended_share = 1 - ar_fraction / 2
     attention = 2 * layers * shape.seq_len * heads * attended_share
     weights = copies * hidden + scored_share * shape.vocab_size * width
 
-    normed = 2 * width + shape.qk_norm * (shape.n_heads + shape.kv_heads) * shape.head_width
+    normed = 2 * width + ((shape.n_heads + shape.kv_heads) * shape.head_width if shape.qk_norm else 0)
     unscaled = 0 if lora else 4 * normed  # each norm's output before its weight, which that weight's gradient needs
 
     def saved(item_bytes: int) -> float:
@@ -180,7 +186,7 @@ def hybrid_workload(
         products = item_bytes * (2 * width + 5 * heads + 4 * shape.d_ff)
         return copies * (layers * (norms + products) + 2 * 4 * width)
 
-    muon_head = shape.vocab_size * width * (recipe.tuned and not shape.tied and optimizer == "muon")
+    muon_head = shape.vocab_size * width if recipe.tuned and not shape.tied and optimizer == "muon" else 0
     return Workload(
         parameters=shape.parameters + adapter,
         packed_parameters=hidden if lora and lora.load_in_4bit else 0,

@@ -33,7 +33,7 @@ from staticfire_kernels.attention import suits_flex_attention
 def base_weights(
     base: Base, shape: ModelShape, placement: Placement | None = None, for_packing: bool = False
 ) -> dict[str, Tensor]:
-    """Under our names. What only the diffusion mode has begins where it disturbs least.
+    """Returns a base's weights under our names. Diffusion-only weights start at the values that disturb least.
 
     Each tensor goes from its file to its `placement`, and without one to the CPU in fp32. `for_packing` leaves
     the blocks' matrices on the host, in the type of their file.
@@ -63,7 +63,7 @@ def base_weights(
 
 
 def _tensors(base: Base) -> dict[str, Tensor]:
-    """Under the names of a text model. They are mapped from their files, unless transformers must unpack them."""
+    """Returns a base's tensors under a text model's names, memory-mapped unless transformers must unpack them."""
     if quantisation(base.config):
         from staticfire.models.causal.loading import load_model
 
@@ -74,7 +74,7 @@ def _tensors(base: Base) -> dict[str, Tensor]:
 
 
 def started_from(base: Base, shape: ModelShape, lora: Lora | None, seed: int) -> HybridTransformer:
-    """In the current placement."""
+    """Builds the model from a base, with LoRA if it is asked for, in the current placement."""
     if base.pretrained:
         with torch.device("meta"):
             model = HybridTransformer(shape)

@@ -25,7 +25,7 @@ Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class HybridTransformer(nn.Module):
-    """Returns hidden states. `head_VD` is applied by the loss or the sampler."""
+    """The transformer, which returns hidden states. The loss or the sampler applies `head_VD`."""
 
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class HybridTransformer(nn.Module):
 
     @classmethod
     def initialized(cls, shape: ModelShape, seed: int, by_role: bool = False) -> "HybridTransformer":
-        """Drawn on the CPU, so that every device starts from the same weights.
+        """Returns a model with random weights, drawn on the CPU so that every device starts from the same ones.
 
         `by_role` begins the blocks' matrices smaller, and an untied embedding and head each at a scale of its own.
         """
@@ -69,13 +69,13 @@ class HybridTransformer(nn.Module):
         return model
 
     def forward(self, ids_BT: Tensor, causal_rows: int, ratios_B: Tensor) -> Tensor:
-        """The first `causal_rows` rows are causal. The others are masked at their `ratios_B`."""
+        """Returns hidden states. The first `causal_rows` rows are causal, and the others masked at their `ratios_B`."""
         positions_T = torch.arange(ids_BT.shape[1], device=ids_BT.device)
         attention = functools.partial(attend, causal_rows=causal_rows)
         return self.under([attention] * len(self.blocks), ids_BT, positions_T[None], ratios_B[:, None])
 
     def under(self, attentions: Sequence[Attention], ids_BT: Tensor, positions_BT: Tensor, ratios_BT: Tensor) -> Tensor:
-        """With an attention for each block. A clean token's ratio is 0."""
+        """Returns the hidden states, with the given attention function in each block. A clean token's ratio is 0."""
         if self.mask_embedding is None:
             x_BTD = self.embedding(ids_BT)
         else:
@@ -169,7 +169,7 @@ class ModeEmbedding(nn.Module):
 
 
 def attend(q_BTHK: Tensor, k_BTHK: Tensor, v_BTHK: Tensor, causal_rows: int) -> Tensor:
-    """One call for each mode: a mask tensor would rule out the flash kernels."""
+    """Attends with one call for each mode, because a mask tensor would rule out the flash kernels."""
 
     def call(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
         return fused_attention(*by_head(q, k, v), causal=causal).transpose(1, 2)
@@ -182,7 +182,7 @@ def attend(q_BTHK: Tensor, k_BTHK: Tensor, v_BTHK: Tensor, causal_rows: int) -> 
 
 
 def by_head(q_BTHK: Tensor, k_BTHK: Tensor, v_BTHK: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """As (B, H, T, K), with shared keys and values repeated: not every fused kernel can share them."""
+    """Returns q, k and v as (B, H, T, K), with shared keys and values repeated: not every kernel can share them."""
     if (repeats := q_BTHK.shape[2] // k_BTHK.shape[2]) > 1:
         k_BTHK = k_BTHK.repeat_interleave(repeats, 2)
         v_BTHK = v_BTHK.repeat_interleave(repeats, 2)
@@ -208,7 +208,7 @@ def rope_frequencies(shape: ModelShape, device: torch.device) -> Tensor:
 
 
 def rope_rotation(shape: ModelShape, positions_BT: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, (B, T, 1, K/2)."""
+    """Returns RoPE's cosines and sines, each (B, T, 1, K/2)."""
     angles = (positions_BT / shape.rope_scale)[..., None, None] * rope_frequencies(shape, positions_BT.device)
     if shape.rope_yarn:
         return angles.cos() * shape.rope_yarn[-1], angles.sin() * shape.rope_yarn[-1]
@@ -216,7 +216,7 @@ def rope_rotation(shape: ModelShape, positions_BT: Tensor) -> tuple[Tensor, Tens
 
 
 def query_scale(shape: ModelShape, positions_BT: Tensor) -> Tensor:
-    """(B, T, 1, 1)."""
+    """Returns the factor by which Ministral 3 scales the queries at each position, as (B, T, 1, 1)."""
     assert shape.rope_yarn
     return 1 + shape.query_growth * (positions_BT / shape.rope_yarn[1]).floor().log1p()[..., None, None]
 
