@@ -1,4 +1,4 @@
-"""The stages as Python functions, and loading a model. public.py offers these to users."""
+"""This module wraps the stages as Python functions, and loads models. public.py offers both to users."""
 
 import inspect
 import json
@@ -23,7 +23,7 @@ from staticfire.train.inference import InferenceFlags
 
 _PATHS = (*PATH_FLAGS, "out", "requirements", "states", "gguf")
 _ROWS = {"data": "text", "val_data": "text", "prompts": "prompt", "queries": "query", "states": "state"}
-"""The flags that take a list of rows in place of a file, and the column that a row is if it is no dict."""
+"""These flags take a list of rows in place of a file. Each maps to the column that a row fills if it is no dict."""
 _JOINED = {"gguf": ",".join, "lora_targets": ",".join, "args": shlex.join}
 
 

@@ -1,4 +1,4 @@
-"""All that `import staticfire` offers."""
+"""This module lists everything that `import staticfire` offers."""
 
 from staticfire import __version__
 from staticfire.api import StageFunction, load, stage_function

@@ -1,4 +1,4 @@
-"""The `report` command: one self-contained HTML page about one run or several, with its charts as plain SVG."""
+"""The `report` command writes one self-contained HTML page about one run or several, with charts in plain SVG."""
 
 import itertools
 import math
@@ -87,7 +87,7 @@ def chart(title: str, x_label: str, lines: Sequence[Line], marks: Sequence[Mark]
 
 
 def _thin(points: Sequence[Point]) -> list[Point]:
-    """Means of neighbours, so that a long run's page stays small."""
+    """Averages neighbouring points, so that a long run's page stays small."""
     size = -(-len(points) // _MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(group[-1][0], statistics.fmean(y for _, y in group)) for group in groups]
@@ -115,7 +115,7 @@ def _number(value: float) -> str:
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MOMENTS = 8
-"""The most evaluations of a run whose samples are shown."""
+"""The page shows the samples of at most this many evaluations of a run."""
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; }
 body { max-width: 1160px; margin: 2rem auto; padding: 0 1rem }
@@ -130,7 +130,7 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f6f6f6; paddi
 
 
 def report_page(runs: Sequence[History], sweeps: Sequence[History] = ()) -> str:
-    """The trials of `sweeps` are among the `runs`."""
+    """Returns the report as HTML. `runs` must include the trials of `sweeps`."""
     trials = {name for sweep in sweeps for name in sweep.record.members}
     title = escape(", ".join(run.name for run in (*sweeps, *runs) if run.name not in trials))
     return f"""<!doctype html>

@@ -1,1 +1,1 @@
-"""Storage beyond this machine: Modal's volumes and the Hub."""
+"""This package defines stages and runs them on Modal, with their uploads, volumes and billing."""

@@ -1,4 +1,4 @@
-"""What Modal says about money: its rates, and what it has billed for each command. Both need a login."""
+"""This module asks Modal for its rates, and for what it has billed for each command. Both need a login."""
 
 import datetime
 import importlib.util
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 def use_live_rates() -> None:
-    """From now on this process prices with them. Without a login it does nothing."""
+    """Makes this process price jobs at Modal's live rates. Without a login it does nothing."""
     if LIVE_RATES or not importlib.util.find_spec("modal"):
         return
     from staticfire.cloud.on_modal import is_logged_in
@@ -48,7 +48,7 @@ def use_live_rates() -> None:
 
 
 def billed_by_launch(since: float) -> dict[str, float]:
-    """USD, up to the last whole hour. `since` is a Unix time."""
+    """Returns the USD billed for each launch, from the Unix time `since` up to the last whole hour."""
     now = datetime.datetime.now(datetime.UTC)
     start = datetime.datetime.fromtimestamp(since, datetime.UTC)
     today = now.replace(hour=0, minute=0, second=0, microsecond=0)
@@ -69,7 +69,7 @@ def billed_by_launch(since: float) -> dict[str, float]:
 
 
 def _ask(question: Callable[[Any], T]) -> T:
-    """On a thread that may be left behind: offline, the client keeps trying for minutes."""
+    """Calls the billing API on a thread that can be abandoned, because offline the client retries for minutes."""
     from staticfire.cloud.on_modal import billing, modal_errors
 
     answer: Future[T] = Future()

@@ -1,4 +1,4 @@
-"""What passes between the laptop and the containers of a job, and the interface that Modal implements for that."""
+"""This module defines the messages between the laptop and a job's containers, and the backend that carries them."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,51 +18,51 @@ from staticfire.train.rented_gpu import CudaStartError
 
 
 class Job(Record):
-    """The argument of every function in modal_app.py."""
+    """Every function in modal_app.py takes a job as its argument."""
 
     stage: str
     flags: Json = {}
     launch: str
-    """Shared by all calls that one command makes."""
+    """All calls that one command makes share this id."""
     leg: int = 0
-    """Counts the job's conductors: a call may last a day at most, so a longer run is handed on."""
+    """This counts the job's conductors: a call may last a day at most, so a longer run is handed on."""
     leg_seconds: float = LEG_SECONDS
     deadline: float | None = None
     host: Host | None = None
     container: int = 0
-    """Counts the containers that were tried because CUDA did not start."""
+    """This counts the containers that were tried because CUDA did not start."""
     only_call: str | None = None
-    """For a campaign's job, the shared key under which its supervisor finds the call."""
+    """A campaign's supervisor finds the job's call under this key of the shared dict."""
     rates: Json = {}
-    """Modal's live prices, as the laptop found them."""
+    """These are Modal's live prices, as the laptop found them."""
     paid_until: float | None = None
-    """The Unix time at which a container without a GPU has used up its money."""
+    """A container without a GPU has used up its money at this Unix time."""
     prepare_only: bool = False
-    """For a campaign: the job ends once its run is prepared."""
+    """A campaign sets this to end the job once its run is prepared."""
     state: Json = {}
-    """What a pipeline hands from one conductor to the next, the files for a container to tokenise, or an endpoint."""
+    """This holds a pipeline's state between conductors, the files for a container to tokenise, or an endpoint."""
     later_flags: list[Json] = []
-    """Other flags whose credentials and uploads it needs: of later stages, of trials, or a resumed run's data."""
+    """The job also needs credentials and uploads for these flags: of later stages, trials, or a resumed run's data."""
 
 
 class Answer(Record):
-    """What every function in modal_app.py returns."""
+    """Every function in modal_app.py returns an answer."""
 
     result: Result | None = None
     flags: Json = {}
-    """After preparing: the flags for the GPU, which also gets this `host`."""
+    """Preparation returns these flags for the GPU container, which also gets this `host`."""
     host: Host | None = None
     next_call: str | None = None
-    """The id of the call that carries the job on."""
+    """The call with this id continues the job."""
     no_cuda: str | None = None
-    """Why CUDA did not start in a container."""
+    """This says why CUDA did not start in a container."""
     seconds: float = 0
-    """How long our code ran in a container whose cap is its timeout."""
+    """This is how long our code ran in a container whose cap is its timeout."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WebFunction:
-    """A function that answers HTTP in one container at most, as an app of its own."""
+    """A web function answers HTTP in at most one container, and is deployed as an app of its own."""
 
     app: str
     launch: str
@@ -70,18 +70,18 @@ class WebFunction:
     host: Host
     idle_seconds: int
     inputs: int
-    """The requests that its container takes at once."""
+    """Its container takes this many requests at once."""
     env: Mapping[str, str] = field(repr=False)
     secret: str | None
-    """The name of one of the user's, which adds to `env`."""
+    """This names a Modal secret of the user's, whose variables are added to `env`."""
     proxy_auth: bool
 
 
 class Backend(Protocol):
-    """A serverless platform. A function is named as in modal_app.py."""
+    """A backend is a serverless platform that runs jobs. Its functions are named as in modal_app.py."""
 
     home: PurePosixPath
-    """Where containers mount the volumes."""
+    """Containers mount the volumes here."""
     data: Files
     runs: Files
     shared: SharedDict
@@ -103,21 +103,21 @@ class Backend(Protocol):
     def require_secret(self, name: str, variable: str | None = None) -> None: ...
 
     def deploy(self, function: str, web: WebFunction) -> str:
-        """On the laptop: replaces the app of that name, with its containers. Returns the URL."""
+        """Deploys the app from the laptop, replacing any of that name and its containers. Returns the URL."""
 
     def stop_app(self, name: str) -> None: ...
 
     def tag(self, launch: str) -> None:
-        """On the laptop: marks all that this command starts, so that its bill can be found."""
+        """Tags, from the laptop, all that this command starts, so that its bill can be found."""
 
     def call_id(self) -> str:
-        """In a container: the id of the call that it serves, which retries keep."""
+        """Returns the id of the call that this container serves, which stays the same across retries."""
 
     def workspace(self, launch: str, deadline: float | None = None) -> Workspace:
-        """In a container: its view of the volumes, with the runs as they are now."""
+        """Returns this container's view of the volumes, with the runs freshly reloaded."""
 
     def interruption(self, signal_name: str) -> BaseException:
-        """What a container raises after that signal, so that the platform does not take the job for done."""
+        """Returns the exception to raise after that signal, so that the platform does not take the job for done."""
 
 
 def reporting_no_cuda(work: Callable[[], Answer]) -> Answer:
@@ -137,7 +137,7 @@ def until_cuda_starts(seconds: int, call: Callable[[int, int], Answer]) -> Answe
     number = 0
     while (answer := call(number, seconds)).no_cuda:
         seconds = int(seconds - STARTUP_SECONDS - answer.seconds)
-        number = number + 1
+        number += 1
         if number == CRASHES_WITHOUT_PROGRESS or seconds < STARTUP_SECONDS:
             return Answer(result=Result.of_error(CudaStartError(answer.no_cuda).after(number)))
         say(f"{answer.no_cuda} Trying another.")

@@ -1,4 +1,4 @@
-"""`make gpu-check` on a card that Modal rents, under a cap."""
+"""This module runs `make gpu-check` on a GPU rented from Modal, under a cost cap."""
 
 import json
 import uuid
@@ -44,7 +44,7 @@ def launch_check(backend: ModalBackend, gpu: str, max_usd: float, device: str, o
 
 
 def run_check(backend: Backend, launch: str, device: str, timeout: int) -> Json:
-    """The check ends before the call's `timeout`, which would lose the results of the parts that have run."""
+    """Runs the check, and ends it before the call's `timeout`, which would lose the results so far."""
     from benchmarks.gpu_check import gpu_check
 
     def check() -> Answer:

@@ -1,4 +1,4 @@
-"""What a `modal run` command needs, read from its words before Modal has parsed them.
+"""This module reads a `modal run` command line, before Modal parses it, to learn which functions and machines it needs.
 
 Modal builds the image of every declared function before it calls an entrypoint, and fixes a cluster's machines when
 its function is declared. So modal_app.py has to know both while it is being imported.
@@ -23,17 +23,17 @@ _DETACH = re.compile(r"--detach|-[qim]*d\w*")
 @dataclass(frozen=True)
 class Command:
     functions: frozenset[str] | None = None
-    """The names of those to declare. None is all, as for `modal deploy` and for a program that imports the app."""
+    """These name the functions to declare. None means all, as for `modal deploy` or a program that imports the app."""
     detached: bool = False
     nodes: int = 1
     gpus: str = "H100:8"
-    """Of each node, if there are several."""
+    """Each node has these GPUs, if there are several nodes."""
     flags: Json = field(default_factory=dict)
-    """Those that the command gives. They decide a cluster's credentials, and the image of a script."""
+    """The command gives these flags. They decide a cluster's credentials, and the image of a script."""
     flag_groups: Mapping[str, list[type[Flags]]] = field(default_factory=dict)
-    """By the name of the command's stage, the flags that it may use."""
+    """This maps the name of the command's stage to the flags that it may use."""
     repeated: Json = field(default_factory=dict)
-    """All the values of a repeated --data, of which Modal's parser hands on only the last."""
+    """This keeps all values of a repeated --data, because Modal's parser passes on only the last."""
 
     def declares(self, function: str) -> bool:
         return self.functions is None or (PREPARE if function == TOKENIZE else function) in self.functions
@@ -54,7 +54,7 @@ class Command:
 
 
 def read_command(words: Sequence[str], stages: Mapping[str, Stage[Any, Any]]) -> Command:
-    """`words` is `sys.argv`."""
+    """Works out what a command needs from its `words`, which are `sys.argv`."""
     at, target = next(((at, match[1]) for at, word in enumerate(words) if (match := _TARGET.fullmatch(word))), (0, ""))
     if "run" not in words[:at] or target not in (*stages, "gpu_check"):
         return _other_program(words)
@@ -88,7 +88,7 @@ def _other_program(words: Sequence[str]) -> Command:
 
 
 def _values(words: Iterator[str], groups: list[type[Flags]]) -> Json:
-    """As Modal's parser reads them: a flag that is no switch takes the next word, even one that looks like a flag."""
+    """Parses flags as Modal does: one that is no switch takes the next word, even if that looks like a flag."""
     fields = {name: info for group in groups for name, info in group.model_fields.items()}
     switches = {"json", "help", *(name for name, info in fields.items() if is_switch(info))}
     given: list[tuple[str, object]] = []

@@ -1,4 +1,4 @@
-"""A job's way through a serverless platform: the laptop launches it, a conductor calls its steps, containers work.
+"""On a serverless platform the laptop launches a job, a conductor calls its steps, and other containers do the work.
 
 The conductor is a small container of its own, because under --detach only the last call outlives the laptop.
 """
@@ -28,7 +28,7 @@ from staticfire.runs.results import remember_speed
 def launch(
     stage: Stage[F, Result], config: F, backend: Backend, follow: Callable[[Callable[[], str]], Answer]
 ) -> Result:
-    """On the laptop. `follow` starts the job and waits for the answer of its last call."""
+    """Launches a stage from the laptop. `follow` starts the job and waits for the answer of its last call."""
     leg_seconds = min(float(os.environ.get("STATICFIRE_LEG_SECONDS", LEG_SECONDS)), LEG_SECONDS)
     use_live_rates()
     job = Job(stage=stage.name, launch=uuid.uuid4().hex, leg_seconds=leg_seconds, rates=LIVE_RATES)
@@ -55,7 +55,7 @@ def conduct_job(arguments: Json, backend: Backend) -> Json:
 def work_on_cpu(arguments: Json, backend: Backend) -> Json:
     job = Job.model_validate(arguments)
     with closing(Watchdog()) as watchdog:
-        if job.paid_until:  # a time and no timeout, which each retry would get anew
+        if job.paid_until:  # a deadline, because each retry would get a timeout anew
             if (seconds := paid_seconds(job, backend)) <= 0:
                 return Answer(result=Result.of_error(RunError(OUT_OF_MONEY))).as_json()
             watchdog.arm(seconds)
@@ -63,18 +63,18 @@ def work_on_cpu(arguments: Json, backend: Backend) -> Json:
 
 
 def work_on_gpu(arguments: Json, backend: Backend, cluster: Cluster | None = None) -> Json:
-    """For a function that the platform retries, under a ledger."""
+    """Runs a job's GPU part in a function that the platform retries, and whose cap a ledger enforces."""
     return _work(Job.model_validate(arguments), backend, cluster, on_gpu=True).as_json()
 
 
 def work_once_on_gpu(arguments: Json, backend: Backend) -> Json:
-    """For a function whose cap is its timeout."""
+    """Runs a job's GPU part at most once, in a function whose cap is its timeout."""
     job = Job.model_validate(arguments)
     return only_once(job, backend, lambda: _work(job, backend, None, on_gpu=True)).as_json()
 
 
 def only_once(job: Job, backend: Backend, work: Callable[[], Answer]) -> Answer:
-    """Modal repeats a preempted call whatever `retries` says. A cap that is a timeout has room for one."""
+    """Runs `work` only once: Modal repeats a preempted call whatever `retries` says, and the cap covers one timeout."""
     if backend.shared.put(f"once/{job.launch}/{job.container}", True, skip_if_exists=True):
         return reporting_no_cuda(work)
     return Answer(result=Result.of_error(RunError("The job was interrupted. Launch it again.")))

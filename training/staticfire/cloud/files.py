@@ -1,4 +1,4 @@
-"""Files somewhere: in a folder, on a Modal volume or in a Hub repo. Paths have forward slashes."""
+"""This is one interface to files in a folder, on a Modal volume or in a Hub repo. Paths have forward slashes."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ Content = Path | bytes
 
 
 class Files(ABC):
-    """A place that does not answer raises UnreachableError. It never passes for one that lacks the file."""
+    """A file store that does not answer raises UnreachableError, and never reports the file as missing."""
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
@@ -24,15 +24,15 @@ class Files(ABC):
 
     @abstractmethod
     def sizes(self, folder: str) -> dict[str, int]:
-        """Returns the bytes of all files in a folder, by their paths below it."""
+        """Returns the size in bytes of every file in a folder, by its path below that folder."""
 
     @abstractmethod
     def fetch(self, path: str, target: Path) -> bool:
-        """Returns False if there is no such file."""
+        """Copies a file to `target`, and returns False if there is no such file."""
 
     @abstractmethod
     def upload(self, files: Mapping[str, Content]) -> None:
-        """Stores them under these paths. Manifests go last, so that a part of a folder never looks sealed."""
+        """Stores the contents under their paths. Manifests go last, so that a partial folder never looks sealed."""
 
     @abstractmethod
     def remove(self, path: str) -> None: ...
@@ -100,7 +100,7 @@ class FolderFiles(Files):
 
 
 def fetch_sealed(files: Files, folder: str, into: Path) -> Path:
-    """Raises DamagedError unless what arrives is what its manifest says."""
+    """Downloads a sealed folder, and raises DamagedError unless it matches its manifest."""
     manifest = into / f".{MANIFEST}.partial"
     if not files.fetch(f"{folder}/{MANIFEST}", manifest):
         raise DamagedError(f"{folder} has no {MANIFEST}")

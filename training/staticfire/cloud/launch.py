@@ -1,4 +1,4 @@
-"""The laptop's part of a Modal launch: the cheap checks, the estimate and the uploads. No torch here."""
+"""The laptop's part of a Modal launch is the cheap checks, the estimate and the uploads. It imports no torch."""
 
 import os
 import posixpath
@@ -68,7 +68,7 @@ def checkpoint_steps(name: str, runs: Files) -> list[int]:
 
 
 def is_remote_run(value: str, runs: Files) -> bool:
-    """Raises if it can only be a run, and Modal has no such one with a model."""
+    """Returns whether the value names a run on Modal. Raises if it must be one, and Modal has no model for it."""
     name, step = split_step(value)
     if is_run := bool(RUN_NAME.fullmatch(name)) and not (Path(value).exists() or Path(name).exists()):
         require_model(name, runs, step)
@@ -86,7 +86,7 @@ _READ_SECONDS = 5.0
 def launch_flags(
     config: DataFlags | RunConfig, default_gpu: str | None, data: Files, runs: Files, home: PurePosixPath
 ) -> Json:
-    """Refuses what can be refused here, and returns the flags as a container must get them."""
+    """Checks what the laptop can, uploads the inputs, and returns the flags for the container."""
     flags = default_data(config) | config.given()
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(config, RunConfig) and default_gpu:
@@ -99,7 +99,7 @@ def launch_flags(
 
 
 def default_data(config: Flags) -> Json:
-    """The built-in text is uploaded like any other, so it has to be named."""
+    """Returns --data even when it is the default, because the built-in text is uploaded like any other."""
     return (
         {} if config.given().keys() & {"mix", "documents"} else config.model_dump(include={"data"}, exclude_none=True)
     )
@@ -185,7 +185,7 @@ def _check_training(asked: TrainingJob, data: Preview, progress: Progress | None
 
 
 def _prepared_on_modal(flags: DataFlags, data: Files, scratch: Path, needs: Needs = ANY_TEXT) -> Preview | None:
-    """None unless --data is a name that prepare_data printed."""
+    """Previews data that prepare_data left on Modal. Returns None unless --data is a name that it printed."""
     if not is_prepared_name(flags.data):
         return None
     folder = data.download(flags.data, [CORPUS_FILE], scratch / flags.data)
@@ -218,7 +218,7 @@ def remote_record(name: str, runs: Files) -> RunRecord | None:
 
 
 def credentials(flags: Json) -> dict[str, str]:
-    """The environment that a job needs, and no more. It travels as a Modal secret, never as an argument."""
+    """Returns only the environment variables that a job needs. They travel as a Modal secret, never as an argument."""
     uses_hub = any(map(flags.get, ("hub_token", "hf_repo", "publish"))) or "hf:" in flags.get("mix", "")
     uses_hub |= any(str(flags.get(name)).startswith("hf:") for name in PATH_FLAGS)
     uses_hub |= any(hub_reference(flags[name]) for name in MODEL_FLAGS if name in flags)
@@ -238,7 +238,7 @@ def inference_flags(
     home: PurePosixPath,
     timed: bool = True,
 ) -> Json:
-    """Refuses what can be refused here, and returns the flags as a container must get them.
+    """Checks what the laptop can, uploads the inputs, and returns the flags for the container.
 
     `timed` says that the cap is the timeout of one container.
     """
@@ -269,7 +269,7 @@ def inference_flags(
 
 
 def inference_seconds(flags: Json, host: Host | None = None, prepared_for: float = LEAST_CPU_USD) -> int:
-    """The timeout that holds a single attempt under what is left of the cap after preparing."""
+    """Returns the timeout that keeps a single attempt within what is left of the cap after preparing."""
     rate = Prices.load().usd_per_second(flags["gpu"], host=host or gpu_host())
     if (seconds := (flags["max_usd"] - prepared_for) / rate - 2 * STARTUP_SECONDS) < STARTUP_SECONDS:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Modal as the backend of jobs: declaring the functions that a command needs, calling them, and the entrypoints."""
+"""The Modal backend declares the functions that a command needs, calls them, and builds the entrypoints."""
 
 import inspect
 import json
@@ -39,7 +39,7 @@ from staticfire.engine.stopping import exit_quickly
 
 @contextmanager
 def errors_end_the_command() -> Iterator[None]:
-    """For what runs while modal_app.py is imported, where Modal would show a traceback."""
+    """Exits with a plain message on an error while modal_app.py is imported, where Modal would show a traceback."""
     try:
         with translated_errors():
             yield
@@ -64,7 +64,7 @@ class ModalBackend:
             self.command = read_command(sys.argv, all_stages()) if modal.is_local() else Command(nodes=2)
 
     def function(self, **options: Any) -> Callable[[Any], Any]:
-        """`app.function`, if this command may call the function. Modal builds the image of each that is declared."""
+        """Acts as `app.function` only if this command may call the function, since Modal builds each declared image."""
 
         def declare(work: Callable[..., Json]) -> Any:
             app = self.app if self.command.declares(work.__name__) else self._not_needed
@@ -73,7 +73,7 @@ class ModalBackend:
         return declare
 
     def web_function(self, **options: Any) -> Callable[[Any], Any]:
-        """For a function that returns an ASGI app. Only `deploy` declares it, so no other app has a public URL."""
+        """Registers an ASGI app's factory. Only `deploy` declares it to Modal, so no other app has a public URL."""
         return lambda make_app: self._web.setdefault(make_app.__name__, (make_app, options))[0]
 
     def require_secret(self, name: str, variable: str | None = None) -> None:
@@ -86,7 +86,7 @@ class ModalBackend:
                 raise InputError(f"Modal has no secret {which}: {error} {advice}.") from error
 
     def deploy(self, function: str, web: WebFunction) -> str:
-        (make_app, options) = self._web[function]
+        make_app, options = self._web[function]
         app = modal.App(web.app, tags=APP_TAGS | {LAUNCH_TAG: web.launch})
         secrets = [modal.Secret.from_dict(dict(web.env)), *map(modal.Secret.from_name, filter(None, [web.secret]))]
         options = options | web.host.options() | {"gpu": web.gpu, "secrets": secrets}
@@ -104,7 +104,7 @@ class ModalBackend:
         return self.functions[function].info().gpus[0][0]
 
     def default_gpus(self) -> dict[str, str]:
-        """By stage."""
+        """Returns the default GPU of each stage, by the stage's name."""
         needs = {name: stage.requires for name, stage in all_stages().items() if stage.requires.gpu}
         return {
             name: self.default_gpu(each.function) for name, each in needs.items() if each.function in self.functions
@@ -164,13 +164,13 @@ class ModalBackend:
         return answer
 
     def entrypoints(self) -> dict[str, Callable[..., str]]:
-        """By name, for each stage that runs on Modal and whose function has been declared."""
+        """Returns, by name, the entrypoint of each stage that runs on Modal and whose function has been declared."""
         stages = [stage for stage in all_stages().values() if stage.runs_on_modal]
         known = {None, *self.functions, *self._web}
         return {stage.name: self.entrypoint(stage.name) for stage in stages if stage.requires.function in known}
 
     def entrypoint(self, name: str) -> Callable[..., str]:
-        """A local entrypoint whose parameters are the stage's flags."""
+        """Returns a local entrypoint whose parameters are the stage's flags."""
         stage = find_stage(name)
 
         def run(values: Json) -> Result:
@@ -185,7 +185,7 @@ class ModalBackend:
             as_json = values.pop("json")
             return conclude(lambda: run(values), None if as_json else stage.summary)
 
-        # Strings, so that the config alone checks them, and None for a flag that was not given.
+        # Parameters are strings, so that only the config checks them, and None for a flag that was not given.
         types: Json = {"config": str | None, "json": bool | None}
         for group in self.command.flag_groups.get(stage.name, [stage.config]):
             types |= {key: bool | None if is_switch(field) else str | None for key, field in group.model_fields.items()}

@@ -1,4 +1,4 @@
-"""Modal's client as a caller meets it: its errors in our words, its volumes, and the answers of spawned calls."""
+"""This module wraps Modal's client: it translates errors, reads and writes volumes, and waits for spawned calls."""
 
 import io
 import logging
@@ -29,7 +29,7 @@ ENDINGS = (
     exception.OutputExpiredError,
     exception.RemoteError,
 )
-"""What asking for a call's answer raises when Modal has ended that call."""
+"""Asking for a call's answer raises one of these when Modal has ended that call."""
 NETWORK_ERRORS = (exception.ConnectionError, exception.ServiceError, exception.InternalError, StreamTerminatedError)
 _POLL_SECONDS = 50
 _SECONDS_BETWEEN_TRIES = 3
@@ -39,7 +39,7 @@ class ConnectionLostError(UnreachableError):
     """The network failed, so what Modal did with the last request is unknown."""
 
     def for_job(self, app_id: str, detached: bool, started: bool) -> UnreachableError:
-        """The error for a laptop that has lost sight of its job."""
+        """Returns the error to show when the laptop has lost contact with its job."""
         if not detached:
             return UnreachableError(
                 f"{self} Without --detach, Modal stops the job soon. The same command continues a run from its last "
@@ -71,7 +71,7 @@ def translated_errors() -> Iterator[None]:
 
 
 def wait_for_answer(call_id: str, patience: float, if_timed_out: str | None = None) -> Json:
-    """What a call returns, or a failed result that says why it did not. `patience` is the seconds of outage to bear."""
+    """Returns a call's answer, or a failed result that says why. It bears a network outage of `patience` seconds."""
 
     def announce(state: tenacity.RetryCallState) -> None:
         if state.attempt_number == 1 and state.outcome:
@@ -94,7 +94,7 @@ def wait_for_answer(call_id: str, patience: float, if_timed_out: str | None = No
 
 
 def _is_not_the_log_stream(record: logging.LogRecord) -> bool:
-    """The client's stream of logs dies of the same outage, and asyncio would report it again, as a traceback."""
+    """Filters out asyncio's traceback for the client's log stream, which dies of an outage that is reported already."""
     return "get_app_logs_loop" not in record.getMessage()
 
 
@@ -160,7 +160,7 @@ def is_deployed(name: str) -> bool:
 
 
 class VolumeFiles(Files):
-    """A volume through the client's API, which works alike on a laptop and in a container."""
+    """Accesses a Modal volume through the client's API, which works alike on a laptop and in a container."""
 
     def __init__(self, name: str, root: str = "", create: bool = True) -> None:
         self._volume = modal.Volume.from_name(name, create_if_missing=create)

@@ -1,4 +1,4 @@
-"""A conductor's calls: each is made once, and those that keep no ledger of their own are timed and charged here."""
+"""This module makes each of a conductor's calls once, and times and charges those that keep no ledger of their own."""
 
 import math
 import time
@@ -21,9 +21,9 @@ CONDUCTOR = "conduct"
 PREPARE = "prepare_on_cpu"
 EXPORT = "export_on_cpu"
 CLUSTER = "train_on_cluster"
-"""Functions in modal_app.py that several stages share."""
+"""These name the functions in modal_app.py that several stages share."""
 TOKENIZE = "tokenize_on_cpu"
-"""The one that PREPARE maps over large data."""
+"""PREPARE maps this function over large data."""
 _UNSEEN_SECONDS = 5  # for shutting down, and for the conductor's own start
 
 
@@ -36,7 +36,7 @@ def spawn_once(
     gpu: str | None = None,
     timeout: int | None = None,
 ) -> str:
-    """A preempted conductor is run again, and must find its call instead of paying for a second."""
+    """Starts a call or returns the existing one, so that a conductor rerun after preemption does not pay twice."""
     key = f"call/{job.launch}/{job.leg}/{step}"
     if not (call_id := backend.shared.get(key)):
         environment = environment_of(job) if function in (CONDUCTOR, PREPARE) else credentials(job.flags)
@@ -55,13 +55,13 @@ def spawn_conductor(backend: Backend, job: Job) -> str:
 
 @dataclass(frozen=True)
 class HelperTime:
-    """The container time that a call has started besides its own. It outlives the call, which may be killed."""
+    """Records the time of the helper containers that a call starts. It outlives the call, which may be killed."""
 
     backend: Backend
     job: Job
 
     def seconds(self) -> float:
-        """Each container counts for as long as any of them ran."""
+        """Returns the total seconds. Each container counts for as long as any in its batch ran."""
         spans = self.backend.shared.get(self._key) or []
         return sum(count * (min(end, time.time()) - start + _UNSEEN_SECONDS) for count, start, end in spans)
 
@@ -80,7 +80,7 @@ class HelperTime:
 
 @dataclass(frozen=True)
 class PaidCall:
-    """One step of a job. A conductor that is run again finds the same start, and charges it no second time."""
+    """Runs and charges one step of a job. A rerun conductor finds the same start time, and does not charge twice."""
 
     backend: Backend
     job: Job
@@ -124,7 +124,7 @@ class PaidCall:
 
 
 def enter(charge: Charge, backend: Backend, run: str | None, under_its_cap: bool = False) -> None:
-    """Into the run's ledger, or among its uses, or among the uses that belong to no run."""
+    """Records a charge once: in the run's ledger, among the run's uses, or among the uses that belong to no run."""
     if backend.shared.get(key := f"entered/{charge.id}"):
         return
     workspace = backend.workspace(charge.launch)

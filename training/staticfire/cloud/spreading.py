@@ -1,4 +1,4 @@
-"""Tokenising large data in many containers, with the platform's `map`, within the money of the job that prepares it."""
+"""This module tokenises large data in many containers, with the platform's `map`, within the preparing job's cap."""
 
 import math
 import time
@@ -29,13 +29,13 @@ OUT_OF_MONEY = (
 
 
 def paid_seconds(job: Job, backend: Backend) -> float:
-    """What is left of the job's money, as time of one container."""
+    """Returns what is left of the job's money, in seconds of one container."""
     return (job.paid_until or math.inf) - time.time() - HelperTime(backend, job).seconds()
 
 
 @dataclass(frozen=True)
 class Spreader:
-    """What a container that prepares data has as its `Workspace.spread`."""
+    """Spreads tokenising over containers. A container that prepares data has one as its `Workspace.spread`."""
 
     job: Job
     backend: Backend
@@ -67,7 +67,7 @@ class Spreader:
 
 
 def tokenize_in_container(arguments: Json, backend: Backend) -> Json:
-    """A failure is an answer, and makes the jobs that have yet to start return at once."""
+    """Tokenises one share of the data. It returns a failure, and bad input makes later shares return at once."""
     job = Job.model_validate(arguments)
     pieces = PieceJob.model_validate(job.state)
     until = job.paid_until or math.inf

@@ -1,4 +1,4 @@
-"""What a stage is, and the stages that this process knows.
+"""This module defines `Stage`, and keeps the registry of the stages that this process knows.
 
 Runners, reports and campaigns ask a `Stage`. This base class runs on the local runner alone; workflows.py has
 the kinds that also run on Modal.
@@ -30,33 +30,33 @@ _REGISTERED: dict[str, "Stage[Any, Any]"] = {}
 @dataclass(frozen=True)
 class Requirements:
     function: str | None = None
-    """The function in modal_app.py that does the stage's work, and declares its image and its default GPU."""
+    """This function in modal_app.py does the stage's work, and declares its image and its default GPU."""
     gpu: bool = False
     packages: tuple[str, ...] = ()
-    """Those that it imports beyond what pre-training does."""
+    """The stage imports these packages beyond those that pre-training does."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(Generic[F, R]):
     name: str
     about: str | None
-    """Its line in `--help`."""
+    """This is the stage's line in `--help`."""
     config: type[F]
     run: Callable[[F, Workspace], R]
     result: type[Result]
-    """The type of a result that comes from a file or from a container."""
+    """A result that comes from a file or from a container is parsed as this type."""
     requires: Requirements = Requirements()
     metrics: Sequence[Metric] = ()
     sample_titles: Mapping[str, str] = field(default_factory=dict)
     model_kind: ModelKind | None = None
-    """How its models are evaluated and loaded, unless they are plain language models."""
+    """This says how the stage's models are evaluated and loaded, unless they are plain language models."""
     recurs: bool = False
-    """Whether a campaign may run it again whenever its data changes."""
+    """If true, a campaign may run the stage again whenever its data changes."""
     prints: bool = False
-    """Whether it writes its result to standard output while it runs."""
+    """If true, the stage writes its result to standard output while it runs."""
 
     trains: ClassVar[bool] = False
-    """Whether it trains on the loop, so that a campaign can move its checkpoints between platforms."""
+    """If true, the stage uses the training loop, so a campaign can move its checkpoints between platforms."""
 
     def __call__(self, config: F, workspace: Workspace) -> R:
         require_installed(self.name, *self.requires.packages)
@@ -69,7 +69,7 @@ class Stage(Generic[F, R]):
         return type(self).start is not Stage.start
 
     def flag_groups(self, words: Sequence[str]) -> list[type[Flags]]:
-        """The flags that a command line with these words may use."""
+        """Returns the flags that a command line with these words may use."""
         return [self.config]
 
     def read(self, result: Result) -> Result:
@@ -80,27 +80,27 @@ class Stage(Generic[F, R]):
         return printable("\n".join(result.lines()))
 
     def functions(self, config: F) -> frozenset[str]:
-        """The names of the functions in modal_app.py that a launch may call."""
+        """Returns the names of the functions in modal_app.py that a launch may call."""
         return frozenset()
 
     def start(self, config: F, job: Job, backend: Backend) -> str:
-        """On the laptop: checks the job, uploads its files, and returns the id of its first call."""
+        """Checks the job on the laptop, uploads its files, and returns the id of its first call."""
         raise self._local_only()
 
     def conduct(self, job: Job, backend: Backend) -> Answer | Job:
-        """In the conductor: calls the stage's functions. Returns the last answer, or a job for a new conductor."""
+        """Calls the stage's functions from the conductor. Returns the last answer, or a job for a new conductor."""
         raise self._local_only()
 
     def conclude(self, config: F, result: Result, backend: Backend) -> Result:
-        """On the laptop, with the job's last answer."""
+        """Finishes the launch on the laptop, given the job's last result."""
         return result
 
     def on_cpu(self, config: F, workspace: Workspace) -> Answer:
-        """In a container without a GPU."""
+        """Does the stage's work in a container without a GPU."""
         return Answer(result=self.run(config, workspace))
 
     def on_gpu(self, config: F, workspace: Workspace) -> Result:
-        """In a container with one, and with the flags that `on_cpu` answered."""
+        """Does the stage's work in a GPU container, with the flags that `on_cpu` returned."""
         return self.run(config, workspace)
 
     def _local_only(self) -> InputError:
@@ -117,7 +117,7 @@ def register(stage: S) -> S:
 
 
 def all_stages() -> Mapping[str, Stage[Any, Any]]:
-    """The built-in ones, and those of installed packages."""
+    """Returns the built-in stages and those of installed packages, by name."""
     _load_stages()
     return _REGISTERED
 
@@ -135,7 +135,7 @@ def model_kind(about: Json) -> ModelKind:
 
 
 def read_evaluation(stored: Json, kind: ModelKind | None = None) -> Evaluation:
-    """`kind` is that of its run's stage, for an evaluation of the first release, which names none."""
+    """Parses a stored evaluation. Those of the first release name no model kind, so `kind` gives their stage's."""
     if "metric" in stored:
         return AccuracyEvaluation.model_validate(stored)
     return (kind or model_kind(stored)).evaluation.model_validate(stored)
@@ -143,7 +143,7 @@ def read_evaluation(stored: Json, kind: ModelKind | None = None) -> Evaluation:
 
 @functools.cache
 def _load_stages() -> None:
-    """Importing a stage's module registers it."""
+    """Registers the built-in stages by importing them, and then those of installed packages."""
     importlib.import_module("staticfire.stages")
     for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
         register(entry.load())

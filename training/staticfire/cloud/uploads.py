@@ -1,4 +1,4 @@
-"""Puts local files on the data volume, once for each content."""
+"""This module uploads local files to the data volume, and never uploads the same content twice."""
 
 import json
 import re
@@ -41,9 +41,9 @@ PATH_FLAGS = (
 )
 UPLOADS = "uploads"
 COMPLETE = ".complete"
-"""Ends the name of the file that says that an upload is whole."""
+"""A marker file with this suffix says that an upload is complete."""
 _UNPACKED = "unpacked"
-"""Beside the volumes, on each container's own disk."""
+"""Archives are unpacked into this folder, which lies beside the volumes on each container's own disk."""
 _ARCHIVE = "packed.tar"
 # A volume is best under 50,000 files, and each file is a request of its own.
 _MOST_LOOSE_FILES = 200
@@ -54,7 +54,7 @@ def upload_inputs(flags: Json, volume: Files, mounted_at: PurePosixPath, config:
     """Returns the flags with each local path replaced by that of its copy. `config` may choose the files."""
     moved: Json = {}
     if (step := flags.get("checkpoint")) and (base := flags.get("base")) and Path(base).expanduser().exists():
-        # That checkpoint's model is what travels.
+        # Only that checkpoint's model is uploaded.
         flags = {name: value for name, value in flags.items() if name != "checkpoint"}
         moved["base"] = _upload("base", f"{base}@{step}", volume, mounted_at, config)
     for name in PATH_FLAGS:
@@ -80,12 +80,12 @@ def _local_models(flags: Json) -> list[Path]:
 
 
 def _has_base_on_hub(model: Path) -> bool:
-    """An adapter travels without its base, which a container then downloads."""
+    """Returns whether the model is an adapter whose base a container must download from the Hub."""
     return (model / ADAPTER_CONFIG).is_file() and base_of_adapter(model, Workspace()).source.startswith("hf:")
 
 
 def _is_here(flag: str, value: str) -> bool:
-    """The built-in text differs between Python versions, so the laptop's goes along."""
+    """Returns whether the value is local. The built-in text is, because it differs between Python versions."""
     return value == BUILTIN_SOURCE or (Path(value).expanduser().exists() if flag in MODEL_FLAGS else is_path(value))
 
 
@@ -125,7 +125,7 @@ def _upload_code(value: str, volume: Files, mounted_at: PurePosixPath) -> str:
 
 
 def upload_text(text: str, name: str, volume: Files, mounted_at: PurePosixPath) -> str:
-    """Returns the path of a file of this name that has the text."""
+    """Uploads the text as a file of this name, and returns its path in a container."""
     return str(mounted_at / _store(volume, name, json_sha256([name, text]), {name: text.encode()}) / name)
 
 
@@ -152,7 +152,7 @@ def _store_packed(volume: Files, label: str, digest: str, files: Mapping[str, Pa
 
 
 def unpack_uploads(flags: object, workspace: Workspace) -> None:
-    """In a container: puts the files of each packed upload that the flags name where they name it."""
+    """Unpacks, in a container, each packed upload that the flags name, to the path that they give."""
     for name in set(re.findall(rf"{re.escape(str(workspace.home))}/{_UNPACKED}/([0-9a-f]{{24}})", json.dumps(flags))):
         packed = workspace.data / UPLOADS / name / _ARCHIVE
         if packed.exists() and not (folder := workspace.home / _UNPACKED / name).exists():

@@ -1,4 +1,4 @@
-"""The workspace inside a Modal container, and the lease that gives it one writer at a time across containers."""
+"""This module has a Modal container's workspace, and the lease that allows one writer at a time across containers."""
 
 import tempfile
 import threading
@@ -21,7 +21,7 @@ _STOP_POLL_SECONDS = 5.0
 
 
 class SharedDict(Protocol):
-    """The part of `modal.Dict` that is used."""
+    """This is the part of `modal.Dict` that Staticfire uses."""
 
     def get(self, key: Any, /) -> Any: ...
     def put(self, key: Any, value: Any, /, *, skip_if_exists: bool = False) -> bool: ...
@@ -29,7 +29,7 @@ class SharedDict(Protocol):
 
 
 class Lease:
-    """`owner` is the same for a call's retries, which therefore need not wait for a dead attempt's lease."""
+    """A lease is a lock across containers. A call's retries share one `owner`, so none waits for a dead attempt's."""
 
     def __init__(self, shared: SharedDict, key: str, owner: str, clock: Callable[[], float] = time.time) -> None:
         self._shared = shared
@@ -102,7 +102,7 @@ class MountedVolume(Protocol):
 
 
 class VolumeWorkspace(Workspace):
-    """`volumes` are named data, runs and cache, and mounted under those names in `home`."""
+    """A workspace on Modal consists of the `volumes` data, runs and cache, mounted under those names in `home`."""
 
     rented = True
     grace_seconds = GRACE_SECONDS
@@ -145,7 +145,7 @@ class VolumeWorkspace(Workspace):
         self._volumes = {name: volume for name, volume in self._volumes.items() if name != "data"}
 
     def working_folder(self, run_folder: Path) -> Path:
-        # The same in every container, because programs store absolute paths.
+        # The path is the same in every container, because programs store absolute paths.
         return Path(tempfile.gettempdir(), "staticfire", run_folder.relative_to(self.runs))
 
     def local_view(self, folder: Path, large: Collection[str], after_each_file: Callable[[], None]) -> Path:

@@ -1,4 +1,4 @@
-"""The kinds of stage that run on both runners, and which containers each of them takes on Modal."""
+"""These kinds of stage run both locally and on Modal, and each says which containers it uses there."""
 
 import functools
 import textwrap
@@ -73,10 +73,10 @@ class CheckpointModels:
 
 @dataclass(frozen=True, kw_only=True)
 class CpuStage(Stage[F, R]):
-    """A stage that needs no GPU."""
+    """A CPU stage needs no GPU, and does all its work in one CPU container on Modal."""
 
     check: Callable[..., Json]
-    """Refuses on the laptop what it can, and uploads: `launch_flags` or `inference_flags`."""
+    """This checks the job on the laptop and uploads its inputs. It is `launch_flags` or `inference_flags`."""
 
     def functions(self, config: F) -> frozenset[str]:
         return frozenset({CONDUCTOR, str(self.requires.function)})
@@ -96,7 +96,7 @@ def _cap(job: Job) -> float:
 
 
 def _charged(answer: Answer, charges: list[Charge], job: Job, backend: Backend) -> Answer:
-    """Ends a command that trains nothing."""
+    """Records the charges of a command that trains nothing, and adds their total to its result."""
     assert answer.result
     for charge in charges:
         enter(charge, backend, job.flags.get("run"))
@@ -104,7 +104,7 @@ def _charged(answer: Answer, charges: list[Charge], job: Job, backend: Backend) 
 
 
 def prepare_on_cpu(job: Job, backend: Backend) -> Answer:
-    """Prepares a run within its cap, and leaves the price of a GPU container that finds the money gone."""
+    """Prepares a run within its cap, but reserves the cost of starting a GPU container that finds the money gone."""
     workspace = backend.workspace(job.launch)
     prices = Prices.load(job.flags.get("prices"))
     named = None if job.flags.get("fresh") else job.flags.get("run")
@@ -123,10 +123,10 @@ def prepare_on_cpu(job: Job, backend: Backend) -> Answer:
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceStage(Stage[Any, R]):
-    """A stage that uses a model on one GPU. Its cap is that container's timeout."""
+    """An inference stage uses a model on one GPU. That container's timeout enforces its cap."""
 
     prepare: Callable[[Any, Workspace], Json]
-    """Does on a CPU all that needs no GPU, and returns the flags for `run`."""
+    """This does on a CPU all that needs no GPU, and returns the flags for `run`."""
     requires: Requirements = Requirements("use_on_gpu", gpu=True)  # noqa: RUF009 - it is frozen
     recurs: bool = True
 
@@ -165,7 +165,7 @@ class InferenceStage(Stage[Any, R]):
 
 @dataclass(frozen=True, kw_only=True)
 class ResumableStage(Stage[F, R]):
-    """A stage that prepares a run on a CPU, and makes attempts at it on a GPU under the ledger's cap."""
+    """A resumable stage prepares a run on a CPU, and makes attempts at it on a GPU under the ledger's cap."""
 
     def conduct(self, job: Job, backend: Backend) -> Answer | Job:
         deadline = time.time() + job.leg_seconds
@@ -196,10 +196,10 @@ class ResumableStage(Stage[F, R]):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingStage(ResumableStage[C, RunResult | DryRun]):
-    """A stage that trains on the loop. `training_stage` makes one."""
+    """A training stage runs the shared training loop. `training_stage` makes one."""
 
     describe: Callable[[Metrics], list[str]] | None = None
-    """Puts the held-out metrics into words, where a line for each would not do."""
+    """This puts the held-out metrics into words, where a line for each would not do."""
     recurs: bool = True
 
     trains: ClassVar[bool] = True
@@ -308,7 +308,7 @@ def train_here(config: RunConfig, workspace: Workspace, metrics: Sequence[Metric
 
 
 def with_rehearsed_gpu(config: C, workspace: Workspace) -> C:
-    """This machine has no price, so a budget is spent at that of the GPU that Modal would take."""
+    """Resolves --gpu for a local run. This machine is free, so a budget is spent at the price of Modal's choice."""
     auto = config.gpu.startswith("auto") if config.gpu else config.budget
     return config.model_copy(update={"gpu": best_gpu(config, workspace)}) if auto else config
 

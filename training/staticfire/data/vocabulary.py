@@ -1,4 +1,4 @@
-"""A model's tokens, and how text and conversations become them."""
+"""A vocabulary holds a model's tokenizer, and turns text and conversations into token ids."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ _ANCHORS = ("\ufdd1", "\n", ":")  # the first is a noncharacter
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 _KINDS_OF_ANSWER: tuple[Json, ...] = ({}, {"reasoning_content": "c"}, {"content": "", "tool_calls": [_CALL]})
 _ANSWER_MARKERS = re.compile(r"[<\[]/?(think|thinking|reasoning|answer|tool_calls?)[>\]]", re.IGNORECASE)
-"""Special tokens that models write in answers, even where their template does not."""
+"""Models write these special tokens in answers, even where their template does not."""
 
 
 def has_thinking(template: str) -> bool:
@@ -49,19 +49,19 @@ class ScoredRow(NamedTuple):
 class Vocabulary:
     tokenizer: Tokenizer
     special: SpecialIds
-    """In a pretrained model's, the mask and pad ids lie beyond `size`: the model has no such tokens."""
+    """For a pretrained model, the mask and pad ids lie beyond `size`, because the model has no such tokens."""
     size: int
-    """Rows of the model's embedding. The tokenizer may use fewer."""
+    """The model's embedding has this many rows. The tokenizer may use fewer."""
     chat: Json | None = None
-    """The chat `template`, and the named special `tokens` that it may use."""
+    """This holds the chat `template`, and the named special `tokens` that it may use."""
     named_tokens: Json | None = field(default=None, compare=False)
-    """Of a pretrained tokenizer, for a template that it is given later."""
+    """A pretrained tokenizer's named special tokens are kept here, for a template that it is given later."""
     other_ends: tuple[int, ...] = field(default=(), compare=False)
-    """The tokens that end an answer by the model's generation_config.json."""
+    """These tokens end an answer, according to the model's generation_config.json."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, size: int | None) -> "Vocabulary":
-        """For a new model. The tokenizer gets the special tokens that it lacks."""
+        """Makes the vocabulary of a new model, and adds to the tokenizer the special tokens that it lacks."""
         special = ensure_special_ids(tokenizer)
         needed = id_count(tokenizer)
         # Matrix products on a GPU want a multiple of 64.
@@ -69,7 +69,7 @@ class Vocabulary:
 
     @classmethod
     def pretrained(cls, folder: Path, size: int, name: str) -> "Vocabulary":
-        """As transformers loads it, which can differ from the folder's tokenizer.json."""
+        """Loads a model's tokenizer through transformers, which can differ from the folder's tokenizer.json."""
         from transformers import AutoTokenizer
 
         try:
@@ -103,7 +103,7 @@ class Vocabulary:
         return dataclasses.replace(self, chat=None)
 
     def with_template(self, source: str) -> "Vocabulary":
-        """The tokenizer gets no new token. An end marker that it lacks is replaced by its own end token."""
+        """Returns a copy with this chat template. No token is added: EOS replaces an end marker that is missing."""
         eos = self._eos
         own = {"bos_token": self.tokenizer.id_to_token(self.special.bos), "eos_token": eos}
         tokens = self.chat["tokens"] if self.chat else self.named_tokens or own
@@ -123,7 +123,7 @@ class Vocabulary:
         return [self.special.bos, *ids] if self.adds_begin and ids[0] != self.special.bos else ids
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """Some tokenizers drop a leading space, so a continuation is decoded `after` what it continues."""
+        """Decodes `ids` as the continuation of `after`, because some tokenizers drop a leading space."""
         opening, inner = self._answer_markup
         if list(ids[: len(opening)]) == opening:
             ids = ids[len(opening) :]
@@ -143,11 +143,11 @@ class Vocabulary:
 
     @property
     def answer_opening(self) -> list[int]:
-        """The tokens with which the template begins a plain answer. `decode` leaves them out, once they are whole."""
+        """The template begins a plain answer with these tokens. `decode` leaves them out once all are there."""
         return self._answer_markup[0]
 
     def unspeakable(self) -> list[int]:
-        """The ids that generated text never has."""
+        """Returns the ids that generated text must never contain."""
         special = self.special
         ids = {special.pad, special.mask, special.bos, *range(id_count(self.tokenizer), self.size)}
         ids |= self._special_ids - self._answer_markup[1]
@@ -159,7 +159,7 @@ class Vocabulary:
 
     @functools.cached_property
     def _answer_markup(self) -> tuple[list[int], set[int]]:
-        """How a plain answer opens, and the special tokens inside any. gpt-oss's template names a channel there."""
+        """Returns a plain answer's opening, where gpt-oss names a channel, and the special tokens inside any answer."""
         answers = []
         for more in _KINDS_OF_ANSWER if self.chat else ():
             turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"} | more]
@@ -178,7 +178,7 @@ class Vocabulary:
 
     @functools.cached_property
     def adds_begin(self) -> bool:
-        """Whether the tokenizer puts the begin token in front of a text."""
+        """This is true if the tokenizer puts the begin token in front of a text."""
         return self.tokenizer.encode("a").ids[:1] == [self.special.bos]
 
     @functools.cached_property
@@ -187,15 +187,15 @@ class Vocabulary:
 
     @functools.cached_property
     def end_of_answer(self) -> int:
-        """The special token that the template puts after an answer, or else the end token."""
+        """This is the special token that the template puts after an answer, or else the end token."""
         return self._id_or_eos(self._template.end_token if self.chat else None)
 
     def prompt(self, turns: Sequence[Turn]) -> list[int]:
-        """The tokens after which the model answers."""
+        """Returns the prompt tokens after which the model writes its answer."""
         return self._encode_rendered(self._template.prompt(turns))[0] if self.chat else self._plain(turns).ids
 
     def rows(self, turns: Sequence[Turn]) -> tuple[list[ScoredRow], set[str]]:
-        """Rows that score each answer once, with its end token, after the very tokens that `prompt` gives it.
+        """Returns rows that score each answer once, with its end token, after the very tokens that `prompt` gives it.
 
         Answers share a row as long as the template leaves their history as it was. Also returns the kinds of text
         that the template has discarded.
@@ -271,7 +271,7 @@ class Vocabulary:
         return prompt, whole[len(prompt) :] + ([] if exchange.ended else [self.end_of_answer])
 
     def _continuation(self, text: str) -> list[int]:
-        """Some tokenizers put a space in front of a text, so it is encoded behind one that does not join with it."""
+        """Encodes a continuation behind an anchor character, because some tokenizers put a space in front of a text."""
         for anchor in _ANCHORS:
             ids = self._encode_rendered(anchor + text)[0]
             own = self.encode(anchor)
@@ -280,7 +280,7 @@ class Vocabulary:
         raise InputError("The tokenizer cannot encode an answer apart from its prompt. Give another --chat-template.")
 
     def _encode_rendered(self, text: str) -> tuple[list[int], list[int]]:
-        """The ids, and the character at which each ends. Only the template's special tokens are special."""
+        """Returns the ids, and the character at which each ends. Only the template's special tokens are special."""
         quoted = {match.start() - count for count, match in enumerate(re.finditer(QUOTED, text))}
         text = text.replace(QUOTED, "")
         encoding = self._with_specials.encode(text, add_special_tokens=False)
@@ -300,7 +300,7 @@ class Vocabulary:
 
     @functools.cached_property
     def _with_specials(self) -> Tokenizer:
-        """A copy that reads special tokens in a text as what they are."""
+        """This copy of the tokenizer encodes special tokens in a text as special tokens."""
         return Tokenizer.from_str(self.tokenizer.to_str())
 
     @functools.cached_property

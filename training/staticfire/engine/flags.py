@@ -1,4 +1,4 @@
-"""The flags of every training stage: those that change the weights, and those that do not."""
+"""Every training stage has these flags. The recipe flags change the weights, and the run flags do not."""
 
 import re
 from typing import Annotated, Any, Literal, Self

@@ -1,4 +1,4 @@
-"""How earlier releases read files. A run keeps its rules, so that it resumes on the same tokens.
+"""These rules say how each release read data files. A run keeps its rules, so that it resumes on the same tokens.
 
 A reader that comes to give other tokens for a file which it accepted before needs a new switch here, and a new number.
 """
@@ -15,7 +15,7 @@ from staticfire.migrations.runs import FIRST_METHOD
 
 @dataclass(frozen=True)
 class Rules:
-    """Every switch is on today. An earlier release has those off that came after it."""
+    """Each switch is one change in how data is read. All are on today; an earlier release has the later ones off."""
 
     number: int = 3
 
@@ -33,11 +33,11 @@ class Rules:
 
     # Since number 3.
     checks_folder_names: bool = True
-    """A word in a name makes no split by itself, a page makes no source code, and partitions are columns."""
+    """A word in a name does not alone make a split, a page does not make source code, and partitions are columns."""
     reads_tables_as_shown: bool = True
-    """Number formats, merged cells, hidden sheets, 32-bit floats, titles, and headers that are repeated."""
+    """Table readers heed number formats, merged cells, hidden sheets, 32-bit floats, titles and repeated headers."""
     reads_whole_rows: bool = True
-    """Lists in cells, a prompt's context, parallel calls and nested answers. What is ambiguous is refused."""
+    """Lists in cells, a prompt's context, parallel calls and nested answers are read. What is ambiguous is refused."""
     separates_relatives: bool = True
     """Conversations that open alike are held out together, and what one source holds out, all do."""
     samples_whole_files: bool = True
@@ -46,15 +46,15 @@ class Rules:
     """An answer that is drawn in training stops at any end token of the base's generation config."""
 
     def key(self, *flags: object) -> list[object]:
-        """Returns what they add to the key of prepared data, with the flags that came after the first release."""
+        """Returns what the rules add to the key of prepared data, with the flags added after the first release."""
         return [] if self.number == 1 else [self.number, *flags]
 
     def knows(self, flags: Json) -> bool:
-        """Whether their release had all these flags."""
+        """Returns whether the release with these rules had all these flags."""
         return self.number > 1 or not any(map(flags.get, ("mix", "verbatim", "skip_bad_rows", "chat_template")))
 
     def implied_flags(self, stage: str) -> Json:
-        """Returns the flags that a stage's data has had since, with the values that stand for their release."""
+        """Returns the data flags that a stage has gained since this release, set to reproduce its behaviour."""
         later: Json = {"train_router": {"calibration_share": 0.0}, "train_strategist": FIRST_METHOD}
         return later.get(stage, {}) if self.number == 1 else {}
 

@@ -1,4 +1,4 @@
-"""Upgrades what earlier releases stored in a run's folder. The files themselves are left as they are."""
+"""This module upgrades what earlier releases stored in a run's folder. The files themselves are left as they are."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from staticfire.config.secrets import masked, masked_arguments
 from staticfire.config.storage import Json
 
 FIRST_METHOD: Json = {"prompt": "numbers", "teacher": "rule", "simulator": "neighbours", "objective": "changes"}
-"""How a strategist was trained before there were flags for that."""
+"""These values describe how a strategist was trained before there were flags for that."""
 
 
 def upgrade_record(stored: Json) -> Json:
@@ -48,7 +48,7 @@ def upgrade_figures(figures: Json, recipe: Json) -> Json:
 
 
 def upgrade_result(stored: Json, recipe: Json) -> Json:
-    """Does the same for a result or an evaluation."""
+    """Applies `upgrade_figures` to a stored result or evaluation."""
     if recipe.get("ar_fraction") not in (0, 1):  # other stages have keys of the same names
         return stored
     found = stored | {key: upgrade_figures(stored[key], recipe) for key in ("metrics", "samples") if stored.get(key)}

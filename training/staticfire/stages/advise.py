@@ -96,7 +96,7 @@ class AdviceResult(Result):
     valid_share: float | None = None
     """These three are None if a watch ended before its first answer."""
     watched: int | None = None
-    """How many answers --watch gave. The other fields are about the last thousand."""
+    """This counts the answers that --watch gave. The other fields are about the last thousand."""
 
     def lines(self) -> list[str]:
         lines = [each.line() for each in self.results]
@@ -131,7 +131,7 @@ def ask(config: Config, workspace: Workspace) -> AdviceResult:
             answer, prompt, window_ms = _through_server(config, spec, gguf, stack)
         else:
             assert found and spec
-            (answer, prompt) = _of_model(config, found, spec, workspace)
+            answer, prompt = _of_model(config, found, spec, workspace)
             window_ms = spec.window_ms
         if config.watch:
             return _keep_watching(config, answer, prompt, window_ms)

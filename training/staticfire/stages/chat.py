@@ -36,7 +36,7 @@ class ChatResult(Result):
     checkpoint: int | None = None
     messages: list[Json]
     finish_reasons: list[str]
-    """Why each answer ended."""
+    """These say why each answer ended."""
 
     def lines(self) -> list[str]:
         return []  # they were shown as they came

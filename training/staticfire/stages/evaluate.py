@@ -24,7 +24,7 @@ class Config(RouterEvaluationFlags, EvaluationFlags):
 
 
 def _kind_of(found: SavedModel, config: Config) -> ModelKind:
-    """Refuses the flags of another kind."""
+    """Returns the model's kind, and refuses flags that are meant for another kind."""
     kind = model_kind(found.about)
     name = config.run or config.model
     if config.live_seconds and not kind.has_live_trial:

@@ -70,7 +70,7 @@ class ExportResult(Result):
     checkpoint: int | None = None
     folder: str
     files: dict[str, int] = Field(default_factory=dict)
-    """Their sizes in bytes."""
+    """This maps each file's name to its size in bytes."""
     kept: bool = False
     published: str | None = None
 

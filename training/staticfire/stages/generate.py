@@ -41,7 +41,7 @@ class Config(DecodingFlags, InferenceFlags):
         return self
 
     def texts(self) -> list[tuple[str, str]]:
-        """Each with where it came from."""
+        """Returns the prompts as pairs of a place in the file and a text."""
         from staticfire.data.readers.sources import read_prompts
 
         if not self.prompts:
@@ -79,7 +79,7 @@ class GenerateResult(Result):
     finish_reason: FinishReason
     """It is `length` if any text was cut."""
     cut: int
-    """How many texts a limit has ended."""
+    """This counts the texts that a length limit cut off."""
     generations: list[Generated]
 
     def lines(self) -> list[str]:

@@ -34,7 +34,7 @@ class Config(DataFlags):
 
 class PreparedData(Result):
     data: str
-    """The name to give as --data."""
+    """This is the name to give as --data."""
     folder: str
     fingerprint: str
     vocab_size: int

@@ -97,7 +97,7 @@ class RouteResult(Result):
     checkpoint: int | None = None
     threshold: float = 0.0
     results: list[Routed]
-    """Those of standard input were printed as they came, and are not kept."""
+    """Results for standard input were printed as they came, and are not kept."""
 
     def lines(self) -> list[str]:
         return [
@@ -114,7 +114,8 @@ def check_router(config: Config, workspace: Workspace) -> Json:
 
 
 def route(config: Config, workspace: Workspace) -> RouteResult:
-    queries, config = [] if config.queries == _STANDARD_INPUT else config.texts(), config.pinned(workspace)
+    queries = [] if config.queries == _STANDARD_INPUT else config.texts()
+    config = config.pinned(workspace)
     if not (folder := find_router(config.model_name(workspace), workspace)):
         raise _no_router(config)
     without_torch = config.device in ("auto", "cpu") and not uses_language_model(folder, config.method)
@@ -135,7 +136,7 @@ def route(config: Config, workspace: Workspace) -> RouteResult:
 
 
 def _answer_lines(answer: Callable[[list[str]], list[Route]], encoding: str | None) -> list[Json]:
-    """Every line gets one line, a blank one too, so that a program at the other end never waits in vain."""
+    """Answers each line of standard input, even a blank one, so that a program at the other end never hangs."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding=encoding or "utf-8-sig", errors="strict", newline=None)
     try:

@@ -31,12 +31,12 @@ _SPARE_INPUTS = 16  # so that a request beyond a full queue reaches the server, 
 
 
 class ServeResult(Result):
-    """On this machine it comes when the server has ended, and on Modal once the endpoint is deployed."""
+    """This result is returned when a local server has stopped, or once a Modal endpoint is deployed."""
 
     stage: str = "serve"
     name: str
     url: str
-    """The base URL for OpenAI's clients, or a router's /route."""
+    """This is the base URL for OpenAI's clients, or a router's /route."""
     checkpoint: int | None = None
     answered: int | None = None
 
@@ -169,7 +169,7 @@ def _how_to_call(config: Config, has_own_key: bool) -> str:
 
 
 def _seconds_left(endpoint: Endpoint, backend: Backend, host: Host | None, to_prepare: float = 0) -> float:
-    """In which one container could answer. Raises if that is too little."""
+    """Returns how long one container could serve within the cap, and raises if that is too short."""
     spent = endpoint.usd(backend.runs)
     rate = Prices.load().usd_per_second(endpoint.gpu, host=host)
     if (seconds := seconds_affordable(endpoint.max_usd - spent - to_prepare, rate)) < _LEAST_SECONDS:

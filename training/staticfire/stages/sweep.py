@@ -30,7 +30,7 @@ _UPLOADED = (*PATH_FLAGS, *FUNCTION_FLAGS, "mix")
 
 
 def run_sweep(config: Config, workspace: Workspace) -> SweepResult | SweepDryRun:
-    """On this machine the trials take turns."""
+    """Runs the sweep on this machine, where the trials take turns."""
     trials = config.draw()
     if config.whole().dry_run:
         return price_sweep(config, trials, workspace)

@@ -42,7 +42,7 @@ _DEFAULTS = {"optimizer": "adamw", "lr": 1e-3, "batch": 32}
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskPreview(Preview):
     defaults: Json
-    """The task's own flags, and its defaults for ours."""
+    """These are the task's own flags, and its defaults for Staticfire's."""
     workload: Workload
 
 
@@ -173,7 +173,7 @@ class CustomBuilder(TaskBuilder):
         return _task_file(corpus).task_class().metrics
 
     def main_metric(self, declared: Sequence[Metric]) -> Metric | None:
-        """The task's own held-out metric comes before the loss."""
+        """Returns the task's own held-out metric if it has one, and otherwise the held-out loss."""
         return super().main_metric([each for each in declared if each not in _METRICS]) or super().main_metric(declared)
 
     def build(self, corpus: Corpus) -> "CustomTask":

@@ -134,7 +134,7 @@ class HybridBuilder(TextTaskBuilder):
     merges_adapter = True
 
     def _decided(self, name: str) -> Any:
-        """A flag's value as given, or else as a new run takes it."""
+        """Returns a flag's value as given, or else its default for a new run."""
         return (
             getattr(self.config, name)
             if name in self.config.given()
@@ -196,7 +196,7 @@ class HybridBuilder(TextTaskBuilder):
         return min(shape_of(self.job.base).longest_context, LONGEST_WINDOW) if self.job.base else LONGEST_WINDOW
 
     def _objective(self) -> Json:
-        """The defaults of the diffusion mode. A hybrid base that has one keeps its kind."""
+        """Returns the defaults of the diffusion objective. A hybrid base keeps its own kind, block or full-sequence."""
         base = self.job.base.config if self.job.base and self.job.base.hybrid else {}
         of_base = base["shape"].get("block_size") if base and base.get("ar_fraction") != 1 else _BLOCK_SIZE
         if not self.config.block_size and (self.config.full_sequence or self.config.recipe_version == 1 or not of_base):

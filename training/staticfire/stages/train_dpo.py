@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 
 
 class PairWorkload(Workload):
-    """A row is a pair. Each of its two sides may take `seq_len` tokens, so memory is planned for twice that."""
+    """In DPO a row is a pair of answers. Each side may take `seq_len` tokens, so memory is planned for twice that."""
 
     @classmethod
     def of(cls, tuning: Workload) -> "PairWorkload":
-        """From supervised tuning on the same tokens. The reference's pass is counted in every step, as in the first."""
+        """Derives the workload from SFT's on the same tokens. Every step counts a reference pass, like the first."""
         lora = bool(tuning.frozen_parameters)
         head = tuning.vocab_size * tuning.width
         # A trained head has its logits computed again in the backward pass.

@@ -116,7 +116,7 @@ class DrafterBuilder(TextTaskBuilder):
             )
 
     def workload(self) -> Workload:
-        """With --steps or --tokens the passes are unknown, so every answer counts as new."""
+        """Returns a step's cost. With --steps or --tokens the passes are unknown, so every answer counts as new."""
         values = self.defaults() | self.config.given()
         passes = max(self.config.epochs or (1 if self.config.steps or self.config.tokens else _EPOCHS), 1)
         return self.config.drafter_workload(

@@ -70,7 +70,7 @@ class PromptData(AnsweredPrompts):
 
 
 def _longest_answer(job: TrainingJob, data: Preview) -> int:
-    """Every step waits for its longest answer, so the default is tighter than where a model only answers."""
+    """Returns the token limit of an answer. Each step waits for its longest, so the default is below inference's."""
     config = cast(Config, job.config)
     if "max_new_tokens" in config.given() or not job.base:
         return config.max_new_tokens
@@ -98,7 +98,7 @@ class GrpoBuilder(AdapterBuilder, TrackingBuilder):
         return float(f"{super().default_lr() * _SHARE_OF_LR:.2g}")
 
     def workload(self) -> Workload:
-        """Answers are taken to be of the greatest length. A micro-batch's prompts are answered at once."""
+        """Returns a step's cost if all answers reach the limit. A micro-batch's prompts are answered at once."""
         work = super().workload()
         size = Dimensions.of(self.base)
         row = work.row_tokens or work.seq_len
@@ -107,7 +107,7 @@ class GrpoBuilder(AdapterBuilder, TrackingBuilder):
         sampling = self.config.generations * 24 * work.vocab_size + 4 * cached * work.seq_len
         return dataclasses.replace(
             work,
-            # Drawing and the reference are forward passes, which cost half of what training a frozen base does.
+            # Sampling and the reference are forward passes, which cost half of what training a frozen base does.
             flops_per_token=work.flops_per_token * (2 if self.config.beta else 1.5) * group / row,
             saved_bytes_per_token={item: max(each, item * cached) for item, each in work.saved_bytes_per_token.items()},
             serial_passes=self.config.max_new_tokens + self.config.generations,

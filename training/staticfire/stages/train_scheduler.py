@@ -136,7 +136,7 @@ class Config(Flags):
         rehearsed: bool,
         result_of: Callable[[str], Json | None] = lambda run: None,
     ) -> Pipeline:
-        """Every stage's flags are checked here, before any stage runs."""
+        """Builds the pipeline, and checks every stage's flags before any stage runs."""
         name = self.run or self.derived_name()
         waiting = []
         used = {}
@@ -187,7 +187,7 @@ class Config(Flags):
 
 
 def _with_world_trial(pipeline: Pipeline, earlier: Json | None) -> Pipeline:
-    """`earlier` is the world model's last result. One that has failed its trial starts no further GPU."""
+    """Gives the world model a short trial first. If `earlier`, its last result, failed that, it gets no further GPU."""
     (stage, flags), *rest = pipeline.waiting
     if earlier and failed_trial(earlier):
         return pipeline.model_copy(update={"waiting": rest, "results": {stage: earlier}, "world_trial": True})
@@ -203,7 +203,8 @@ class PipelineResult(Result):
     usd: float
     stages: dict[str, Json]
     world_model: Json | None = None
-    """Whether it `beats_neighbours` and `beats_trees` on the held-out wait, was `stopped_early`, and `simulates`."""
+    """This says if the world model `beats_neighbours` and `beats_trees` on the held-out wait, was `stopped_early`,
+    and `simulates`."""
 
     def lines(self) -> list[str]:
         parts = []
@@ -322,7 +323,7 @@ class _PipelineStage(Stage[Config, PipelineResult]):
 
 
 def _require_exportable(pipeline: Pipeline, workspace: Workspace | None) -> None:
-    """Refuses now what the export would refuse after all the training. Modal, with no workspace, has llama.cpp."""
+    """Refuses now what the export would refuse after training. `workspace` is None for Modal, which has llama.cpp."""
     flags = dict(pipeline.waiting)
     if repo := flags.get("export", {}).get("publish"):
         require_publishable(repo, pipeline.run, flags["export"].get("replace", False), create=False)

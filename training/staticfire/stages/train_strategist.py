@@ -71,13 +71,13 @@ class StrategistBuilder(SchedulerBuilder):
         return float(f"{super().default_lr() * _GRPO_SHARE_OF_LR:.2g}")
 
     def workload(self) -> Workload:
-        """A row is a state with its group of answers. A world model is taken to be of the base's size."""
+        """Returns a step's cost. A row is a state with its group of answers, and a world model has the base's size."""
         work = super().workload()
         group = self.config.generations
         world = bool(self.config.world_model)
         row = work.row_tokens or work.seq_len
         answer, most = (1, 1) if self.config.prompt == "deciles" else (_ANSWER_TOKENS, self.config.max_new_tokens)
-        # Drawing and simulating are forward passes, which cost half of what training a frozen base does.
+        # Sampling and simulating are forward passes, which cost half of what training a frozen base does.
         tokens = 1.5 * (row + group * answer) + 0.5 * world * group * (_WORLD_PROMPT_TOKENS + _WORLD_ANSWER_TOKENS)
         written = group * most / work.seq_len
         saved = {k: v * (1 + written) + 16 * work.vocab_size * written for k, v in work.saved_bytes_per_token.items()}

@@ -1,1 +1,1 @@
-"""One run: preparing it, the dry run, an attempt under its limits, and the training loop."""
+"""This package prepares a run, dry-runs it, and trains it under its time and cost limits."""

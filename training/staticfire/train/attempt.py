@@ -1,4 +1,4 @@
-"""One attempt at a prepared run, on the accelerator and under its limits."""
+"""This module makes one attempt at training a prepared run, on the accelerator and under the run's limits."""
 
 import functools
 import math
@@ -161,7 +161,7 @@ def _on_rented_gpus(config: RunConfig, workspace: Workspace) -> RunConfig:
 
 
 def _local_inputs(record: RunRecord, workspace: Workspace, after_each_file: Callable[[], None]) -> Path:
-    """The corpus, with the base beside it."""
+    """Makes the corpus and the base model available side by side on local disk, and returns the corpus folder."""
     if record.base:
         workspace.local_copy(workspace.data / record.base["name"], after_each_file)
     corpus = Corpus.open(workspace.data / record.data_name)
@@ -171,7 +171,7 @@ def _local_inputs(record: RunRecord, workspace: Workspace, after_each_file: Call
 
 
 def _assist(config: RunConfig, run: RunFolder, workspace: Workspace, signals: list[signal.Signals]) -> RunResult:
-    """A cluster's other nodes lend their GPUs. The result that counts is the first node's."""
+    """Runs the workers of a cluster node other than the first. Only the first node's result counts."""
     record = run.record()
     assert record
     _on_rented_gpus(config, workspace)

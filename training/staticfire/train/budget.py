@@ -1,4 +1,4 @@
-"""What a budget buys: the seconds, the tokens, and with --size auto the model. docs/budgets.md has the rule."""
+"""This module turns a budget into seconds, tokens and, with --size auto, a model size. See docs/budgets.md."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ from staticfire.train.limits import limits_of
 from staticfire.train.targets import SHARE_OF_HOURS_FOR_STEPS, most_steps
 
 SURVEY_SECONDS = 2.0
-"""How long to read the data, to learn its size before it is prepared."""
+"""The data is read for this long to estimate its size before it is prepared."""
 # Muennighoff et al. (2023), "Scaling Data-Constrained Language Models": a repeated token is worth less each time.
 _REPEATS_TO_LOSE_ITS_WORTH = 15.4
 _LOSS_EXPONENT = 0.35  # from the same paper, for parameters and for tokens alike
@@ -32,10 +32,10 @@ _WIDTH_AT_HALF_THAT = 96
 
 @dataclasses.dataclass(frozen=True)
 class Market:
-    """Where a job would run, as far as that decides what its money buys."""
+    """A market is the hardware that a job would run on, described by its speed and whether it is billed."""
 
     tokens_per_second: Callable[[TrainingJob], float]
-    """Zero if the job does not fit."""
+    """This estimates a job's speed, and returns zero if the job does not fit in memory."""
     rented: bool
     usd_spent: float = 0.0
 
@@ -59,7 +59,7 @@ class Market:
         flops = choose_hardware(config.device, config.precision).product_flops() * _LOCAL_SHARE_OF_PEAK
 
         def speed(job: TrainingJob) -> float:
-            work = job.task.workload()  # narrow products are slow
+            work = job.task.workload()  # narrow matrix products are slow
             return flops * work.width / (work.width + _WIDTH_AT_HALF_THAT * (work.width > 1)) / work.flops_per_token
 
         return cls(speed, False, spent)
@@ -100,12 +100,15 @@ def fitted(asked: TrainingJob, data: Preview, market: Market) -> TrainingJob:
             batch = job.task.default_batch(tokens, round(work.row_tokens or work.seq_len))
             rank = _rank(work.parameters, worth(tokens, train_tokens), bool(config.budget or config.hours))
             candidates.append((rank, job.with_chosen({"batch": batch})))
-    smallest = asked.with_chosen(shapes[0])  # what is wrong with it is said where it is priced
+    smallest = asked.with_chosen(shapes[0])  # pricing it will report why it cannot work
     return min(candidates, key=lambda each: each[0])[1] if candidates else smallest
 
 
 def _rank(parameters: int, tokens: float, paid_for: bool) -> tuple[int, float]:
-    """Lower is better. Without a limit on money or time the largest shape would always win, so the ratio decides."""
+    """Returns a sort key for a model size; lower is better.
+
+    Without a limit on money or time the largest model would always win, so tokens per parameter decide instead.
+    """
     ratio = tokens / parameters
     if paid_for and ratio >= _FEWEST_TOKENS_PER_PARAMETER:
         return 0, parameters**-_LOSS_EXPONENT + (tokens / TOKENS_PER_PARAMETER) ** -_LOSS_EXPONENT
@@ -113,7 +116,7 @@ def _rank(parameters: int, tokens: float, paid_for: bool) -> tuple[int, float]:
 
 
 def for_data(job: TrainingJob, data: Preview) -> TrainingJob:
-    """Decides every default, for data that was read before its vocabulary was chosen."""
+    """Returns the job with every default decided, for data that was read before its vocabulary was chosen."""
     return job.task.for_data(
         dataclasses.replace(data, vocab_size=job.config.given().get("vocab_size", data.vocab_size))
     )
@@ -130,7 +133,7 @@ def fitted_to_its_data(asked: TrainingJob, workspace: Workspace) -> TrainingJob:
 
 
 def worth(tokens: float, train_tokens: float) -> float:
-    """The number of fresh tokens that teach as much as these, which may repeat."""
+    """Returns how many unique tokens teach as much as `tokens`, which may repeat the training data."""
     if tokens <= train_tokens:
         return tokens
     repeats = (tokens / train_tokens - 1) / _REPEATS_TO_LOSE_ITS_WORTH
@@ -138,7 +141,7 @@ def worth(tokens: float, train_tokens: float) -> float:
 
 
 def budgeted(record: RunRecord, job: TrainingJob, step: int, market: Market, may_raise: bool = False) -> RunRecord:
-    """The record with a first target for its budget, or for a higher one. The loop corrects that as it goes."""
+    """Returns the record with a step target for a new or raised budget. The loop corrects it while training."""
     config = job.config
     assert config.budget
     if step and not may_raise and config.budget <= (record.budget or 0):

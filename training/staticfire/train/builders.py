@@ -1,4 +1,4 @@
-"""The builders of the stages that train on text: reading it, the defaults that follow, and a transformers model."""
+"""These builders serve the stages that train on text: they read it, derive defaults, and build the model."""
 
 import dataclasses
 import math
@@ -50,11 +50,11 @@ class TextData(DataBuilder):
         self.rules = RULES[job.record.reading_rules] if job.record else TODAY
 
     def needs(self, tokenizing: bool = True) -> Needs:
-        """Says what the model asks of its data."""
+        """Returns what the model requires of its data."""
         return Needs(self.vocabulary(tokenizing))
 
     def vocabulary(self, tokenizing: bool = True) -> Vocabulary | None:
-        """Returns the base's, if it brings one. Loading it imports torch, which a mere preview must not."""
+        """Returns the base model's vocabulary, if it has one. Loading it imports torch, which a preview must not."""
         base = self.job.base
         return base.vocabulary if base and base.own_tokenizer and tokenizing else None
 
@@ -110,7 +110,7 @@ class TextData(DataBuilder):
         return (record.config if record else self.job.task.defaults())["vocab_size"]
 
     def flags(self, workspace: Workspace) -> DataFlags:
-        """Names a resumed run's prepared data, unless that is gone or the command says how to read its files."""
+        """Returns flags for a resumed run's prepared data, unless it is gone or the command gives data flags."""
         record = self.job.record
         given = self.asked.given(DataFlags).keys() - {"vocab_size", "workers", "skip_bad_rows"}  # which change no token
         given |= self.asked.given().keys() & self.asked.other_sources
@@ -119,7 +119,7 @@ class TextData(DataBuilder):
         return self._source_flags()
 
     def _source_flags(self) -> DataFlags:
-        """Names the files: those of the command, or else those that the run began with."""
+        """Returns flags for the source files: the command's, or else those that the run began with."""
         if not (record := self.job.record):
             return self.asked.only_data().under(self.rules)
         given = self.asked.given(DataFlags)
@@ -207,7 +207,7 @@ class CausalBuilder(TextTaskBuilder):
 
     config: CausalConfig
     has_usual_loss: ClassVar[bool] = True
-    """Whether its loss is that on the next token, to which a load-balancing loss can be added."""
+    """This says whether the loss is next-token cross-entropy, to which a load-balancing loss can be added."""
 
     @property
     def base(self) -> Base:

@@ -1,4 +1,4 @@
-"""When the loop evaluates, and on how many tokens. None of this changes the weights, so it may read the clock."""
+"""This module decides when the loop evaluates, and on how many tokens. No weight changes, so it may read the clock."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from staticfire.engine.flags import RunFlags
 
 _LEAST_POINTS = 10
 _LEAST_INTERVAL = 10
-# Of the run's tokens. Scoring one for two objectives costs two thirds of training on it.
+# These are shares of the run's tokens. Scoring a token for two objectives costs two thirds of training on it.
 _SHARE_FOR_CURVE = 0.045
 _SHARE_FOR_LAST = 0.05
 _LEAST_TOKENS = 4096
@@ -16,7 +16,7 @@ _SHARE_OF_TIME = 0.05
 
 @dataclass(frozen=True)
 class Cadence:
-    """For a target of `steps`."""
+    """A cadence is the evaluation schedule of a run whose target is `steps`."""
 
     flags: RunFlags
     steps: int
@@ -28,7 +28,7 @@ class Cadence:
 
     @property
     def interval(self) -> int:
-        """A round number, so that a small correction of the target does not move it."""
+        """Returns the steps between evaluations, rounded so that a small correction of the target does not move it."""
         if not self.automatic:
             return self.flags.eval_every
         most = min(max(self.steps / _LEAST_POINTS, _LEAST_INTERVAL), self.flags.eval_every)
@@ -50,7 +50,7 @@ class Cadence:
         return self._at_most(_SHARE_FOR_LAST * self.steps) if limited else self.flags.eval_tokens
 
     def _at_most(self, steps: float) -> int:
-        """A power of two, so that nearby targets score the same rows."""
+        """Returns the tokens in `steps`, rounded down to a power of two so that nearby targets score the same rows."""
         tokens = max(steps * self.tokens_per_step, _LEAST_TOKENS)
         return min(2 ** math.floor(math.log2(tokens)), self.flags.eval_tokens)
 
@@ -61,7 +61,7 @@ def pause_step(share: float, steps: int) -> int:
 
 @dataclass
 class Overhead:
-    """Holds optional work, whose cost no count of tokens tells, to a share of the time that the steps take."""
+    """Limits optional work, whose cost cannot be told from token counts, to a share of the time spent on steps."""
 
     free_seconds: float
     seconds: float = 0.0

@@ -1,4 +1,4 @@
-"""Which path a run's steps take: compiled or not, with which of the task's fast paths, and as CUDA graphs or not.
+"""This module chooses a run's execution path: whether it uses torch.compile, the task's fast paths, and CUDA graphs.
 
 A run compiles when what is left of it repays that. On one card it then times the paths against each other, and keeps
 the fastest. Elsewhere it goes by rule: a CPU run must be repeatable, and several processes must all do the same.
@@ -30,7 +30,7 @@ from staticfire.train.recorder import Recorder
 
 TIMINGS_VERSION = 1
 LEAST_TIMED_STEPS = 200
-"""Timing a path takes about ten steps."""
+"""Paths are timed only if this many steps remain, because timing one takes about ten steps."""
 
 
 class Compilation:
@@ -43,7 +43,7 @@ class Compilation:
         machine: object,
         seconds_allowed: float = math.inf,
     ) -> None:
-        """`machine` is whatever else than the model decides which kernels are built."""
+        """`machine` describes everything besides the model that decides which kernels are built."""
         self._config = job.config
         self._workload = job.task.workload()
         self._has_rows = bool(job.row_tokens)
@@ -57,20 +57,20 @@ class Compilation:
         self._remembered = self._read_timings()
         self._stored_graphs = _graphs_compiled()
         self.timings: autotune.Timings = {}
-        """Those by which this run has chosen its path. A path that is among them is not timed again."""
+        """The run chose its path by these timings. A path that is among them is not timed again."""
 
     def steps_left(self, target: int, step: int) -> int:
-        """The steps that can repay a choice: those before the target, or before --pause-at."""
+        """Returns the steps that could repay compiling: those left before the target, or before --pause-at."""
         return round(target * (self._config.pause_at or 1)) - step
 
     def from_the_start(self, steps: int | None, compiled_before: bool = False) -> bool:
-        """Whether the first of so many steps is compiled. A run that times its paths begins on the plain one."""
+        """Returns whether to compile from the first step. A run that times its paths starts uncompiled."""
         if self._config.compile is not None:
             return self._config.compile
         return compiled_before or (not self._times_paths and self._pays(steps))
 
     def begin(self, trainer: Trainer) -> None:
-        """Before a trainer's first step. Several processes cannot time the fast paths, and take them all."""
+        """Turns on all fast paths before a compiled multi-process run starts, because it cannot time them."""
         if trainer.layout.compiled and self._group.world_size > 1 and trainer.fast_paths():
             trainer.use_layout(dataclasses.replace(trainer.layout, fast_paths=trainer.fast_paths()))
 
@@ -82,7 +82,7 @@ class Compilation:
     def settle(
         self, trainer: Trainer, steps: int | None, check: Callable[[], None], seconds_per_step: float | None = None
     ) -> None:
-        """Between two steps of a card: moves to the path that is best for so many more."""
+        """Switches a CUDA trainer, between two steps, to the best path for the remaining `steps`."""
         if self._hardware.device.type != "cuda" or self._config.deterministic:
             return
         undecided = self._config.compile is None and trainer.can_compile and not trainer.layout.compiled
@@ -95,7 +95,7 @@ class Compilation:
             self._take_fastest(trainer, self._candidates(trainer, compiles), check)
 
     def watch(self, loop: Loop, after_change: Callable[[], None]) -> None:
-        """Settles after the first step, and again whenever a log has measured the speed."""
+        """Makes the loop call `settle` after the first step, and again whenever a log has measured the speed."""
         trainer = loop.trainer
         logs = 0
 
@@ -131,7 +131,7 @@ class Compilation:
         return self._hardware.device.type == "cuda" and self._group.world_size == 1 and not self._config.deterministic
 
     def _candidates(self, trainer: Trainer, compiles: bool) -> list[Layout]:
-        """The plainest first."""
+        """Returns the layouts to time against each other, the plainest first."""
         layouts = [trainer.layout]
         if compiles:
             layouts.append(dataclasses.replace(trainer.layout, compiled=True))

@@ -1,4 +1,4 @@
-"""The flags that training stages share. A config holds flags and checks them; job.py has what is built from them."""
+"""This module has the flags that training stages share. A config only checks flags; job.py builds things from them."""
 
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
@@ -18,7 +18,7 @@ from staticfire.models.of_runs import CheckpointFlag
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONGEST_ROW = 2**17
 _BASE_FLAGS = ("base", "architecture", "checkpoint")
-"""The model that they name is part of the recipe, and how they spell its name is not."""
+"""These flags name the base model. The model is part of the recipe, but the spelling of its name is not."""
 
 
 class RunConfig(RecipeFlags, RunFlags):
@@ -26,9 +26,9 @@ class RunConfig(RecipeFlags, RunFlags):
 
     stage: ClassVar[str]
     run_flags: ClassVar[type[RunFlags]] = RunFlags
-    """Its flags that are not part of the recipe."""
+    """This class holds the stage's flags that are not part of the recipe."""
     one_device: ClassVar[bool] = False
-    """Whether the stage cannot spread a step over several processes."""
+    """This is true if the stage cannot spread a step over several processes."""
 
     _known_gpu = field_validator("gpu")(checked_gpus)
 
@@ -68,7 +68,7 @@ class TrainingConfig(DataFlags, BaseFlags, RunConfig):
     """The config of a stage that trains a language model on tokenised text."""
 
     other_sources: ClassVar[tuple[str, ...]] = ()
-    """Flags, beside the data's, whose content goes into the prepared data."""
+    """The content of these flags goes into the prepared data, like that of the data flags."""
 
     def recipe(self) -> Json:
         others = {*self.run_flags.model_fields, *DataFlags.model_fields, *_BASE_FLAGS, *self.other_sources}

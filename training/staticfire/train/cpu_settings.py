@@ -1,4 +1,4 @@
-"""The threads and the precision of a run on a CPU. Both change its rounding, so a resumed run keeps them."""
+"""This module picks a CPU run's thread count and precision. Both change its rounding, so a resumed run keeps them."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ from staticfire.train.config import RunConfig
 from staticfire.train.job import TrainingJob
 
 _LEAST_BF16_SPEEDUP = 1.5
-"""Of the products. Below it the casts take what they save."""
+"""Matrix products must be this much faster in bf16, or the casts cost more than it saves."""
 _LEAST_BF16_WIDTH = 128
 _LEAST_BF16_FLOPS = 1e12
 """A run of a few seconds stays in fp32, which is the reference for every other device."""

@@ -1,4 +1,4 @@
-"""Notices a run that has diverged although its loss is finite. A spike that passes is no divergence."""
+"""This module detects a run that has diverged although its loss is finite. A passing spike does not count."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -40,7 +40,7 @@ class DivergenceWatch:
 
     @property
     def _ceiling(self) -> float:
-        """Three times the first loss, and for next-token prediction at most twice the loss of guessing."""
+        """This is the highest healthy loss: three times the first, and for ar_loss at most twice that of guessing."""
         guessing = math.log(self.vocab_size) if self._name == "ar_loss" and self.vocab_size else math.inf
         return min(self._first + max(2 * abs(self._first), 1), 2 * guessing)
 
@@ -52,5 +52,6 @@ class DivergenceWatch:
         if row[self._name] > self._ceiling:
             self._rows_above += 1
         else:
-            self._rows_above, self._sound_step = 0, row["step"]
+            self._rows_above = 0
+            self._sound_step = row["step"]
         return True

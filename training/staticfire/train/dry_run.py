@@ -1,4 +1,4 @@
-"""--dry-run: prove a training job on this CPU, show its rows as the model will see them, and price it."""
+"""--dry-run tests a training job on this CPU, shows its rows as the model will see them, and estimates its price."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ _LONGEST_STRETCH = 400
 
 
 def marked_rows(corpus: Corpus, seq_len: int, count: int = 2) -> list[str]:
-    """The first training row and the one with the most to it, with what is scored between marks.
+    """Returns the first training row and the longest one as text, with marks around the tokens that the loss scores.
 
     Of preference pairs, it gives both rows of the first.
     """
@@ -90,7 +90,7 @@ class Resumes(Record):
 
 
 class DryRun(Result):
-    """What a dry run proved, and what the job would take on each GPU."""
+    """This result says what a dry run checked, and what the job would take on each GPU."""
 
     resumes: Resumes | None
     parameters: int
@@ -101,7 +101,7 @@ class DryRun(Result):
     usd: float
     data: Json
     gpu: str
-    """The one that a launch would take. `memory` and `host` are for it."""
+    """A launch would use this GPU. `memory` and `host` are for it."""
     memory: Memory
     host: Host | None = None
     checkpoint_bytes: int
@@ -109,10 +109,10 @@ class DryRun(Result):
     preparation_usd: float = 0.0
     preparation: Preparation | None = None
     rows: list[str] = []
-    """Of conversations: two rows as the model sees them, with what is scored between marks."""
+    """For conversations, these are two rows as the model sees them, with marks around the scored tokens."""
     trial: str = ""
     samples: dict[str, str] = {}
-    """Of a stage that tries the real model, which also gives `metrics`."""
+    """These come from a stage that tries the real model, which also fills in `metrics`."""
     plans: list[Plan]
     shrunk: list[str]
     unproven: list[str]
@@ -179,7 +179,7 @@ def prove_and_price(config: RunConfig, workspace: Workspace) -> DryRun:
             raise different_data(progress.name, progress.record)
         job = resolve(asked, data, progress).but(base=started.base)
         job.task.require_buildable()
-        # By formula first: it refuses a model that is too large even to trace.
+        # The formula's quote comes first, because it refuses a model that is too large even to trace.
         with hushed():
             quote_job(asked, job, data, progress, workspace).chosen()
 

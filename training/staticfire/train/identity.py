@@ -1,4 +1,4 @@
-"""Which run a command means, which model that run starts from, and whether the command's recipe is the run's."""
+"""This module finds the run that a command refers to and its base model, and checks that their recipes match."""
 
 import contextlib
 import dataclasses
@@ -44,7 +44,7 @@ def name_and_data(job: TrainingJob, workspace: Workspace, name_of: Callable[[Cor
 def run_of_earlier_rules(
     job: TrainingJob, workspace: Workspace, name_of: Callable[[Corpus], str]
 ) -> tuple[str, Corpus] | None:
-    """Finds the run that this command began under a release which read the same files otherwise, and its data."""
+    """Finds the run, and its data, that this command began under a release that read the same files differently."""
     records = [record for _, record in _records(workspace, "*") if record.reading_rules < TODAY.number]
     records = [record for record in records if record.stage == job.config.stage]
     if job.config.fresh or not records:
@@ -64,7 +64,7 @@ def _records(workspace: Workspace, pattern: str) -> Iterator[tuple[str, RunRecor
 
 
 def require_same_recipe(asked: TrainingJob, name: str, record: RunRecord) -> None:
-    """Flags that the user left out are the run's own. The data and the target are compared elsewhere."""
+    """Raises if a given recipe flag differs from the run's. The data and the target are compared elsewhere."""
     config = asked.config
     if record.stage != config.stage:
         raise different_recipe(name, f"it is a {record.stage} run")
@@ -79,7 +79,7 @@ def require_same_recipe(asked: TrainingJob, name: str, record: RunRecord) -> Non
 
 
 def require_nothing_to_continue(asked: RunConfig) -> None:
-    """For a command that means no existing run."""
+    """Refuses --finish and --rollback in a command that matches no existing run."""
     if asked.finish or asked.rollback:
         which = f"there is no run {asked.run!r}" if asked.run else "no run has these flags. Name it with --run"
         raise InputError(f"{'--finish' if asked.finish else '--rollback'} continues a run, and {which}.")
@@ -98,7 +98,7 @@ def different_data(name: str, record: RunRecord) -> InputError:
 
 
 def run_of_earlier_data(job: TrainingJob, new: RunRecord, workspace: Workspace) -> str | None:
-    """The newest run that this very command made when its data was different."""
+    """Returns the newest run that the same command created when its data was different."""
 
     def source(record: RunRecord) -> Json:  # an upload keeps its name, in a folder that is named by its content
         return {key: Path(str(value)).name if workspace.rented else value for key, value in record.source.items()}

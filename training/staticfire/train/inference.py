@@ -1,4 +1,4 @@
-"""What the stages that use a model share: its flags, finding it, and the device."""
+"""The stages that use a trained model share these flags, which find the model and choose its device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,14 +55,14 @@ class ModelFlags(SecretFlags):
         return RunFolder(workspace.runs / self.run) if self.run else None
 
     def pinned(self, workspace: Workspace) -> Self:
-        """With the checkpoint that is meant now, since the run may be training. It says which that is."""
+        """Returns the config pinned to one checkpoint, since the run may still be training, and prints which."""
         if not (run := self.run_folder(workspace)):
             return self
         announce(run.name, folder := model_of_run(run, workspace, self.checkpoint))
         return self.model_copy(update={"checkpoint": checkpoint_step(folder)})
 
     def model_name(self, workspace: Workspace) -> str:
-        """--model, or the folder of the run's model."""
+        """Returns --model, or else the folder of the run's model."""
         run = self.run_folder(workspace)
         return str(model_of_run(run, workspace, self.checkpoint) if run else self.model)
 
@@ -87,10 +87,10 @@ class InferenceFlags(ModelFlags):
     _known_gpu = field_validator("gpu")(checked_gpus)
 
     def check_inputs(self) -> None:
-        """Refuse on the laptop what needs no model."""
+        """Checks, before a launch, those inputs that can be checked without the model."""
 
     def flags_for(self, found: SavedModel) -> Json:
-        """With the model's copy in place of its name, so that a GPU downloads nothing."""
+        """Returns the flags with the model's local copy in place of its name, so that a GPU downloads nothing."""
         return self.given() | ({"model": str(found.base.folder)} if self.model else {})
 
     def hardware(self) -> "Hardware":
@@ -100,7 +100,7 @@ class InferenceFlags(ModelFlags):
 
     @contextmanager
     def computing(self) -> Iterator["Placement"]:
-        """Yields where to load the model. What is done with it inside has the chosen precision."""
+        """Yields the placement to load the model with. Code inside the block runs in the chosen precision."""
         from staticfire.engine.placement import Placement
 
         hardware = self.hardware()

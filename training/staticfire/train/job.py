@@ -1,4 +1,4 @@
-"""A training job, which is a config with all that its flags point at, and the two builders that a stage names.
+"""This module defines a training job, which is a config with what its flags refer to, and a stage's two builders.
 
 The data builder turns the job's files into a corpus. The task builder decides the defaults, says what a step costs,
 and builds the engine's `Task`. Neither imports torch until it builds a model. builders.py has those for text.
@@ -40,7 +40,7 @@ class Builders(NamedTuple):
 
 
 BUILDERS: dict[type[RunConfig], Builders] = {}
-"""Those of each stage's config. `training_stage` enters them."""
+"""This maps each stage's config class to its builders. `training_stage` fills it in."""
 
 
 def builders_of(kind: type[RunConfig]) -> Builders | None:
@@ -53,15 +53,15 @@ class TrainingJob:
     config: RunConfig
     builders: Builders
     base: Base | None = None
-    """The model that it starts from."""
+    """The job starts from this model."""
     row_tokens: float | None = None
-    """The mean length of a row, if rows are examples."""
+    """This is the mean length of a row, if rows are examples."""
     measured: Workload | None = None
-    """The workload of a model that no formula describes."""
+    """This is the measured workload of a model that no formula describes."""
     chosen: frozenset[str] = frozenset()
-    """The flags that a budget chose. They depend on speeds and prices, and so must not name a run."""
+    """A budget chose these flags. They depend on speeds and prices, and so must not go into a run's name."""
     record: RunRecord | None = None
-    """That of the run which it resumes. `config` then has the run's recipe, and `asked` is the command's config."""
+    """This is the resumed run's record. `config` then has the run's recipe, and `asked` is the command's config."""
     asked: RunConfig | None = None
 
     @classmethod
@@ -72,7 +72,7 @@ class TrainingJob:
 
     @classmethod
     def resuming(cls, asked: RunConfig, record: RunRecord) -> "TrainingJob":
-        """Returns the run's own recipe under this command's limits. Its base has yet to be located."""
+        """Returns a job with the run's own recipe and this command's limits. Its base has yet to be located."""
         base = Base.of_record(record.base, Path()) if record.base else None
         job = cls.of(asked).with_recipe(record.config)
         return job.but(base=base, row_tokens=record.row_tokens, measured=record.workload, record=record, asked=asked)
@@ -153,7 +153,7 @@ class DataBuilder(ABC):
 
 
 class WarmStart(NamedTuple):
-    """Training that comes before a run's first step, with an optimiser and a schedule of its own."""
+    """A warm start is training before a run's first step, with an optimiser and a schedule of its own."""
 
     build_task: "Callable[[], Task]"
     steps: int
@@ -163,16 +163,16 @@ class WarmStart(NamedTuple):
 class WantedBase(NamedTuple):
     name: str
     pretrained: bool = True
-    """False if only its architecture is wanted."""
+    """This is false if only the model's architecture is wanted."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What the dry run learns by trying the real model, beyond the rehearsal."""
+    """A trial holds what the dry run learns by trying the real model, beyond its few rehearsed steps."""
 
     note: str = ""
     samples: dict[str, str] = field(default_factory=dict)
-    """By their titles."""
+    """The keys are the samples' titles."""
     figures: Metrics = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     unproven: list[str] = field(default_factory=list)
@@ -182,11 +182,11 @@ class TaskBuilder(ABC):
     """Builds a job's model and loss. A subclass declares the type of its `config`."""
 
     runs_on_xla: ClassVar[bool] = False
-    """Whether its shapes stay the same from step to step. XLA compiles each new one."""
+    """A task runs on XLA only if its shapes stay the same from step to step, because XLA compiles each new one."""
     bf16_on_cpu: ClassVar[bool] = False
-    """Whether its time goes to large products, so that a CPU with bf16 instructions uses them unasked."""
+    """If true, large matrix products dominate a step, so a CPU with bf16 instructions uses them by default."""
     merges_adapter: ClassVar[bool] = False
-    """Whether a LoRA run ends by merging its adapter in host memory."""
+    """If true, a LoRA run ends by merging its adapter in host memory."""
 
     def __init__(self, job: TrainingJob) -> None:
         self.job = job
@@ -195,7 +195,7 @@ class TaskBuilder(ABC):
     # Before the data is read.
 
     def checked(self) -> TrainingJob:
-        """Checks those flags that only the user's own files can explain."""
+        """Returns the job after checking the flags that the user's own files declare."""
         return self.job
 
     def base_asked_for(self) -> WantedBase | None:
@@ -205,7 +205,7 @@ class TaskBuilder(ABC):
         return None
 
     def brings_tokenizer(self) -> bool:
-        """Whether the flags or the data decide the vocabulary."""
+        """Returns whether the flags or the data decide the vocabulary."""
         return False
 
     def shapes(self) -> list[Json]:
@@ -223,7 +223,7 @@ class TaskBuilder(ABC):
         return {}
 
     def default_epochs(self) -> float | None:
-        """Returns the target of a job that fine-tunes. None is pre-training, which goes by tokens a parameter."""
+        """Returns the default epochs of fine-tuning, or None for pre-training, which goes by tokens per parameter."""
         return 3 if self.job.base and self.job.base.pretrained else None
 
     def default_batch(self, tokens: float, row_tokens: int) -> int:
@@ -231,11 +231,11 @@ class TaskBuilder(ABC):
         return batch_for(tokens, row_tokens)
 
     def most_passes(self) -> float:
-        """Returns where a budget stops buying, because further passes over the data would add next to nothing."""
+        """Returns the most passes over the data that a budget buys, because more would add next to nothing."""
         return self.default_epochs() or MOST_BUDGET_PASSES
 
     def target_tokens(self, parameters: int, train_tokens: float) -> float | None:
-        """Returns None if --steps, --hours or --budget sets the target."""
+        """Returns the target in tokens, or None if --steps, --hours or --budget sets the target."""
         config = self.config
         if config.tokens or config.epochs:
             return config.tokens or (config.epochs or 0) * train_tokens
@@ -304,7 +304,7 @@ class TaskBuilder(ABC):
         """Returns recipe flags under which a CPU takes a step in a moment."""
 
     def can_trace(self) -> bool:
-        """Whether its step can run on shapes alone, which lets the dry run count instead of estimate."""
+        """Returns whether a step can run on fake tensors, so that the dry run can count instead of estimate."""
         return True
 
     def trial(self, corpus: Corpus, workspace: Workspace) -> Trial | None:
@@ -317,7 +317,7 @@ class TaskBuilder(ABC):
 
 @dataclass(frozen=True)
 class AttemptSpec:
-    """What an attempt hands to the processes that train."""
+    """An attempt passes this to the processes that train."""
 
     job: TrainingJob
     run: RunFolder
@@ -326,7 +326,7 @@ class AttemptSpec:
     cache: Path
     rented: bool
     seconds_allowed: float
-    """By --hours and --max-usd."""
+    """This is the time that --hours and --max-usd still allow."""
     pacer: Pacer | None = None
 
     @property

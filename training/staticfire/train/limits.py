@@ -1,4 +1,4 @@
-"""The cores and memory that each part of a job needs, and the limits that its meter enforces. No torch here."""
+"""This module sizes the host for each part of a job, and derives its time and cost limits. It imports no torch."""
 
 from staticfire.config.flags import Flags
 from staticfire.config.workspace import Workspace
@@ -13,16 +13,16 @@ from staticfire.train.config import RunConfig
 from staticfire.train.inference import InferenceFlags, ModelFlags
 from staticfire.train.job import TrainingJob
 
-# Whole fp32 models that may be in host memory at once.
+# These count the whole fp32 models that may be in host memory at once.
 _COPIES_TO_LOAD = 1.5  # with its 16-bit files mapped
 _COPIES_TO_EXPORT = 3  # the one that is written, and the two that are compared
 
 DEFAULT_MAX_USD = 2.0
 DEFAULT_CAP = {"max_usd": DEFAULT_MAX_USD}
-"""Of whatever is launched on Modal without a cap."""
+"""This cap applies to anything that is launched on Modal without one."""
 LEAST_CPU_SECONDS = 2 * STARTUP_SECONDS
 PUBLISHING_SECONDS = 900
-"""What a container that prepares, or that publishes a run, is allowed however little money is left."""
+"""A container that prepares or publishes a run gets these seconds, however little money is left."""
 LEAST_CPU_USD = STARTUP_SECONDS * Prices().cpu_usd_per_second(CPU_HOST)
 
 
@@ -50,12 +50,12 @@ def host_of_run(asked: RunConfig, workspace: Workspace) -> Host:
 
 
 def inference_host(config: InferenceFlags, workspace: Workspace) -> Host:
-    """For generate, evaluate and route on their GPU. An adapter is merged on the host."""
+    """Sizes the GPU machine for generate, evaluate and route. An adapter is merged in host memory."""
     return gpu_host(1, int(_COPIES_TO_LOAD * _fp32_bytes(_model_of(config, workspace))))
 
 
 def host_on_cpu(config: Flags, workspace: Workspace) -> Host:
-    """For all of a stage that has no GPU, and for the preparation of any other."""
+    """Sizes the CPU machine that runs a stage without a GPU, or that prepares any other stage."""
     if isinstance(config, ModelFlags):
         copies = _COPIES_TO_LOAD if isinstance(config, InferenceFlags) else _COPIES_TO_EXPORT
         return cpu_host(int(copies * _fp32_bytes(_model_of(config, workspace))))
@@ -76,7 +76,7 @@ def _model_of(config: ModelFlags, workspace: Workspace) -> Base:
 
 
 def _look_up(name: str, workspace: Workspace) -> Base:
-    """Unlike `find_base`, this does not hash a folder's weights, or make a checkpoint's model."""
+    """Finds a model's config. Unlike `find_base`, it does not hash weights or make a checkpoint's model."""
     if (found := run_named(name, workspace)) and not has_finished(run := found[0]) and (record := run.record()):
         return Base(name, name, writer_of(run.name, record).config_of(record), run.checkpoints.root)
     name = str(found[0].model) if found else name
@@ -89,7 +89,7 @@ def _fp32_bytes(model: Base) -> int:
     return 4 * family_of(model).parameters(model)
 
 
-# Slower than any that should be met: guessing low costs a few seconds, and guessing high a checkpoint.
+# These speeds are pessimistic: guessing low costs a few seconds, and guessing high loses a checkpoint.
 _DISK_BYTES_PER_SECOND = 50e6
 _UPLOAD_BYTES_PER_SECOND = 20e6
 _TORCHRUN_EXIT_SECONDS = 6  # torchrun must end before the attempt can report

@@ -1,4 +1,4 @@
-"""The one training loop. Every process of a group runs it, and the leader decides for all."""
+"""This is the training loop of every stage. Each process of a group runs it, and the leader decides for all."""
 
 import dataclasses
 import time
@@ -33,23 +33,24 @@ class Loop:
     after_log: Callable[[float], None] = lambda seconds_per_step: None
     unit: str = "token"
     shown: Collection[str] = ()
-    """The held-out metrics to print on the way. Without any, all are printed."""
+    """These held-out metrics are printed during training. If it is empty, all are printed."""
     divergence: DivergenceWatch | None = None
     curve_tokens: int | None = None
-    """The size of the evaluations on the way, if the run has fixed it."""
+    """This is the size in tokens of the periodic evaluations, if the run has fixed it."""
     pacer: Pacer | None = None
     after_correction: Callable[[Schedule], None] = lambda schedule: None
 
     def __post_init__(self) -> None:
         self._saved_step = self._logged_step = self.trainer.step
         self._saved_at = self._logged_at = time.monotonic()
-        self._step_seconds, self._announced_steps = 0.0, self.schedule.steps
+        self._step_seconds = 0.0
+        self._announced_steps = self.schedule.steps
         self._evaluating, self._saving = (Overhead(0.2 if self.pacer else 3.0) for _ in range(2))
         self._best = self.trainer.group.follow(lambda: self.recorder.run.best_checkpoint(self.recorder.best_by))
         self._unwritten_best: Snapshot | None = None
 
     def train(self) -> Json:
-        """Trains to the target, and writes the best model. Returns what describes that. A Stop saves and passes on."""
+        """Trains to the target, writes the best model, and returns its description. On Stop it saves and re-raises."""
         trainer = self.trainer
         self.recorder.rewind(trainer.step)
         try:
@@ -85,7 +86,7 @@ class Loop:
         flags = self.flags
         first = self.trainer.step + 1
         if 0 < trainer.step < self.schedule.steps and self._evaluation_is_due():
-            self._keep_if_best(self._evaluate(self._curve_tokens))  # the last attempt may have been stopped in this one
+            self._keep_if_best(self._evaluate(self._curve_tokens))  # the last attempt may have been stopped during it
         with progress("step", 1, line_seconds=0) as show:
             while trainer.step < self.schedule.steps:
                 if trainer.step >= (self._cadence.pause_step or self.schedule.steps):
@@ -181,7 +182,7 @@ class Loop:
         return {"step": step, **metrics}
 
     def _beats_best(self, row: Json) -> bool:
-        """Whether an evaluation is at least as good as that of every checkpoint."""
+        """Returns whether an evaluation is at least as good as that of every checkpoint."""
         metric = self.recorder.best_by
         if not (metric and metric.name in row):
             return False
@@ -189,7 +190,7 @@ class Loop:
         return not best or self.trainer.group.follow(lambda: curve_loss(row, metric) <= curve_loss(best, metric))
 
     def _keep_if_best(self, row: Json) -> None:
-        """Where writing takes too much of the time, the best state waits in memory: a better one may soon follow."""
+        """Saves a new best state. If saving takes too much time, it waits in memory, as a better one may follow."""
         follow = self.trainer.group.follow
         if not self._beats_best(row) or follow(self._is_diverging):
             self._write_best()
@@ -259,7 +260,7 @@ class Loop:
         return bool(self.divergence and self.divergence.alarmed)
 
     def _checkpoint_is_due(self) -> bool:
-        if self._is_diverging():  # it would push a sound one out
+        if self._is_diverging():  # saving now would prune a healthy checkpoint
             return False
         overdue = time.monotonic() - self._saved_at >= 60 * self.flags.ckpt_minutes
         return overdue or self.trainer.step % self.flags.ckpt_every == 0

@@ -1,4 +1,4 @@
-"""Prepares a run on a CPU: reads the data that its target needs, and finds, fetches, rolls back or creates it."""
+"""This module prepares a run on a CPU: it finds, fetches, rolls back or creates it, and reads the data it needs."""
 
 import functools
 import math
@@ -59,7 +59,7 @@ def with_exact_size(asked: TrainingJob, corpus: Corpus, workspace: Workspace) ->
 
 
 def is_fixed(asked: RunConfig) -> bool:
-    """Whether the data is given as prepared. It is then used as it is, whatever the target."""
+    """Returns whether --data is tokenised already. Such data is used as it is, whatever the target."""
     return "data" in (given := asked.given()) and is_tokenized(given["data"])
 
 
@@ -90,7 +90,7 @@ def with_enough_data(
 
 
 def rolled_back(asked: RunConfig, run: RunFolder, record: RunRecord) -> RunRecord:
-    """Repeating a rollback that has been made resumes the run, unless it has diverged again."""
+    """Rolls the run back, and returns its new record. The same rollback again only resumes, unless it diverged anew."""
     assert asked.rollback and record.schedule
     step = asked.rollback
     rollback = Rollback(step=asked.rollback, lr=asked.lr or record.config["lr"])
@@ -125,13 +125,13 @@ def rolled_back(asked: RunConfig, run: RunFolder, record: RunRecord) -> RunRecor
 @dataclass(frozen=True)
 class PreparedRun:
     config: RunConfig
-    """Names the run and gives no recipe, which is in config.json now. Repeating it only ever resumes."""
+    """This config names the run and has no recipe, which is in config.json now. Repeating it only ever resumes."""
     result: RunResult | None
-    """Set if there is nothing to train, so that no GPU need be started."""
+    """This is set if there is nothing to train, so that no GPU need be started."""
 
 
 def prepare_run(config: RunConfig, workspace: Workspace, metrics: Sequence[Metric] = ()) -> PreparedRun:
-    """`metrics` are those that the stage declares."""
+    """Prepares the run that the config describes. `metrics` are those that the stage declares."""
     return prepare_job(TrainingJob.of(config), workspace, metrics)
 
 
@@ -281,7 +281,7 @@ def _reach_hub(config: RunConfig, run: RunFolder) -> tuple[HubStore, Listing] | 
 
 
 def _catch_up(asked: TrainingJob, run: RunFolder, store: HubStore, listing: Listing, scratch: Path) -> None:
-    """Fetch the run from the Hub, if it has come further there."""
+    """Fetches the run from the Hub, if the Hub has a later checkpoint."""
     if not (ids := listing.ids()):
         return
     local = run.record()

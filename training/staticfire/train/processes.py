@@ -1,4 +1,4 @@
-"""Training in several processes under torchrun.
+"""This module trains in several processes under torchrun.
 
 The attempt's own process stays outside them with the supervisor: it holds the claim, the ledger, the
 volumes and the signals. The workers call it over a socket, and end the moment that it is gone. So a signal
@@ -50,7 +50,7 @@ def train_in_processes(spec: AttemptSpec, corpus: Path, supervisor: Supervisor, 
 
 
 def follow_leader(processes: int, corpus: Path, workspace: Workspace) -> None:
-    """On a cluster's other nodes, which write nothing."""
+    """Runs torchrun on a cluster node other than the first. Such nodes write nothing."""
     assert workspace.cluster
     address = workspace.cluster.addresses[0], _CLUSTER_PORTS["supervisor"]
     if status := _torchrun(processes, corpus, address, str(workspace.launch_id), workspace.cluster):

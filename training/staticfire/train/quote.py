@@ -1,4 +1,4 @@
-"""A job's quote: its price on each GPU, the reasons to refuse it, and the ways in which it would waste money."""
+"""This module prices a job on each GPU, refuses one that cannot work, and warns where it would waste money."""
 
 import math
 import shlex
@@ -38,7 +38,7 @@ _FETCHED_BYTES_PER_SECOND = 100e6
 
 @dataclass(frozen=True)
 class Progress:
-    """How far the run has come that a command would resume."""
+    """This records how far training has come in the run that a command would resume."""
 
     name: str
     record: RunRecord
@@ -61,17 +61,17 @@ class Quote:
     job: TrainingJob
     workload: Workload
     steps: int | None
-    """The target. None if --hours will decide it."""
+    """This is the target, or None if --hours will decide it."""
     plans: list[Plan]
     prices: Prices
     usd_spent: float
     warnings: list[str]
     preparation: Preparation
-    """For the container that comes before the GPU's. No plan includes it."""
+    """This prices the CPU container that runs before the GPU's. No plan includes it."""
     unit: str
 
     def chosen(self) -> Plan:
-        """The plan that a launch would follow. Raises if it cannot work."""
+        """Returns the plan that a launch would follow, and raises if it cannot work."""
         config = self.job.config
         fitting = [plan for plan in self.plans if plan.fits]
         plan = _asked_plan(self.plans, config)
@@ -98,7 +98,7 @@ class Quote:
         return plan
 
     def _what_would_fit(self, plan: Plan) -> str:
-        """Each change is tried on the planner."""
+        """Suggests flags that make the job fit in memory, after checking each with the planner."""
         job = self.job.with_flags(gpu=plan.gpu)
         name, count = parse_gpus(plan.gpu)
         rare = [gpus_label(gpu.name, count) for gpu in self.prices.gpus.values() if not gpu.always_listed]
@@ -292,7 +292,8 @@ def _bought(
     more = max(steps - step, 0) if config.budget or config.has_target else None
     plan = plan_for(work, more, config, prices, known_speeds(workspace), host_weights(job))
     if plan.usd and plan.hours:
-        plan.parameters, plan.tokens = work.parameters, steps * work.tokens_per_step
+        plan.parameters = work.parameters
+        plan.tokens = steps * work.tokens_per_step
         plan.passes = plan.tokens / train_tokens if train_tokens < math.inf else None
     if plan.hours and config.budget:  # another speed changes the tokens, and not the price
         most = (market.seconds(job) * BESIDES_STEPS + STARTUP_SECONDS) / 3600
@@ -303,7 +304,7 @@ def _bought(
 
 
 def _mark_best(plans: list[Plan], config: RunConfig) -> None:
-    """A budget is best spent where it buys the most training, and otherwise training is best where it is cheapest."""
+    """Marks the best plan: the one that buys the most training with a budget, or else the most per dollar."""
 
     def value(plan: Plan) -> tuple[float, float]:
         training = (plan.parameters or 0) * (plan.tokens or 0)
@@ -319,7 +320,7 @@ def _mark_best(plans: list[Plan], config: RunConfig) -> None:
 
 
 def best_gpu(config: RunConfig, workspace: Workspace, data: Preview | None = None) -> str:
-    """Says what --gpu auto means, for a rehearsal, and for a dry run that has yet to choose its model."""
+    """Returns the GPU that --gpu auto means, for a rehearsal or a dry run that has yet to choose its model."""
     record = RunFolder(workspace.runs / config.run).record() if config.run and not config.fresh else None
     asked = TrainingJob.resuming(config, record) if record else with_base(TrainingJob.of(config), workspace)
     asked = asked.task.checked()

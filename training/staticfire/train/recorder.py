@@ -1,4 +1,4 @@
-"""A trainer's state as files, and the background thread that writes those and the metrics in order.
+"""This module saves and restores a trainer's state. A background thread writes checkpoints and metrics in order.
 
 The device keeps working through a checkpoint. And because commits happen on that thread too, no file is
 ever open during one, which a Modal volume would refuse.
@@ -32,14 +32,14 @@ CHECKPOINT_VERSION = 1
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A copy in host memory, so that training can go on while it is written."""
+    """A snapshot copies the trainer's state to host memory, so that training can go on while it is written."""
 
     files: dict[str, dict[str, Tensor]]
     state: Json
 
     @classmethod
     def take(cls, trainer: Trainer, extra: Json) -> "Snapshot":
-        """Every process takes part, and only the leader keeps the tensors."""
+        """Copies the trainer's state. Every process must call this, and only the leader keeps the tensors."""
         files: dict[str, dict[str, Tensor]] = {}
         for file, tensors in _tensors(trainer).items():
             for name, tensor in tensors.items():
@@ -60,7 +60,7 @@ class Snapshot:
 
 @torch.no_grad()
 def restore(trainer: Trainer, folder: Path) -> None:
-    """Puts the trainer where a checkpoint was taken. Only the leader reads it: other machines may not see it."""
+    """Restores the trainer from a checkpoint. Only the leader reads it, because other machines may not see it."""
     state = _load(trainer, folder, _tensors(trainer))
     for name, tensor in _numbers(trainer).items():
         # A task may log more than it did when the checkpoint was written. Its new figures come last.
@@ -69,7 +69,7 @@ def restore(trainer: Trainer, folder: Path) -> None:
 
 
 def load_weights(trainer: Trainer, folder: Path) -> None:
-    """Takes a checkpoint's weights alone, to evaluate them. The trainer cannot go on from there."""
+    """Loads only a checkpoint's weights, to evaluate them. The trainer cannot continue from there."""
     _load(trainer, folder, {"model.safetensors": _tensors(trainer)["model.safetensors"]})
 
 
@@ -118,7 +118,7 @@ def _read_state(folder: Path, files: dict[str, dict[str, Tensor]]) -> Json:
 
 
 class Recorder:
-    """Only the `active` one of a group's recorders does anything."""
+    """Writes a run's files on a background thread. In a process group, only the `active` recorder does anything."""
 
     def __init__(self, run: RunFolder, supervisor: Supervisor, keep_checkpoints: int, active: bool) -> None:
         self.run = run
@@ -126,7 +126,7 @@ class Recorder:
         self._keep = keep_checkpoints
         self._active = active
         self.best_by: Metric | None = None
-        """The held-out metric that ranks checkpoints. The best one is never pruned."""
+        """This held-out metric ranks the checkpoints. The best one is never pruned."""
         self.write_log: Callable[[], None] = run.write_log
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._pending: deque[Future[None]] = deque()
@@ -138,7 +138,7 @@ class Recorder:
             self._pending.append(self._thread.submit(write))
 
     def poll(self) -> None:
-        """Raise the error of a finished write, and show the supervisor that the loop is alive."""
+        """Raises the error of any failed write, and shows the supervisor that the loop is alive."""
         while self._pending and self._pending[0].done():
             self._pending.popleft().result()
         if time.monotonic() - self._alive_at >= 1:
@@ -183,7 +183,7 @@ class Recorder:
         self.submit(write)
 
     def model(self, step: int, describe: Callable[[Path], None]) -> None:
-        """Write model/ from the checkpoint of this step."""
+        """Writes model/ from the checkpoint of this step."""
 
         def write() -> None:
             folder = self.run.model

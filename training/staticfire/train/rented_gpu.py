@@ -1,4 +1,4 @@
-"""What a container that is billed for GPUs checks before it works: that CUDA starts, and that a cluster has RDMA."""
+"""Before a billed GPU container works, it checks here that CUDA starts and that a cluster has RDMA."""
 
 import ctypes
 
@@ -12,7 +12,7 @@ class CudaStartError(RuntimeError):
     """The container is at fault and the job is not, so another container may succeed."""
 
     def after(self, containers: int) -> RunError:
-        """The error for a job that gives up."""
+        """Returns the error for a job that gives up after trying so many containers."""
         return RunError(
             f"{self} That makes {containers} container(s) without progress, so the job has stopped. "
             "Launch it again later, or with another --gpu."
@@ -41,7 +41,7 @@ def rented_device(device: str, gpus: int = 1) -> str:
 
 
 def require_rdma() -> None:
-    """Ask libibverbs for a device, as NCCL will. Refusing here saves the retries of a whole cluster."""
+    """Raises unless libibverbs finds a device, as NCCL will need. Failing here saves retrying a whole cluster."""
     try:
         verbs = ctypes.CDLL(_VERBS_LIBRARY)
         count = ctypes.c_int(0)

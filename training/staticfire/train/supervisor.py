@@ -1,4 +1,4 @@
-"""An attempt's supervisor, which stops the loop and keeps what it saves, and the advice for a run that ends early."""
+"""The supervisor stops the loop and stores what it saves. A run that ends early gets its advice here too."""
 
 import math
 import signal
@@ -24,7 +24,7 @@ from staticfire.train.trackers import Tracker
 
 @dataclass
 class AttemptSupervisor:
-    """The loop's view of signals, limits and stores."""
+    """The loop reaches signals, limits, trackers and checkpoint storage through this object."""
 
     meter: Meter
     workspace: Workspace
@@ -32,10 +32,10 @@ class AttemptSupervisor:
     mirror: HubMirror | None = None
     trackers: list[Tracker] = field(default_factory=list)
     grace: Grace | None = None
-    """Set, with `checkpoints`, where a kill follows a signal."""
+    """This and `checkpoints` are set on platforms that kill the process soon after a signal."""
     checkpoints: Checkpoints | None = None
     run: str | None = None
-    """The name under which `stop` reaches it."""
+    """The `stop` command reaches the attempt under this run name."""
 
     def __post_init__(self) -> None:
         self._step = self._step_when_idle = self._stored_step = 0
@@ -64,7 +64,7 @@ class AttemptSupervisor:
         self._writer_is_idle()
 
     def between_files(self) -> None:
-        """While a base is copied, which can take longer than a platform waits after its signal."""
+        """Checks for a kill while inputs are copied, which can take longer than a platform waits after its signal."""
         if self._about_to_be_killed():
             raise interruption(self.signals)
         self.meter.keep_alive()
@@ -85,7 +85,7 @@ class AttemptSupervisor:
         self._stored_step = step_of(checkpoint)
 
     def upload_inherited(self) -> None:
-        """A retry that found the last checkpoint saved already offers it, because its predecessor may not have."""
+        """On a retry that saved nothing, uploads the last checkpoint, because the previous attempt may not have."""
         attempts = self.meter.ledger.attempts
         is_retry = len(attempts) > 1 and attempts[-2].launch == attempts[-1].launch
         if is_retry and not self._stored_step and self.checkpoints and (step := self.checkpoints.newest_step()):
@@ -95,7 +95,7 @@ class AttemptSupervisor:
         self.meter.renew()
 
     def finish_upload(self) -> str | None:
-        """Wait for the Hub until another signal arrives or the money ends. Returns what went wrong.
+        """Waits for the Hub upload until another signal arrives or the money ends. Returns any error message.
 
         A container that is about to be killed does not wait. Its successor uploads in its place.
         """
@@ -113,7 +113,7 @@ class AttemptSupervisor:
         return self.mirror.close(may_wait)
 
     def _offer(self, checkpoint: Path) -> None:
-        """Queue it for the Hub, unless a kill is coming: staging it copies every byte once more."""
+        """Queues a checkpoint for the Hub, unless a kill is coming: staging it copies every byte once more."""
         if self.mirror and not self._about_to_be_killed():
             self.mirror.offer(checkpoint)
 
@@ -121,13 +121,13 @@ class AttemptSupervisor:
         return bool(self.grace and self.signals)
 
     def _writer_is_idle(self) -> None:
-        """The loop's writes and these calls share one thread, so no save is under way during them."""
+        """Notes that no save is under way, which holds because its callers run on the thread that saves."""
         self._step_when_idle = self._step
         if self.grace:
             self.grace.writer_is_idle()
 
     def _is_saving(self) -> bool:
-        # By name, because a listing opens the folder, which would fail the commit of that very save.
+        # Paths are tested by name, because a listing opens the folder, which would fail the commit of that very save.
         stored = max(self._stored_step, self.meter.attempt.from_step)
         steps = range(max(self._step_when_idle, stored + 1), self._step + 1)
         return any(self.checkpoints.path(step).exists() for step in steps) if self.checkpoints else False

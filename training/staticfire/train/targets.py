@@ -1,4 +1,4 @@
-"""From --steps, --tokens, --epochs, --hours or --finish to a schedule."""
+"""This module turns --steps, --tokens, --epochs, --hours or --finish into a learning-rate schedule."""
 
 import math
 
@@ -15,7 +15,7 @@ _DECAY_SHARE = 0.1
 
 
 def target_steps(job: TrainingJob, train_tokens: float) -> int | None:
-    """Returns None to leave the target to a timing probe."""
+    """Returns the target in steps, or None to leave it to a timing probe."""
     workload = job.task.workload()
     if (tokens := job.task.target_tokens(workload.parameters, train_tokens)) is None:
         return job.config.steps
@@ -28,7 +28,7 @@ def target_steps(job: TrainingJob, train_tokens: float) -> int | None:
 
 
 def most_steps(job: TrainingJob, train_tokens: float) -> float:
-    """Returns what no budget takes a run beyond: its target, if it has one, or else a number of passes."""
+    """Returns the most steps that a budget may buy: the run's target, if it has one, or else a number of passes."""
     if job.config.has_target:
         return math.inf if job.config.epochs and math.isinf(train_tokens) else target_steps(job, train_tokens) or 0
     steps = job.task.most_passes() * train_tokens / job.task.workload().tokens_per_step
@@ -36,7 +36,7 @@ def most_steps(job: TrainingJob, train_tokens: float) -> float:
 
 
 def finishing_steps(record: RunRecord, step: int) -> int:
-    """The target that --finish gives a run at `step`."""
+    """Returns the target that --finish gives a run at `step`."""
     assert record.schedule
     return (
         record.schedule.steps if record.finishing else min(step + math.ceil(_DECAY_SHARE * step), record.schedule.steps)

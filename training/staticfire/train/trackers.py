@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases. metrics.jsonl stays the record."""
+"""This module copies the metrics to TensorBoard and Weights & Biases. metrics.jsonl stays the primary record."""
 
 import netrc
 import os
@@ -20,7 +20,7 @@ Tracker = Callable[[Json], None]
 
 
 def require_trackers(flags: RunFlags, *, installed: bool = True) -> None:
-    """`installed` is for a job that runs here. Modal's image has both packages."""
+    """Raises if a tracker cannot work. `installed` also checks for its package, which Modal's image always has."""
     for name in ("tensorboard", "wandb"):
         if installed and getattr(flags, name):
             require_installed(f"--{name}", name)
@@ -30,7 +30,7 @@ def require_trackers(flags: RunFlags, *, installed: bool = True) -> None:
 
 
 def wandb_environment() -> dict[str, str]:
-    """What another machine needs in order to log as this one does."""
+    """Returns the environment variables that let another machine log to Weights & Biases as this one does."""
     names = ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")
     settings = {name: value for name in names if (value := os.environ.get(name))}
     if (Path.home() / ".netrc").is_file() and (login := netrc.netrc().hosts.get("api.wandb.ai")):
@@ -88,7 +88,7 @@ def _wandb(project: str, name: str, record: RunRecord, workspace: Workspace) -> 
         warn(f"Training goes on without Weights & Biases, which failed to start: {error}")
         yield []
         return
-    # Against our own step: theirs may never go back, and a resume can.
+    # Metrics are plotted against our own step, because theirs may never go back, and a resume can.
     session.define_metric("*", step_metric="step")
     try:
         yield [lambda row: session.log(dict(row))]

@@ -1,4 +1,4 @@
-"""Sets the loop up in each training process: the layout, a warm start, the timing probe and the resume."""
+"""This module sets up the loop in each training process: the layout, a warm start, the timing probe and the resume."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ from staticfire.train.targets import timed_steps
 
 @dataclass(frozen=True)
 class _Quiet:
-    """Its steps are not the run's, so neither the ledger, the trackers nor the Hub may take them for those."""
+    """Supervises a warm start, and keeps its steps, which are not the run's, from the ledger, trackers and Hub."""
 
     outer: Supervisor
 
@@ -71,7 +71,7 @@ class _Quiet:
 def warm_weights(
     warm: WarmStart, spec: AttemptSpec, supervisor: Supervisor, hardware: Hardware, layout: Layout
 ) -> Path:
-    """Train or resume it, unless it is finished. A run that came from the Hub has none, and trains it again."""
+    """Returns the warm start's weights, training them first if need be, as for a run that came from the Hub."""
     config = spec.config
     run = RunFolder(spec.run.path / "warm_start")
     try:
@@ -229,7 +229,7 @@ def _train(
 
 
 def _watch(loop: Loop, spec: AttemptSpec, vocab_size: int) -> None:
-    """Has the loop stop if it diverges, and store each target that keeps it within its budget."""
+    """Makes the loop stop if it diverges, and store the target whenever the budget corrects it."""
     run = spec.run
     record = spec.record
     trainer = loop.trainer

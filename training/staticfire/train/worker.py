@@ -1,4 +1,4 @@
-"""The program that torchrun starts: HOST PORT CORPUS. See processes.py."""
+"""torchrun starts this program with the arguments HOST PORT CORPUS. See processes.py."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from staticfire.train.processes import KEY_VARIABLE
 
 
 class _Remote:
-    """The attempt's process. Each thread has its own line, so that a long commit delays no check."""
+    """Forwards calls to the attempt's process. Each thread has its own connection, so a long commit delays no check."""
 
     def __init__(self, address: tuple[str, int]) -> None:
         self._connect = lambda: Client(address, authkey=os.environ[KEY_VARIABLE].encode())
@@ -37,7 +37,7 @@ class _Remote:
 
     @staticmethod
     def _end_with_it(line: Any) -> None:
-        """Its claim on the run ends with it, and from then on nothing may be written."""
+        """Exits when the attempt's process ends, because nothing may be written without its claim on the run."""
         with contextlib.suppress(EOFError, OSError):
             line.recv()
         os._exit(1)

@@ -1,4 +1,4 @@
-"""A conversation's turns, and the chat template that writes them: finding it, its prompts and its answers.
+"""This module finds a chat template, and renders a conversation's turns with it into prompts and answers.
 
 Templates differ in where they want thinking and tool calls, and many write an answer differently once it is history.
 So nothing here knows a template by name: each is asked, by rendering a few probes. transformers' own assistant mask
@@ -21,7 +21,7 @@ from staticfire.data.readers.decoding import DataFile
 from staticfire.data.readers.folders import existing_path
 
 Turn = dict[str, Any]
-"""A `role` and its `content`, as in transformers' chat templates.
+"""A turn has a `role` and its `content`, as in transformers' chat templates.
 
 An answer may have `reasoning_content`, `tool_calls`, and a `weight` of 0, which makes it context only. A tool's reply
 may have its `name` and `tool_call_id`. The first turn carries the conversation's `tools` and `chat_template_kwargs`.
@@ -34,7 +34,7 @@ _INLINE = re.compile(rf"(\s*{OPEN_THINKING}|)(.*?)({CLOSE_THINKING}\n*)(.*)", re
 
 
 class Answer(NamedTuple):
-    """Joined, these are its content with the thinking inline."""
+    """An answer is split into these parts. Joined, they give its content with the thinking inline."""
 
     opening: str
     thinking: str
@@ -43,7 +43,7 @@ class Answer(NamedTuple):
 
     @classmethod
     def of(cls, turn: Turn, *, may_lack_opening: bool = False) -> "Answer":
-        """Where the prompt opens the block, data that such a model wrote has only the closing tag."""
+        """Splits a turn. `may_lack_opening` accepts a lone closing tag, as follows a prompt that opens the block."""
         if thinking := turn.get("reasoning_content"):
             return cls(OPEN_THINKING, f"\n{thinking}\n", f"{CLOSE_THINKING}\n\n", turn["content"])
         if CLOSE_THINKING in turn["content"] and (match := _INLINE.fullmatch(turn["content"])):
@@ -58,7 +58,7 @@ def is_scored(turn: Turn) -> bool:
 
 
 def sides(turns: Sequence[Turn]) -> list[Sequence[Turn]]:
-    """The conversation, and after it the rejected one if it is a preference pair."""
+    """Returns the conversation, followed by the rejected one if it is a preference pair."""
     return [turns, *([*turns[:at], *turn["rejected"]] for at, turn in enumerate(turns) if "rejected" in turn)]
 
 
@@ -67,9 +67,9 @@ def has_tools(turns: Sequence[Turn]) -> bool:
 
 
 QUOTED = "\ufdd0"
-"""A noncharacter. It marks the special tokens that a user merely wrote, on their way through a template."""
+"""This Unicode noncharacter marks the special tokens that a user merely typed, on their way through a template."""
 TODAY = datetime.date(2026, 1, 1)
-"""Some templates write the date, and the tokens must not change with it."""
+"""Templates get this fixed date, because some write the date and the tokens must not change with it."""
 
 # transformers hands a template nothing but plain data, so the function that tells the date is a macro.
 _DATE_PARTS = {f"%{code}": TODAY.strftime(f"%{code}") for code in "aAbBcdfHIjmMpSUwWxXyYzZ"}
@@ -91,32 +91,32 @@ _ADVICE = "Give another with --chat-template."
 class Exchange(NamedTuple):
     prompt: str
     answer: str
-    """Up to its end token, if the template writes one."""
+    """The answer runs up to and including its end token, if the template writes one."""
     ended: bool
     lost: set[str]
-    """The kinds of text that the template has left out of the two."""
+    """The template left these kinds of text out of the prompt and the answer."""
 
 
 @dataclass(frozen=True)
 class _Dialect:
-    """How a template wants its messages."""
+    """A dialect describes the message format that a template expects."""
 
     parts: bool = False
-    """Content as a list of typed parts."""
+    """If true, content is a list of typed parts."""
     thinks: bool = False
-    """Whether it writes `reasoning_content`, under any of its names. Otherwise the thinking goes inline."""
+    """If true, the template writes `reasoning_content`, under any of its names. Otherwise the thinking goes inline."""
     arguments_as_text: bool = False
     no_content: str | None = ""
-    """That of an answer which only calls tools."""
+    """This is the content of an answer that only calls tools."""
     calls: bool = True
-    """Whether it writes them at all."""
+    """This is false if the template writes no tool calls at all."""
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
     source: str
     tokens: Json
-    """The named special tokens that it may use."""
+    """The template may use these named special tokens."""
     specials: re.Pattern[str] = field(repr=False)
     eos: str
 
@@ -124,11 +124,11 @@ class ChatTemplate:
         return self._render(turns, True)
 
     def as_given(self, turns: Sequence[Turn], to_answer: bool) -> str:
-        """With each message's content where it is, whatever the template would prefer."""
+        """Renders the turns with each message's content unchanged, wherever the template would prefer its thinking."""
         return self._render([turn | {"parts": Answer("", "", "", turn["content"])} for turn in turns], to_answer)
 
     def exchanges(self, turns: Sequence[Turn]) -> Iterator[Exchange]:
-        """One for each answer that is scored."""
+        """Yields the rendered prompt and answer for each answer that is scored."""
         if not self._dialect.calls and any("tool_calls" in turn for turn in turns):
             raise InputError(f"The chat template does not write 'tool_calls'. {_ADVICE}")
         since = 0
@@ -142,7 +142,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def end_token(self) -> str | None:
-        """The special token that ends an answer, if it writes one. Of several, the last that history has too."""
+        """Returns the special token that ends an answer, if any. Of several, it is the last that history also has."""
         exchange = [_ASKED, {"role": "assistant", "content": _PROBE}]
         tail = (text := self._render(exchange, False)).rpartition(_PROBE)[2]
         if not (found := self.specials.findall(tail)):
@@ -182,7 +182,7 @@ class ChatTemplate:
         return answer
 
     def _diverging(self, before: Sequence[Turn], turn: Turn) -> tuple[str, str]:
-        """What the prompt and the answered text each have, from where they part after the last question."""
+        """Returns the rest of the prompt and of the answered text, from where they differ after the last question."""
         marked = [*before[:-1], before[-1] | {"content": before[-1]["content"] + _PROBE}]
         texts = [self.prompt(marked), self._render([*marked, turn], False)]
         if not all(_PROBE in text for text in texts):
@@ -258,7 +258,7 @@ class ChatTemplate:
         return message | {"content": [{"type": "text", "text": message["content"]}]} if dialect.parts else message
 
     def _quoted(self, value: Any) -> Any:
-        """A copy."""
+        """Returns a copy of the value with QUOTED in front of every special token in its strings."""
         if isinstance(value, dict):
             return {self._quoted(key): self._quoted(child) for key, child in value.items()}
         if isinstance(value, list):
@@ -281,7 +281,7 @@ class ChatTemplate:
         return next((each for each in dialects if writes(each, {"tool_calls": [call]}, asked)), without)
 
     def _probe(self, turns: Sequence[Turn], to_answer: bool, dialect: _Dialect | None = None) -> str:
-        """Empty if the template refuses it, which is an answer too."""
+        """Renders a probe conversation, and returns an empty string if the template refuses it."""
         try:
             return self._render(turns, to_answer, dialect)
         except InputError:
@@ -289,7 +289,7 @@ class ChatTemplate:
 
 
 def _lost_of_prompt(turns: Sequence[Turn], prompt: str) -> set[str]:
-    """Of the turns that this prompt is the first to have. Earlier thinking is not missed: inference has none."""
+    """Returns the kinds of text that the prompt drops from its new turns, except thinking: inference has none."""
     lost = set()
     prompt = prompt.replace(QUOTED, "")
     for turn in turns:
@@ -308,13 +308,13 @@ def _lost_of_prompt(turns: Sequence[Turn], prompt: str) -> set[str]:
 
 
 def in_common(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of the beginning that both have."""
+    """Returns the length of the common prefix of two sequences."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _holds(rendered: str, text: str) -> bool:
-    """As it is, or as a template's filters write it."""
+    """Returns whether `rendered` contains the text, as it is or escaped by a template's filters."""
     if (text := text.replace(QUOTED, "").strip()) in rendered:
         return True
     escaped = (json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text))
@@ -325,7 +325,7 @@ _FILES = ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"]
 
 
 def find_template(value: str) -> Path:
-    """The file itself, or that of the model which a folder or hf:OWNER/NAME holds."""
+    """Returns the template's file: the value itself, or that of the model in a folder or at hf:OWNER/NAME."""
     if value.startswith("hf:"):
         repo, revision = parse_reference(value)
         path = download_snapshot(f"download the chat template of {repo}", repo, revision, allow_patterns=_FILES)

@@ -1,4 +1,4 @@
-"""What a `--data` value points at, its fingerprint, and its documents, rows or prompts."""
+"""This module opens the source that `--data` names, fingerprints it, and reads its documents, rows or prompts."""
 
 import contextlib
 import dataclasses
@@ -25,15 +25,15 @@ from staticfire.migrations.reading import TODAY, Rules
 class Source(Protocol):
     @property
     def label(self) -> str:
-        """A short name for people."""
+        """Returns a short name to show to users."""
 
     def fingerprint(self) -> str:
-        """Changes when the content does, and not when it is moved or renamed."""
+        """Returns a hash that changes with the content, and not when the source is moved or renamed."""
 
     def documents(self, flags: DataFlags) -> Iterator[Document]: ...
 
     def share_read(self) -> float | None:
-        """How far `documents` has come, if the size is known."""
+        """Returns the share of the source that `documents` has read, if the size is known."""
 
 
 class RowSource(Source, Protocol):
@@ -43,11 +43,11 @@ class RowSource(Source, Protocol):
     def contents(self) -> DataFiles: ...
 
     def rows(self, flags: DataFlags, columns: Columns) -> Iterator[Row]:
-        """Plain text has none, and is refused."""
+        """Yields the source's rows, and raises for plain text, which has none."""
 
 
 def each_source(flags: DataFlags) -> list[DataFlags]:
-    """The flags of each source of a mix, without those that are meant for its other sources."""
+    """Returns the flags of each source of a mix, without those that are meant for its other sources."""
     if not flags.mix:
         return [flags]
     ingredients = flags.ingredients()
@@ -95,7 +95,7 @@ def _open_data(
 
 
 def _joined(sources: list[RowSource]) -> RowSource:
-    """Makes several one, for a job that does not mix them."""
+    """Joins several sources into one, for a job that does not mix them."""
     local = [source for source in sources if isinstance(source, LocalFiles)]
     if len(sources) > 1 and len(local) < len(sources):
         raise InputError("This job reads several sources as one, and they must be files or folders.")
@@ -108,7 +108,7 @@ def _joined(sources: list[RowSource]) -> RowSource:
 def _open(
     value: str, flags: DataFlags, split: str | None, rows: bool, preferred: Sequence[str], with_validation: bool
 ) -> tuple[RowSource, RowSource | None]:
-    """Only the `hf:` prefix leads to the Hub: a mistyped path is an error."""
+    """Opens a source and its validation split. Only `hf:` leads to the Hub, so a mistyped path is an error."""
     if value == BUILTIN_SOURCE:
         return PythonDocs(), None
     if value.startswith("hf:"):
@@ -139,7 +139,7 @@ class LocalFiles:
 
     @classmethod
     def find(cls, value: str, *, quiet: bool = False) -> "LocalFiles":
-        """Of a folder with splits, the training files."""
+        """Finds the files that `value` names. In a folder with splits, it takes the training files."""
         listing = Listing.of(value, for_rows=True)
         files, _ = listing.choose(None)
         if not quiet:
@@ -190,7 +190,7 @@ class LocalFiles:
 
 
 class PythonDocs:
-    """The topics behind `help()`: about half a megabyte of real prose that every Python has."""
+    """This built-in source holds the topics of `help()`: about half a megabyte of real prose that every Python has."""
 
     label = "python-docs"
 
@@ -217,7 +217,7 @@ class PythonDocs:
 
 
 def read_prompts(flags: DataFlags, names: Sequence[str], advice: str = "--text-field") -> list[tuple[str, str]]:
-    """Each with its file and line. Its column is `flags.text_field`, or one of `names`."""
+    """Returns each prompt with its file and line. Its column is `flags.text_field`, or one of `names`."""
     prompts = [(where, text) for where, text in _cells(flags, names, advice) if text]
     if not prompts:
         raise InputError(f"{flags.data} holds no {names[0]}: it is empty, or all its rows are.")
@@ -229,7 +229,7 @@ def is_plain_text(source: LocalFiles) -> bool:
 
 
 def text_lines(source: LocalFiles, flags: DataFlags) -> Iterator[tuple[str, str]]:
-    """Each with its file and number."""
+    """Yields each line of the files, with its file name and line number."""
     for file in (DataFile(path, flags.encoding) for path in source.files):
         lines = enumerate(file.lines(), 1)
         yield from ((file.where(at), line.rstrip("\r\n") if flags.verbatim else clean_cell(line)) for at, line in lines)
