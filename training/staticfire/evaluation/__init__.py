@@ -1,1 +1,1 @@
-"""Measuring finished models: their likelihoods, their routes, and the lm-evaluation-harness adapter."""
+"""This package evaluates finished models by likelihood or accuracy, and adapts them to lm-evaluation-harness."""

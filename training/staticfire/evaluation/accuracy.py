@@ -1,4 +1,4 @@
-"""Did training help? A model and its base answer the same prompts, and a function marks the answers."""
+"""Measures whether training helped: a model and its base answer the same prompts, and a function scores both."""
 
 import gc
 import json
@@ -34,7 +34,7 @@ _COMMAND = "modal volume get staticfire-{} {}"
 
 
 class AccuracyEvaluation(Evaluation):
-    """`metrics` has `accuracy`, or `reward` for a run's own rewards, and the same for its base."""
+    """In this result, `metrics` has `accuracy`, or `reward` for a run's own rewards, for the model and for its base."""
 
     metric: str
     rows: int
@@ -42,9 +42,9 @@ class AccuracyEvaluation(Evaluation):
     max_new_tokens: int
     base: str | None = None
     interval: tuple[float, float] | None = None
-    """Of the difference from the base, at 95%."""
+    """The 95% confidence interval of the difference from the base."""
     changed_rows: str | None = None
-    """The file that has each row whose mark differs from the base's."""
+    """The file that lists each row whose score differs from the base's."""
     fetch: str | None = None
 
     def tables(self) -> list[Table]:
@@ -80,7 +80,7 @@ class AccuracyEvaluation(Evaluation):
 
 
 class AccuracyKind(ModelKind):
-    """Any language model, under `--metric`."""
+    """Evaluates any language model by scoring its answers with `--metric`."""
 
     def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
         require_loading(self._questions(config, found, workspace)[1])
@@ -142,7 +142,7 @@ class AccuracyKind(ModelKind):
     def _questions(
         self, config: EvaluationFlags, found: SavedModel, workspace: Workspace
     ) -> tuple[Corpus, list[Function], list[PromptRow], int]:
-        """The data, the functions, the rows to answer, and how many rows there are."""
+        """Returns the data, the scoring functions, the rows to answer, and the number of rows in all."""
         stored = StoredRows(corpus := self.held_out(config, found, workspace), "val")
         functions = parse_functions(config.metric) if config.metric else stored_functions(corpus)
         rows = [stored[at] for at in evenly_spaced(len(stored), config.eval_rows)]
@@ -152,7 +152,7 @@ class AccuracyKind(ModelKind):
 
 
 class RewardKind(ModelKind):
-    """A train_grpo model. Its held-out prompts have no answers to score, so its own rewards mark it."""
+    """Evaluates a train_grpo model by its own rewards, as its held-out prompts have no answers to take a loss on."""
 
     examples = PROMPTS_KIND
 
@@ -171,7 +171,7 @@ def _marked(
     grader: Grader,
     workspace: Workspace,
 ) -> tuple[Marks, Json]:
-    """Rows are marked a pass at a time, so that a function which fails does so early."""
+    """Generates and scores answers a few batches at a time, so that a function which fails does so early."""
     gc.collect()  # the other model may still hold the device's memory
     with config.computing() as placement, progress("Answering", len(rows)) as show:
         model = found.load(placement, workspace)
@@ -204,13 +204,13 @@ def _limit_for(rows: Sequence[PromptRow], found: SavedModel) -> int:
 
 
 def _trained_tokens(config: EvaluationFlags, workspace: Workspace) -> int | None:
-    """The longest answer of a GRPO run, if its own rewards mark it."""
+    """Returns a GRPO run's --max-new-tokens, if the run is scored by its own rewards."""
     record = (run := config.run_folder(workspace)) and not config.metric and run.record()
     return record.config.get("max_new_tokens") if record else None
 
 
 def _base_of(config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> SavedModel | None:
-    """The pretrained model that training began with."""
+    """Returns the pretrained model that training began with, if there is one."""
     of_run = (run := config.run_folder(workspace)) and run.record()
     if record := found.about.get("base") or (of_run and of_run.base):
         base = reopen_base(record, workspace) if record["pretrained"] else None

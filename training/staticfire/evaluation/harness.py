@@ -1,4 +1,4 @@
-"""Staticfire's models in EleutherAI's lm-evaluation-harness, under the name `staticfire`.
+"""Registers Staticfire's models in EleutherAI's lm-evaluation-harness, under the name `staticfire`.
 
 staticfire harness --model staticfire --model_args model=RUN --tasks lambada_openai
 """
@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import lm_eval.models  # noqa: F401 - it registers its own models only while there is no other
+import lm_eval.models  # noqa: F401 - it registers its own models only while the registry is empty
 import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
@@ -35,9 +35,9 @@ class _Stopped(Exception):
 
 @register_model("staticfire")
 class StaticfireLM(LM):  # type: ignore[misc]
-    """`model` is a run, a folder or a Hub name. Other arguments are generate's, such as mode=speculative.
+    """Runs `model`, which is a run, a folder or a Hub name. Other arguments are generate's, such as mode=speculative.
 
-    Likelihoods are the causal mode's: the diffusion mode has only a bound.
+    Likelihoods come from the causal mode, because the diffusion mode has only a bound.
     """
 
     def __init__(
@@ -62,14 +62,14 @@ class StaticfireLM(LM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        """It keys the harness's cache of rendered conversations, whose tokens only this object knows."""
+        """Returns a unique key for the harness's cache of rendered chats, whose tokens only this object knows."""
         return self._name
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return (self._writer.vocabulary.chat or {}).get("template", "") if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        """As in training. Without `add_generation_prompt`, the last message is an answer to be continued."""
+        """Renders a chat as in training. Without `add_generation_prompt`, the last message is an unfinished answer."""
         vocabulary = self._writer.vocabulary
         if add_generation_prompt:
             ids = vocabulary.prompt(chat_history)
@@ -133,7 +133,7 @@ class StaticfireLM(LM):  # type: ignore[misc]
     def _in_batches(
         self, items: list[Any], key: Callable[[Any], Any], work: Callable[[list[Any]], Sequence[T]]
     ) -> list[T]:
-        """The longest first, so that too large a batch shows at once."""
+        """Runs `work` in batches, the longest items first, so that too large a batch fails at once."""
         order = sorted(range(len(items)), key=lambda at: key(items[at]), reverse=True)
         results = dict[int, T]()
         for start in range(0, len(order), self._batch):

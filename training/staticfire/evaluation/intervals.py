@@ -1,4 +1,4 @@
-"""95% confidence intervals of means. Shapes: B rows."""
+"""Computes 95% confidence intervals of means. Shapes: B rows."""
 
 import math
 
@@ -27,7 +27,10 @@ def mean_interval(values_B: NDArray[np.float64]) -> Interval | None:
 
 
 def paired_interval(gains_B: NDArray[np.float64], is_binary: bool) -> Interval | None:
-    """Right-or-wrong marks get Agresti and Min's interval, which holds when few rows differ. scipy lacks it."""
+    """Returns the interval of a mean paired difference.
+
+    Right-or-wrong scores get Agresti and Min's interval, which holds when few rows differ. scipy lacks it.
+    """
     from scipy import stats
 
     if not is_binary:

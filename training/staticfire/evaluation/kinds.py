@@ -1,4 +1,4 @@
-"""Kinds of finished model, and how each is evaluated and loaded. A feature adds a kind by subclassing `ModelKind`."""
+"""Defines how each kind of finished model is evaluated and loaded. A feature adds a kind by subclassing `ModelKind`."""
 
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
@@ -108,7 +108,7 @@ class EvaluationFlags(MetricFlags, InferenceFlags):
 
 
 class Evaluation(Result):
-    """The result of `evaluate`. Each kind of model adds its own fields, and says how they read."""
+    """Holds the result of `evaluate`. Each kind of model adds its own fields, and says how they are printed."""
 
     stage: str = "evaluate"
     data: str = "held-out"
@@ -123,7 +123,7 @@ class Evaluation(Result):
         return []
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:
-        """Bits per byte against tokens a forward pass, by decoding mode."""
+        """Returns bits per byte against tokens per forward pass, for each decoding mode."""
         return {}
 
     def lines(self) -> list[str]:
@@ -165,10 +165,10 @@ class LanguageEvaluation(Evaluation):
 
 
 class ModelKind:
-    """A plain language model."""
+    """Loads and evaluates a plain language model. Subclasses handle the other kinds."""
 
     examples: ClassVar[str | None] = None
-    """What the staticfire.json of such a model has under this key."""
+    """The value of `examples` in the staticfire.json of such a model."""
     evaluation: ClassVar[type[Evaluation]] = LanguageEvaluation
     has_live_trial: ClassVar[bool] = False
     writes_text: ClassVar[bool] = True
@@ -178,7 +178,7 @@ class ModelKind:
         return SavedModel.find(name, workspace).load(device, workspace)
 
     def open(self, name: str, flags: InferenceFlags, workspace: Workspace) -> object:
-        """Loads it where the flags say."""
+        """Loads the model on the device and in the precision that the flags give."""
         if not self.writes_text:
             return self.load(name, flags.hardware().device, workspace)
         with flags.computing() as placement:

@@ -1,4 +1,4 @@
-"""A language model's figures on held-out rows, and what a hybrid model gives up for several tokens a pass."""
+"""Computes a language model's held-out metrics, and a hybrid model's trade of quality for tokens per pass."""
 
 import functools
 
@@ -35,7 +35,7 @@ def language_figures(
         quality = {name: quality[name] for name in ("bits_per_byte", "bits_per_byte_se")}
         return {"mode": mode, "tokens_per_pass": tokens_per_pass} | quality
 
-    if model.default_mode != "diffusion":  # which is the default of a model that has no other
+    if model.default_mode != "diffusion":  # only a model with no causal mode defaults to diffusion
         objectives["ar"] = of(model.causal_nats(rows, micro_batch))
     drafting = None
     causal = [point("ar", 1, quality) for quality in objectives.values()]
@@ -60,7 +60,7 @@ def language_figures(
 
 
 def held_out_prompts(rows: TokenRows, count: int) -> list[list[int]]:
-    """Evenly spaced: an example's prompt, or the first quarter of a window of text."""
+    """Returns prompts from evenly spaced rows: an example's prompt, or the first quarter of a window of text."""
     chosen = evenly_spaced(len(rows), count)
     if rows.end_id is not None:
         return [rows.prompt(row) for row in chosen]
@@ -74,6 +74,6 @@ def _drafting(model: LanguageModel, rows: TokenRows, temperature: float) -> floa
     for seed, prompt in enumerate(held_out_prompts(rows, _DRAFTING_PROMPTS)):
         flags = DecodingFlags(mode="speculative", temperature=temperature, max_new_tokens=_DRAFTING_TOKENS, seed=seed)
         ids, count = model.continuation(prompt, flags)
-        tokens = tokens + len(ids)
-        passes = passes + count
+        tokens += len(ids)
+        passes += count
     return tokens / passes

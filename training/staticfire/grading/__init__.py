@@ -1,1 +1,1 @@
-"""Functions that score a model's answers, the process that runs them, and the prompts that they are given."""
+"""This package has the reward functions that score answers, the process that runs them, and their prompt data."""

@@ -1,4 +1,4 @@
-"""The built-in rewards. Each compares an answer with its row's reference, and gives 1 or 0."""
+"""Each built-in reward compares an answer with its row's reference, and gives 1 or 0."""
 
 import contextlib
 import re
@@ -56,7 +56,7 @@ def require_markable(name: str, reference: str) -> None:
 
 
 def _after_thinking(text: str) -> str:
-    """Returns the answer proper. A thought that never ends has none."""
+    """Returns the text after the model's reasoning, which is empty if the reasoning never ends."""
     answer = _THOUGHT_CLOSES.split(text)[-1]
     return "" if THOUGHT_OPENS.search(answer) else unicodedata.normalize("NFC", answer)
 
@@ -84,7 +84,7 @@ def _plain_number(text: str) -> Fraction | None:
 
 
 def _parsed(text: str) -> list[Any]:
-    """Data sets write a bare answer in LaTeX without its dollar signs, and math-verify would take a part of that."""
+    """Parses an answer with math-verify, which would take only a part of the bare LaTeX that data sets write."""
     from math_verify import parse
     from sympy import Rational
 

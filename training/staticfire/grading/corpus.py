@@ -1,4 +1,4 @@
-"""Prompts as prepared data. A run's copy also holds its reward functions, which makes them part of the recipe."""
+"""Prepares prompts as data. A run's copy also holds its reward functions, which makes them part of the recipe."""
 
 import itertools
 import json
@@ -42,7 +42,7 @@ class PromptCorpus:
     named: str | None
     """The value of --reward or --metric. Data that is prepared already needs none."""
     trains: bool = True
-    """Otherwise all rows are held out, and no function is stored."""
+    """Whether the data is for training. If not, all rows are held out, and no function is stored."""
 
     @property
     def functions(self) -> list[Function]:
@@ -122,7 +122,7 @@ class PromptCorpus:
             raise _too_many(name)
 
     def _require_few_rows(self, flags: DataFlags) -> None:
-        """Counts the rows of large files ahead, which takes a small part of the time that checking them does."""
+        """Raises if local files have too many rows. Counting them first takes far less time than checking them."""
         source = self._open(flags, quiet=True)[0]
         if not isinstance(source, LocalFiles) or (flags.limit or math.inf) <= MOST_PROMPTS:
             return
@@ -136,11 +136,11 @@ class PromptCorpus:
         return source
 
     def _identity(self) -> list[object]:
-        """The same wherever the files are."""
+        """Identifies the functions by name, file hashes and weight, so that moving their files changes nothing."""
         return [(name, file and PythonFile.find(file).hashes, weight) for name, file, weight in self.functions]
 
     def _store_functions(self, destination: Path) -> Json:
-        """It also runs the files, so that a missing import shows before a GPU is rented."""
+        """Copies the functions' files into the data, and runs them so a missing import shows before a GPU is rented."""
         require_loading(self.functions)
         places = {file: f"code/{at}" for at, file in enumerate(dict.fromkeys(each.file for each in self.functions))}
         stored = []

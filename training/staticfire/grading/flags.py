@@ -1,4 +1,4 @@
-"""How `--reward` and `--metric` name their functions, and the flags of GRPO."""
+"""Parses the functions that `--reward` and `--metric` name, and defines the flags of GRPO."""
 
 import re
 import shlex
@@ -22,15 +22,15 @@ LossType = Literal["dapo", "grpo", "dr_grpo"]
 class Function(NamedTuple):
     name: str
     file: str | None = None
-    """None for a built-in one."""
+    """The file that defines the function, or None for a built-in one."""
     weight: float = 1.0
 
 
 def parse_functions(text: str) -> list[Function]:
     words = shlex.shlex(text, posix=True)
     words.whitespace_split = True
-    words.escape = ""
-    words.commenters = ""  # a backslash is part of a Windows path
+    words.escape = ""  # a backslash is part of a Windows path
+    words.commenters = ""
     words.whitespace += ","
     alone = text.count(".py:") == 1 and not re.match(rf"['\"]|({'|'.join(BUILT_INS)})\b(?![./\\])", text)
     found = list(map(_parse_one, [text] if alone and _ONE.fullmatch(text) else words))  # its path may have spaces
@@ -49,12 +49,12 @@ def write_functions(functions: Iterable[Function]) -> str:
 
 
 def files_of(functions: Iterable[Function]) -> list[PythonFile]:
-    """Raises if one is missing, or is no Python."""
+    """Returns the functions' files. Raises if one is missing, or is not Python."""
     return [PythonFile.find(each.file) for each in functions if each.file]
 
 
 def with_files(value: object, change: Callable[[str], str]) -> object:
-    """A flag's value with another path for each file that it names. A value that names none stays as it is."""
+    """Returns a flag's value with `change` applied to each file path in it. A value with none stays as it is."""
     if isinstance(value, list):
         return [with_files(each, change) for each in value]
     if not (isinstance(value, str) and ".py:" in value):
@@ -71,7 +71,7 @@ def _parse_one(word: str) -> Function:
 
 
 def _joined(value: object) -> object:
-    """Modal's command line has no lists, so a repeated flag becomes one value."""
+    """Joins the values of a repeated flag into one, because Modal's command line has no lists."""
     if callable(value) or (isinstance(value, list | tuple) and any(map(callable, value))):
         raise ValueError("a function has to travel with the run, so name it by its file, as FILE.py:FUNCTION")
     parts = value if isinstance(value, list | tuple) else [value]

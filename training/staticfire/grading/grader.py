@@ -35,13 +35,13 @@ _POLL_SECONDS = 0.2
 class Marks:
     texts: list[str]
     each_BF: NDArray[np.float64]
-    """NaN where a function returned None, by which it says that it does not apply."""
+    """Each function's score. It is NaN where a function returned None, which says that it does not apply."""
     total_B: NDArray[np.float64]
-    """The weighted sum. NaN where no function applies."""
+    """The weighted sum of the scores. It is NaN where no function applies."""
     logged: dict[str, float]
     """The means of what the functions gave to `log_metric`."""
     cut_B: NDArray[np.bool_]
-    """Whether a limit has ended the answer."""
+    """Whether a length limit cut the answer off."""
 
 
 class Grader:
@@ -51,11 +51,11 @@ class Grader:
         self.functions = functions
         self._timeout = timeout
         self.state = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0)
-        """What a function gets as `trainer_state`."""
+        """Reward functions get this as `trainer_state`."""
         self._worker: Any = None
 
     def start(self, check: Callable[[], None] = lambda: None) -> None:
-        """Runs the files, unless that has been done."""
+        """Starts the worker process and loads the reward functions in it, unless that has been done."""
         import loky
 
         if self._worker:
@@ -83,7 +83,7 @@ class Grader:
         vocabulary: Vocabulary,
         check: Callable[[], None] = lambda: None,
     ) -> Marks:
-        """Each row has equally many answers, which are adjacent. A function is called once for each row."""
+        """Scores the answers, with one call of each function per row. Each row has equally many, which are adjacent."""
         self.start(check)
         size = len(answers) // len(rows)
         ends = vocabulary.stop_ids

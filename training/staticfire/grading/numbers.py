@@ -1,4 +1,4 @@
-"""Reading the final number of an answer or a reference, in the notations that people and models write."""
+"""Reads the final number of an answer or a reference, in the notations that people and models write."""
 
 import re
 import unicodedata
@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 Value = Fraction | str
-"""A number, or the text of something like a time or a date, which equals only itself."""
+"""A value is a number, or the text of something like a time or a date, which equals only itself."""
 
 _LONGEST = 400
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -53,7 +53,7 @@ _WORDS_OF_A_SOLUTION = 6
 
 class _Found(NamedTuple):
     value: Value | None
-    """None if it is part of an expression."""
+    """The value is None if the number is part of an expression."""
     start: int
     end: int
 
@@ -74,7 +74,7 @@ def final_number(text: str) -> Value | None:
 
 
 def reference_number(text: str) -> Value:
-    """Reads a right answer whole, or raises ValueError with the reason why that cannot be done."""
+    """Returns the number in a reference answer, or raises ValueError with the reason why it is not one clear number."""
     marked = marked_answer(text)
     plain = _plain(text if marked is None else marked)
     if not (found := _numbers(plain)):

@@ -1,4 +1,4 @@
-"""Rows that have a prompt and any other columns: reading them, and finding them again in prepared data."""
+"""Reads rows that have a prompt and any other columns, and finds them again in prepared data."""
 
 import json
 import math
@@ -39,11 +39,11 @@ _OTHER_REFERENCES = ("answers", "final_answer", "golden_answers", "targets")
 _ADVICE = "--text-field PROMPT[+ANSWER]"
 _BESIDE_THE_PROMPT = ("system", "system_prompt", "tools", "history", "chat_template_kwargs")
 _PLACEHOLDER = "."
-"""Prepared data holds examples, and an example ends with an answer."""
+"""This stands in for the answer, because prepared data holds examples, and an example ends with an answer."""
 
 
 Reference = str | list[str] | None
-"""The right answer, or several that are all right."""
+"""A reference is the right answer, or a list of answers that are all right."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class PromptRow:
     """The tokens after which the model answers."""
     prompt: str | list[Turn]
     reference: Reference
-    """For the built-in rewards."""
+    """The right answer, which the built-in rewards compare with."""
     columns: Json
 
     @property
@@ -67,12 +67,12 @@ class PromptRow:
 
 @dataclass(frozen=True)
 class Prompts:
-    """The format of such rows. An example's last turn carries all but its prompt."""
+    """This data format reads prompt rows. An example's last turn carries the row's reference and other columns."""
 
     kind: ClassVar[str] = PROMPTS_KIND
 
     built_ins: tuple[str, ...] = ()
-    """Those that must be able to mark each row."""
+    """The built-in rewards that must be able to score each row."""
 
     @classmethod
     def marked_by(cls, functions: Iterable[Function]) -> "Prompts":
@@ -189,7 +189,7 @@ def _find_reference(cells: dict[str, object], nested: bool) -> tuple[str | None,
 
 
 def _plain(value: Any, flags: DataFlags) -> Any:
-    """As JSON can hold it."""
+    """Converts a cell's value to types that JSON can hold."""
     if isinstance(value, dict):
         return {str(key): _plain(child, flags) for key, child in value.items()}
     if isinstance(value, list | tuple):
@@ -204,7 +204,7 @@ def _plain(value: Any, flags: DataFlags) -> Any:
 
 
 class StoredRows(Sequence[PromptRow]):
-    """A split of prepared prompts, or of conversations, whose last answer is the reference.
+    """Reads a split of prepared prompts, or of conversations, whose last answer is the reference.
 
     Conversations keep only their tokens, so their prompt is text, and `answer` is their one column.
     """
@@ -228,7 +228,7 @@ class StoredRows(Sequence[PromptRow]):
 
     @property
     def mean_tokens(self) -> float:
-        """Of a row, with the answer that it was stored with."""
+        """Returns the mean number of tokens in a row, counting the answer that it was stored with."""
         return float(self._examples.sizes.lengths[self._kept].mean() + 1)
 
     @overload

@@ -1,4 +1,4 @@
-"""What runs in the process of the reward functions, so that one which hangs or crashes can be ended. See grader.py."""
+"""Runs reward functions in their own process, so that one which hangs or crashes can be ended. See grader.py."""
 
 import asyncio
 import functools
@@ -20,7 +20,7 @@ from staticfire.grading import builtin
 
 Logged = list[tuple[str, float]]
 Call = tuple[int, dict[str, Any], int | None]
-"""The number of a function, its keywords and a seed."""
+"""A call is a function's index, its keyword arguments and a seed."""
 _MODULES: dict[str, ModuleType] = {}
 _FUNCTIONS: list[Callable[..., Any]] = []
 _EXPECTED: deque[Call | asyncio.Task[Any]] = deque()
@@ -47,7 +47,7 @@ def _load(name: str, file: str | None) -> Callable[..., Any]:
 
 
 def _call(number: int, keywords: dict[str, Any], seed: int | None) -> tuple[Any, Logged]:
-    """A built-in has no seed. A function that takes no `**kwargs` gets only what it names."""
+    """Calls a reward function. A built-in has no seed, and one without `**kwargs` gets only the arguments it names."""
     function = _FUNCTIONS[number]
     logged: Logged = []
     if seed is not None:
@@ -76,7 +76,7 @@ def _numbers(marks: Any) -> list[float | None]:
 
 
 def _describe(error: BaseException) -> str:
-    """With the lines of the user's own files."""
+    """Formats an error, with only those traceback frames that are in the user's own files."""
     folders = tuple(f"{Path(file).parent}{os.sep}" for file in _MODULES)
     frames = [
         frame
@@ -102,7 +102,7 @@ def start(parent: int) -> None:
 
 
 def load(name: str, file: str | None) -> str | None:
-    """Adds a function. Like `mark`, it returns a description of what has failed."""
+    """Loads a reward function. Like `mark`, it returns a description of the error if it fails."""
     try:
         _FUNCTIONS.append(_load(name, file))
     except BaseException as error:  # noqa: BLE001 - the user's code may raise anything, and the trainer reports it

@@ -1,1 +1,1 @@
-"""The hybrid transformer, its objectives and its samplers."""
+"""This package finds, loads, adapts, scores and decodes models: those of transformers, and the hybrid one."""

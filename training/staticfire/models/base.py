@@ -1,4 +1,4 @@
-"""The model that `--base` names: finding it, pinning it to its content, and where its weights lie. No torch here."""
+"""Finds the model that `--base` names, pins it to its content, and locates its weights. This needs no torch."""
 
 import dataclasses
 import fnmatch
@@ -35,13 +35,13 @@ ROUTER_MODEL = "staticfire-router"
 """The model_type of a router that has a sentence encoder, and no language model."""
 MODEL_VERSION = 2
 STACKED_MODEL_VERSION = 3
-"""Of an adapter that includes an earlier one. Its staticfire.json names the model that it `adapts`."""
+"""The format version of an adapter that includes an earlier one. Its staticfire.json names the model it `adapts`."""
 ABOUT_FILE = "staticfire.json"
-"""In a model that transformers or peft loads: what Staticfire knows besides."""
+"""This file holds Staticfire's own metadata in a model folder that transformers or peft loads."""
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MERGED_ADAPTER = "adapter"
-"""In the copy of a base that was an adapter: that adapter, which the copy's weights include."""
+"""When a base was an adapter, this subfolder of its merged copy keeps the adapter itself."""
 DRAFTER_WEIGHTS = "drafter.safetensors"
 _READABLE_QUANTISATIONS = ("bitsandbytes", "mxfp4", "fp8")
 
@@ -52,17 +52,17 @@ _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", ADAPTER_WEIGHTS]
 @dataclass(frozen=True)
 class Base:
     source: str
-    """hf:OWNER/NAME@COMMIT, or an absolute path."""
+    """The source is hf:OWNER/NAME@COMMIT, or an absolute path."""
     identity: str
-    """Changes when the content does: the Hub's name and commit, or a hash of the files."""
+    """The identity changes with the content. It is the Hub name and commit, or a hash of the files."""
     config: Json
-    """Its config.json. An adapter has that of its own base."""
+    """The model's config.json. An adapter has the config of its own base."""
     folder: Path
-    """Where its files are now. Those of a Hub model lack the weights until it is staged."""
+    """The folder that holds the files now. For a Hub model it lacks the weights until the model is staged."""
     pretrained: bool = True
     """False if only the architecture is taken, and the weights are drawn at random."""
     own_tokenizer: bool = True
-    """False if the data brings another."""
+    """False if the data brings its own tokenizer."""
 
     @classmethod
     def of_record(cls, record: Json, data: Path) -> "Base":
@@ -74,7 +74,7 @@ class Base:
 
     @property
     def label(self) -> str:
-        """The name of its repo, run or folder."""
+        """Returns the name of the model's repo, run or folder."""
         return Path(self.source.removesuffix("/model")).name.split("@")[0]
 
     @property
@@ -87,7 +87,7 @@ class Base:
 
     @property
     def in_4bit(self) -> bool:
-        """Whether bitsandbytes saved it in 4 bits."""
+        """Returns whether bitsandbytes saved the model in 4 bits."""
         return bool(quantisation(self.config).get("load_in_4bit"))
 
     @property
@@ -100,7 +100,7 @@ class Base:
 
     @property
     def thinks(self) -> bool:
-        """Whether its chat template has thinking. Unlike `vocabulary`, this loads no tokenizer."""
+        """Returns whether the chat template supports thinking. Unlike `vocabulary`, this loads no tokenizer."""
         if (path := self.folder / "chat_template.jinja").is_file():
             return has_thinking(path.read_text(encoding="utf-8"))
         settings = self.folder / "tokenizer_config.json"
@@ -119,7 +119,7 @@ class Base:
 
 
 def run_named(value: str, workspace: Workspace) -> tuple[RunFolder, Checkpoint | None] | None:
-    """The run that a value names by its name or its folder, and the step of RUN@STEP."""
+    """Returns the run that `value` names by its name or its folder, and the step if it is written RUN@STEP."""
     for name, step in ((value, None), split_step(value)):
         if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 - as in `base_folder`
             return (RunFolder(Path(path)), step) if Path(path, LEDGER_FILE).exists() else None
@@ -129,7 +129,7 @@ def run_named(value: str, workspace: Workspace) -> tuple[RunFolder, Checkpoint |
 
 
 def base_folder(value: str, workspace: Workspace) -> Path | None:
-    """The file or folder that a value names, which may be a run's model. None if it names a Hub repo."""
+    """Returns the file or folder that `value` names, which may be a run's model, or None if it names a Hub repo."""
     if found := run_named(value, workspace):
         return model_of_run(found[0], workspace, found[1])
     if os.path.exists(path := os.path.expanduser(value)):  # noqa: PTH110, PTH111 - Path raises on long names and ~name
@@ -141,13 +141,13 @@ def base_folder(value: str, workspace: Workspace) -> Path | None:
 
 
 def hub_reference(value: str) -> tuple[str, str | None] | None:
-    """OWNER/NAME needs no hf: in front, unless a folder here is called OWNER: then it is a mistyped path."""
+    """Parses a Hub name. A bare OWNER/NAME counts, unless a local folder is called OWNER: then it is a wrong path."""
     bare = re.fullmatch(rf"{REPO_ID}(@\S+)?", value, re.ASCII) and not os.path.lexists(value.split("/")[0])
     return parse_reference("hf:" + value.removeprefix("hf:")) if bare or value.startswith("hf:") else None
 
 
 def find_base(value: str, workspace: Workspace, pretrained: bool = True) -> Base:
-    """From the Hub this downloads the config and the tokenizer, and no weights but an adapter's."""
+    """Resolves a model's name. From the Hub it downloads the config, the tokenizer and no weights but an adapter's."""
     if (path := base_folder(value, workspace)) is None:
         repo, revision = hub_reference(value) or ("", None)
         folder = _download(repo, revision, _LIGHT_FILES)
@@ -188,7 +188,7 @@ def model_config(folder: Path, workspace: Workspace, name: str) -> Json:
 
 
 def quantisation(config: Json) -> Json:
-    """Empty if the weights are plain."""
+    """Returns the model's quantization config, which is empty if the weights are not quantised."""
     found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
     if not found:
         return {}
@@ -197,7 +197,10 @@ def quantisation(config: Json) -> Json:
 
 
 def _with_adapters_rows(base: Base, adapter: Path) -> Json:
-    """The base's config. An adapter that added tokens holds an embedding of another size, or rows beyond the end."""
+    """Returns the base's config with the adapter's vocabulary size.
+
+    An adapter that added tokens holds an embedding of another size, or rows beyond the end of the base's.
+    """
     try:
         with safe_open(adapter / ADAPTER_WEIGHTS, "np") as file:
             shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118 - it is no dict
@@ -230,7 +233,7 @@ def base_of_adapter(folder: Path, workspace: Workspace) -> Base:
 
 
 def reopen_base(record: Json, workspace: Workspace) -> Base:
-    """The base that a run pinned: its staged copy, or else its source, if that has not changed."""
+    """Returns the base that a run pinned: its staged copy, or else its source, if that has not changed."""
     base = Base.of_record(record, workspace.data)
     try:
         verify(base.folder)
@@ -247,7 +250,7 @@ def reopen_base(record: Json, workspace: Workspace) -> Base:
 
 
 def require_weights(base: Base) -> None:
-    """Ask the Hub whether it has them, without downloading them."""
+    """Raises if a Hub model has no safetensors weights. It lists the repo's files, and downloads none."""
     if base.pretrained and base.source.startswith("hf:") and not _matching(base.folder, _WEIGHT_FILES):
         from huggingface_hub import HfApi
 
@@ -262,9 +265,9 @@ def with_weights(base: Base) -> Base:
     if not (base.pretrained and base.source.startswith("hf:")):
         return base
     repo, commit = parse_reference(base.source)
-    if base.folder.name != commit:  # a staged copy. A manifest does not tell: a published export brings its own
+    if base.folder.name != commit:  # it is staged. A manifest would be no proof: a published export has one too
         return base
-    if is_router(base.folder):  # whose parts lie in files and folders of their own
+    if is_router(base.folder):  # a router keeps its parts in further files and folders
         folder = download_snapshot(f"download the router {repo}", repo, commit, ignore_patterns="*.gguf")
     else:
         folder = _download(repo, commit, [*_LIGHT_FILES, *_WEIGHT_FILES, DRAFTER_WEIGHTS])
@@ -274,7 +277,7 @@ def with_weights(base: Base) -> Base:
 
 
 def model_files(path: Path, weights: bool = True) -> list[Path]:
-    """Those that loading needs. Code in a folder or a repo is never among them."""
+    """Returns the files that loading the model needs. Code in a folder or a repo is never among them."""
     return (
         [path]
         if path.is_file()
@@ -283,7 +286,7 @@ def model_files(path: Path, weights: bool = True) -> list[Path]:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    """With the generation config, which lists the end tokens."""
+    """Returns the tokenizer's files and the generation config, which lists the end tokens."""
     return _matching(
         folder,
         ["*token*.json", "tokenizer.model", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json"],
@@ -313,7 +316,7 @@ def _read_object(path: Path, name: str) -> Json:
 
 
 def _number(text: str) -> float | Json:
-    """JSON has no infinity, so one is kept as transformers 5 writes it."""
+    """Parses a float. JSON has no infinity, so a non-finite value is kept as transformers 5 writes it."""
     return value if math.isfinite(value := float(text)) else {"__float__": json.dumps(value)}
 
 
@@ -327,7 +330,7 @@ def _no_weights(name: str) -> InputError:
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 MULTIMODAL = ("mistral3", "gemma3")
-"""The models that compute text exactly as the text model inside them does."""
+"""These multimodal models process text exactly as the text model inside them does."""
 
 _COMPARED_AT_ONCE = 1 << 20
 _ITEM_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -340,7 +343,7 @@ class Stored(NamedTuple):
 
 
 def stored_weights(base: Base) -> dict[str, Stored]:
-    """Every tensor, under its name in the files. There are none until a Hub model is fetched."""
+    """Lists every tensor under its name in the weight files. A Hub model has none until it is fetched."""
     found: dict[str, Stored] = {}
     for path in sorted(base.folder.glob("model*.safetensors")):
         try:
@@ -355,7 +358,7 @@ def stored_weights(base: Base) -> dict[str, Stored]:
 
 
 def text_weights(base: Base) -> dict[str, Stored]:
-    """Under the names that they have in a text model. A head that is tied is listed as the embedding."""
+    """Lists the tensors under their names in a text-only model. A tied head is listed as the embedding."""
     found = stored_weights(base)
     if base.config["model_type"] in MULTIMODAL:
         found = {name: stored for key, stored in found.items() if (name := _name_in_text_model(key))}
@@ -365,13 +368,16 @@ def text_weights(base: Base) -> dict[str, Stored]:
 
 
 def says_tied(base: Base) -> bool:
-    """What the config says. transformers overrules it if the files hold a head that differs from the embedding."""
+    """Returns whether the config ties head and embedding. transformers overrules it if the stored ones differ."""
     by_default = base.config["model_type"] in (*MULTIMODAL, "gemma3_text")
     return bool(base.config.get("tie_word_embeddings", by_default) or base.text_config.get("tie_word_embeddings"))
 
 
 def _name_in_text_model(key: str) -> str | None:
-    """The files may hold that model alone: a merged adapter's and the dry run's miniature do."""
+    """Returns a weight's name in the text model, or None if it is not part of that.
+
+    The files may hold the text model alone, as those of a merged adapter and of the dry run's miniature do.
+    """
     if key in (HEAD, f"language_model.{HEAD}"):
         return HEAD
     match = re.fullmatch(r"(?:model\.|language_model\.)+((?:embed_tokens|layers|norm)\..+)", key)
@@ -385,12 +391,15 @@ def _are_equal(first: Stored, second: Stored) -> bool:
 
 @functools.cache
 def _have_equal_values(first: Stored, second: Stored, versions: tuple[int, ...]) -> bool:
-    """Planning asks many times, and a head can have a gigabyte. `versions` only keys the cache."""
+    """Compares two stored tensors. `versions` only keys the cache.
+
+    The result is cached, because planning asks many times and a head can have a gigabyte.
+    """
     return all(np.array_equal(*pair) for pair in zip(_pieces(first), _pieces(second), strict=True))
 
 
 def _pieces(stored: Stored) -> Iterator[NDArray[np.floating]]:
-    """safetensors reads bf16 only through torch."""
+    """Yields a tensor's values in chunks, straight from the file, because safetensors reads bf16 only through torch."""
     with stored.file.open("rb") as file:
         entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[stored.key]
         if entry["dtype"] not in _ITEM_TYPES:

@@ -1,6 +1,6 @@
-"""Micro-batches for XLA, whose shapes never change: every position is scored, and most with a weight of zero.
+"""Builds fixed-shape micro-batches for XLA. Every position is scored, and most have a weight of zero.
 
-Every tensor begins with its rows, so that cores can share them out.
+The first dimension of every tensor is the row, so that it can be sharded across cores.
 Shapes: B rows, L positions, M objectives, V vocabulary.
 """
 
@@ -24,20 +24,20 @@ class DenseBatch:
     inputs_BL: Tensor
     targets_BL: Tensor
     weights_BLM: Tensor
-    """Of each position, in each objective's nats."""
+    """The weight of each position in each objective's loss."""
     parts_BM: Tensor
     """What a nat of each objective adds to the whole batch's mean loss."""
     tokens_BM: Tensor
     rows_B: Tensor
-    """Each row's place in the whole batch."""
+    """Each row's index in the whole batch."""
 
     def nats(self, logits_BLV: Tensor) -> Tensor:
-        """(B, M)."""
+        """Returns each row's summed loss for each objective, as (B, M)."""
         losses_BL = -F.log_softmax(logits_BLV.float(), -1).gather(-1, self.targets_BL[..., None])[..., 0]
         return (losses_BL[..., None] * self.weights_BLM).sum(1)
 
     def loss(self, logits_BLV: Tensor) -> tuple[Tensor, Tensor]:
-        """As a task returns it."""
+        """Returns the loss, and a [sum, count] for each objective, as a task's `loss` does."""
         nats_BM = self.nats(logits_BLV)
         return (nats_BM * self.parts_BM).sum(), torch.stack([nats_BM.detach().sum(0), self.tokens_BM.sum(0)], dim=1)
 
@@ -46,7 +46,7 @@ D = TypeVar("D", bound=DenseBatch)
 
 
 def dense_causal_batches(rows: TokenRows, share: Share) -> Iterator[DenseBatch]:
-    """Rows keep their full length. Under causal attention, padding at the end needs no mask."""
+    """Yields micro-batches of full-length rows. Under causal attention, padding at the end needs no mask."""
     inputs_BL = rows.inputs_BT * (np.arange(rows.tokens_BT.shape[1]) < rows.lengths_B[:, None])
     for chosen in share.parts(np.arange(len(rows))):
         scored_BL = rows.scored_BT[chosen] & (chosen >= 0)[:, None]
@@ -63,7 +63,7 @@ def static_share(rows: int) -> Share:
 def summed_nats(
     batches: Iterable[D], logits: Callable[[D], Tensor], shape: tuple[int, int], check: Callable[[], None]
 ) -> NDArray[np.float64]:
-    """(M, rows). Copies of the rows that follow them add to theirs."""
+    """Returns the summed losses, as (M, rows). Indices past the last row are copies, and add to their original."""
     nats = np.zeros(shape)
     for batch in batches:
         check()

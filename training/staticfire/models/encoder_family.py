@@ -1,4 +1,4 @@
-"""The family of routers that have a sentence encoder alone. They write no text."""
+"""This model family is for routers that have only a sentence encoder, and so generate no text."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What every family of models offers, so that no caller asks which one it has. Importing a family needs no torch."""
+"""Every model family has this interface, so no caller asks which it has. Importing a family needs no torch."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model's folder, with what its config files say."""
+    """Holds a model's folder and the contents of its config files."""
 
     base: Base
     about: Json
-    """Its staticfire.json. That is empty for a hybrid model, and for one that Staticfire did not train."""
+    """The model's staticfire.json. It is empty for a hybrid model, and for one that Staticfire did not train."""
 
     @property
     def routes(self) -> bool:
@@ -35,15 +35,15 @@ class ModelFiles:
 class ModelFamily(ABC):
     @abstractmethod
     def answers(self, files: ModelFiles) -> bool:
-        """Whether the model was trained on prompts and responses."""
+        """Returns whether the model was trained on prompts and responses."""
 
     @abstractmethod
     def seq_len(self, files: ModelFiles) -> int:
-        """The length of the rows that the model was trained on."""
+        """Returns the sequence length that the model was trained on."""
 
     @abstractmethod
     def parameters(self, base: Base) -> int:
-        """Counts them from the config, erring high."""
+        """Estimates the number of parameters from the config, erring high."""
 
     @abstractmethod
     def load(self, files: ModelFiles, device: "Where", workspace: Workspace) -> "LanguageModel": ...
@@ -54,7 +54,7 @@ class ModelFamily(ABC):
 
     @abstractmethod
     def write_random_weights(self, base: Base, vocabulary: Vocabulary) -> None:
-        """Fills a folder that has only a config and a tokenizer."""
+        """Writes random weights into a base's folder, which has only a config and a tokenizer."""
 
     def write_native(self, files: ModelFiles, export: Path) -> None:  # noqa: B027 - most have nothing to add
         """Adds to an export whatever the standard model leaves out."""

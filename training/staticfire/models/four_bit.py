@@ -1,7 +1,7 @@
-"""Frozen matrices in 4 bits, for QLoRA. bitsandbytes does the arithmetic.
+"""Stores frozen matrices in 4 bits, for QLoRA. bitsandbytes does the arithmetic.
 
-Its own layer is not used. On some CPUs that repacks its weight at the first evaluation, and then cannot train; and it
-holds no stack of experts.
+bitsandbytes' own layer is not used. On some CPUs it repacks its weight at the first evaluation, and then cannot train.
+It also cannot hold a stack of experts.
 """
 
 import functools
@@ -25,9 +25,9 @@ _ROUTERS = ("gate", "router")
 
 
 def import_bitsandbytes() -> bool:
-    """Returns whether it is installed. Call this before peft imports it.
+    """Imports bitsandbytes, and returns whether it is installed. Call this before peft imports it.
 
-    On some CPUs the import would fetch a kernel from the Hub and run it, through the package `kernels`.
+    On some CPUs a plain import would fetch a kernel from the Hub and run it, through the package `kernels`.
     """
     if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
         logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -48,7 +48,7 @@ def require_bitsandbytes() -> None:
 
 
 class Packed(Replicated):
-    """A tensor as two codes a byte, with a scale for each block of values."""
+    """Stores a tensor as two 4-bit codes a byte, with a scale for each block of values."""
 
     codes: Tensor
     scales: Tensor
@@ -70,7 +70,7 @@ class Packed(Replicated):
 
     @classmethod
     def of_stored(cls, weight: Any) -> "Packed":
-        """Takes the very codes of a model that was saved in 4 bits."""
+        """Reuses the codes of a weight that was saved in 4 bits, without quantising it again."""
         from bitsandbytes.functional import dequantize_blockwise
 
         state = weight.quant_state
@@ -83,7 +83,7 @@ class Packed(Replicated):
         return QuantState(self.scales, self.shape, blocksize=self.block, quant_type=self.kind, dtype=dtype)
 
     def values(self) -> Tensor:
-        """In the type of the products."""
+        """Returns the dequantised tensor, in the autocast dtype or else in fp32."""
         from bitsandbytes.functional import dequantize_4bit
 
         device = self.codes.device.type
@@ -92,7 +92,7 @@ class Packed(Replicated):
 
 
 class PackedLinear(nn.Linear):
-    """The backward pass unpacks the weight again, so that no wider copy of it is kept."""
+    """This 4-bit linear layer dequantises its weight again in the backward pass, so that no wider copy is kept."""
 
     def __init__(self, packed: Packed, bias: nn.Parameter | None, transposed: bool) -> None:
         nn.Module.__init__(self)
@@ -103,7 +103,7 @@ class PackedLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """For peft, and for models that read a layer's weight themselves."""
+        """Returns the dequantised weight, for peft and for models that read a layer's weight themselves."""
         return self.packed.values()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -115,10 +115,10 @@ class PackedLinear(nn.Linear):
 
 
 def pack(blocks: Sequence[nn.Module], device: torch.device | None = None, only_stored: bool = False) -> None:
-    """Quantise the blocks' linear layers and experts, one at a time, on this device or else where they are.
+    """Quantises the blocks' linear layers and experts one at a time, on `device` or else where they are.
 
-    Routers stay plain. So do the layers that a model which was saved in 4 bits has left plain, and with `only_stored`
-    its experts too.
+    MoE routers are not quantised. Nor are the layers that a model saved in 4 bits left unquantised, nor, with
+    `only_stored`, its experts.
     """
     require_bitsandbytes()
     has_some = any(
@@ -149,7 +149,7 @@ def pack(blocks: Sequence[nn.Module], device: torch.device | None = None, only_s
 
 
 def unpack(model: nn.Module) -> None:
-    """Give every packed matrix a plain one again, with the values that its codes stand for."""
+    """Replaces every 4-bit matrix with its dequantised values."""
     for owner in list(model.modules()):
         for name, child in list(owner.named_children()):
             if isinstance(child, PackedLinear):

@@ -1,4 +1,4 @@
-"""peft's LoRA layer, computed by `lora_linear`."""
+"""Makes peft's LoRA layers compute with the fused `lora_linear`."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from staticfire_kernels import lora_linear
 
 
 class FusedLora(lora.Linear):  # type: ignore[misc]
-    """It has peft's weights under peft's names. What is not one plain, active adapter is left to peft."""
+    """This layer keeps peft's weights and names, and falls back to peft for anything but one plain, active adapter."""
 
     def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         if arguments or options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:

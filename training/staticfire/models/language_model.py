@@ -1,4 +1,4 @@
-"""What every model that writes text shares: prompts, their limits, the end token and the counting."""
+"""Every model that generates text shares this code for prompts, length limits, end tokens and token counts."""
 
 import copy
 import dataclasses
@@ -33,20 +33,20 @@ from staticfire.models.metrics import Nats
 
 MASK_SIGN = "░"
 USUAL_ANSWER = 512
-"""The tokens for which a cache is allocated ahead. It grows if an answer has more."""
+"""The cache is allocated ahead for this many new tokens. It grows if an answer has more."""
 _SHORT_ANSWERS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
 class Generation:
     text: str
-    """The prompt, what was added, and the suffix. Of a chat, the answer alone."""
+    """The prompt, the completion and the suffix. For a chat, it is the answer alone."""
     completion: str
-    """What was added."""
+    """The generated text alone."""
     ids: list[int]
-    """Of what was added, with the end token if there was one."""
+    """The ids of the generated tokens, with the end token if there was one."""
     finish_reason: FinishReason
-    """Whether the model ended it, or a limit."""
+    """Whether the model ended the text, or a length limit did."""
     forward_passes: int
     seconds: float
 
@@ -63,44 +63,44 @@ class Generation:
 class LanguageModel(ABC):
     vocabulary: Vocabulary
     answers: bool
-    """Whether it was trained to answer prompts."""
+    """Whether the model was trained to answer prompts."""
     seq_len: int
-    """Of the rows that it was trained on."""
+    """The sequence length that the model was trained on."""
     drafter: Callable[[Network], Drafts] | None = None
-    """Loads what train_drafter taught it."""
+    """Loads the drafter that train_drafter trained for this model."""
 
     @abstractmethod
     def causal_nats(self, rows: TokenRows, micro_batch: int) -> Nats: ...
 
     @abstractmethod
     def causal_logits(self, ids: Sequence[int], last: int) -> Tensor:
-        """After each of the `last` tokens."""
+        """Returns the next-token logits at each of the `last` positions."""
 
     @abstractmethod
     def longest_context(self, flags: DecodingFlags) -> tuple[int, bool]:
-        """The positions that this mode has, and whether all of the text must fit them at once."""
+        """Returns the context length in this mode, and whether all of the text must fit in it at once."""
 
     @abstractmethod
     def require_mode(self, flags: DecodingFlags) -> None: ...
 
     @abstractmethod
     def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-        """For each context and continuation, the latter's log-probability, and whether greedy decoding gives it."""
+        """Returns each continuation's log-probability after its context, and whether greedy decoding gives it."""
 
     @abstractmethod
     def network(self) -> Network | None:
-        """Builds its causal mode for the static cache. Without one, it must have an `own_cache`."""
+        """Builds the causal network for the static cache. A model that returns None must implement `own_cache`."""
 
     def own_cache(self) -> OwnCache:
         raise NotImplementedError
 
     @property
     def may_pad(self) -> bool:
-        """Whether texts of different lengths can share an `own_cache`."""
+        """Returns whether texts of different lengths can share an `own_cache`."""
         return False
 
     def decoder(self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
-        """Writes tokens that fit the context with a diffusion mode, which `require_mode` has admitted."""
+        """Generates tokens that fit the context, in a diffusion mode that `require_mode` has accepted."""
         raise NotImplementedError
 
     @functools.cached_property
@@ -109,7 +109,7 @@ class LanguageModel(ABC):
 
     @functools.cached_property
     def prepared_drafter(self) -> tuple[Drafts, dict[int, Pace]] | None:
-        """With what has been measured of its pace, by batch size."""
+        """Returns the loaded drafter, with its timings by batch size."""
         return (self.drafter(self.prepared_network), {}) if self.drafter and self.prepared_network else None
 
     def with_drafter(self, drafter: Callable[[Network], Drafts]) -> Self:
@@ -119,7 +119,7 @@ class LanguageModel(ABC):
         return model
 
     def under(self, autocast: Callable[[], AbstractContextManager[object]]) -> Self:
-        """For a model in 16 bits whose caller knows nothing of that: `generate` then enters this by itself."""
+        """Returns a copy whose `generate` enters `autocast` itself, so callers need not know that it is in 16 bits."""
         model = copy.copy(self)
         vars(model)["autocast"] = autocast
         return model
@@ -138,7 +138,7 @@ class LanguageModel(ABC):
 
     @property
     def default_mode(self) -> Mode:
-        """The best for a caller that names none."""
+        """Returns the best decoding mode for a caller that names none."""
         try:
             self.require_mode(DecodingFlags())
         except InputError:
@@ -151,7 +151,7 @@ class LanguageModel(ABC):
 
     @property
     def drafts(self) -> bool:
-        """Whether the model drafts with a diffusion mode of its own."""
+        """Returns whether the model drafts with a diffusion mode of its own."""
         return False
 
     def complete(
@@ -203,13 +203,13 @@ class LanguageModel(ABC):
         return list(map(self.vocabulary.answer_text, answers))
 
     def opening(self, text: str) -> list[int]:
-        """The tokens of a text that is to be continued."""
+        """Returns the tokens of a text that is to be continued."""
         return [self.vocabulary.special.bos, *self.vocabulary.encode(text)]
 
     def generate(
         self, prompt: str | Sequence[Turn] = "", on_pass: Callable[[str], None] | None = None, **settings: Any
     ) -> Generation:
-        """Continue a text or answer a conversation. `settings` are the decoding flags of the generate stage.
+        """Continues a text or answers a conversation. `settings` are the decoding flags of the generate stage.
 
         `on_pass` gets the text after each forward pass, with a sign for each masked token.
         """
@@ -222,9 +222,9 @@ class LanguageModel(ABC):
         batch: int | None = None,
         **settings: Any,
     ) -> list[Generation]:
-        """The same for several prompts, `batch` at a time. Each takes the next seed.
+        """Does what `generate` does for several prompts, `batch` at a time. Each takes the next seed.
 
-        `on_pass` follows the first that is unfinished. A pass's time is divided among the prompts that were in it.
+        `on_pass` follows the first unfinished prompt. A pass's time is divided among the prompts that were in it.
         """
         with self.autocast():
             return self._generate(prompts, on_pass, batch, build_config(DecodingFlags, settings))
@@ -245,7 +245,9 @@ class LanguageModel(ABC):
                 own["max_new_tokens"] = min(self.answer_limit, self.longest_context(flags)[0] + 1 - len(context))
             stream = batcher.add(context, flags.model_copy(update=own), suffix)
             shown[stream] = "" if self._chats(prompt, flags) else str(prompt)
-        seconds, unfinished, last = dict.fromkeys(shown, 0.0), deque(shown), time.perf_counter()
+        seconds = dict.fromkeys(shown, 0.0)
+        unfinished = deque(shown)
+        last = time.perf_counter()
 
         def texts(stream: Stream) -> tuple[str, str]:
             added = self._text_of([*stream.ids, *stream.unsettled], stream.context[-4:] if shown[stream] else [])
@@ -290,7 +292,7 @@ class LanguageModel(ABC):
                 raise InputError("--draft-tokens needs a train_drafter run. A block run drafts whole blocks: drop it.")
 
     def checked(self, prompt: str | Sequence[Turn], flags: DecodingFlags) -> tuple[list[int], list[int]]:
-        """The tokens before and after the new ones. Raises if this model cannot serve the request."""
+        """Returns the tokens of the prompt and of the suffix. Raises if this model cannot serve the request."""
         self.require_served(flags)
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         for text in (*(turn["content"] for turn in turns), flags.suffix or ""):

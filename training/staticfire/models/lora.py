@@ -1,4 +1,4 @@
-"""LoRA's flags and settings, and adding it to a model through peft. Importing this needs no torch."""
+"""Defines LoRA's flags and settings, and adds LoRA to a model through peft. Importing this needs no torch."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 _MAMBA_FAMILIES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
-"""peft refuses to adapt their out_proj, whose weight a fused kernel reads by itself."""
+"""peft refuses to adapt the out_proj of these models, because a fused kernel reads its weight directly."""
 
 
 class LoraFlags(Flags):
@@ -55,12 +55,12 @@ class Lora:
     alpha: float
     dropout: float = 0.0
     targets: tuple[str, ...] = ()
-    """Empty means all."""
+    """The names of the layers to adapt. Empty means all."""
     load_in_4bit: bool = False
     expert_rank: int | None = None
-    """For each expert of a mixture. 0 leaves them frozen. None leaves it to peft, as runs of the first release did."""
+    """The rank for each MoE expert. 0 freezes them. None leaves it to peft, as runs of the first release did."""
     tokens: tuple[int, ...] = ()
-    """Those whose rows of the embedding and the head are trained too."""
+    """The ids of the tokens whose rows of the embedding and the head are trained too."""
     finds_tokens: bool = False
     """Whether a task is to fill `tokens` with those that its base never learnt."""
 
@@ -70,12 +70,12 @@ class Lora:
         return cls(**record | tuples)
 
     def parameters(self, matrices: Mapping[str, tuple[int, int]]) -> int:
-        """In one block that has these matrices. Names that it does not know count as its largest."""
+        """Counts the adapter's parameters in a block with these matrices. An unknown target counts as the largest."""
         sides = {name: sum(shape) for name, shape in matrices.items()}
         return self.rank * sum(sides.get(name, max(sides.values())) for name in self.targets or sides)
 
     def adapts_stack(self, name: str) -> bool:
-        """Whether it adapts the experts' matrices of this name."""
+        """Returns whether the adapter covers the experts' stacked matrices of this name."""
         return bool(self.expert_rank) and (not self.targets or not _names_of_stack(name).isdisjoint(self.targets))
 
 
@@ -84,7 +84,7 @@ def _names_of_stack(name: str) -> set[str]:
 
 
 def adaptable_layers(model: "nn.Module", blocks: "list[nn.Module]", lora: Lora) -> "dict[str, nn.Module]":
-    """The linear layers of these blocks. Raises if a target is none of them, and no stack of experts."""
+    """Returns the blocks' linear layers. Raises if a target names neither one of them nor a stack of experts."""
     import torch
 
     from staticfire.engine.placement import expert_stacks
@@ -109,7 +109,7 @@ def adaptable_layers(model: "nn.Module", blocks: "list[nn.Module]", lora: Lora) 
 
 
 def add_lora(model: "nn.Module", blocks: "list[nn.Module]", lora: Lora, seed: int) -> Any:
-    """Freeze the model and adapt its blocks, in place. Returns the config under which peft loads that adapter."""
+    """Freezes the model and adapts its blocks, in place. Returns the config under which peft loads that adapter."""
     import torch
 
     from staticfire.models.four_bit import import_bitsandbytes, pack
@@ -176,12 +176,12 @@ def _adapt_experts(model: "nn.Module", lora: Lora, config: Any) -> None:
     config.target_parameters = sorted({f"{owner.rpartition('.')[2]}.{name}" for owner, name in stacks})
     config.rank_pattern = dict.fromkeys(config.target_parameters, lora.expert_rank)
     config.alpha_pattern = dict.fromkeys(config.target_parameters, scale * lora.expert_rank)
-    config.lora_dropout = 0.0  # peft loads no such adapter that has any
+    config.lora_dropout = 0.0  # peft does not load an adapter of experts that has dropout
 
 
 @contextmanager
 def adapter_off(model: "nn.Module") -> Iterator[None]:
-    """Inside, the model computes as its base. peft's own switch would also change which weights are trained."""
+    """Disables the adapter, so the model computes as its base. peft's own switch would also change `requires_grad`."""
     layers: list[Any] = [module for module in model.modules() if getattr(module, "_disable_adapters", None) is False]
     for layer in layers:
         layer._disable_adapters = True
@@ -193,7 +193,7 @@ def adapter_off(model: "nn.Module") -> Iterator[None]:
 
 
 def merged(weights: "Mapping[str, Tensor]", trained: "Mapping[str, Tensor]", lora: Lora) -> "dict[str, Tensor]":
-    """A model's own weights, after a checkpoint's adapter and whatever else it trained."""
+    """Returns `weights` with a checkpoint's adapter merged in, and with any other tensors that it trained."""
     result = dict(weights) | {name: tensor for name, tensor in trained.items() if ".lora_" not in name}
     for name, down in trained.items():
         if ".lora_A." in name:

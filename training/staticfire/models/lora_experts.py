@@ -1,6 +1,6 @@
-"""LoRA on the experts of a mixture, whose matrices transformers stacks in one tensor.
+"""Adds LoRA to the experts of a mixture-of-experts model, whose matrices transformers stacks in one tensor.
 
-Names and layout are those of peft's `target_parameters`. Its own layer takes no stack in 4 bits.
+Names and layout are those of peft's `target_parameters`. peft's own layer cannot adapt a stack in 4 bits.
 
 Shapes: E experts, I inputs, O outputs, R rank.
 """
@@ -15,7 +15,7 @@ from staticfire.models.layers import lowered
 
 
 class ExpertLora(nn.Module):
-    """Adapts one stack. A module with two stacks is wrapped twice."""
+    """Adapts one stack of expert matrices. A module with two stacks is wrapped twice."""
 
     def __init__(self, base_layer: nn.Module, name: str, rank: int, scale: float) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Training a few tokens' rows of a frozen embedding and head, and finding the tokens that need it.
+"""Trains a few tokens' rows of a frozen embedding and head, and finds the tokens that need it.
 
 A base that never saw its chat template has the same row for all of the template's tokens. Whatever an adapter does to
 the blocks, such a head cannot prefer the end of a turn to the others. Names are those of peft's
@@ -25,7 +25,10 @@ _ROWS_AT_ONCE = 4096
 
 
 def untrained_tokens(base: Base, vocabulary: Vocabulary) -> tuple[int, ...]:
-    """Of the end of an answer and the template's own tokens. The files decide, so that no precision can."""
+    """Returns the end-of-answer and chat template tokens that the base never learnt.
+
+    The weights are read from the files, so that the run's precision cannot change the result.
+    """
     template = (vocabulary.chat or {}).get("template", "")
     added = vocabulary.tokenizer.get_added_tokens_decoder()
     ids = sorted({vocabulary.end_of_answer, *(id_ for id_, token in added.items() if token.content in template)})
@@ -39,7 +42,7 @@ def untrained_tokens(base: Base, vocabulary: Vocabulary) -> tuple[int, ...]:
 
 
 def _untrained(matrix_VD: Tensor, ids: list[int]) -> list[int]:
-    """Rows that are next to zero, or next to another row or the mean. Both are measured against a typical row."""
+    """Returns the ids whose rows are close to zero, to another row or to the mean, relative to a typical row."""
     rows_KD = matrix_VD[ids].float()
     parts = matrix_VD.split(_ROWS_AT_ONCE)
     mean_D = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(matrix_VD)
@@ -87,9 +90,9 @@ class AdaptedHead(nn.Module):
         return logits.index_copy(-1, rows.ids_K, own.to(logits.dtype))
 
     def gradient_term(self, hidden_SD: Tensor, head_VD: Tensor, targets_S: Tensor, losses_S: Tensor) -> Tensor:
-        """Zeros, each with the gradient that its token's loss has for the trained rows.
+        """Returns a zero for each token, which carries the gradient of that token's loss for the trained rows.
 
-        So the loss may take the head as frozen, and needs no gradient of its whole size.
+        The loss can then treat the head as frozen, and needs no gradient of the head's full size.
         """
         if (rows := self.token_adapter)._disable_adapters:
             return torch.zeros_like(losses_S)
@@ -102,7 +105,7 @@ class AdaptedHead(nn.Module):
 
 
 def train_rows(model: Any, ids: Sequence[int]) -> dict[str, list[int]]:
-    """Returns peft's `trainable_token_indices`."""
+    """Makes these tokens' embedding and head rows trainable, and returns peft's `trainable_token_indices`."""
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     names = {module: name for name, module in model.named_modules()}

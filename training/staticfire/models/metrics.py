@@ -1,4 +1,4 @@
-"""From the nats of held-out rows to the metrics that people compare. No torch here."""
+"""Turns the losses of held-out rows, in nats, into bits per byte, loss and perplexity. This needs no torch."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from staticfire.data.corpus.rows import TokenRows
 from staticfire.data.tokenizer import count_bytes
 
 Nats = NDArray[np.float64]
-"""One figure for each row."""
+"""An array of this type holds the summed loss of each row."""
 
 _UNIGRAM_TOKENS = 50_000_000
 
@@ -36,7 +36,7 @@ def scored_bytes(rows: TokenRows, tokenizer: Tokenizer) -> NDArray[np.int64]:
 
 
 def figures(nats: Nats, tokens: NDArray[np.int64], sizes: NDArray[np.int64]) -> Json:
-    """With standard errors that take rows, and not tokens, as independent. One row gives none."""
+    """Returns the metrics with standard errors, which treat rows, not tokens, as independent and so need two rows."""
     loss, loss_error = _ratio(nats, tokens)
     bits, bits_error = _ratio(nats / math.log(2), sizes)
     perplexity = math.exp(min(loss, 700))
@@ -51,7 +51,7 @@ def figures(nats: Nats, tokens: NDArray[np.int64], sizes: NDArray[np.int64]) -> 
 
 
 def unigram_nats(rows: TokenRows, vocab_size: int, training: Corpus | None) -> Nats:
-    """Of a model that knows only how often each token occurs: in the training data, or else in these rows."""
+    """Returns each row's loss under a unigram model fitted on the training data, or else on these rows."""
     if training is None:
         counts = np.bincount(rows.tokens_BT[rows.scored_BT], minlength=vocab_size).astype(float)
     else:
@@ -62,7 +62,7 @@ def unigram_nats(rows: TokenRows, vocab_size: int, training: Corpus | None) -> N
             length = min(piece, len(stream) - start)
             scored = training.scored("train").read(start, length) if training.examples else None
             counts += np.bincount(stream.read(start, length), scored, vocab_size)
-        # Unseen tokens share as many counts as there are kinds of seen ones (Witten and Bell).
+        # Unseen tokens share as many counts as there are distinct seen ones (Witten-Bell smoothing).
         counts += np.count_nonzero(counts) / vocab_size
     odds_BT = np.where(rows.scored_BT, counts[rows.tokens_BT * rows.scored_BT] / counts.sum(), 1)
     return -np.log(odds_BT).sum(1)

@@ -1,4 +1,4 @@
-"""A small model of a large base's architecture, with random weights, on which the dry run can train."""
+"""Builds a small model with a large base's architecture and random weights, on which the dry run can train."""
 
 import dataclasses
 import json
@@ -68,7 +68,7 @@ def miniature(base: Base, folder: Path, vocabulary: Vocabulary) -> Base:
 
 
 def _one_layer_of_each_kind(sizes: Json) -> int:
-    """Shortens the settings that have an entry for each layer, and returns how many are left."""
+    """Shortens the config's per-layer lists to one layer of each kind, and returns the number of layers left."""
     lists = {name: sizes[name] for name in _FOR_EACH_LAYER if sizes.get(name)}
     firsts = {kinds: layer for layer, kinds in reversed(list(enumerate(zip(*lists.values(), strict=False))))}
     kept = sorted(firsts.values()) * (1 if len(firsts) > 1 else _LAYERS)

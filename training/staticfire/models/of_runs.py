@@ -1,4 +1,4 @@
-"""The model of a run: its best one, or one that is made from a checkpoint. No torch here.
+"""Finds a run's best model, or builds a model from one of its checkpoints. This needs no torch.
 
 The run may be training meanwhile, so nothing is written in its folder. A checkpoint's model goes into the cache.
 """
@@ -20,22 +20,22 @@ from staticfire.runs.folder import RunFolder, RunRecord, no_checkpoint
 from staticfire.runs.results import model_step
 
 MODELS_FOLDER = "models"
-"""In the cache."""
+"""This folder of the cache holds the models that were built from checkpoints."""
 _KEPT_MODELS = 2
 
 
 class ModelWriter(Protocol):
-    """A training stage's knowledge of its models."""
+    """A training stage implements this to turn its checkpoints into models."""
 
     def config_of(self, record: RunRecord) -> Json:
-        """As much of its config.json as tells the model's size. This needs no torch."""
+        """Returns enough of the model's config.json to tell its size. This needs no torch."""
 
     def write(self, run: RunFolder, record: RunRecord, folder: Path, workspace: Workspace) -> None:
         """Completes a folder that has a checkpoint's model.safetensors."""
 
 
 WRITERS: dict[str, ModelWriter] = {}
-"""By stage. `training_stage` adds each one's."""
+"""Maps each stage's name to its writer. `training_stage` adds the entries."""
 
 
 def writer_of(name: str, record: RunRecord | None) -> ModelWriter:
@@ -69,7 +69,7 @@ def split_step(value: str) -> tuple[str, Checkpoint | None]:
 
 
 def has_finished(run: RunFolder) -> bool:
-    """Whether model/ is the run's model. After a raise or a kill, checkpoints may be newer."""
+    """Returns whether model/ is up to date. After a run is extended or killed, checkpoints may be newer."""
     result = run.result() or {}
     return is_sealed(run.model) and (not run.checkpoints.newest_step() or result.get("status") == "finished")
 
@@ -85,7 +85,7 @@ def _step_meant(run: RunFolder, checkpoint: Checkpoint | None) -> int:
 
 
 def checkpoint_step(folder: Path) -> int | None:
-    """Of a model that `model_of_run` made from a checkpoint."""
+    """Returns the step of a model that `model_of_run` built from a checkpoint, and None for any other folder."""
     match = re.fullmatch(r"(.+)-step-(\d+)", folder.name)
     return int(match[2]) if match and folder.parts[-4:-2] == (MODELS_FOLDER, match[1]) else None
 

@@ -1,4 +1,4 @@
-"""A saved model: its family, keeping a copy of it in the workspace, and loading it. Importing this needs no torch."""
+"""Finds and loads a saved model, and keeps a copy of it in the workspace. Importing this needs no torch."""
 
 import dataclasses
 import functools
@@ -77,7 +77,7 @@ class SavedModel(ModelFiles):
 
 
 def stage_base(base: Base, workspace: Workspace, found_in: Workspace | None = None) -> Base:
-    """Copy it into the workspace, so that no GPU downloads it and no later change reaches the run."""
+    """Copies the base into the workspace, so that no GPU downloads it and no later change to it reaches the run."""
     if base.folder.parent == workspace.data and is_sealed(base.folder):
         return base
 
@@ -92,7 +92,7 @@ def stage_base(base: Base, workspace: Workspace, found_in: Workspace | None = No
 
 
 def copy_base(base: Base, workspace: Workspace, destination: Path) -> None:
-    """As a model that loads by itself: an adapter comes merged."""
+    """Copies the base as a model that loads by itself, so an adapter is merged into its own base."""
     folder = with_weights(base).folder
     if base.pretrained and (folder / ADAPTER_CONFIG).is_file():
         from staticfire.models.causal.loading import write_merged

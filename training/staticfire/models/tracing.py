@@ -1,4 +1,4 @@
-"""Counting a task's parameters, arithmetic and activations by running it on tensors that hold no data."""
+"""Counts a task's parameters, FLOPs and activation memory by running it on fake tensors, which hold no data."""
 
 import dataclasses
 import math
@@ -18,10 +18,10 @@ from staticfire.models.four_bit import unpack
 
 
 def traced_workload(build_task: Callable[[], Task], formula: Workload) -> Workload:
-    """`formula`, with what can be counted on the full-size model counted there."""
+    """Returns the `formula` estimate, with the figures that can be traced on the full-size model replaced."""
     with torch.device("meta"):
         task = build_task()
-    unpack(task.model)  # the products and the activations are the same in 4 bits
+    unpack(task.model)  # the matmuls and the activations are the same in 4 bits
     counted = dataclasses.replace(formula, parameters=sum(weight.numel() for weight in task.model.parameters()))
     if expert_stacks(task.model):
         say("A mixture's routing depends on its values, so its FLOPs and memory are estimates.")
@@ -43,7 +43,10 @@ def traced_workload(build_task: Callable[[], Task], formula: Workload) -> Worklo
 
 
 def _pretend_on_the_cpu(model: torch.nn.Module) -> None:
-    """The meta device has no autocast and no fused attention. Tied weights stay tied."""
+    """Gives the model fake CPU tensors, as the meta device has no autocast and no fused attention.
+
+    Tied weights stay tied.
+    """
     fakes = {
         weight: torch.nn.Parameter(torch.empty(weight.shape), weight.requires_grad) for weight in model.parameters()
     }
@@ -55,7 +58,7 @@ def _pretend_on_the_cpu(model: torch.nn.Module) -> None:
 
 
 def count_pass(task: Task, batch: object, dtype: torch.dtype) -> tuple[int, int]:
-    """Returns the bytes that a forward and backward pass saves between the two, and its FLOPs."""
+    """Returns the bytes of activations that are saved for the backward pass, and the FLOPs of both passes."""
     weights = [parameter.untyped_storage() for parameter in task.model.parameters()]
     kept = {}
 
@@ -87,5 +90,5 @@ def count_pass(task: Task, batch: object, dtype: torch.dtype) -> tuple[int, int]
 def _attention_flops(
     query: Sequence[int], key: Sequence[int], value: Any, dropout: float = 0, causal: bool = False, **_: Any
 ) -> int:
-    """Two products forward and four backward. What flash attention computes twice is not counted."""
+    """Counts two matmuls forward and four backward. What flash attention recomputes is not counted."""
     return 12 * math.prod(query) * key[-2] // (2 if causal else 1)

@@ -1,1 +1,1 @@
-"""Keeping a model in memory and answering with it: over HTTP, here or on Modal, and in a terminal."""
+"""This package keeps a model in memory and serves it: over HTTP, locally or on Modal, and in a terminal."""

@@ -1,4 +1,4 @@
-"""The routes of a server, as one ASGI app for uvicorn and for Modal."""
+"""Defines the server's routes, as one ASGI app for uvicorn and for Modal."""
 
 import asyncio
 import hmac
@@ -25,7 +25,7 @@ B = TypeVar("B", ChatRequest, CompletionRequest, RouteRequest)
 def make_app(
     engine: Engine[Any], key: str | None, on_shutdown: Callable[[], None] = lambda: None, behind_proxy: bool = False
 ) -> FastAPI:
-    """Without a `key`, it answers only what is addressed to this machine, unless a proxy admits its requests."""
+    """Builds the app. Without a `key` it answers only requests to localhost, unless a proxy authenticates them."""
     config = engine.config
     name = engine.config.served_name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "staticfire"}
@@ -94,7 +94,7 @@ def make_app(
 
 
 def refusing_app(refusal: ApiError, key: str | None, on_shutdown: Callable[[], None]) -> FastAPI:
-    """For a server that has no model to offer."""
+    """Builds an app that answers every request with `refusal`, for a server that has no model to offer."""
     app = _guarded_app(key, on_shutdown, behind_proxy=True)
 
     @app.api_route("/{path:path}", methods=["GET", "POST"])
@@ -157,7 +157,7 @@ def _guarded_app(key: str | None, on_shutdown: Callable[[], None], behind_proxy:
 
 
 async def _content(request: Request, most_bytes: int) -> bytes:
-    """It keeps no more than the limit, whatever length the request declares."""
+    """Reads a request's body, and stops at `most_bytes` whatever length the request declares."""
     content = bytearray()
     declared = request.headers.get("content-length", "")
     if not (too_large := declared.isdecimal() and int(declared) > most_bytes):

@@ -1,4 +1,4 @@
-"""An endpoint's container on Modal: it pays for its time, idle or not, loads the model, and stops its app at the cap.
+"""Runs an endpoint's container on Modal. It charges its time, idle or not, and stops its app at the spending cap.
 
 As in training, it never lives past what the stored ledger has charged it: it reserves the next seconds, stores that,
 and only then moves its watchdog. The ledger is read and written through the client's API, because a mounted volume
@@ -31,11 +31,11 @@ from staticfire.train.rented_gpu import on_cuda
 RENEWAL_SECONDS = 20.0
 RESERVED_SECONDS = 90.0
 ENDING_SECONDS = 15.0
-"""For a container that has no money left to store that, and to stop its app."""
+"""A container that has no money left gets this long to record that, and to stop its app."""
 
 
 def seconds_affordable(usd: float, usd_per_second: float) -> float:
-    """How long a container may live. That leaves the price of one more, which a request may start at any time."""
+    """Returns how long a container may live. It keeps back the cost of one more start, which any request may cause."""
     return usd / usd_per_second - 2 * STARTUP_SECONDS - ENDING_SECONDS
 
 
@@ -61,7 +61,7 @@ class EndpointMeter:
 
     @property
     def seconds_left(self) -> float:
-        """In which it may answer."""
+        """Returns the seconds for which the container may still answer requests."""
         return self._lifetime - ENDING_SECONDS - self._elapsed
 
     def renew(self) -> None:
@@ -75,7 +75,7 @@ class EndpointMeter:
         self._arm(until - self._elapsed)
 
     def end(self) -> None:
-        """Gives back what was reserved and not used."""
+        """Refunds the time that was reserved and not used."""
         with self._ledger():
             self._charge.seconds = STARTUP_SECONDS + self._elapsed
 
@@ -85,7 +85,7 @@ class EndpointMeter:
 
     @contextmanager
     def _ledger(self) -> Iterator[Ledger]:
-        """Under the lease that every writer of that file takes. The container's charge is stored at its end."""
+        """Yields the ledger under the lease that all its writers take, and then stores the container's charge."""
         lease = Lease(self._shared, f"runs/{self._endpoint.ledger}/uses", self._charge.id)
         while not lease.acquire():
             time.sleep(0.5)
@@ -102,7 +102,7 @@ _CLOSING_SECONDS = 5  # for the forward pass that is under way
 
 
 def endpoint_app(backend: Backend) -> Any:
-    """The ASGI app of the deployment that the environment describes."""
+    """Returns the ASGI app of the deployment that the environment describes."""
     return Container(Job.model_validate_json(os.environ[JOB_VARIABLE]), backend, Watchdog()).app()
 
 
@@ -121,7 +121,10 @@ class Container:
         self._paying = threading.Thread(target=self._pay, name="meter", daemon=True)
 
     def app(self) -> Any:
-        """Modal restarts a container that raises, without end. So only what another container may cure is raised."""
+        """Loads the model, and returns the ASGI app.
+
+        Modal restarts a container that raises, without end. So this raises only errors that a restart may cure.
+        """
         self._meter.renew()
         if self._meter.seconds_left <= 0:
             self._out_of_money()
@@ -191,7 +194,7 @@ class Container:
         )
 
     def _end_the_endpoint(self, refusal: ApiError, why: str | None = None) -> None:
-        """Or else each request would start another container, and each is billed."""
+        """Refuses requests and stops the app. Otherwise each request would start another billed container."""
         self._refusal = refusal
         say(f"error: {refusal}")
         if self._engine:

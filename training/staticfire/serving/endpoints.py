@@ -1,4 +1,4 @@
-"""Endpoints on Modal: the record of each, its dollars, and what the laptop does to see and to stop them."""
+"""Keeps the record and the spending of each endpoint on Modal, and lists and stops endpoints from the client."""
 
 import json
 import re
@@ -14,13 +14,13 @@ from staticfire.config.storage import Json, json_sha256, parse_json
 from staticfire.costs.ledger import OTHER_USES, USES_FILE, Charge, Ledger
 
 PREFIX = "serve:"
-"""Tells `stop` that a name is an endpoint's."""
+"""This prefix tells `stop` that a name is an endpoint's."""
 _FOLDER = f"{OTHER_USES}/endpoints"
 _VERSION = 1
 
 
 class Endpoint(Record):
-    """It is a Modal app of its own, so that stopping it stops nothing else."""
+    """Records an endpoint. Each is a Modal app of its own, so that stopping it stops nothing else."""
 
     format_version: int = _VERSION
     name: str
@@ -34,9 +34,9 @@ class Endpoint(Record):
     url: str | None = None
     proxy_auth: bool = False
     flags: Json | None = None
-    """Those of its containers, which name the files that it needs."""
+    """The flags of the endpoint's containers, which name the files that it needs."""
     ended: str | None = None
-    """Why it stopped itself, if it did."""
+    """Why the endpoint stopped itself, if it did."""
 
     @property
     def app(self) -> str:
@@ -44,7 +44,7 @@ class Endpoint(Record):
         return "staticfire-serve-" + (label if label == self.name else f"{label}-{json_sha256(self.name)[:6]}")
 
     def is_deployed(self) -> bool:
-        """Modal is asked, because the app may have been stopped on its site."""
+        """Asks Modal whether the app is deployed, because it may have been stopped on Modal's site."""
         from staticfire.cloud.on_modal import is_deployed
 
         return is_deployed(self.app)
@@ -53,7 +53,7 @@ class Endpoint(Record):
         return f"serve {self.name}: {step}"
 
     def charges(self, ledger: Ledger) -> list[Charge]:
-        """Those of all its deployments."""
+        """Returns the charges of all the endpoint's deployments."""
         return [charge for charge in ledger.charges if charge.purpose.rpartition(": ")[0] == f"serve {self.name}"]
 
     def read_ledger(self, runs: Files) -> Ledger:
@@ -87,7 +87,7 @@ def endpoints(runs: Files) -> list[Endpoint]:
 
 
 def overviews(runs: Files) -> list[Json]:
-    """For `runs`. One whose run has been removed is left out."""
+    """Returns a summary of each endpoint for the `runs` command, except those whose run has been removed."""
     return [
         each.model_dump(include={"name", "model", "url", "gpu", "max_usd", "ended"})
         | {"status": "serving" if each.is_deployed() else "stopped", "usd": round(each.usd(runs), 6)}
@@ -125,6 +125,6 @@ def stop_endpoint(name: str, runs: Files) -> tuple[Json, str]:
 
 
 def serving_run(run: str, runs: Files) -> list[str]:
-    """The endpoints that serve a run now, as `stop` takes them."""
+    """Returns the endpoints that serve a run now, under the names that `stop` takes."""
     using = (each for each in endpoints(runs) if each.model.partition("@")[0] == run)
     return [PREFIX + each.name for each in using if each.is_deployed()]

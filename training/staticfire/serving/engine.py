@@ -1,4 +1,4 @@
-"""The one thread that uses a served model, and the errors that it answers with. It works on its queue in batches."""
+"""The engine is the one thread that uses a served model. It works on its queue in batches, and reports API errors."""
 
 import threading
 import traceback
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class ApiError(Exception):
-    """An HTTP status, with a body in OpenAI's shape."""
+    """This error becomes an HTTP status, with a body in OpenAI's format."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -46,23 +46,23 @@ _QUERIES_IN_A_BATCH = 256
 @dataclass(eq=False, kw_only=True)
 class Work:
     report: Callable[[Any], None] = lambda event: None
-    """Gets its results or an ApiError, on the engine's thread."""
+    """This callback gets the results or an ApiError, on the engine's thread."""
     cancelled: bool = False
 
 
 class Piece(NamedTuple):
-    """More of an answer."""
+    """A piece is the next part of a streamed answer."""
 
     choice: int
     text: str
     finish: str | None
     tokens: int
-    """Of the whole answer so far."""
+    """The number of tokens in the whole answer so far."""
 
 
 @dataclass(eq=False, kw_only=True)
 class Writing(Work):
-    """One answer. It reports `Piece`s."""
+    """This work generates one answer, and reports it in `Piece`s."""
 
     choice: int
     context: list[int]
@@ -73,7 +73,7 @@ class Writing(Work):
 
 @dataclass(eq=False, kw_only=True)
 class Routing(Work):
-    """It reports one list, with a result for each query."""
+    """This work routes queries, and reports one list with a result for each."""
 
     queries: list[str]
     options: Json = field(default_factory=dict)
@@ -87,10 +87,10 @@ class Engine(ABC, Generic[W]):
         self.config = config
         self.answered = 0
         self.failure: BaseException | None = None
-        """What ended the thread, unless `close` did."""
+        """The exception that ended the thread, unless `close` did."""
         self._open: dict[W, None] = {}  # in the order of arrival
         self._suspects: list[W] = []
-        """Those of a batch that has failed. Each begins again alone, so that only the one at fault fails."""
+        """The work of a batch that has failed. Each is retried alone, so that only the one at fault fails."""
         self._changed = threading.Condition()
         self._refusal: ApiError | None = None
         self._aborted = False
@@ -102,14 +102,14 @@ class Engine(ABC, Generic[W]):
 
     @property
     def room(self) -> int:
-        """The answers that it takes at once, with its queue."""
+        """Returns how many answers the engine accepts at once, counting those in its queue."""
         return self.slots + self.config.max_queue
 
     def start(self) -> None:
         self._thread.start()
 
     def submit(self, works: Sequence[W]) -> None:
-        """Takes all of them or none."""
+        """Queues all of `works`, or raises and queues none."""
         room = self.room
         with self._changed:
             if self._refusal:
@@ -180,7 +180,7 @@ class Engine(ABC, Generic[W]):
             self._fail(list(self._open), refusal)
 
     def _awaited(self) -> list[W]:
-        """Nothing only when the engine is to end."""
+        """Waits for work and returns it. The list is empty only when the engine is to end."""
         with self._changed:
             self._changed.wait_for(lambda: self._open or self._refusal)
             self._suspects = [work for work in self._suspects if work in self._open]
@@ -274,9 +274,9 @@ class RoutingEngine(Engine[Routing]):
 
 
 def load_engine(config: ServerFlags, workspace: Workspace, device: Any = None) -> Engine[Any]:
-    """With its model loaded, and not yet started. The device "meta" only checks the model."""
+    """Returns an engine with its model loaded, not yet started. The device "meta" only checks the model."""
     found = config.finished(workspace)
-    if found.routes:  # as `route` does, whose scores these must be
+    if found.routes:  # the scores must equal those of `route`, which defaults to fp32
         config = config.model_copy(update={"precision": config.precision or "fp32"})
     with config.computing() as placement:
         if not found.routes:

@@ -1,4 +1,4 @@
-"""The flags of the serve stage."""
+"""Defines the flags of the serve stage."""
 
 import os
 import re
@@ -51,7 +51,7 @@ class ServerFlags(EndpointFlags, InferenceFlags):
 
     def key(self) -> str | None:
         key = os.environ.get(KEY_VARIABLE) if self.api_key is None else self.api_key.get_secret_value()
-        # An empty one is most likely a variable that was never set, and must not open the server.
+        # An empty key is most likely a variable that was never set, and must not open the server.
         if key is not None and not re.fullmatch(r"[!-~]+", key):
             source = KEY_VARIABLE if self.api_key is None else "--api-key"
             raise InputError(f"{source} is empty, or has a space or a character beyond ASCII. No client can send that.")

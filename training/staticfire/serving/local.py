@@ -1,4 +1,4 @@
-"""A server on this machine: its socket, uvicorn, and the way it ends."""
+"""Runs a local server: it opens the socket, starts uvicorn, and shuts down gracefully."""
 
 import socket
 import threading
@@ -21,7 +21,7 @@ _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, so that none
 
 
 def listen(config: ServerFlags) -> socket.socket:
-    """Clients that come before the model is loaded wait."""
+    """Opens the listening socket. Clients that connect before the model is loaded wait."""
     if not (is_loopback(config.host) or config.key()):
         raise InputError(f"--host {config.host} lets other machines in, so it needs a key. Set {KEY_VARIABLE}.")
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
@@ -43,7 +43,7 @@ def url_of(listener: socket.socket) -> str:
 
 @contextmanager
 def serving(engine: Engine[Any], listener: socket.socket) -> Iterator[threading.Thread]:
-    """Answers requests on other threads. At its end, unfinished answers get an error."""
+    """Answers requests on other threads. When the block ends, unfinished answers get an error."""
     options = {"log_level": "warning", "access_log": False, "log_config": None, "lifespan": "off", "ws": "none"}
     timeouts = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": 2}
     settings: dict[str, Any] = options | timeouts

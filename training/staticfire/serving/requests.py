@@ -1,4 +1,4 @@
-"""The bodies of requests: OpenAI's parameters that are served, and the refusal of the others."""
+"""Parses request bodies. It accepts the OpenAI parameters that are supported, and refuses the others."""
 
 import json
 import random
@@ -32,7 +32,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
     **{"logit_bias": [{}], "response_format": [{"type": "text"}], "modalities": [["text"]]},
 }
-"""Parameters that are not served, with the values at which they change nothing. Many clients send those unasked."""
+"""These unsupported parameters are accepted at values that change nothing, which many clients send by default."""
 
 
 class Body(BaseModel):
@@ -49,7 +49,7 @@ class Body(BaseModel):
             if value is not None
             and name not in _WITHOUT_EFFECT
             and value not in _NEUTRAL.get(name, ())
-            and not (name == "logprobs" and value is False)  # 0 asks for those of the chosen tokens
+            and not (name == "logprobs" and value is False)  # 0 asks for the chosen tokens' logprobs
         }
 
     @classmethod
@@ -86,7 +86,7 @@ class StreamOptions(Body):
 
 
 class WritingRequest(Body):
-    """What completions and chat completions share. The defaults are OpenAI's."""
+    """Holds the parameters that completions and chat completions share. The defaults are OpenAI's."""
 
     model: str | None = None
     max_tokens: AtLeastOne | None = None
@@ -97,7 +97,7 @@ class WritingRequest(Body):
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # Beyond OpenAI's, and as in the generate stage:
+    # These are not OpenAI's. They work as in the generate stage.
     top_k: AtLeastOne | None = None
     mode: Mode | None = None
     diffusion_steps: AtLeastOne | None = None
@@ -110,11 +110,11 @@ class WritingRequest(Body):
         raise NotImplementedError
 
     def settings(self) -> Json:
-        """The decoding flags that differ between the kinds of request."""
+        """Returns the decoding flags that differ between the kinds of request."""
         raise NotImplementedError
 
     def works(self, model: "LanguageModel", default_mode: str) -> list[Writing]:
-        """One for each choice: `n` to each input, with consecutive seeds."""
+        """Returns the engine's work for each choice: `n` for each input, with consecutive seeds."""
         seed = random.getrandbits(62) if self.seed is None else self.seed
         works = list[Writing]()
         settings = {"mode": default_mode, "max_new_tokens": None} | self.settings()
@@ -176,7 +176,7 @@ class Message(Body):
     @field_validator("content", mode="before")
     @classmethod
     def _joined(cls, value: object) -> object:
-        """As in training data, each part begins a new line."""
+        """Joins the parts of a message's content with newlines, as is done for training data."""
         if not (isinstance(value, list) and all(isinstance(part, dict) for part in value)):
             return value
         for part in value:
@@ -210,7 +210,7 @@ class ChatRequest(WritingRequest):
 
 
 class RouteRequest(Body):
-    """The flags of the route stage."""
+    """The body of a /route request takes the flags of the route stage."""
 
     model: str | None = None
     query: Text | None = None

@@ -1,4 +1,4 @@
-"""Responses that wait for the engine, whole or as server-sent events, and cancel its work if the client leaves."""
+"""These responses send the engine's output whole or as server-sent events, and cancel it if the client leaves."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,10 @@ def error_response(error: ApiError) -> Response:
 
 
 class EngineResponse(Response):
-    """Starlette's own responses learn that a client has left only when they write, and a queued one does not write."""
+    """This response cancels its work as soon as the client disconnects.
+
+    Starlette's own responses notice a disconnect only when they write, and a queued one does not write.
+    """
 
     def __init__(self, engine: Engine[Any], works: Sequence[Work]) -> None:
         super().__init__()

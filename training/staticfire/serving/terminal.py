@@ -1,4 +1,4 @@
-"""A conversation in a terminal, or through pipes."""
+"""Runs a chat with a model in a terminal, or through pipes."""
 
 import contextlib
 import sys
@@ -25,12 +25,12 @@ class Conversation:
         self._limit = model.longest_context(flags)[0]
         self._wanted = flags.max_new_tokens or model.answer_limit
         self._batcher = model.batcher(slots=1)
-        self._seen: list[Turn] = []  # what the model still reads
+        self._seen: list[Turn] = []  # the turns that are still in the context
         self.turns = list(self._system)
-        """All that was said."""
+        """The whole transcript, with the turns that no longer fit the context."""
         self.finish_reasons: list[str] = []
         self.cut_at: int | None = None
-        """The tokens of the last answer, if it reached its limit."""
+        """The length of the last answer in tokens, if it reached its limit."""
         self._context([{"role": "user", "content": ""}])  # a template may refuse a system message
 
     def clear(self) -> None:
@@ -62,7 +62,7 @@ class Conversation:
                 self._batcher = self._model.batcher(slots=1)
 
     def _fitting(self, asked: Turn) -> list[int]:
-        """Forgets the oldest exchanges, until the answer has its room or half of the context."""
+        """Returns the prompt's tokens, dropping the oldest exchanges until the answer has room or half the context."""
         context = self._context([asked])  # raises if the message is too long by itself, and then nothing is forgotten
         most = self._limit + 1 - min(self._wanted, self._limit // 2)
         start = 0
@@ -81,7 +81,7 @@ class Conversation:
 
 
 def converse(conversation: Conversation) -> None:
-    """Until the input ends. Each line is a message."""
+    """Answers each line of standard input as a message, until the input ends."""
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - it gives `input` editing keys and a history

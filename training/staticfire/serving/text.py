@@ -1,4 +1,4 @@
-"""From tokens that arrive one by one to text that never has to be taken back."""
+"""Decodes tokens that arrive one by one into text that never has to be taken back."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ _UNFINISHED = "\ufffd"  # how the first bytes of a character decode
 
 
 class TextStream:
-    """Holds back half a character, and whatever may be the beginning of a stop string.
+    """Decodes incrementally, and holds back an incomplete character and whatever may begin a stop string.
 
     `after` is the tokens that the text continues, which decide its leading space.
     """
@@ -21,7 +21,7 @@ class TextStream:
         self._held = ""
         self._opening = vocabulary.answer_opening
         self.tokens = 0
-        """Read so far. None is read after the one that completes a stop string."""
+        """The number of tokens read so far. No token is read after the one that completes a stop string."""
         self.stopped = False
 
     def read(self, ids: Sequence[int], last: bool = False) -> str:
@@ -52,6 +52,6 @@ class TextStream:
         return text[:cut]
 
     def _possible_stop(self, text: str) -> int:
-        """Where the longest ending starts that a stop string begins with."""
+        """Returns the index at which the longest ending of `text` starts that may begin a stop string."""
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         return next(starts, len(text))

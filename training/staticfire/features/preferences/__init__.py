@@ -1,1 +1,1 @@
-"""Direct preference optimisation: pairs of a chosen and a rejected answer, their loss, and their metrics."""
+"""This package has DPO (direct preference optimisation): pairs of chosen and rejected answers, loss and metrics."""

@@ -1,4 +1,4 @@
-"""A model that was tuned on pairs as a kind of model: its metrics, and how they read. Importing this needs no torch."""
+"""Evaluates a model that was tuned on preference pairs, and prints its metrics. Importing this needs no torch."""
 
 from typing import ClassVar
 
@@ -47,7 +47,7 @@ def preference_lines(metrics: Json) -> list[str]:
 
 
 class PreferenceEvaluation(LanguageEvaluation):
-    """Of pairs, unless the model was given text or conversations to score."""
+    """Holds the metrics on preference pairs, unless the model was given text or conversations to score."""
 
     unigram_fitted_on: str = ""
     curve: list[Json] = []
@@ -64,8 +64,10 @@ class PreferenceEvaluation(LanguageEvaluation):
     def notes(self) -> list[str]:
         if "likelihood_accuracy" not in self.metrics:
             return super().notes()
-        alone = ["This folder does not name its reference. Evaluate its run for the preference accuracy."]
-        return [f"{self.rows:,} pair(s), with standard errors.", *alone * ("preference_accuracy" not in self.metrics)]
+        notes = [f"{self.rows:,} pair(s), with standard errors."]
+        if "preference_accuracy" not in self.metrics:
+            notes.append("This folder does not name its reference. Evaluate its run for the preference accuracy.")
+        return notes
 
 
 class PreferenceKind(ModelKind):
@@ -106,5 +108,5 @@ class PreferenceKind(ModelKind):
 
 
 def _reference(found: SavedModel, workspace: Workspace) -> Base | None:
-    """The base that it was trained from. An export names none."""
+    """Returns the reference model, which is the base that the model was trained from. An export names none."""
     return stage_base(reopen_base(found.about["base"], workspace), workspace) if "base" in found.about else None

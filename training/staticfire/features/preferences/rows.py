@@ -1,4 +1,4 @@
-"""The layouts in which a row holds a preference pair: a prompt, a chosen answer and a rejected one."""
+"""Reads the layouts in which a row holds a preference pair: a prompt, a chosen answer and a rejected one."""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ from staticfire.data.readers.columns import (
 _ADVICE = "--text-field PROMPT+CHOSEN+REJECTED"
 _PROMPTS = ("prompt", "question", "instruction", "conversations", "messages")
 _OTHER_PROMPTS = tuple(name for name in PROMPTS if name not in _PROMPTS)
-"""These count where a row has none of the others."""
+"""These columns count as the prompt only where a row has none of `_PROMPTS`."""
 _OTHER_LAYOUTS = [
     [["chosen_response", "rejected_response"], ["preferred_output", "non_preferred_output"]],
     combined(RESPONSES, ["rejected_response"]),
@@ -45,7 +45,7 @@ _IMPLICIT = "have no prompt, so the words that chosen and rejected both begin wi
 
 @dataclass(frozen=True)
 class Pairs(Conversations):
-    """An example is the chosen conversation. Its first scored answer carries the `rejected` turns."""
+    """This format reads a pair as the chosen conversation, whose first scored answer carries the `rejected` turns."""
 
     kind: ClassVar[str] = PAIRS
 
@@ -105,7 +105,7 @@ class Pairs(Conversations):
 
 
 def _turns(read: RowReader, name: str, value: object, role: str) -> list[Turn]:
-    """Of messages, one message, a transcript, or else plain text, which `role` says."""
+    """Returns the turns in a cell: messages, one message, a transcript, or else plain text spoken by `role`."""
     parsed = read.parsed(value)
     if (turns := read.conversation(name, [parsed] if is_message(parsed) else value)) is not None:
         return turns
@@ -131,7 +131,10 @@ def _prompt(read: RowReader, named: list[tuple[str, object]], extra: dict[str, A
 
 
 def _asking(read: RowReader, name: str, value: object, chosen: list[Turn]) -> list[Turn]:
-    """A transcript ends by calling on the assistant, and some data sets repeat the chosen answer in `messages`."""
+    """Returns a prompt's turns, without a final empty assistant turn or a repeat of the chosen answer.
+
+    A transcript ends by calling on the assistant, and some data sets repeat the chosen answer in `messages`.
+    """
     turns = _turns(read, name, value, "user")
     for ending in ([{"role": "assistant", "content": ""}], chosen):
         turns = turns[: -len(ending)] if turns[-len(ending) :] == ending else turns
@@ -141,7 +144,10 @@ def _asking(read: RowReader, name: str, value: object, chosen: list[Turn]) -> li
 
 
 def _whole_conversations(read: RowReader, beside: dict[str, Any], both: list[list[Turn]]) -> list[list[Turn]]:
-    """A prompt beside them mostly repeats their own. Messages that they lack go in front, and other text is unused."""
+    """Reconciles two whole conversations with a prompt column, which mostly repeats their own prompt.
+
+    Messages that the conversations lack go in front, and other text is unused.
+    """
     said = [turn["content"] for turn in both[0]]
     in_front = list[Turn]()
     for name, value in beside.items():
@@ -155,7 +161,7 @@ def _whole_conversations(read: RowReader, beside: dict[str, Any], both: list[lis
 
 
 def _parted(read: RowReader, both: list[list[Turn]], others: tuple[str, ...]) -> list[list[Turn]]:
-    """trl's implicit prompt: two texts that begin alike. They part between words."""
+    """Splits off TRL's implicit prompt, which is the common prefix of the two texts, at a word boundary."""
     texts = [side[0]["content"] for side in both]
     shared = re.match(r"(?s)(.*\S)\s", texts[0][: in_common(*texts)])
     if not shared or any(side[0]["role"] != "assistant" for side in both):
@@ -171,7 +177,7 @@ def _parted(read: RowReader, both: list[list[Turn]], others: tuple[str, ...]) ->
 
 
 def _pair(read: RowReader, chosen: Example, rejected: Example) -> Parsed:
-    """The turns that both conversations begin with are the prompt, and the answers among those are context."""
+    """Builds a pair. The turns that both conversations begin with are the prompt, whose own answers are not scored."""
     if chosen and chosen == rejected:
         return Parsed(left_out=_SAME)
     if (at := in_common(chosen, rejected)) in (len(chosen), len(rejected)):

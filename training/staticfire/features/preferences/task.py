@@ -1,4 +1,4 @@
-"""Direct preference optimisation (Rafailov et al. 2023): micro-batches of pairs, their metrics, and the loop's task.
+"""Implements direct preference optimisation (Rafailov et al. 2023): batches of pairs, metrics and the training task.
 
 The reference scores a pair in the step that first trains on it, in the same layout as the model. A table in the
 checkpoints keeps the result, so that neither a later pass nor a resume computes it again.
@@ -44,7 +44,7 @@ from staticfire.models.saved import SavedModel
 
 
 class PairSplit:
-    """The pairs of one split that are trained on in rows of `seq_len` tokens."""
+    """Holds the pairs of one split that fit in rows of `seq_len` tokens."""
 
     def __init__(self, corpus: Corpus, split: SplitName, seq_len: int) -> None:
         self.sizes = corpus.example_sizes(split)
@@ -62,28 +62,28 @@ class PairSplit:
         return self._examples.rows(indices_R.tolist(), self._seq_len, longest + 1)
 
     def sample(self, most_tokens: int) -> list[int]:
-        """All of them, or evenly spaced ones with about so many tokens."""
+        """Returns the indices of all pairs, or of evenly spaced ones that have about `most_tokens` in all."""
         return evenly_spaced(len(self), max(int(most_tokens / self.sizes.kept_lengths(self._seq_len).mean()), 1))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PairBatch(CausalBatch):
     places_P: Tensor
-    """Each pair's place in the whole batch."""
+    """Each pair's index in the whole batch."""
     slots_S: Tensor
-    """Each scored token's place in a table with a line of `longest` for each row. Padding lies behind it."""
+    """Each scored token's index in a table that has `longest` entries for each row. Padding points past its end."""
     longest: int
     counts: bool
-    """False for what a process reads only to take part in the step."""
+    """False for a dummy batch, which a process runs only to take part in the step."""
 
     def summed(self, nats_S: Tensor) -> Tensor:
-        """By pair and side. Adding by index would give other bits each time on a GPU."""
+        """Sums the losses by pair and side, through a table, because adding by index is not deterministic on a GPU."""
         table = nats_S.new_zeros(2 * len(self.places_P) * self.longest + 1).index_copy(0, self.slots_S, nats_S)
         return table[:-1].view(-1, 2, self.longest).sum(2)
 
 
 def pair_batches(rows: TokenRows, share: Share, packed: bool, seq_len: int | None = None) -> Iterator[PairBatch]:
-    """`share` counts pairs as rows. If `packed`, all that a pair's rows begin with alike is read once."""
+    """Yields micro-batches of pairs, which `share` counts as rows. If `packed`, a pair's common prefix is read once."""
     lengths_P2 = rows.lengths_B.reshape(-1, 2)
     lengths_P = lengths_P2.sum(1) if packed else 2 * lengths_P2.max(1)
     order = np.arange(len(lengths_P)) if packed else np.argsort(lengths_P, kind="stable")
@@ -109,7 +109,7 @@ _TOKENS_A_PASS = 4096
 
 
 def answer_nats(scorer: Scorer, batch: PairBatch) -> Tensor:
-    """Minus the log-probability of each answer, as (P, 2), with its gradient."""
+    """Returns the negative log-probability of each answer, as (P, 2), with its gradient."""
     return batch.summed(token_nats(scorer, batch))
 
 
@@ -124,7 +124,7 @@ def pair_nats(scorer: Scorer, rows: TokenRows, share: Share, check: Callable[[],
 
 
 def per_pair(nats_P2: Nats, reference_P2: Nats | None, beta: float) -> dict[str, Nats]:
-    """Each metric is the mean of these. In an accuracy, a tie counts half."""
+    """Returns each metric's value for each pair, to be averaged. In an accuracy, a tie counts half."""
 
     def wins(lead_P: Nats) -> Nats:
         return (np.sign(lead_P) + 1) / 2
@@ -158,7 +158,7 @@ def preference_figures(
     placement: Placement,
     workspace: Workspace,
 ) -> Json:
-    """The model and its reference are loaded one after the other."""
+    """Computes the preference metrics on held-out pairs. The model and its reference are loaded one after the other."""
     split = PairSplit(corpus, "val", found.seq_len)
     beta = found.about.get("beta", 0.0)
     split.sizes.require_scored(found.seq_len, "held-out")
@@ -187,9 +187,9 @@ REFERENCE_TABLE = "reference_nats"
 @dataclass(frozen=True, kw_only=True)
 class TrainingPairs(PairBatch):
     pairs_P: Tensor
-    """Their places in the training data."""
+    """The pairs' indices in the training data."""
     new_F: Tensor
-    """Likewise. They are the first of the whole batch."""
+    """The indices of the pairs that no earlier step has had. They come first in the whole batch."""
 
 
 class PreferenceTask(CausalTask):
@@ -286,12 +286,15 @@ class PreferenceTask(CausalTask):
 
 
 def _holding(where: Placement) -> torch.device:
-    """The reference is never sharded, so a process that builds only the model's shapes needs its values too."""
+    """Returns the reference's device. It is never sharded, so a process with a meta model loads it on the CPU."""
     return torch.device("cpu") if where.hollow else where.device
 
 
 def _without_dropout(model: nn.Module) -> None:
-    """Its noise would count as a difference from the reference. An adapter's own dropout adds none at the start."""
+    """Turns off dropout, whose noise would count as a difference from the reference.
+
+    An adapter's own dropout stays, because it adds no noise at the start.
+    """
     for name, module in model.named_modules():
         if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
             module.p = 0.0

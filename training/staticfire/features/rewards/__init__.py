@@ -1,1 +1,1 @@
-"""Functions that mark a model's answers, and GRPO, which trains on their marks."""
+"""This package trains with GRPO on the scores of reward functions, and tracks accuracy during training."""

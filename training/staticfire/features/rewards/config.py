@@ -1,4 +1,4 @@
-"""The flags and builders that the stages which generate or mark answers have in common."""
+"""The stages that generate or score answers share these flags and builders."""
 
 import dataclasses
 from abc import abstractmethod
@@ -36,7 +36,7 @@ class AnsweredPrompts(TextData):
     def preview_of(self, corpus: Corpus) -> Preview:
         data = self._with_answers(Preview.of(corpus))
         if warning := data.sizes and data.sizes.warning(self.row_length(data)):
-            say(f"warning: {warning}")  # not in a rehearsal, whose estimate has it
+            say(f"warning: {warning}")  # `say` is silent in a rehearsal, whose estimate has this warning
         return data
 
     def _with_answers(self, data: Preview) -> Preview:

@@ -1,4 +1,6 @@
-"""GRPO's advantages and loss, which a test holds to TRL's, and GRPO as a task for the loop, whatever gives the rewards.
+"""Implements GRPO's advantages, its loss and its training task, for any source of rewards.
+
+A test checks the advantages and the loss against TRL's.
 
 Each batch of answers serves for one step, so the policy that drew them is the one being trained. The importance ratio
 is then 1, and nothing is clipped.
@@ -37,7 +39,7 @@ class Rollout(NamedTuple):
     answer: Sequence[int]
     advantage: float
     weight: float
-    """Of each of its tokens, in the step's loss."""
+    """The weight of each of the answer's tokens in the step's loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +49,11 @@ class PolicyBatch(CausalBatch):
     reference_S: Tensor | None = None
     """The reference's negative log-probabilities, if there is a KL term."""
     totals: Tensor | None = None
-    """A [sum, count] for each figure of the step's answers. Only its first batch has them."""
+    """A [sum, count] for each logged metric of the step's answers. Only the step's first batch has them."""
 
 
 def advantages(rewards_B: NDArray[np.float64], generations: int) -> NDArray[np.float64]:
-    """Each reward against those of its group. NaN is an answer that has none, and counts for nothing."""
+    """Standardises each reward within its group. NaN marks an answer with no reward, which counts for nothing."""
     rewards_NG = np.ma.masked_invalid(rewards_B.reshape(-1, generations))
     scaled_NG = (rewards_NG - rewards_NG.mean(1, keepdims=True)) / (rewards_NG.std(1, ddof=1, keepdims=True) + 1e-4)
     return (np.ma.filled(scaled_NG, 0) * ~equal_groups(rewards_B, generations)[:, None]).ravel()
@@ -68,7 +70,7 @@ def token_weights(lengths_B: NDArray[np.int64], loss_type: LossType, most_tokens
 
 
 def sharing_rows(examples: Sequence[tuple[Sequence[int], Sequence[int]]]) -> TokenRows:
-    """With a column to spare: packing takes rows that are all full for plain text, and looks for nothing to share."""
+    """Builds rows with a spare column, because packing takes all-full rows for plain text, and shares no prefixes."""
     rows = TokenRows.of(examples)
     return TokenRows(np.pad(rows.tokens_BT, [(0, 0), (0, 1)]), rows.first_B, np.pad(rows.scored_BT, [(0, 0), (0, 1)]))
 
@@ -81,7 +83,7 @@ def policy_batches(scorer: Scorer, rollouts: Sequence[Rollout], most_tokens: flo
 
 
 def policy_loss(scorer: Scorer, batch: PolicyBatch, temperature: float, beta: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The batch's part of the loss, and for each token its negative log-probability and its estimate of the KL."""
+    """Returns the batch's part of the loss, and each token's negative log-probability and KL estimate."""
     nats_S = token_nats(scorer, batch, temperature)
     ratios_S = (nats_S.detach() - nats_S).exp()
     kl_S = torch.zeros_like(nats_S)
@@ -92,7 +94,7 @@ def policy_loss(scorer: Scorer, batch: PolicyBatch, temperature: float, beta: fl
 
 
 def _parts(rollouts: Sequence[Rollout], most_tokens: float, packed: bool) -> Iterator[list[Rollout]]:
-    """Packed, the answers to a prompt share its tokens. Otherwise padding counts."""
+    """Splits rollouts into micro-batches. If packed, answers share their prompt's tokens. Otherwise padding counts."""
     part: list[Rollout] = []
     tokens = longest = 0
     for each in rollouts:
@@ -113,15 +115,15 @@ _STEPS_BEFORE_WARNING = 3
 
 @dataclass(frozen=True)
 class Questions:
-    """Prompts that are answered at once. That has to wait for the weights of their step."""
+    """Names prompts that are answered together. Generation has to wait for the weights of their step."""
 
     numbers: tuple[int, ...]
-    """Of these rows within the whole run."""
+    """The numbers of these rows, counted over the whole run."""
 
 
 @dataclass(frozen=True)
 class Groups:
-    """Answers with their rewards. Those to one prompt are adjacent."""
+    """Holds answers with their rewards. The answers to one prompt are adjacent."""
 
     prompts: list[list[int]]
     answers: list[list[int]]
@@ -129,7 +131,7 @@ class Groups:
     figures: dict[str, NDArray[Any]]
     """Values whose means are logged."""
     imposed_B: NDArray[np.bool_] | None = None
-    """Answers that the policy did not choose, so that there is nothing to unlearn if they are poor."""
+    """Marks answers that the policy did not choose. It has nothing to unlearn, so their advantage is at least 0."""
 
 
 class PolicyTask(CausalTask, ABC):
@@ -149,7 +151,9 @@ class PolicyTask(CausalTask, ABC):
         figures: Sequence[str],
     ) -> None:
         super().__init__(base, corpus, seq_len, batch, tokens_per_step, lora, seed)
-        self.policy, self._equal_steps, self._reference = policy, 0, self.scorer
+        self.policy = policy
+        self._equal_steps = 0
+        self._reference = self.scorer
         self._figure_names = tuple(dict.fromkeys([*figures, "equal_groups"]))
         self.loss_names = (*self._figure_names, "answer_nats", *(["kl"] if policy.beta else []))
         if policy.beta and not lora:
@@ -158,10 +162,10 @@ class PolicyTask(CausalTask, ABC):
 
     @abstractmethod
     def groups(self, questions: Questions, check: Callable[[], None]) -> Groups:
-        """A group of answers to each question, as a function of the weights, the seed and the row's number."""
+        """Returns a group of answers to each question, as a function of the weights, the seed and the row's number."""
 
     def noise(self, questions: Questions, spare: int = 0) -> NDArray[np.float64]:
-        """What decides each answer, with `spare` more numbers for other choices."""
+        """Returns the uniform random numbers that sample each answer, with `spare` more for other choices."""
         shape = self.policy.generations, self.policy.max_new_tokens + spare
         return np.concatenate([np.random.default_rng([self._seed, each]).random(shape) for each in questions.numbers])
 
@@ -232,7 +236,7 @@ class PolicyTask(CausalTask, ABC):
     def _watch(self, all_equal: bool) -> None:
         self._equal_steps = (self._equal_steps + 1) * all_equal
         if self._equal_steps == _STEPS_BEFORE_WARNING:
-            say(  # not in a rehearsal, whose model may have learnt nothing
+            say(  # `say` is silent in a rehearsal, whose model may have learnt nothing
                 f"warning: All rewards of a group are equal in every group of the last {self._equal_steps} steps, so "
                 f"they taught nothing. If `equal_groups` in the metrics stays near 1, {self.if_rewards_are_equal}."
             )

@@ -1,4 +1,4 @@
-"""GRPO on a user's prompts and reward functions, and the dry run's first look at how those mark the base's answers."""
+"""Runs GRPO on a user's prompts and reward functions. In a dry run, it tries those on the base's answers."""
 
 import dataclasses
 import time
@@ -64,7 +64,7 @@ class RewardTask(PolicyTask):
         return Groups(prompts, answers, marks.total_B, self._figures(answers, marks))
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
-        """With greedy answers."""
+        """Scores greedy answers to held-out prompts."""
         asked = some_rows(self._val, most_tokens, self.policy.max_new_tokens)
         vocabulary = self.vocabulary
         prompts = [row.ids for row in asked]

@@ -1,4 +1,4 @@
-"""Answering held-out prompts during training, and marking the answers."""
+"""Answers held-out prompts during training, and scores the answers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,13 +18,13 @@ _LEAST_ANSWER_TOKENS = 32
 
 
 def some_rows(stored: StoredRows, most_tokens: float, more_tokens: int = 0) -> list[PromptRow]:
-    """Evenly spaced ones that have about so many tokens, if each gets `more_tokens`."""
+    """Returns evenly spaced rows that have about `most_tokens` in all, if each grows by `more_tokens`."""
     count = min(max(int(most_tokens / (stored.mean_tokens + more_tokens)), 1), MOST_ROWS)
     return [stored[at] for at in evenly_spaced(len(stored), count)]
 
 
 def mean_mark(marks_B: Any) -> float | None:
-    """Over the answers that have one."""
+    """Returns the mean score of the answers that have one, or None if none has."""
     return None if np.isnan(marks_B).all() else float(np.nanmean(marks_B))
 
 
@@ -53,7 +53,7 @@ def accuracy_metrics(marks: Marks) -> dict[str, float]:
 
 
 class TrackingTask(CausalTask):
-    """Fine-tuning whose evaluations also measure `--metric`."""
+    """This fine-tuning task also measures `--metric` at each evaluation."""
 
     def track(self, marking: MetricFlags) -> None:
         grader = metric_grader(marking)

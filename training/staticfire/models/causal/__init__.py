@@ -1,1 +1,1 @@
-"""Any causal language model of transformers: loading it, scoring packed rows, training it and writing with it."""
+"""This package loads, scores, trains and generates with any causal language model of transformers."""

@@ -1,4 +1,4 @@
-"""Any causal language model of transformers, as a model family."""
+"""This model family covers any causal language model of transformers."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

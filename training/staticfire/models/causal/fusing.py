@@ -1,4 +1,4 @@
-"""Fewer and larger kernels in the blocks of a transformers model: fused norms always, and torch.compile on demand."""
+"""Cuts the kernel launches in a transformers model's blocks: by fused norms always, and by torch.compile on demand."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from staticfire.models.layers import LoweringRMSNorm
 
 
 def fuse_norms(blocks: Iterable[nn.Module]) -> None:
-    """Replace each norm that proves to be a plain RMSNorm. transformers writes those out, in a dozen kernels."""
+    """Fuses each norm that proves to be a plain RMSNorm. transformers' own implementation takes a dozen kernels."""
     for owner in [module for block in blocks for module in block.modules()]:
         for name, norm in list(owner.named_children()):
             if fused := _as_fused(norm):
@@ -20,7 +20,7 @@ def fuse_norms(blocks: Iterable[nn.Module]) -> None:
 
 
 def compile_blocks(blocks: Iterable[nn.Module], compiled: bool, with_attention: bool) -> None:
-    """Compile the parts of each block for training, or stop doing so. All blocks share their graphs.
+    """Compiles the parts of each block for training, or undoes that. All blocks share their graphs.
 
     A block itself stays eager, so that activation checkpointing and FSDP2 see it as it is.
     """
@@ -38,7 +38,7 @@ def compile_blocks(blocks: Iterable[nn.Module], compiled: bool, with_attention: 
 
 
 def _while_training(compiled: Callable[..., Any], eager: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Evaluating and writing are brief, and a cache would have each layer compiled by itself."""
+    """Runs compiled only in training. Evaluation and generation are brief, and a cache would recompile each layer."""
     return (compiled if torch.is_grad_enabled() else eager)(*arguments, **options)
 
 

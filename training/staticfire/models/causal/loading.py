@@ -1,4 +1,4 @@
-"""Building and loading transformers models, never with code from a repo."""
+"""Builds and loads transformers models, and never runs code from a model's repo."""
 
 import copy
 import re
@@ -47,7 +47,7 @@ _TEXT_MODEL_NAMES = {
 
 
 def read_config(base: Base) -> Any:
-    """That of the plain causal model: without its quantisation, and of a multimodal model only the text part."""
+    """Returns the causal model's config, without quantisation. For a multimodal model it is only the text part."""
     return _causal_config(base.config, base.source)
 
 
@@ -76,13 +76,13 @@ def _as_arguments(value: Any) -> Any:
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The members of its largest list of modules."""
+    """Returns the model's transformer blocks, taken to be the members of its largest `ModuleList`."""
     lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     return list(max(lists, key=count_parameters).children())
 
 
 def new_model(base: Base, vocabulary: Vocabulary, seed: int) -> Any:
-    """With random weights, drawn on the CPU, and with the vocabulary of its data."""
+    """Builds a model for the data's vocabulary, with random weights that are drawn on the CPU."""
     config = read_config(base)
     special = vocabulary.special
     text = config.get_text_config()
@@ -97,9 +97,9 @@ def new_model(base: Base, vocabulary: Vocabulary, seed: int) -> Any:
 
 
 def load_model(folder: Path, workspace: Workspace | None = None, device: Where = "cpu", in_4bit: bool = False) -> Any:
-    """Each tensor goes from its file straight to its place, and quantised weights come out plain.
+    """Loads a model. Each tensor goes from its file straight to its device, and quantised weights are dequantised.
 
-    An adapter comes merged into its base. But `in_4bit` packs the blocks, and keeps a run's adapter beside them.
+    An adapter is merged into its base. But `in_4bit` quantises the blocks, and keeps a run's adapter beside them.
     """
     placement = Placement.of(device)
     if (folder / ADAPTER_CONFIG).is_file():
@@ -163,7 +163,7 @@ def name_in_peft(name: str) -> str:
 
 @torch.no_grad()
 def _resize(model: Any, size: int) -> None:
-    """A new row that the adapter gives no values is the mean of the old ones."""
+    """Resizes the embedding and the head. A new row is the mean of the old ones, unless the adapter sets it later."""
     before = len(model.get_input_embeddings().weight)
     with torch.random.fork_rng(devices=[]):
         model.resize_token_embeddings(size, mean_resizing=False)
@@ -176,7 +176,7 @@ def _from_files(folder: Path, stored: Json, placement: Placement) -> Any:
     found = quantisation(stored)
     inner = config.model_type != transformers.CONFIG_MAPPING[stored["model_type"]].model_type
     dequantises = found and found["quant_method"] != "bitsandbytes"
-    # Unless told, it fetches kernels from the Hub, which are code too.
+    # By default transformers fetches kernels from the Hub, which are code too.
     options: Json = {"trust_remote_code": False, "use_safetensors": True, "use_kernels": False}
     options |= {"dtype": placement.frozen_dtype, "device_map": placement.device, "output_loading_info": True}
     if inner or found:
@@ -202,7 +202,7 @@ def _from_files(folder: Path, stored: Json, placement: Placement) -> Any:
 
 
 def _without_router_logits(config: Any) -> None:
-    """With them, the first of the model's outputs would be its load-balancing loss."""
+    """Turns off router logits, with which the model's first output would be its load-balancing loss."""
     if getattr(text := config.get_text_config(), "output_router_logits", False):
         text.output_router_logits = False
 
@@ -215,7 +215,7 @@ def _saying_what_is_tied(model: Any) -> Any:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Without transformers' remarks, such as its list of the weights that it left out."""
+    """Silences transformers' warnings, such as its list of the weights that it left out."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -226,7 +226,7 @@ def _quietly() -> Iterator[None]:
 
 @contextmanager
 def _keeping_fp32(config: Any, placement: Placement) -> Iterator[None]:
-    """transformers loads all weights in one type, but for those that the model's class lists."""
+    """Keeps some weights in fp32. transformers loads all in one dtype, except those that the model's class lists."""
     if placement.frozen_dtype == torch.float32:
         yield
         return
@@ -253,7 +253,7 @@ def _widen_output(module: torch.nn.Module, inputs: object, output: torch.Tensor)
 
 
 def workspace_of(folder: Path) -> Workspace:
-    """That of the run whose model this is, which has the copy of its base."""
+    """Returns the workspace of the run that this model belongs to, which has the copy of its base."""
     parents = folder.absolute().parents
     return Workspace(parents[2] if len(parents) > 2 and parents[1].name == "runs" else None)
 
@@ -270,7 +270,7 @@ def copy_tokenizer(folder: Path, destination: Path) -> None:
 
 
 def write_tokenizer(vocabulary: Vocabulary, destination: Path, begin: bool = False) -> None:
-    """One that AutoTokenizer loads as it is. With `begin`, it puts the begin token in front of a text."""
+    """Saves a tokenizer that AutoTokenizer loads as it is. With `begin`, it puts the begin token in front of a text."""
     from tokenizers import Tokenizer, processors
 
     tokenizer = Tokenizer.from_str(vocabulary.tokenizer.to_str())

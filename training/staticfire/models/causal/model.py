@@ -1,4 +1,4 @@
-"""A transformers model with its tokenizer, which scores text and writes it on the batcher's static cache."""
+"""Wraps a transformers model and its tokenizer, to score text and to generate on the batcher's static cache."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ def _cached_attention(
     this_pass: Pass | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """For transformers' attention interface: (1, H, N, K) in, and (1, N, H, K) out."""
+    """Attends over the static cache, for transformers' attention interface: (1, H, N, K) in, and (1, N, H, K) out."""
     if this_pass is None or any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise NotImplementedError("its attention is not the usual one")
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
@@ -67,21 +67,21 @@ class CausalNetwork(Network):
         model = self._model
         inputs = {"input_ids": ids_N[None], "position_ids": this.positions_N[None], "this_pass": this}
         with attending(model, _CACHED):
-            if not self._plain_head:  # no base that a drafter takes has another, so nothing wants the states
+            if not self._plain_head:  # only a drafter needs the states, and its base always has a plain head
                 return ids_N[:0], model(**inputs, use_cache=False, logits_to_keep=scored_S).logits[0]
             states_ND = model.base_model(**inputs, use_cache=False)[0][0]
         return states_ND, model.get_output_embeddings()(states_ND[scored_S])
 
 
 class TransformersCache:
-    """Texts on whatever cache transformers keeps for the model, padded on the left. Equal ones are read once."""
+    """Decodes left-padded texts on whatever cache transformers keeps for the model. Equal texts are read once."""
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
         self._state: dict[str, Any] = {}
-        """The cache as keywords, because architectures name it differently. Some keep none, and read all again."""
+        """The cache as keywords, because architectures name it differently. Those with none reread the whole text."""
         self._rows: dict[int, int] = {}
-        """By a text's key, its row in the cache."""
+        """Maps a text's key to its row in the cache."""
         self._width = 0
         """The positions in the cache, padding included."""
 
@@ -114,7 +114,7 @@ class TransformersCache:
 
 @torch.no_grad()
 def network_of(scorer: Scorer, context: int, in_training: bool) -> Network | None:
-    """None, with a word on why, if the static cache would not give what transformers computes."""
+    """Returns the network for the static cache, or says why that would differ from transformers and returns None."""
     with own_precision(scorer.model):
         if not (cause := _why_not_by_config(scorer.model)):
             network = CausalNetwork(scorer, in_training)
@@ -141,7 +141,7 @@ def _rotates_by_longest(model: Any) -> bool:
 
 
 def _why_not_by_trial(network: Network, scorer: Scorer, context: int) -> str | None:
-    """Reads a few tokens in two passes."""
+    """Runs a few tokens through the static cache in two passes, and returns why it differs from transformers, if so."""
     ids_N = torch.arange(min(6, context), device=network.device)
     cache = StaticCache(1, len(ids_N))
     try:
@@ -160,7 +160,7 @@ def _why_not_by_trial(network: Network, scorer: Scorer, context: int) -> str | N
 
 
 def _differ(ours: Tensor, theirs: Tensor) -> bool:
-    """Logits that are not finite do not count: they are the sampler's to report."""
+    """Returns whether two sets of logits differ. Non-finite ones do not count, because the sampler reports those."""
     tolerance = 0.1 if torch.is_autocast_enabled(ours.device.type) else 1e-3
     return bool((ours - theirs).float().norm() > tolerance * theirs.float().norm())
 
@@ -178,13 +178,13 @@ class CausalModel(LanguageModel):
 
     @classmethod
     def sharing(cls, scorer: Scorer, vocabulary: Vocabulary, context: int | None = None) -> "CausalModel":
-        """Writes with the very model that the scorer holds, so that it follows any training."""
+        """Wraps the scorer's own model without copying it, so that generation follows any training."""
         context = context or getattr(scorer.model.config.get_text_config(), "max_position_embeddings", None) or 2**20
         return cls(scorer, vocabulary, True, context, context, in_training=True)
 
     @classmethod
     def load(cls, folder: Path | str, device: Where = "cpu", workspace: Workspace | None = None) -> "CausalModel":
-        """Load a run's model/ folder, or any that transformers or peft saved."""
+        """Loads a run's model/ folder, or any folder that transformers or peft saved."""
         workspace = workspace or workspace_of(Path(folder))
         return cls.of(
             ModelFiles(find_base(str(Path(folder).absolute()), workspace), read_about(Path(folder))), device, workspace
@@ -223,7 +223,7 @@ class CausalModel(LanguageModel):
 
     @functools.cached_property
     def may_pad(self) -> bool:
-        """Tries it, because a recurrent layer may step over padding."""
+        """Tests whether left padding leaves the logits unchanged, because a recurrent layer may read the padding."""
         if _rotates_by_longest(self.scorer.model):
             return False
         cache = self.own_cache()

@@ -7,7 +7,7 @@ from staticfire.config.storage import Json, write_json
 
 
 def write_for_older_readers(folder: Path) -> None:
-    """Those readers ignore `rope_parameters`, and would silently take a theta of 10,000."""
+    """Adds the older names. Older readers ignore `rope_parameters`, and would silently use a theta of 10,000."""
     if (path := folder / "config.json").is_file():
         path.write_text(json.dumps(_older_config(json.loads(path.read_bytes())), indent=2) + "\n", encoding="utf-8")
     if (path := folder / "tokenizer_config.json").is_file():

@@ -1,6 +1,6 @@
-"""Rows without padding: one sequence for the linear layers, and each row by itself for attention.
+"""Packs rows without padding. The linear layers see one sequence, and attention sees each row by itself.
 
-Rows that begin alike, as behind a chat template's system prompt, share those tokens.
+Rows with a common prefix, such as a chat template's system prompt, share those tokens.
 
 Shapes: B rows, T positions, N packed tokens, P tokens laid out in buckets, M tokens of all rows,
 S scored tokens, H heads, K width of a head.
@@ -26,47 +26,47 @@ _SHORTEST_IN_A_BUCKET = 0.75
 
 @dataclass(frozen=True)
 class CausalBatch:
-    """Every index is found on the CPU, so that a device need not report back."""
+    """Holds a micro-batch. Every index is computed on the CPU, so that the host never waits for the device."""
 
     ids_BT: Tensor
-    """One row of N tokens, if packed."""
+    """The input ids. A packed batch has one row of N tokens."""
     positions_BT: Tensor
     scored_S: Tensor
     targets_S: Tensor
     rows_S: Tensor
     """Each token's row in the whole batch."""
     all_tokens: int | Tensor
-    """Scored, in the whole batch."""
+    """The number of scored tokens in the whole batch."""
     buckets: tuple[tuple[int, int], ...] = ()
-    """Rows of a like length are attended in one call: their number, and the longest."""
+    """Rows of similar length share an attention call. Each bucket is their number and their greatest length."""
     spread_P: Tensor | None = None
-    """From the packed tokens to the buckets, and back. None if they lie alike in both."""
+    """These indices map the packed tokens to the buckets, and back. They are None if both orders are the same."""
     collect_N: Tensor | None = None
     ends: Tensor | None = None
-    """For a variable-length kernel, which needs no buckets: where each row's own tokens end, and all its tokens."""
+    """The cumulative query and key lengths of the rows, for a variable-length kernel, which needs no buckets."""
     keys_M: Tensor | None = None
-    """The packed tokens of one row after another. None if rows share none."""
+    """The indices of each row's packed tokens, row after row. None if the rows share no tokens."""
     real_S: Tensor | None = None
-    """1, and 0 for a token that only fills the batch up. None if there are no such tokens."""
+    """This mask is 1 for a real token, and 0 for one that only pads the batch. None if there is no such padding."""
 
     @property
     def positions(self) -> int:
         return self.ids_BT.numel()
 
     def sum_of(self, values_S: Tensor) -> Tensor:
-        """Over the scored tokens, without padding."""
+        """Sums the values of the scored tokens, leaving out padding."""
         return values_S.sum() if self.real_S is None else (values_S * self.real_S).sum()
 
 
 @dataclass(frozen=True, kw_only=True)
 class RowwiseBatch(CausalBatch):
-    """For a loss that is a mean over each row's tokens, scored or not."""
+    """This batch serves a loss that is a mean over each row's tokens, scored or not."""
 
     places_BT: Tensor
     shares_BT: Tensor
-    """One over the row's length, and 0 for padding."""
+    """Each token's weight, which is one over its row's length, and 0 for padding."""
     all_rows: int
-    """In the whole batch."""
+    """The number of rows in the whole batch."""
 
 
 def causal_batches(rows: TokenRows, share: Share, packed: bool, rowwise: bool = False) -> Iterator[CausalBatch]:
@@ -83,7 +83,8 @@ def causal_batches(rows: TokenRows, share: Share, packed: bool, rowwise: bool = 
         row_S, position_S = np.nonzero(rows.scored_BT[chosen] & counts)
         if rowwise:
             real_BT = (np.arange(lengths.max()) < lengths[:, None]) & counts
-            layout["places_BT"], layout["all_rows"] = torch.from_numpy(places_BT[:, : lengths.max()].copy()), len(rows)
+            layout["places_BT"] = torch.from_numpy(places_BT[:, : lengths.max()].copy())
+            layout["all_rows"] = len(rows)
             layout["shares_BT"] = torch.from_numpy(real_BT / lengths[:, None]).float()
         batch = (RowwiseBatch if rowwise else CausalBatch)(
             scored_S=torch.from_numpy(places_BT[row_S, position_S]),
@@ -96,7 +97,7 @@ def causal_batches(rows: TokenRows, share: Share, packed: bool, rowwise: bool = 
 
 
 def in_few_shapes(batch: CausalBatch, longest: int, planned_tokens: int | None = None) -> CausalBatch:
-    """A packed batch, filled up to one of a few sizes for a variable-length kernel. No row is above `longest`.
+    """Pads a packed batch to one of a few sizes, for a variable-length kernel. No row may exceed `longest`.
 
     That kernel leaves undefined whatever belongs to no row. So the padding forms rows of its own, which nothing scores.
     """
@@ -140,7 +141,7 @@ def in_few_shapes(batch: CausalBatch, longest: int, planned_tokens: int | None =
 
 
 def _padded(inputs_BT: NDArray[np.int64], lengths_B: NDArray[np.int64]) -> tuple[dict[str, Any], NDArray[np.int64]]:
-    """Under causal attention, padding at the end needs no mask."""
+    """Lays the rows out with padding at the end, which needs no mask under causal attention."""
     positions_T = np.arange(lengths_B.max())
     ids_BT = inputs_BT[:, : len(positions_T)] * (positions_T < lengths_B[:, None])
     layout = {"ids_BT": torch.from_numpy(ids_BT), "positions_BT": torch.from_numpy(positions_T[None])}
@@ -148,7 +149,7 @@ def _padded(inputs_BT: NDArray[np.int64], lengths_B: NDArray[np.int64]) -> tuple
 
 
 def _packed(inputs_BT: NDArray[np.int64], lengths_B: NDArray[np.int64]) -> tuple[dict[str, Any], NDArray[np.int64]]:
-    """Also returns each token's place among the packed ones."""
+    """Returns the packed layout of the rows, and each token's index among the packed tokens."""
     rows = [inputs[:length] for inputs, length in zip(inputs_BT, lengths_B, strict=True)]
     # Full rows of text have next to nothing in common, and lie ready for attention as they are.
     sharing = lengths_B.min() < inputs_BT.shape[1]
@@ -181,7 +182,7 @@ def _packed(inputs_BT: NDArray[np.int64], lengths_B: NDArray[np.int64]) -> tuple
         buckets.append((len(bucket), longest))
         spread.append(places)
         laid += len(places)
-    # A row that repeats another has no token of its own, and so nothing to ask.
+    # A row that repeats another has no token of its own, and so no queries.
     asking = [(len(own), places_BT[row, : lengths_B[row]]) for row, own in zip(order, ids, strict=True) if len(own)]
     ends = np.cumsum([(0, 0), *((queries, len(keys)) for queries, keys in asking)], axis=0, dtype=np.int32)
     layout: dict[str, Any] = {"buckets": tuple(buckets), "ends": torch.from_numpy(ends.T.copy())}
@@ -195,7 +196,7 @@ def _packed(inputs_BT: NDArray[np.int64], lengths_B: NDArray[np.int64]) -> tuple
     return layout, places_BT
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # its layout is another in every batch
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # the layout differs in every batch
 def packed_attention(
     module: Any,
     query: Tensor,
@@ -207,7 +208,7 @@ def packed_attention(
     packing: CausalBatch | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """For transformers' attention interface: (1, H, N, K) in, and (1, N, H, K) out."""
+    """Attends within each packed row, for transformers' attention interface: (1, H, N, K) in, and (1, N, H, K) out."""
     if packing is None or any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise NotImplementedError("its attention is not the usual one")
     q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
@@ -226,8 +227,9 @@ def packed_attention(
 def _in_buckets(
     query: Tensor, key: Tensor, value: Tensor, packing: CausalBatch, dropout: float, scaling: float | None
 ) -> Tensor:
-    """Each is (N, H, K)."""
-    sizes, repeats = [rows * length for rows, length in packing.buckets], query.shape[1] // key.shape[1]
+    """Computes attention with one call for each bucket. The inputs and the result are (N, H, K)."""
+    sizes = [rows * length for rows, length in packing.buckets]
+    repeats = query.shape[1] // key.shape[1]
 
     def in_buckets(x_NHK: Tensor, repeats: int) -> list[Tensor]:
         x_PHK = x_NHK if packing.spread_P is None else x_NHK.index_select(0, packing.spread_P)

@@ -1,7 +1,7 @@
-"""A transformers model's loss on rows, by the fastest path that is exact for it: in all, by token, and for its experts.
+"""Computes a transformers model's total, per-token and load-balancing losses by the fastest path that is exact.
 
-transformers takes the experts' loss over whichever rows share a pass. Here it is taken for each row alone and then
-averaged, so that neither the micro-batch nor padding nor packing changes it.
+transformers takes the load-balancing loss over whichever rows share a pass. Here it is taken for each row alone and
+then averaged, so that neither the micro-batch nor padding nor packing changes it.
 
 Shapes: N tokens of a pass, S of them that are scored, B rows, T positions, D width, V vocabulary, E experts.
 """
@@ -30,7 +30,7 @@ from staticfire_kernels.cross_entropy import token_cross_entropies
 
 
 def balance_losses(router_logits: Sequence[Tensor], active: int, batch: RowwiseBatch) -> Tensor:
-    """For each row: E times the sum, over the experts, of their share of its tokens times their mean probability."""
+    """Returns each row's load-balancing loss: E times the sum over experts of token share times mean probability."""
     probabilities = [logits.flatten(0, -2).float().softmax(1) for logits in router_logits]
     chosen = [torch.zeros_like(each).scatter_(1, each.topk(active).indices, 1.0) for each in probabilities]
 
@@ -42,14 +42,14 @@ def balance_losses(router_logits: Sequence[Tensor], active: int, batch: RowwiseB
 
 
 _LOGITS_AT_ONCE = 512
-"""Rows of them."""
+"""`likelihoods` computes the logits of this many positions at a time."""
 _PACKED = "staticfire_packed"
 transformers.AttentionInterface.register(_PACKED, packed_attention)
 
 
 @contextmanager
 def attending(model: Any, implementation: str) -> Iterator[None]:
-    """Has a transformers model use this attention for a while."""
+    """Makes a transformers model use this attention implementation inside the block."""
     before = model.config._attn_implementation
     model.config._attn_implementation = implementation
     try:
@@ -59,7 +59,7 @@ def attending(model: Any, implementation: str) -> Iterator[None]:
 
 
 class Scorer:
-    """Each fast path is tried on the model itself, and compared with what transformers computes."""
+    """Computes a model's loss. A fast path is used only if it matches transformers in a trial on the model itself."""
 
     def __init__(self, model: Any, seq_len: int) -> None:
         self.model = model
@@ -80,7 +80,10 @@ class Scorer:
             say(f"Padding the rows and not packing them, because this model {not_packed}.")
 
     def can_capture(self) -> bool:
-        """Whether a pass has shapes that can be padded, and never reads the device. Experts count their tokens."""
+        """Returns whether a pass can be a CUDA graph: its shapes can be padded, and it never syncs with the host.
+
+        A mixture of experts cannot, because it counts each expert's tokens.
+        """
         if not self.packed or any("expert" in name for name, _ in self.model.named_modules()):
             return False
         rows = TokenRows(np.zeros((1, 4), np.int64), np.ones(1, np.int64), np.arange(4)[None] < 3)
@@ -96,11 +99,11 @@ class Scorer:
         return causal_batches(rows, share, self.packed, rowwise)
 
     def loss(self, batch: CausalBatch) -> tuple[Tensor, Tensor]:
-        """The sum over the scored tokens, and each one's."""
+        """Returns the loss summed over the scored tokens, and each token's loss."""
         return self._loss_of(self.hidden(batch) if self.fused else self.logits(batch), batch)
 
     def loss_and_balance(self, batch: RowwiseBatch) -> tuple[Tensor, Tensor, Tensor]:
-        """What `loss` returns, and each row's load-balancing loss, from one pass."""
+        """Returns what `loss` does, and each row's load-balancing loss, from one pass."""
         output = self._output(self.model.base_model if self.fused else self.model, batch, output_router_logits=True)
         states = output.last_hidden_state if self.fused else output.logits
         active = self.model.config.get_text_config().num_experts_per_tok
@@ -108,7 +111,7 @@ class Scorer:
         return total, losses_S, balance_losses(output.router_logits, active, batch)
 
     def _loss_of(self, states: Tensor, batch: CausalBatch) -> tuple[Tensor, Tensor]:
-        """`states` are the last layer's if the loss is fused, and otherwise logits."""
+        """Computes `loss` from `states`, which are the last hidden states if the loss is fused, and else logits."""
         targets_S = batch.targets_S
         if not self.fused:
             losses_S = F.cross_entropy(states.float(), targets_S, reduction="none")
@@ -122,11 +125,11 @@ class Scorer:
         return total, losses_S
 
     def hidden(self, batch: CausalBatch) -> Tensor:
-        """The last layer's output at the scored positions."""
+        """Returns the last layer's output at the scored positions."""
         return self._run(self.model.base_model, batch)
 
     def logits(self, batch: CausalBatch, tokens: Tensor | slice = slice(None), hidden: Tensor | None = None) -> Tensor:
-        """Of these tokens, at the scored positions. The batch's `hidden` saves a pass, where the head is plain."""
+        """Returns the logits of `tokens` at the scored positions. With a plain head, giving `hidden` saves a pass."""
         if not self.fused:
             return self._run(self.model, batch)[:, tokens]
         return F.linear(
@@ -134,7 +137,7 @@ class Scorer:
         )
 
     def all_logits(self, batch: DenseBatch) -> Tensor:
-        """With attention written out: XLA has no fused kernel for it, and its autocast passes over that call."""
+        """Returns all logits, with eager attention: XLA has no fused attention, and its autocast skips that call."""
         with attending(self.model, "eager"):
             return self.model(input_ids=batch.inputs_BL, use_cache=False)[0]
 
@@ -153,7 +156,7 @@ class Scorer:
         return map_tensors(batch, lambda tensor: tensor.to(self.model.device))
 
     def usual_attention(self) -> AbstractContextManager[None]:
-        """For calls that bring no packing."""
+        """Switches to the model's original attention, for calls whose inputs are not packed."""
         return attending(self.model, self._usual_attention)
 
     def _attend(self, packed: bool) -> None:
@@ -176,8 +179,9 @@ class Scorer:
             return "has a bias in its output head"
         if plain.weight.is_meta:  # the dry run's full-size model, which holds no data
             return None
-        # Logits of an untrained model are too small to show a cap. So the head is made to answer large ones.
-        seen, ids = {}, torch.arange(4, device=model.device)[None]
+        # Logits of an untrained model are too small to show a cap. So a hook makes the head return large ones.
+        seen = {}
+        ids = torch.arange(4, device=model.device)[None]
 
         def answer(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
             seen.update(hidden=inputs[0], logits=100 * torch.randn(output.shape).to(output))
@@ -198,7 +202,8 @@ class Scorer:
             return "has an attention of its own"
         if self.model.device.type == "meta":
             return None
-        tokens_BT, lengths_B = np.random.default_rng(0).integers(config.vocab_size, size=(3, 6)), np.array([6, 3, 5])
+        tokens_BT = np.random.default_rng(0).integers(config.vocab_size, size=(3, 6))
+        lengths_B = np.array([6, 3, 5])
         tokens_BT[2, :2] = tokens_BT[0, :2]
 
         def hidden(tokens_BT: NDArray[np.int64], packed: bool) -> Tensor:
@@ -230,7 +235,7 @@ def _agree(first: Tensor, second: Tensor) -> bool:
 
 
 def token_nats(scorer: Scorer, batch: CausalBatch, temperature: float = 1.0) -> Tensor:
-    """Minus the log-probability of each scored token."""
+    """Returns the negative log-probability of each scored token."""
     if not scorer.fused:
         return F.cross_entropy(scorer.logits(batch).float() / temperature, batch.targets_S, reduction="none")
     hidden_SD = scorer.hidden(batch) / temperature
@@ -243,7 +248,7 @@ def token_nats(scorer: Scorer, batch: CausalBatch, temperature: float = 1.0) -> 
 
 @torch.no_grad()
 def likelihoods(scorer: Scorer, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[tuple[float, bool]]:
-    """For each context and continuation, the continuation's log-probability and whether greedy decoding gives it."""
+    """Returns each continuation's log-probability after its context, and whether greedy decoding gives it."""
     (batch,) = scorer.batches(TokenRows.of(pairs), Share(len(pairs)))
     rows_S = batch.rows_S.numpy()
     batch = scorer.on_device(batch)

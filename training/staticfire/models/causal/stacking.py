@@ -1,4 +1,4 @@
-"""Joins a new adapter with the one that its base was, so that it is one adapter on the original model.
+"""Joins a new adapter with the adapter that it was trained on top of, into one adapter on the original model.
 
 peft does not follow a base that is itself an adapter. Two LoRAs add up to one whose rank is the sum of theirs.
 """
@@ -18,7 +18,7 @@ _ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 def can_stack(*folders: Path) -> bool:
-    """Whether these are adapters of ours whose sum is exact. Under 4 bits, each has seen another base."""
+    """Returns whether these are Staticfire adapters whose sum is exact. In 4 bits, each saw a different base."""
     return all(
         (lora := read_about(folder).get("lora"))
         and not lora["load_in_4bit"]
@@ -53,7 +53,7 @@ def _factor(name: str, weights: dict[str, Tensor], config: Json, like: Tensor) -
 
 
 def _token_rows(weights: list[dict[str, Tensor]], configs: list[Json]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The rows of trained tokens replace the base's, so the later adapter's stand."""
+    """Merges the adapters' trained token rows. A row replaces the base's, so the later adapter's wins."""
     by_layer: dict[str, dict[int, Tensor]] = {}
     for own, config in zip(weights, configs, strict=True):
         for layer, ids in (config["trainable_token_indices"] or {}).items():

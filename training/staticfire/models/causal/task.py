@@ -1,4 +1,4 @@
-"""A transformers model on a corpus, as a task for the loop."""
+"""Defines the training loop's task for a transformers causal language model on a corpus."""
 
 import copy
 import dataclasses
@@ -94,7 +94,8 @@ class CausalTask:
 
     def balance_experts(self, weight: float) -> None:
         """Adds a mixture's load-balancing loss to `loss`."""
-        self._balance_weight, self.loss_names = weight, (*self.loss_names, "balance_loss")
+        self._balance_weight = weight
+        self.loss_names = (*self.loss_names, "balance_loss")
 
     def hidden_matrices(self) -> set[str]:
         inside = {weight for block in self.blocks() for weight in block.parameters() if weight.ndim == 2}
@@ -180,7 +181,7 @@ class CausalTask:
             write_json(folder / ABOUT_FILE, about | {"format_version": STACKED_MODEL_VERSION, "adapts": original})
 
     def _write_adapter(self, folder: Path) -> None:
-        """Under the names that peft stores."""
+        """Saves the trained weights as a peft adapter, under the names that peft uses."""
         config = copy.deepcopy(self._adapter)
         trained = folder / "model.safetensors"
         assert config

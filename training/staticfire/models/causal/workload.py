@@ -1,6 +1,6 @@
-"""A transformers model's size and arithmetic, from its config.json alone. No torch here.
+"""Computes a transformers model's size, FLOPs and memory from its config.json alone. This needs no torch.
 
-The formulas are exact for Llama, Qwen2 and GPT-2, and an estimate for the rest. The dry run counts.
+The formulas are exact for Llama, Qwen2 and GPT-2, and an estimate for the rest. The dry run traces the real model.
 """
 
 import math
@@ -22,14 +22,14 @@ class Dimensions:
     layers: int
     context: int
     matrices: dict[str, tuple[int, int]]
-    """Those of a block, as (inputs, outputs)."""
+    """The shapes of one block's matrices, as (inputs, outputs)."""
     feed_forward: int
     gated: bool
     others: int
-    """Parameters in norms, biases, positions and idle experts."""
+    """The number of parameters in norms, biases, position embeddings and idle experts."""
     tied: bool
     experts: int = 0
-    """In each block of a mixture. `matrices` has those of one."""
+    """The number of experts in each block of a mixture. `matrices` has the shapes of one expert."""
     active_experts: int = 1
 
     @classmethod
@@ -39,7 +39,8 @@ class Dimensions:
                 f"{base.source} is a hybrid model. Continue it with train_diffusion, or give the folder that "
                 "`export` writes, which has its causal mode as a standard model."
             )
-        config, family = base.text_config, base.config["model_type"]
+        config = base.text_config
+        family = base.config["model_type"]
 
         def first(*names: str) -> int:
             return next((config[name] for name in names if type(config.get(name)) is int and config[name] > 0), 0)
@@ -76,7 +77,7 @@ class Dimensions:
         return cls(width, layers, context, matrices, inner, gated, others, tied, experts, active)
 
     def adapter(self, lora: Lora) -> tuple[int, int]:
-        """In a block: an adapter's parameters, and those of the experts that it adapts."""
+        """Counts, in one block, the adapter's parameters and the expert parameters that it adapts."""
         if not self.experts:
             return lora.parameters(self.matrices), 0
         attention = {name: shape for name, shape in self.matrices.items() if name in _ATTENTION}
@@ -98,7 +99,9 @@ def causal_workload(
     row_tokens: float | None,
 ) -> Workload:
     size = Dimensions.of(base)
-    width, layers, matrices = size.width, size.layers, [rows * columns for rows, columns in size.matrices.values()]
+    width = size.width
+    layers = size.layers
+    matrices = [rows * columns for rows, columns in size.matrices.values()]
     hidden = layers * sum(matrices)
     expert = layers * 3 * width * size.feed_forward * bool(size.experts)
     adapter, adapted = (layers * count for count in (size.adapter(lora) if lora else (0, 0)))
@@ -145,7 +148,7 @@ def causal_workload(
 
 
 def used_in_4bit(files: ModelFiles) -> bool:
-    """A QLoRA run is used as it was trained, so that it fits the same GPU. So is a model that was saved in 4 bits."""
+    """Returns whether to load in 4 bits: for a QLoRA run, so that it fits the same GPU, and for a model saved so."""
     if "lora" in files.about:
         return bool(files.about["lora"].get("load_in_4bit"))
     return files.base.in_4bit and not (files.base.folder / ADAPTER_CONFIG).exists()

@@ -1,1 +1,1 @@
-"""Turning a model into text: the settings, the sampler, the cache, and a decoder for each mode."""
+"""This package generates text. It has the settings, the sampler, the KV cache, and a decoder for each mode."""

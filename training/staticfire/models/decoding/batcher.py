@@ -1,8 +1,8 @@
-"""Continuous batching: sequences join and leave between passes, and each has settings of its own.
+"""This is continuous batching: sequences join and leave between passes, and each has settings of its own.
 
-The rows that decode lie in the first slots of the cache, and those that still read their prompts behind them.
+Decoding rows take the first slots of the KV cache, and rows that are still in prefill take the slots after them.
 A model that this cache cannot hold decodes in cohorts, on caches of its own.
-A draft stands if it is the token that the model itself draws, so drafts never change the text.
+A draft token is accepted if the model itself samples the same token, so drafts never change the text.
 
 Shapes: N tokens in a pass, S of them that are scored, B rows, K drafts of a row.
 """
@@ -32,19 +32,19 @@ from staticfire.models.decoding.sampler import NOT_FINITE, Sampler, Sampling, se
 from staticfire.models.decoding.streams import Cohort, Row, Solo, Stream
 
 _SHARE_OF_FREE_MEMORY = 0.6
-"""For the cache. It grows by half at a time, and a pass needs some too."""
+"""The KV cache may take this share. It grows by half at a time, and a forward pass needs memory too."""
 _BYTES_PER_LOGIT = 32
 """Sampling sorts and sums the logits in float64."""
 _PROMPT_TOKENS = {"cpu": 512, "cuda": 2048}
-"""In one pass. The rows that decode wait for it."""
+"""A pass prefills at most this many prompt tokens, because the decoding rows wait for it."""
 _GRAPH_POSITIONS = 256
 _TOKENS_WORTH_A_WAIT = 16
-"""A row waits a pass for a prompt that is being read, if it can then copy this many more tokens."""
+"""A row waits a pass for another's prefill if it can then copy this many more tokens of their shared prefix."""
 _STATES = "states"
 
 
 class Batchable(Protocol):
-    """What a batcher needs of a `LanguageModel`."""
+    """This is the part of a `LanguageModel` that a batcher needs."""
 
     vocabulary: Vocabulary
 
@@ -68,11 +68,11 @@ class Batchable(Protocol):
 
 @dataclass
 class _Inputs:
-    """A pass, as lists on the host."""
+    """Holds the inputs of one forward pass, as lists on the host."""
 
     spans: list[Span] = field(default_factory=list)
     tokens: list[tuple[int, int, int, int]] = field(default_factory=list)
-    """Each one's id, slot and position, and the id after it if that is known."""
+    """Each token's id, slot and position, and the id after it if that is known."""
     scored: list[int] = field(default_factory=list)
     settings: list[tuple[float, float, float, float]] = field(default_factory=list)
 
@@ -86,7 +86,7 @@ class _Inputs:
 
 
 class Batcher:
-    """Use it from one thread."""
+    """Decodes many requests in shared forward passes. Use it from one thread."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Batcher:
         banned: Sequence[int] | None = None,
         room: int = 0,
     ) -> None:
-        """Without a number of `slots`, a card takes as many rows as its memory has room for.
+        """Sets up `slots` rows. Without that number, a GPU takes as many rows as its memory has room for.
 
         `banned` tokens are never drawn; by default they are the vocabulary's unspeakable ones. A caller that knows
         the longest text gives that as `room`, and the cache is then allocated once.
@@ -119,7 +119,7 @@ class Batcher:
         self._left: list[int] = []
         """The text of the last row to leave, which slot 0 holds for as long as no other has come."""
         self._drafter: tuple[Drafts, dict[int, Pace]] | None = None
-        """From the first request that wants drafts, so that plain decoding pays nothing for them."""
+        """The drafter is loaded for the first request that wants drafts, so plain decoding pays nothing for it."""
         self._on_device: tuple[Graphs, Tensor] | None = None
 
     @property
@@ -133,7 +133,7 @@ class Batcher:
     def add(
         self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int] = (), uniforms: Sequence[float] = ()
     ) -> Stream:
-        """Queues tokens that the model has `checked`. `uniforms` decide the samples in place of the seed."""
+        """Queues a request whose tokens come from the model's `checked`. `uniforms` replace the seed in sampling."""
         stream = Stream(context, flags)
         count = flags.max_new_tokens or DEFAULT_NEW_TOKENS
         model = self._model
@@ -157,7 +157,7 @@ class Batcher:
 
     @torch.no_grad()
     def step(self) -> list[Stream]:
-        """One forward pass for all that run. Returns the streams that it changed."""
+        """Runs one forward pass for all running requests, and returns the streams that it changed."""
         changed: list[Stream] = []
 
         def work() -> None:
@@ -173,7 +173,7 @@ class Batcher:
         return changed
 
     def finish_all(self, after_pass: Callable[[list[Stream]], None] = lambda changed: None) -> None:
-        """Raises the error of the first stream that has one."""
+        """Steps until every request has finished. Raises the error of the first stream that has one."""
         while self.running or self.waiting:
             changed = self.step()
             if error := next((stream.error for stream in changed if stream.error), None):
@@ -181,14 +181,14 @@ class Batcher:
             after_pass(changed)
 
     def _fits(self, work: Callable[[], object]) -> bool:
-        """Running out of memory is an error only if one row alone does."""
+        """Runs `work`, and returns False if it ran out of memory. That raises only if one row alone does not fit."""
         if self._slots > 1 and len(self._all_rows) + self.waiting > 1:
             return fits(work)
         work()
         return True
 
     def _start_again_with_fewer(self) -> None:
-        """The rows keep their text, and read it again."""
+        """Halves the number of slots and requeues the rows, which keep their text and prefill it again."""
         self._slots_are_open = False
         self._slots = max(min(self._slots, len(self._all_rows) + 1) // 2, 1)
         warn(f"Out of memory. Going on with {counted(self._slots, 'sequence')} at a time.")
@@ -202,7 +202,7 @@ class Batcher:
         self._on_device = None
 
     def _admit(self) -> None:
-        """Starts as many as can begin to read their prompts in this pass."""
+        """Starts as many queued requests as can begin their prefill in this pass."""
         self._fit_slots_to_card()
         if self._queue and not self._model.prepared_network:
             self._form_cohorts()
@@ -220,7 +220,7 @@ class Batcher:
             del self._queue[place]
 
     def _start(self, new: Row) -> bool:
-        """Gives the row a slot with what another has read of its text, or else has it wait until that is more."""
+        """Gives the row a slot with its longest cached prefix, or returns False to wait for a longer one."""
         held = [row.text[: row.read + 1] for row in self._rows] or [self._left]
         common = [_in_common(text, new.text) for text in held]
         soon = max((_in_common(row.text, new.text) for row in self._rows if not row.decoding), default=0)
@@ -242,7 +242,7 @@ class Batcher:
         self._cohorts += [Cohort(self._model.own_cache(), dict(enumerate(rows))) for rows in by_length.values()]
 
     def _fit_slots_to_card(self) -> None:
-        """Once, after the first pass has shown what a position takes in the cache."""
+        """Sets the GPU memory budget once, after the first pass has shown how many bytes a cached position takes."""
         if not (self._slots_are_open and self._cache.tensors):
             return
         self._slots_are_open = False
@@ -253,7 +253,7 @@ class Batcher:
             self._slots = MOST_CUDA_SLOTS
 
     def _has_room_for(self, new: Row) -> bool:
-        """Whether the pass can take another prompt, and the cache this row until the longest of all has ended."""
+        """Returns whether the pass can take another prompt, and the cache another row until the longest has ended."""
         if sum(len(row.text) - row.read for row in self._rows if not row.decoding) >= self._prompt_tokens:
             return False
         if self._memory is None or not self._rows:
@@ -273,7 +273,8 @@ class Batcher:
             return stream
         settled = [id_ for id_ in itertools.takewhile(lambda id_: id_ is not None, canvas) if id_ is not None]
         stream.ids += settled[len(stream.ids) :]
-        stream.unsettled, stream.passes = canvas[len(settled) :], stream.passes + 1
+        stream.unsettled = canvas[len(settled) :]
+        stream.passes += 1
         if settled and settled[-1] in self._stops:
             stream.finish = "stop"
         elif len(settled) >= solo.count:
@@ -330,7 +331,7 @@ class Batcher:
             if not (ids := row.text[row.read : row.read + room]):
                 break
             end = row.read + len(ids)
-            room = room - len(ids)
+            room -= len(ids)
             inputs.spans.append(Span(slot, 1, len(ids), end))
             inputs.add(slot, row.read, ids, *row.text[end : end + 1])
             if end == len(row.text):
@@ -389,16 +390,19 @@ class Batcher:
         return self._drafter[1].setdefault((len(rows) - 1).bit_length(), Pace())
 
     def _drafts(self, rows: Sequence[Row], pace: Pace | None) -> list[list[int]] | None:
-        """As many for each row. None if the drafter was not asked."""
+        """Returns equally many draft tokens for each row, or None if the drafter was not asked."""
         fixed = max(row.stream.flags.draft_tokens or 0 for row in rows)
         if not (pace and self._drafter and (fixed or pace.drafting)):
             return None
-        drafter, started, graphs = self._drafter[0], time.perf_counter(), self._device_state[0]
+        drafter = self._drafter[0]
+        started = time.perf_counter()
+        graphs = self._device_state[0]
         # No row may read beyond the model's positions.
         most = min(fixed or drafter.block_size, drafter.block_size, *(self._limit - len(row.text) for row in rows))
         if not most:
             return None
-        span, least = self._span(rows, most, True), 0.0 if fixed else pace.least_chance(most)
+        span = self._span(rows, most, True)
+        least = 0.0 if fixed else pace.least_chance(most)
         last_B = torch.tensor([row.read - 1 for row in rows] + [0] * (span.rows - len(rows)))
         found = graphs.run(span, lambda last_B: drafter.draft(self._cache, span, last_B, least), last_B)
         tokens_BK, chances_BK = found.cpu().double().numpy()[:, : len(rows)]
@@ -406,7 +410,7 @@ class Batcher:
         return tokens_BK[:, :width].astype(int).tolist()
 
     def _span(self, rows: Sequence[Row], width: int, steady: bool) -> Span:
-        """A graph has fixed shapes, so for one they are rounded up."""
+        """Returns the span of the decoding rows. A CUDA graph has fixed shapes, so for one the sizes are rounded up."""
         count = len(rows)
         seen = max(row.read for row in rows) + width
         if steady and self._device_state[0].enabled:
@@ -442,7 +446,7 @@ class Batcher:
             rows.pop()
 
     def _leaves(self, row: Row) -> bool:
-        """A row whose context is full goes back to the queue, with the latter half of its text."""
+        """Returns whether the row gives up its slot. One whose context is full is requeued with its latter half."""
         is_full = not row.stream.finish and len(row.text) > self._limit
         if is_full:
             row.text = restarted(row.stream.context, row.stream.ids, self._limit)
@@ -465,7 +469,7 @@ class Batcher:
 
     @property
     def _device_state(self) -> tuple[Graphs, Tensor]:
-        """The graphs, and the banned tokens."""
+        """Returns the CUDA graphs, and the banned tokens as a tensor on the device."""
         if not self._on_device:
             device = self._network.device
             graphs = Graphs(device)
@@ -479,5 +483,5 @@ def _in_common(text: list[int], other: list[int]) -> int:
 
 
 def restarted(context: Sequence[int], new: Sequence[int], limit: int) -> list[int]:
-    """A full context starts again from its latter half, at the same token in every mode."""
+    """Returns the first token and the latter half of a full context. Every mode restarts from these same tokens."""
     return [context[0], *[*context[1:], *new][-(limit // 2) :]]

@@ -1,4 +1,4 @@
-"""A hybrid model's diffusion decoders. After each pass they yield the new tokens, with None for a masked one.
+"""A hybrid model's diffusion decoders yield the new tokens after each pass, with None for a masked one.
 
 Shapes: C texts, N tokens in a pass, D width, V vocabulary.
 
@@ -20,7 +20,7 @@ from staticfire.models.hybrid.transformer import HybridTransformer
 
 class NoisyBlock(NamedTuple):
     anchor: int
-    """The position of its first input. It sees the clean tokens before that."""
+    """The position of the block's first input. The block sees the clean tokens before that."""
     inputs: Sequence[int]
     ratio: float
 
@@ -32,14 +32,14 @@ class CachedTransformer:
         self._model = model
         self._cache = StaticCache()
         self.length = 0
-        """Lowering it forgets the tokens after it."""
+        """The number of cached tokens. Lowering it forgets the tokens after it."""
 
     def read(self, clean: Sequence[int], blocks: Sequence[NoisyBlock] = ()) -> Tensor:
-        """One pass over one text: the hidden states, (N, D), of these next clean tokens and then of the blocks."""
+        """Runs one pass over one text, and returns the hidden states, (N, D), of `clean` and then of `blocks`."""
         return self.read_each([clean], [blocks])[0]
 
     def read_each(self, clean: Sequence[Sequence[int]], blocks: Sequence[Sequence[NoisyBlock]]) -> Tensor:
-        """The same for C texts, whose blocks stand at the same places: (C, N, D)."""
+        """Does what `read` does for C texts whose blocks are at the same positions, and returns (C, N, D)."""
         device = self._model.head_VD.device
         start = self.length
         end = start + len(clean[0])
@@ -66,7 +66,7 @@ class CachedTransformer:
         return hidden
 
     def branch(self, count: int) -> None:
-        """Makes so many texts of the first."""
+        """Copies the first text's cache, so that there are `count` equal texts."""
         self._cache.reserve(count, self.length)
         for slot in range(1, count):
             self._cache.copy(0, slot, self.length)
@@ -93,7 +93,7 @@ Canvas = Sequence[int | None]
 def speculative(
     model: HybridTransformer, mask_id: int, sampler: Sampler, context: Sequence[int], count: int
 ) -> Iterator[Canvas]:
-    """Verify the last pass's drafts, and draft again, in one pass.
+    """Decodes speculatively. Each pass both verifies the last pass's drafts and drafts again.
 
     How many drafts will stand is unknown until the pass is over, so it carries a masked block for every
     outcome. A block's first prediction is for the token that the causal mode gives anyway, and the others
@@ -132,7 +132,7 @@ def speculative(
 def block_diffusion(
     model: HybridTransformer, mask_id: int, sampler: Sampler, context: Sequence[int], count: int
 ) -> Iterator[Canvas]:
-    """A finished block enters the cache during the next block's first pass, and so costs none of its own."""
+    """Decodes block by block. A finished block is cached during the next block's first pass, at no extra pass."""
     cache = CachedTransformer(model)
     size = model.shape.block_size or 0
     text = list(context)
@@ -152,7 +152,7 @@ def block_diffusion(
 def full_diffusion(
     model: HybridTransformer, mask_id: int, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]
 ) -> Iterator[Canvas]:
-    """Every token sees every other, so nothing can be cached."""
+    """Decodes by full-sequence diffusion. Every token sees every other, so nothing can be cached."""
     gap: list[int | None] = [None] * count
     steps = sampler.flags.diffusion_steps or count
     device = model.head_VD.device
@@ -167,7 +167,7 @@ def full_diffusion(
 
 
 def unmask(canvas: list[int | None], hidden: Tensor, head_VD: Tensor, sampler: Sampler, steps_left: int) -> None:
-    """Fill some of the masked places. Sampling in steps takes them at random, as the bound assumes."""
+    """Fills some of the masked positions. Sampling in steps picks them at random, as the likelihood bound assumes."""
     flags = sampler.flags
     masked = [at for at, id_ in enumerate(canvas) if id_ is None]
     count = -(-len(masked) // steps_left) if not flags.threshold else 0

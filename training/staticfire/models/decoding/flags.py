@@ -1,4 +1,4 @@
-"""How to generate. These are flags of the generate stage, and keywords of a model's `generate`."""
+"""The decoding settings are flags of the generate stage, and keywords of a model's `generate`."""
 
 from typing import Annotated, Literal, Self
 
@@ -9,12 +9,12 @@ from staticfire.config.flags import Count, Flags, flag
 Mode = Literal["ar", "diffusion", "speculative"]
 FinishReason = Literal["stop", "length"]
 DEFAULT_NEW_TOKENS = 128
-"""Of a text that is continued, which has no end of its own."""
+"""The default limit for continuing a text, which has no end of its own."""
 _LEAST_ANSWER_TOKENS = 1024
 _THINKING_TOKENS = 32_768
 CPU_SLOTS = 16
 MOST_CUDA_SLOTS = 256
-"""Beyond this many rows the products are no faster for each, and every answer waits longer for its next token."""
+"""Beyond this many rows, matmuls are no faster per row, and every answer waits longer for its next token."""
 
 
 def answer_limit(longest_known: int, thinks: bool) -> int:
@@ -26,7 +26,7 @@ def answer_limit(longest_known: int, thinks: bool) -> int:
 
 
 def most_slots(device_type: str) -> int:
-    """For a caller that names no number. A card takes fewer if its memory is short."""
+    """Returns the default limit on sequences in a batch. A GPU takes fewer if its memory is short."""
     return MOST_CUDA_SLOTS if device_type == "cuda" else CPU_SLOTS
 
 

@@ -1,4 +1,4 @@
-"""A static key-value cache with a slot for each sequence, and attention over it.
+"""Implements a static key-value cache with a slot for each sequence, and attention over it.
 
 A pass carries its tokens end to end, so that the linear layers see no padding. Attention takes them span by span.
 
@@ -17,7 +17,7 @@ _ROOM_STEP = 256
 
 
 class StaticCache:
-    """Tensors of (slots, heads, positions, width), by name. They stay where they are until more room is reserved."""
+    """Holds named tensors of (slots, heads, positions, width). They move only when more room is reserved."""
 
     def __init__(self, slots: int = 0, room: int = 0) -> None:
         self.tensors: dict[Hashable, Tensor] = {}
@@ -25,7 +25,7 @@ class StaticCache:
         self.room = room
 
     def reserve(self, slots: int, room: int) -> bool:
-        """Returns whether the tensors have moved."""
+        """Grows the cache to at least this size, and returns whether that moved the tensors."""
         if slots <= self.slots and room <= self.room:
             return False
         slots, room = self._grown(slots, room)
@@ -36,7 +36,7 @@ class StaticCache:
         return True
 
     def bytes_for(self, slots: int, room: int) -> int:
-        """What it would take after reserving that. Nothing is known of it before the first pass."""
+        """Returns the bytes that the cache would take after this `reserve`. Before the first pass that is 0."""
         slots, room = self._grown(slots, room)
         return slots * room * sum(stored[0, :, 0].nbytes for stored in self.tensors.values())
 
@@ -58,13 +58,13 @@ class StaticCache:
                 stored[destination, :, :length] = stored[source, :, :length]
 
     def clear(self) -> None:
-        """Attention weighs what a row does not see by 0, which is no help against a NaN."""
+        """Zeroes the non-finite values. Attention weighs masked positions by 0, but 0 times NaN is still NaN."""
         for stored in self.tensors.values():
             stored.nan_to_num_(0, 0, 0)
 
 
 class Span(NamedTuple):
-    """Rows in adjacent slots, each with as many new tokens."""
+    """A span is a group of rows in adjacent slots, which all have the same number of new tokens."""
 
     slot: int
     rows: int
@@ -77,7 +77,7 @@ class Span(NamedTuple):
 
 
 class Pass:
-    """Where the tokens of one forward pass lie in the cache."""
+    """Records where the tokens of one forward pass go in the cache, and computes their attention."""
 
     def __init__(self, cache: StaticCache, spans: Sequence[Span], slots_N: Tensor, positions_N: Tensor) -> None:
         self.cache = cache
@@ -85,7 +85,7 @@ class Pass:
         self.slots_N = slots_N
         self.positions_N = positions_N
         self.windows: list[int | None] = []
-        """Of each layer that has attended so far."""
+        """The sliding window of each layer that has attended so far."""
         self._masks: dict[Hashable, list[Tensor]] = {}
 
     def write(self, name: Hashable, values_NGK: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class Pass:
     def attend(
         self, q_NHK: Tensor, k_NGK: Tensor, v_NGK: Tensor, scale: float | None = None, window: int | None = None
     ) -> Tensor:
-        """The next layer's causal attention, (N, H, K)."""
+        """Caches the next layer's keys and values, and returns its causal attention, (N, H, K)."""
         layer = len(self.windows)
         groups = k_NGK.shape[1]
         self.windows.append(window)
@@ -119,7 +119,7 @@ class Pass:
 
 
 def _mask(span: Span, positions_BW: Tensor, repeats: int, window: int | None, dtype: torch.dtype) -> Tensor:
-    """To add to the scores. It is built once for all layers."""
+    """Returns the additive attention mask of a span. It is built once for all layers."""
     behind_BWL = positions_BW[..., None] - torch.arange(span.seen, device=positions_BW.device)
     hidden_BWL = (behind_BWL < 0) | (behind_BWL >= window) if window else behind_BWL < 0
     mask_BWL = torch.zeros_like(hidden_BWL, dtype=dtype).masked_fill_(hidden_BWL, -torch.inf)

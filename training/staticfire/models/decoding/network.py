@@ -1,4 +1,4 @@
-"""A model and its drafter, as the batcher runs them.
+"""The batcher runs a model and its drafter through these interfaces.
 
 Shapes: N tokens in a pass, S of them that are scored, B rows, K drafts of a row, D width, V vocabulary.
 """
@@ -38,10 +38,10 @@ class Network(ABC):
 
     @abstractmethod
     def __call__(self, ids_N: Tensor, scored_S: Tensor, this: Pass) -> tuple[Tensor, Tensor]:
-        """The last hidden states, (N, D), and the logits after the scored tokens, (S, V)."""
+        """Returns the last hidden states, (N, D), and the logits after the scored tokens, (S, V)."""
 
     def last_logits(self, texts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
-        """After so many of the last tokens of each text, in one pass."""
+        """Returns the logits after the last `counts` tokens of each text, from one forward pass."""
         cache = StaticCache(len(texts), max(map(len, texts)))
         tokens = [(id_, slot, at) for slot, text in enumerate(texts) for at, id_ in enumerate(text)]
         ends = itertools.accumulate(map(len, texts))
@@ -52,7 +52,7 @@ class Network(ABC):
 
 
 class OwnCache(Protocol):
-    """Texts that began together on a cache of the model's own, because the static cache cannot hold that model."""
+    """Holds texts that began together in the model's own cache, for a model that the static cache cannot hold."""
 
     def next_logits(self, texts: Mapping[int, Sequence[int]]) -> Tensor:
         """Returns the logits after each text. Later calls bring some of the same keys, with one token more."""
@@ -62,17 +62,18 @@ class Drafts(Protocol):
     block_size: int
 
     def observe(self, this: Pass, states_ND: Tensor, next_N: Tensor) -> None:
-        """Keeps in the cache what it needs of each position: its hidden state, and the token that follows."""
+        """Caches what the drafter needs of each position: its hidden state, and the token that follows."""
 
     def draft(self, cache: StaticCache, span: Span, last_B: Tensor, least_chance: float) -> Tensor:
-        """(2, B, K): tokens that may follow the one after each `last_B` position, and the chance of all up to each.
+        """Returns (2, B, K): draft tokens, and for each the probability that it and all before it are right.
 
-        It drafts `span.width` tokens. On a CPU it stops once no row has `least_chance`.
+        It drafts `span.width` tokens, which follow the token after each `last_B` position. On a CPU it stops once no
+        row has `least_chance`.
         """
 
 
 class HybridNetwork(Network):
-    """A hybrid model's causal mode."""
+    """Runs a hybrid model in its causal mode."""
 
     def __init__(self, transformer: HybridTransformer, in_training: bool) -> None:
         super().__init__(transformer, in_training)
@@ -95,7 +96,7 @@ class HybridNetwork(Network):
 
 
 def has_room(size: int) -> bool:
-    """For a packed copy of the weights."""
+    """Returns whether there is enough free RAM for a packed copy of the weights."""
     if size > psutil.virtual_memory().available / 2:
         say(f"Decoding with plain weights, because a packed copy would take {size / 2**30:.1f} GiB more memory.")
         return False

@@ -1,4 +1,4 @@
-"""How many drafts are worth a pass, by measurement. Exports carry this file, so it imports nothing but numpy.
+"""Chooses the number of draft tokens per pass by timing. Exports carry this file, so it imports nothing but numpy.
 
 Shapes: B rows, K drafts of a row.
 """
@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 _TIMINGS = 9
 _ROUND = 24
-"""Passes over which drafting is compared with plain decoding."""
+"""Drafting is compared with plain decoding over this many passes."""
 _LONGEST_REST = 32
 _PLAIN_EVERY = 128
 _STALE_AFTER = 512
-"""Passes. A width that was timed in a slow spell, and so is never chosen, is then tried again."""
+"""Timings expire after this many passes, so a width that was timed in a slow spell is tried again."""
 
 
 class Pace:
@@ -35,23 +35,23 @@ class Pace:
 
     @property
     def drafting(self) -> bool:
-        """Whether the next pass is to have drafts. Some never do, so that plain decoding has been timed."""
+        """Returns whether the next pass is to have drafts. Some have none, so that plain decoding is timed too."""
         untimed = len(self._round) >= _ROUND // 2 and len(self._seconds[0]) < 3
         return not (self._resting or untimed or self._passes % _PLAIN_EVERY == _PLAIN_EVERY - 1)
 
     def least_chance(self, most: int) -> float:
-        """Below this, a draft is not worth its share of a pass."""
+        """Returns the chance of acceptance below which a draft token is not worth its share of a pass."""
         costs = self._costs(most)
         return float(np.clip((costs[-1] / costs[0] - 1) / most, 0.02, 0.5))
 
     def width(self, chances_BK: NDArray[np.float64], drafting_seconds: float) -> int:
-        """The number of drafts at which the expected tokens come fastest."""
+        """Returns the number of draft tokens that gives the most expected tokens per second."""
         tokens = 1 + np.concatenate([[0], chances_BK.mean(0).cumsum()])
         costs = self._costs(chances_BK.shape[1])
         return int(np.argmax(tokens / (costs + drafting_seconds)))
 
     def record(self, drafts: int, seconds: float, drafting_seconds: float | None, tokens: Sequence[int]) -> None:
-        """A pass with this many drafts in each row, which gave each row so many tokens."""
+        """Records a pass that had `drafts` draft tokens in each row. `tokens` has the number that each row gained."""
         self._passes += 1
         self._seconds[drafts].append(seconds)
         self._timed_at[drafts] = self._passes
@@ -70,7 +70,7 @@ class Pace:
             self._round.clear()
 
     def _costs(self, most: int) -> NDArray[np.float64]:
-        """Seconds, by the number of drafts. A width that is hardly tried counts as no dearer than the one below."""
+        """Returns a pass's seconds by number of drafts. A width with few timings costs no more than the one below."""
         timed = [statistics.median(each) if len(each := self._seconds[n]) >= 3 else np.nan for n in range(most + 1)]
         first = next((each for each in timed if each > 0), 1.0)
         # A wider pass is never cheaper, so one slow spell cannot rule a width out for good.

@@ -15,7 +15,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class PackedLinear(nn.Module):
-    """Its weight lies in oneDNN's own layout, where several tokens cost little more than one."""
+    """This linear layer keeps its weight in oneDNN's layout, in which several tokens cost little more than one."""
 
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class PackedLinear(nn.Module):
 
 
 def packed(model: M, has_room: Callable[[int], bool] = lambda size: True) -> M:
-    """A copy for decoding. It shares the model's tensors, and on an x86 CPU has a packed copy of each large matrix."""
+    """Returns a copy for decoding that shares the model's tensors. On an x86 CPU it also packs each large matrix."""
     shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     model = copy.deepcopy(model, shared).eval()
     layers = [(owner, *child) for owner in model.modules() for child in owner.named_children() if _packs(child[1])]
@@ -41,7 +41,7 @@ def packed(model: M, has_room: Callable[[int], bool] = lambda size: True) -> M:
 
 
 def weights_state(model: nn.Module) -> object:
-    """Changes when the model is trained or moved, after which a packed copy is out of date."""
+    """Returns a value that changes when the model is trained or moved, after which a packed copy is out of date."""
     return [(id(each), each.data_ptr(), each.is_inference() or each._version) for each in model.parameters()]
 
 

@@ -1,4 +1,4 @@
-"""From logits to tokens. It works in float64: float32 loses the tail, which acts as a lower temperature.
+"""Samples tokens from logits in float64, because float32 loses the tail, which acts as a lower temperature.
 
 Shapes: N positions, V vocabulary.
 """
@@ -16,7 +16,7 @@ NOT_FINITE = "The model's logits are not finite. If --precision is fp16, use fp3
 
 
 class Sampler:
-    """For one sequence, on the host."""
+    """Samples the tokens of one sequence, on the CPU."""
 
     def __init__(self, flags: DecodingFlags, banned: Sequence[int]) -> None:
         self.flags = flags
@@ -30,7 +30,7 @@ class Sampler:
         return logits_NV.index_fill(-1, self._banned, -torch.inf)
 
     def distribution(self, logits_NV: Tensor) -> Tensor:
-        """What is sampled from. Greedy decoding is the case with all of the probability on one token."""
+        """Returns the probabilities to sample from. Greedy decoding puts all of the probability on one token."""
         flags = self.flags
         logits_NV = self.allowed(logits_NV)
         if not flags.temperature:
@@ -39,7 +39,7 @@ class Sampler:
         return _odds(logits_NV, temperature, top_k, top_p, Sampling.of([flags], logits_NV.shape[-1]).sorted_tokens)
 
     def draw(self, odds_V: Tensor) -> int:
-        """The odds need not sum to 1."""
+        """Samples one token. The odds need not sum to 1."""
         sums_V = odds_V.cumsum(0)
         return int(torch.searchsorted(sums_V, (1 - self.uniform()) * sums_V[-1]))
 
@@ -48,11 +48,11 @@ class Sampler:
 
 
 class Sampling(NamedTuple):
-    """The work that a batch needs, for rows that may each have settings of their own. It stays on the device."""
+    """Samples a batch on the device, with settings for each row. The fields say how much work the batch needs."""
 
     random: bool
     sorted_tokens: int
-    """The likeliest ones that a row may be cut down to, or 0 if none is."""
+    """How many of the likeliest tokens must be sorted for top-k and top-p, or 0 if no row uses either."""
 
     @classmethod
     def of(cls, flags: Iterable[DecodingFlags], vocab_size: int) -> "Sampling":
@@ -61,7 +61,10 @@ class Sampling(NamedTuple):
         return cls(bool(warm), most and min(1 << (most - 1).bit_length(), vocab_size))
 
     def draw(self, logits_NV: Tensor, banned: Tensor, settings_N4: Tensor) -> Tensor:
-        """A token for each row, or -1 if its logits are not finite. A row has `settings_of`, and a uniform number."""
+        """Returns a token for each row, or -1 if its logits are not finite.
+
+        A row of `settings_N4` has the three values of `settings_of`, and a uniform random number.
+        """
         finite_N = logits_NV.amax(-1).isfinite()
         logits_NV = logits_NV.index_fill(-1, banned, -torch.inf)
         tokens_N = logits_NV.argmax(-1)

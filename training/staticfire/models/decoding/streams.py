@@ -1,4 +1,4 @@
-"""One request's progress through a batcher."""
+"""These classes track a request's progress through a batcher."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,41 +14,41 @@ from staticfire.models.decoding.sampler import Sampler
 
 @dataclass(eq=False)
 class Stream:
-    """What the caller sees."""
+    """Holds a request and its output so far, for the batcher's caller to read."""
 
     context: Sequence[int]
     flags: DecodingFlags
     ids: list[int] = field(default_factory=list)
-    """The new tokens that are settled, with the end token if there was one. It only ever grows."""
+    """The new tokens that are final, with the end token if there was one. The list only ever grows."""
     unsettled: Canvas = ()
-    """What diffusion has behind those, with None for a masked token."""
+    """The tokens after `ids` that diffusion is still filling in, with None for a masked one."""
     finish: Literal["stop", "length", "cancelled"] | None = None
     error: Exception | None = None
-    """What ended this stream alone."""
+    """The error that ended this stream and no other."""
     passes: int = 0
-    """Reading the prompt counts as one."""
+    """The number of forward passes so far. Prefill counts as one."""
     states: Tensor | None = None
-    """From a batcher that keeps them: the last hidden state that predicted each token but the first."""
+    """With `keep_states`, this holds the last hidden state that predicted each token but the first."""
 
 
 @dataclass(eq=False)
 class Row:
-    """A stream that is decoded from left to right."""
+    """Holds the state of a stream that is decoded from left to right."""
 
     stream: Stream
     sampler: Sampler
     count: int
-    """The most new tokens."""
+    """The maximum number of new tokens."""
     text: list[int]
-    """What its slot is to hold, and the newest token, which has yet to be read."""
+    """The tokens that the row's cache slot is to hold, and the newest token, which has yet to be read."""
     read: int = 0
     decoding: bool = False
-    """Whether its prompt is read."""
+    """Whether the prefill of its prompt is done."""
     uniforms: list[float] = field(default_factory=list)
-    """The number that decides each new token. The sampler draws those that the caller did not give."""
+    """The random number that samples each new token. The sampler draws those that the caller did not give."""
 
     def uniform(self, ahead: int) -> float:
-        """Each new token has a number of its own, so neither the batch nor drafts change what is sampled."""
+        """Returns a new token's own random number, so that neither the batch nor drafts change what is sampled."""
         at = len(self.stream.ids) + ahead
         while self.stream.flags.temperature and len(self.uniforms) <= at:
             self.uniforms.append(self.sampler.uniform())
@@ -57,7 +57,7 @@ class Row:
 
 @dataclass(eq=False)
 class Cohort:
-    """Rows that share an `OwnCache`. Others cannot join them."""
+    """A cohort is a set of rows that share an `OwnCache`. Other rows cannot join it."""
 
     cache: OwnCache
     rows: dict[int, Row]
@@ -65,7 +65,7 @@ class Cohort:
 
 @dataclass(eq=False)
 class Solo:
-    """A stream in diffusion, which has passes of its own."""
+    """Holds a stream in a diffusion mode, which shares no forward pass with others."""
 
     stream: Stream
     canvases: Iterator[Canvas]

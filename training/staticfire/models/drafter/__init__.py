@@ -1,1 +1,1 @@
-"""A small network that drafts tokens for a frozen model."""
+"""A drafter is a small network that proposes tokens for a frozen model, for speculative decoding."""

@@ -1,4 +1,4 @@
-"""A drafter on the batcher's cache."""
+"""Runs a drafter during decoding, and keeps its state in the batcher's cache."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A drafter's place in a model folder: one more file beside those of its base. No torch here."""
+"""Saves a drafter as one more file beside those of its base model. Importing this needs no torch."""
 
 import shutil
 from pathlib import Path
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from staticfire.models.drafter.network import DrafterShape
 
 DRAFTS = "drafts"
-"""What the staticfire.json of such a folder has as `examples`."""
+"""The staticfire.json of a model with a drafter has this value under `examples`."""
 
 
 def write_model(base: SavedModel, shape: "DrafterShape", folder: Path) -> None:

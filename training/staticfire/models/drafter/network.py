@@ -1,4 +1,4 @@
-"""A small block-diffusion model that guesses a frozen base's next tokens from the base's own hidden states.
+"""The drafter is a small block-diffusion model that guesses a frozen base's next tokens from its hidden states.
 
 Each position of the text has a *memory*: the base's last hidden state there, with the token that followed. One pass
 over a wholly masked block, which attends to the memories and to itself, gives a state for each draft. A small recurrent
@@ -7,8 +7,8 @@ and every position of the text so far, which it may copy. A position scores high
 
 Exports carry this file, so it imports nothing but torch and safetensors.
 
-Shapes: B rows, L positions, A anchors of a row, K drafts of a block, D the base's width, W ours, M that of a memory,
-V vocabulary, F frequent tokens, C = F + L candidates.
+Shapes: B rows, L positions, A anchors of a row, K drafts of a block, D the base's width, W the drafter's,
+M that of a memory, V vocabulary, F frequent tokens, C = F + L candidates.
 """
 
 import json
@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 HEAD_WIDTH = 32
 LONGEST_MATCH = 8
 _DISTANCES = 16
-"""Classes of them, by their logarithm."""
+"""Distances fall into this many buckets, by their logarithm."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class DrafterShape:
 
 
 class Tables(NamedTuple):
-    """What the drafter takes from the base's embedding and head."""
+    """Holds the tensors that the drafter derives from the base's embedding and head."""
 
     embedding_VD: Tensor
     frequent_F: Tensor
@@ -52,7 +52,7 @@ class Tables(NamedTuple):
 
 class Drafter(nn.Module):
     counts_V: Tensor
-    """Of the tokens in the answers that it has seen."""
+    """How often each token occurred in the answers that the drafter has seen."""
     centres_3D: Tensor
     """The means and deviations of the base's hidden states, embeddings and head rows, which share large offsets."""
     scales_3D: Tensor
@@ -100,7 +100,7 @@ class Drafter(nn.Module):
         return Tables(embedding_VD, frequent_F, keys_FW, self.biases_V[frequent_F] + prior_F - prior_F.mean())
 
     def memories(self, tables: Tables, states_D: Tensor, next_ids: Tensor, positions: Tensor) -> Tensor:
-        """(..., M): the memory itself, its key for copying, and each layer's attention key and value."""
+        """Returns (..., M): each position's memory, its key for copying, and each layer's attention key and value."""
         x = self.remember(self.from_state(self._standard(states_D, 0)) + self._embedded(tables, next_ids))
         copying, *attended = self.memory_keys(_norm(x)).split(self.shape.width, -1)
         turn = _rotation(positions)
@@ -152,7 +152,7 @@ class Drafter(nn.Module):
     def draft(
         self, tables: Tables, memories_BLM: Tensor, tokens_BL: Tensor, last_B: Tensor, most: int, least_chance: float
     ) -> Tensor:
-        """(2, B, K): the drafts, and the chance that all up to each are right.
+        """Returns (2, B, K): the draft tokens, and for each the probability that it and all before it are right.
 
         On a CPU it stops when no row has `least_chance` left. A device would have to wait for the host to see that.
         """
@@ -184,7 +184,7 @@ def candidates(tables: Tables, tokens_BL: Tensor) -> Tensor:
 
 
 def first_places(candidates_BC: Tensor, vocab_size: int) -> Tensor:
-    """For each candidate, the first that is the same token."""
+    """Returns, for each candidate, the index of the first candidate that is the same token."""
     places_BC = torch.arange(candidates_BC.shape[1], device=candidates_BC.device).expand_as(candidates_BC)
     table_BV = candidates_BC.new_full((len(candidates_BC), vocab_size), candidates_BC.shape[1])
     return table_BV.scatter_reduce_(1, candidates_BC, places_BC, "amin").gather(1, candidates_BC)
@@ -202,7 +202,7 @@ class _FeedForward(nn.Module):
 
 
 class _Layer(nn.Module):
-    """A block attends to the memories up to its anchor, and to all of itself."""
+    """In this layer a block attends to the memories up to its anchor, and to all of itself."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -227,13 +227,13 @@ def _norm(x: Tensor) -> Tensor:
 
 
 def _rotation(positions: Tensor) -> Tensor:
-    """RoPE's cosines and sines, (2, ..., 1, HEAD_WIDTH / 2)."""
+    """Returns RoPE's cosines and sines, as (2, ..., 1, HEAD_WIDTH / 2)."""
     frequencies = 10_000 ** -(torch.arange(HEAD_WIDTH // 2, device=positions.device) / (HEAD_WIDTH // 2))
     angles = positions[..., None, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()])
 
 
 def _rotated(x_W: Tensor, turn: Tensor) -> Tensor:
-    (first, second) = x_W.unflatten(-1, (-1, HEAD_WIDTH)).chunk(2, -1)
-    (cos, sin) = turn
+    first, second = x_W.unflatten(-1, (-1, HEAD_WIDTH)).chunk(2, -1)
+    cos, sin = turn
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2).to(x_W.dtype)
