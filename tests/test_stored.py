@@ -17,15 +17,22 @@ from tests.running import ROOT, call
 
 PAUSED = ROOT / "tests" / "stored_paused" / "46dcf70"
 """Runs that were paused at step 2 of 4, their files and commands, and the weights that the release resumed them to."""
-COMMANDS = json.loads((PAUSED / "commands.json").read_text())
+SAMPLES = {
+    "46dcf70": PAUSED,
+    "56436b6": PAUSED.with_name("56436b6"),
+    "read-otherwise": ROOT / "tests/stored_readings/v2",
+}
+COMMANDS = {sample: json.loads((folder / "commands.json").read_text()) for sample, folder in SAMPLES.items()}
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_repeating_a_command_finds_its_run_and_data_and_ends_with_the_releases_weights(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("sample", "name"), [(sample, name) for sample in SAMPLES for name in COMMANDS[sample]])
+def test_repeating_a_command_finds_its_run_and_data_and_ends_with_the_releases_weights(
+    sample, name, tmp_path, monkeypatch
+):
     """This pins the derived names of runs, and the keys of prepared data."""
-    shutil.copytree(PAUSED, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(SAMPLES[sample], tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    command, prepared = COMMANDS[name], set((tmp_path / "home" / "data").iterdir())
+    command, prepared = COMMANDS[sample][name], set((tmp_path / "home" / "data").iterdir())
     run = tmp_path / "home" / "runs" / command["run"]
     ran = stage(command["stage"], eval_tokens=256, device="cpu", **command["flags"])
     assert (ran.result["run"], "Resuming from step 2" in ran.stderr) == (run.name, True)

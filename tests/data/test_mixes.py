@@ -51,6 +51,8 @@ def test_the_ways_to_name_sources(flags, found):
         ({"mix": "a=3 b"}, "give every source a weight"),
         ({"mix": "a=0 b=1"}, "a weight is a number above 0"),
         ({"mix": "a=-1 b=1"}, "a weight is a number above 0"),
+        ({"mix": "a=1.2.3 b=1"}, "a weight is a number above 0"),
+        ({"mix": "a=50% b=0.5"}, "every weight as a percentage"),
         ({"data": ["a", "a"]}, "named twice"),
         ({"data": "c", "mix": "a=1 b=1"}, "must name every --data"),
         ({"data": ["a", "b"], "mix": "1 2 3"}, "must name every --data"),

@@ -183,7 +183,7 @@ def deployment(gpus: Mapping[str, str], data: Files, home: PurePosixPath) -> tup
     )
     for job in jobs:
         say(f"{job.name} may cost {job.flags.get('max_usd', DEFAULT_MAX_USD):g} USD each time that its data changes.")
-    named_uploads = {"flags": [changes.get("flags"), *flags]}  # so that `clean` keeps them
+    named_uploads = {"format_version": 1, "flags": [changes.get("flags"), *flags]}  # so that `clean` keeps them
     data.upload({f"{RECURRING_FOLDER}/{spec.name}.deployed-flags.json": json.dumps(named_uploads).encode()})
     secret[CAMPAIGN_VARIABLE] = campaign.with_spec(**changes).model_dump_json()
     return spec.schedule, secret

@@ -12,7 +12,7 @@ from staticfire.config.console import say
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
 
-_PREPARED = re.compile(r".+-([0-9a-f]{12})")
+_PREPARED = re.compile(r".+-([0-9a-f]{12})(\.unfinished)?")
 
 
 def clean(places: Sequence[Place], confirm: Callable[[], bool]) -> tuple[Json, str]:

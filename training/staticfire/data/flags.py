@@ -48,13 +48,18 @@ def parse_mix(text: str) -> list[Ingredient]:
     words.escape = ""  # a backslash is part of a Windows path
     words.commenters = ""
     found = []
+    units = set()
     for word in words:
-        match = re.fullmatch(r"(.+)=([-+\d.e]*)%?", word, re.DOTALL)
+        match = re.fullmatch(r"(.+)=([-+\d.e]*)(%?)", word, re.DOTALL)
+        if match and match[2]:
+            units.add(match[3])
         found.append(Ingredient(match[1], _weight(match[2]) if match[2] else None) if match else Ingredient(word, None))
     if not 0 < len(found) <= MOST_SOURCES:
         raise ValueError(f"a mix has 1 to {MOST_SOURCES} sources. For many files, give their folder or a quoted glob")
     if len({each.weight is None for each in found}) > 1:
         raise ValueError('give every source a weight, or none, as in "web/=3 code/=1"')
+    if len(units) > 1:
+        raise ValueError("give every weight as a percentage, or none")
     if len({each.data for each in found}) < len(found):
         raise ValueError("a source is named twice. Name it once, and give it a weight")
     return found
@@ -68,7 +73,7 @@ def write_mix(ingredients: Iterable[Ingredient]) -> str:
 
 
 def _weight(text: str) -> float:
-    if not (re.fullmatch(r"[\d.]*\d\.?(e[-+]?\d+)?", text) and 0 < float(text) < math.inf):
+    if not (re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) and 0 < float(text) < math.inf):
         raise ValueError(f"a weight is a number above 0, and not {text}")
     return float(text)
 

@@ -18,7 +18,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 def _plain_name(name: str) -> str:
     if not RUN_NAME.fullmatch(name):
-        raise ValueError("use up to 96 letters, digits, '_', '.' and '-', and begin with a letter or digit")
+        raise ValueError("use up to 96 letters, digits, '_', '.' and '-', and begin with neither '.' nor '-'")
     return name
 
 

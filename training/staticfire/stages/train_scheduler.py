@@ -36,7 +36,7 @@ from staticfire.train.limits import publishing_usd
 
 _SHARED = ("data", "base", "seed", "limit", "steps", "epochs", "batch", "gpu", "prices", "device", "precision", "fresh")
 _LIMITS_VERSION = 1
-_PIPELINES_OWN: tuple[str, ...] = (
+_PIPELINES_OWN = (
     "run",
     "data",
     "max_usd",
@@ -46,8 +46,9 @@ _PIPELINES_OWN: tuple[str, ...] = (
     "nodes",
     "publish",
     "replace",
+    "world_model",
+    "simulator",
 )
-_PIPELINES_OWN += ("world_model", "simulator")
 
 
 def _settings(value: object) -> object:

@@ -211,7 +211,8 @@ class CausalBuilder(TextTaskBuilder):
 
     @property
     def base(self) -> Base:
-        assert self.job.base
+        if not self.job.base:
+            raise InputError(f"{self.config.stage} needs a model to start from. Name one with --base.")
         return self.job.base
 
     def lora(self) -> Lora | None:

@@ -34,7 +34,7 @@ def set_for_cpu(hardware: Hardware, job: TrainingJob, steps: int | None, earlier
     precision = "bf16" if _takes_bf16(job, steps, earlier) else hardware.precision
     torch.set_num_threads(threads)
     try:
-        yield dataclasses.replace(hardware, precision=precision, name=f"{threads} threads")
+        yield dataclasses.replace(hardware, precision=precision, name=counted(threads, "thread"))
     finally:
         torch.set_num_threads(before)
 

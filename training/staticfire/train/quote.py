@@ -32,7 +32,6 @@ from staticfire.train.preparation import SPARE_FOR_SPEED
 from staticfire.train.targets import most_steps, retargeted, target_steps
 
 MANY_PASSES = 20
-FREE_HUB_BYTES = FREE_ACCOUNT_BYTES
 _FETCHED_BYTES_PER_SECOND = 100e6
 
 
@@ -158,12 +157,12 @@ class Quote:
                 "preemption leaves. The run then goes on from its last periodic checkpoint, and repeats up to "
                 f"{config.ckpt_minutes:g} minutes of work. --ckpt-minutes sets that."
             )
-        # The oldest checkpoint is pruned and freed only after the newest has arrived.
-        stored = int(min(saves, 1 + seconds / SECONDS_BETWEEN_COMMITS, KEPT_ON_HUB + 1))
-        if config.hf_repo and stored * size > FREE_HUB_BYTES:
+        # The best checkpoint stays too, and the oldest is freed only after the newest has arrived.
+        stored = int(min(saves, 1 + seconds / SECONDS_BETWEEN_COMMITS, KEPT_ON_HUB + 2))
+        if config.hf_repo and stored * size > FREE_ACCOUNT_BYTES:
             found.append(
                 f"The run would add up to {stored * size / 1e9:,.0f} GB to {config.hf_repo}, which holds {stored} "
-                f"checkpoint(s) at its fullest. A free account has {FREE_HUB_BYTES / 1e9:g} GB for all its private "
+                f"checkpoint(s) at its fullest. A free account has {FREE_ACCOUNT_BYTES / 1e9:g} GB for all its private "
                 "repos. Use a paid account or --low-memory, or drop --hf-repo."
             )
         return found

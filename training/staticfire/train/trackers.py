@@ -24,8 +24,10 @@ def require_trackers(flags: RunFlags, *, installed: bool = True) -> None:
     for name in ("tensorboard", "wandb"):
         if installed and getattr(flags, name):
             require_installed(f"--{name}", name)
+    if not flags.wandb:
+        return
     settings = wandb_environment()
-    if flags.wandb and "WANDB_API_KEY" not in settings and settings.get("WANDB_MODE") not in ("offline", "disabled"):
+    if "WANDB_API_KEY" not in settings and settings.get("WANDB_MODE") not in ("offline", "disabled"):
         raise InputError("--wandb needs an account. Set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline.")
 
 
@@ -33,9 +35,13 @@ def wandb_environment() -> dict[str, str]:
     """Returns the environment variables that let another machine log to Weights & Biases as this one does."""
     names = ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")
     settings = {name: value for name in names if (value := os.environ.get(name))}
-    if (Path.home() / ".netrc").is_file() and (login := netrc.netrc().hosts.get("api.wandb.ai")):
-        settings.setdefault("WANDB_API_KEY", login[2])
-    return settings
+    if "WANDB_API_KEY" in settings or not (Path.home() / ".netrc").is_file():
+        return settings
+    try:
+        login = netrc.netrc().hosts.get("api.wandb.ai")
+    except netrc.NetrcParseError as error:
+        raise InputError(f"~/.netrc, where `wandb login` keeps its key, cannot be read: {error.msg}") from error
+    return settings | ({"WANDB_API_KEY": login[2]} if login else {})
 
 
 @contextmanager

@@ -1,0 +1,2 @@
+def long(completions, **kwargs):
+    return [float(len(text)) for text in completions]
