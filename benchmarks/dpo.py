@@ -189,7 +189,6 @@ def main() -> None:
     parser.add_argument("--tuning", action="store_true", help="Hold out the last pairs of train.csv, and not test.csv.")
     parser.add_argument("--lr", type=float)
     parser.add_argument("--beta", type=float)
-    parser.add_argument("--sft-weight", type=float)
     parser.add_argument("--batch", type=int)
     parser.add_argument("--all-weights", action="store_true", default=None)
     parser.add_argument("--other-answers", type=Path, help="Unrelated conversations, whose loss should not rise.")
@@ -201,7 +200,7 @@ def main() -> None:
     print(machine(hardware))
     if asked.only != "speed":
         held_out = (pairs if asked.tuning else banking_pairs(asked.data / "test.csv"))[-asked.held_out :]
-        names = ("device", "lr", "beta", "sft_weight", "batch", "all_weights")
+        names = ("device", "lr", "beta", "batch", "all_weights")
         flags = {name: value for name in names if (value := getattr(asked, name)) is not None}
         for name, value in quality(asked.base, pairs[: asked.pairs], held_out, asked.other_answers, **flags).items():
             print(f"{name}: {value:.3f}" if isinstance(value, float) else f"{name}: {value}")

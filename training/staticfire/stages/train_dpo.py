@@ -1,9 +1,7 @@
 """Tune a model to prefer chosen answers to rejected ones, by direct preference optimisation."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Annotated, ClassVar
-
-from pydantic import Field
+from typing import TYPE_CHECKING, ClassVar
 
 from staticfire.cloud.workflows import training_stage
 from staticfire.config.console import say
@@ -53,7 +51,8 @@ class PairWorkload(Workload):
         return dataclasses.replace(Workload(**vars(self)), seq_len=2 * self.seq_len)
 
 
-_SHARE_OF_SUPERVISED_LR = 0.1
+_SHARE_OF_SUPERVISED_LR = 0.8
+"""Much less learns little in one pass, and more spoils the answers. docs/performance.md has the figures."""
 
 
 class Config(AdapterConfig):
@@ -63,8 +62,6 @@ class Config(AdapterConfig):
 
     beta: Positive = 0.1
     """Scales the log-likelihood ratios in the loss. A higher value keeps the model closer to its reference."""
-    sft_weight: Annotated[float, Field(ge=0)] = 0.0
-    """The weight of the chosen answers' own loss, which keeps them from becoming less likely. 0 is plain DPO."""
 
 
 class PairData(TextData):
@@ -96,7 +93,7 @@ class DpoBuilder(AdapterBuilder):
     def build(self, corpus: Corpus) -> "PreferenceTask":
         from staticfire.features.preferences.task import PreferenceTask
 
-        return PreferenceTask(*self.task_arguments(corpus), beta=self.config.beta, sft_weight=self.config.sft_weight)
+        return PreferenceTask(*self.task_arguments(corpus), beta=self.config.beta)
 
 
 STAGE = training_stage(

@@ -195,10 +195,9 @@ class TrainingPairs(PairBatch):
 class PreferenceTask(CausalTask):
     loss_names = ("dpo_loss", "train_accuracy")
 
-    def __init__(self, *arguments: Any, beta: float, sft_weight: float) -> None:
+    def __init__(self, *arguments: Any, beta: float) -> None:
         super().__init__(*arguments)
         self.beta = beta
-        self._sft_weight = sft_weight
         where = Placement.current()
         self._group = where.group
         self.pairs, self._held_out = (PairSplit(self.corpus, split, self._seq_len) for split in ("train", "val"))
@@ -233,9 +232,6 @@ class PreferenceTask(CausalTask):
         margins_P = self.beta * (drifts_P2[:, 0] - drifts_P2[:, 1])
         total = -F.logsigmoid(margins_P).sum() * batch.counts
         sums = torch.stack([total, (margins_P.sign() + 1).sum() / 2 * batch.counts]).detach()
-        if self._sft_weight:
-            tokens_P = batch.summed(torch.ones_like(nats_S))[:, 0].clamp(min=1)
-            total = total + self._sft_weight * (nats_P2[:, 0] / tokens_P).sum() * batch.counts
         return total / self._batch, torch.stack([sums, torch.full_like(sums, len(margins_P) * batch.counts)], 1)
 
     def evaluate(self, rows: int, most_tokens: int, check: Callable[[], None]) -> dict[str, float]:
