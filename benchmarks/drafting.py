@@ -16,7 +16,7 @@ from staticfire.config.console import say, table
 from staticfire.data.flags import DataFlags
 from staticfire.data.readers.sources import read_prompts
 from staticfire.engine.hardware import choose_hardware
-from staticfire.features.drafting.answers import timed
+from staticfire.features.drafting.timing import timed
 from staticfire.models.decoding.flags import Mode
 
 _PLAIN = "Ours, plain"

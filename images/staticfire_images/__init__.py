@@ -24,6 +24,7 @@ INSTALLED: set[str] = set()
 _EVERYWHERE = (
     "filelock",
     "huggingface_hub",
+    "llguidance",
     "numpy",
     "psutil",
     "pydantic",

@@ -76,7 +76,7 @@ def linear_cross_entropy(
     softmax_loss = _choose_softmax_loss(backend, hidden.device, dtype, len(weight))
     chunk_rows = chunk_rows or default_chunk_rows(len(weight), device)
     with torch.autocast(device, enabled=False):
-        total, losses_N = _ChunkedLoss.apply(
+        total, losses_N = ChunkedLoss.apply(
             hidden_ND, weight, targets_N, weights_N, dtype, softmax_loss, banned_id, chunk_rows
         )
     if losses_out is not None:
@@ -223,7 +223,7 @@ def _in_chunks(
     return losses_N, hidden_grad, weight_grad, unit
 
 
-class _ChunkedLoss(torch.autograd.Function):
+class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -41,6 +41,7 @@ def test_every_stage_is_capped_and_gets_no_login(
         "sweep": {"data": text_file, "vary": "lr=0.1,0.01", "steps": 5} | SMALL_MODEL,
         "train_custom": {"task": write_task(tmp_path / "task")},
         "train_diffusion": SMALL_MODEL,
+        "train_distill": tuning | {"teacher": bases(), "max_new_tokens": 8},
         "train_dpo": tuning | {"data": write_rows(tmp_path / "pairs.jsonl", pairs)},
         "train_drafter": tuning | {"max_new_tokens": 8},
         "train_grpo": tuning | {"reward": "exact"},

@@ -74,7 +74,7 @@ def test_a_thought_that_the_prompt_has_opened_is_no_answer(scripted, tmp_path):
 
 
 def test_grpo_takes_its_limit_from_the_references(scripted, tmp_path, workspace):
-    rows = [{"prompt": f"Go {number}", "answer": "7" * 300} for number in range(20)]
+    rows = [{"prompt": f"Go {number}", "answer": "~" * 300} for number in range(20)]
     data = write_rows(tmp_path / "rows.jsonl", rows)
     flags = {"reward": "exact", "steps": 1, "batch": 1, "generations": 2} | QUICK
     stage("train_grpo", data=data, base=scripted(["7", "<|im_end|>"]), run="r", **flags)

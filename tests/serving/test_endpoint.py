@@ -87,9 +87,8 @@ def container(bases, workspace, monkeypatch):
     backend = SimpleNamespace(runs=Files(), shared=Shared(), stop_app=stopped.append, workspace=lambda _: workspace)
 
     def start(endpoint, **flags):
-        job = Job(
-            stage="serve", launch="l", flags={"model": str(bases()), "device": "cpu"} | flags, state=endpoint.as_json()
-        )
+        flags = {"model": str(bases()), "device": "cpu", "proxy_auth": endpoint.proxy_auth} | flags
+        job = Job(stage="serve", launch="l", flags=flags, state=endpoint.as_json())
         return TestClient(Container(job, backend, watchdog).app(), headers={"Authorization": f"Bearer {KEY}"})
 
     start.backend, start.stopped = backend, stopped

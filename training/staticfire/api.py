@@ -12,7 +12,7 @@ from staticfire.cloud.stage import R, Stage, find_stage, model_kind
 from staticfire.cloud.uploads import PATH_FLAGS
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.extras import naming_missing_extras
-from staticfire.config.flags import REPEATABLE, build_config, help_text
+from staticfire.config.flags import build_config, help_text
 from staticfire.config.storage import json_sha256, write_atomically
 from staticfire.config.workspace import Workspace
 from staticfire.engine.flags import Precision
@@ -24,6 +24,7 @@ from staticfire.train.inference import InferenceFlags
 _PATHS = (*PATH_FLAGS, "out", "requirements", "states", "gguf")
 _ROWS = {"data": "text", "val_data": "text", "prompts": "prompt", "queries": "query", "states": "state"}
 """These flags take a list of rows in place of a file. Each maps to the column that a row fills if it is no dict."""
+_PLAIN_DATA = ("json_schema", "tools", "logit_bias")
 _JOINED = {"gguf": ",".join, "lora_targets": ",".join, "args": shlex.join}
 
 
@@ -44,7 +45,8 @@ class StageFunction(Generic[R]):
         parameters = []
         for name, field in fields.items():
             kind: Any = field.annotation | Path if name in _PATHS else field.annotation
-            kind = kind | Sequence[Any] if name in (*_ROWS, *_JOINED, *REPEATABLE) else kind
+            kind = kind | Sequence[Any] if name in (*_ROWS, *_JOINED, *stage.config.repeatable, "choices") else kind
+            kind = Any if name in _PLAIN_DATA else kind
             default = inspect.Parameter.empty if field.is_required() else field.default
             parameters.append(inspect.Parameter(name, keyword, default=default, annotation=kind))
         parameters.append(inspect.Parameter("config", keyword, default=None, annotation=str | Path | None))

@@ -22,6 +22,7 @@ from staticfire.stages.serve import STAGE as _SERVE
 from staticfire.stages.sweep import STAGE as _SWEEP
 from staticfire.stages.train_custom import STAGE as _TRAIN_CUSTOM
 from staticfire.stages.train_diffusion import STAGE as _TRAIN_DIFFUSION
+from staticfire.stages.train_distill import STAGE as _TRAIN_DISTILL
 from staticfire.stages.train_dpo import STAGE as _TRAIN_DPO
 from staticfire.stages.train_drafter import STAGE as _TRAIN_DRAFTER
 from staticfire.stages.train_grpo import STAGE as _TRAIN_GRPO
@@ -72,6 +73,7 @@ __all__ = [
     "sweep",
     "train_custom",
     "train_diffusion",
+    "train_distill",
     "train_dpo",
     "train_drafter",
     "train_grpo",
@@ -90,6 +92,7 @@ train_lm = StageFunction(_TRAIN_LM)
 train_sft = StageFunction(_TRAIN_SFT)
 train_dpo = StageFunction(_TRAIN_DPO)
 train_grpo = StageFunction(_TRAIN_GRPO)
+train_distill = StageFunction(_TRAIN_DISTILL)
 train_drafter = StageFunction(_TRAIN_DRAFTER)
 train_router = StageFunction(_TRAIN_ROUTER)
 train_world_model = StageFunction(_TRAIN_WORLD_MODEL)

@@ -16,7 +16,8 @@ from staticfire.config.errors import InputError
 from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.engine.stopping import Stop
-from staticfire.features.drafting.answers import Answers, timed
+from staticfire.features.answers import Answers
+from staticfire.features.drafting.timing import timed
 from staticfire.grading.rows import StoredRows
 from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.models.drafter.network import Drafter

@@ -201,7 +201,8 @@ def _fetch_best(files: Files, step: int, run: RunFolder, last_try: bool) -> None
 
 def input_names(record: Json) -> list[str]:
     others = (name for source in record.get("sources", ()) for name in source["folders"])
-    return [*dict.fromkeys([*others, record["data_name"]]), *([record["base"]["name"]] if record["base"] else [])]
+    models = [record[role]["name"] for role in ("base", "teacher") if record.get(role)]
+    return list(dict.fromkeys([*others, record["data_name"], *models]))
 
 
 def parent_tokens(spec: Spec, workspace: Workspace) -> int:

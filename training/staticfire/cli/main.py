@@ -147,7 +147,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         raise no_such_flag(unknown[0], vars(arguments).keys() - {"command"})
     if arguments.command != "report":  # whose --run may be repeated
         names = [word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")]
-        warn_of_repeats(name if name in arguments else name.removeprefix("no_") for name in names if " " not in name)
+        names = [name if name in arguments else name.removeprefix("no_") for name in names if " " not in name]
+        stage = all_stages().get(arguments.command)
+        warn_of_repeats(names, stage.config.repeatable if stage else ())
     return arguments
 
 

@@ -124,6 +124,7 @@ h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2.2rem } h3 { font-
 .grid { gap: 1.2rem; align-items: start }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #e6e6e6 }
+.wide { grid-column: 1 / -1 } .wide td { white-space: pre-wrap; overflow-wrap: anywhere; vertical-align: top }
 tr.differs { background: #fff4d6 } p { color: #555 }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f6f6f6; padding: .8rem; margin: 0 }
 """
@@ -241,6 +242,7 @@ def _evaluations(runs: Sequence[History]) -> str:
             tables = "<br>".join(_table(header, rows) for header, rows in result.tables())
             notes = escape(" ".join(result.notes()))
             blocks.append(f"<div><h3>{escape(run.name)}, on {escape(result.data)}</h3>{tables}<p>{notes}</p></div>")
+            blocks += [f'<div class="wide">{_table(*each)}</div>' for each in result.details()]
             curves = zip(result.curves().items(), _COLORS, strict=False)
             if lines := [Line(mode, color, points, mode == "diffusion") for (mode, points), color in curves]:
                 blocks.append(chart("Quality against speed (bits per byte)", "tokens a forward pass", lines))
@@ -289,7 +291,7 @@ def _samples(runs: Sequence[History]) -> str:
 
 def _configs(runs: Sequence[History]) -> str:
     configs = [
-        {"base": record.base and record.base["source"]}
+        {role: model["source"] for role, model in record.models.items()}
         | record.source
         | record.config
         | record.execution

@@ -9,6 +9,7 @@ from typing import Protocol
 from staticfire.cloud.files import Files
 from staticfire.cloud.volume_workspace import SharedDict
 from staticfire.config.console import say
+from staticfire.config.errors import RunError
 from staticfire.config.results import Record, Result
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
@@ -28,9 +29,11 @@ class Job(Record):
     """This counts the job's conductors: a call may last a day at most, so a longer run is handed on."""
     leg_seconds: float = LEG_SECONDS
     deadline: float | None = None
+    timeout: int | None = None
+    """A container whose cap is its timeout has this many seconds."""
     host: Host | None = None
     container: int = 0
-    """This counts the containers that were tried because CUDA did not start."""
+    """This counts the containers that were tried before, in which CUDA did not start or which were preempted."""
     only_call: str | None = None
     """A campaign's supervisor finds the job's call under this key of the shared dict."""
     rates: Json = {}
@@ -56,6 +59,7 @@ class Answer(Record):
     """The call with this id continues the job."""
     no_cuda: str | None = None
     """This says why CUDA did not start in a container."""
+    was_preempted: bool = False
     seconds: float = 0
     """This is how long our code ran in a container whose cap is its timeout."""
 
@@ -130,15 +134,17 @@ def reporting_no_cuda(work: Callable[[], Answer]) -> Answer:
 
 
 def until_cuda_starts(seconds: int, call: Callable[[int, int], Answer]) -> Answer:
-    """Tries containers until CUDA starts in one, and takes the time of the others out of `seconds`.
+    """Tries containers until one has CUDA and is not preempted, and takes the time of the others out of `seconds`.
 
     `call(number, timeout)` runs one container and returns its answer.
     """
     number = 0
-    while (answer := call(number, seconds)).no_cuda:
+    while (answer := call(number, seconds)).no_cuda or answer.was_preempted:
         seconds = int(seconds - STARTUP_SECONDS - answer.seconds)
         number += 1
-        if number == CRASHES_WITHOUT_PROGRESS or seconds < STARTUP_SECONDS:
+        if answer.no_cuda and (number >= CRASHES_WITHOUT_PROGRESS or seconds < STARTUP_SECONDS):
             return Answer(result=Result.of_error(CudaStartError(answer.no_cuda).after(number)))
-        say(f"{answer.no_cuda} Trying another.")
+        if seconds < STARTUP_SECONDS:
+            return Answer(result=Result.of_error(RunError("The job was interrupted near its cap. Launch it again.")))
+        say(f"{answer.no_cuda or 'The container was preempted.'} Trying another.")
     return answer

@@ -53,4 +53,4 @@ def run_check(backend: Backend, launch: str, device: str, timeout: int) -> Json:
         except InputError as error:
             return Answer(result=Result.of_error(error))
 
-    return only_once(Job(stage="gpu_check", launch=launch), backend, check).as_json()
+    return only_once(Job(stage="gpu_check", launch=launch, timeout=timeout), backend, check).as_json()

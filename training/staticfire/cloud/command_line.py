@@ -13,7 +13,7 @@ from typing import Any
 from staticfire.cloud.paid_calls import CLUSTER, PREPARE, TOKENIZE
 from staticfire.cloud.stage import Stage
 from staticfire.config.errors import InputError
-from staticfire.config.flags import REPEATABLE, F, Flags, build_config, is_switch, no_such_flag, warn_of_repeats
+from staticfire.config.flags import F, Flags, build_config, is_switch, no_such_flag, warn_of_repeats
 from staticfire.config.storage import Json
 
 _TARGET = re.compile(r"(?:.*[/\\.])?modal_app(?:\.py)?::(?:app\.)?(\w+)")
@@ -33,7 +33,7 @@ class Command:
     flag_groups: Mapping[str, list[type[Flags]]] = field(default_factory=dict)
     """This maps the name of the command's stage to the flags that it may use."""
     repeated: Json = field(default_factory=dict)
-    """This keeps all values of a repeated --data, because Modal's parser passes on only the last."""
+    """This keeps all values of a repeated flag such as --data, because Modal's parser passes on only the last."""
 
     def declares(self, function: str) -> bool:
         return self.functions is None or (PREPARE if function == TOKENIZE else function) in self.functions
@@ -101,7 +101,8 @@ def _values(words: Iterator[str], groups: list[type[Flags]]) -> Json:
             given.append((name, value if equals else next(words, None)))
         elif name and word.startswith("--"):
             raise no_such_flag(word, fields)
-    warn_of_repeats([name for name, _ in given])
+    repeatable = groups[0].repeatable
+    warn_of_repeats([name for name, _ in given], repeatable)
     values = {name: value for name, value in given if name not in ("json", "help")}
-    every = {name: [value for other, value in given if other == name] for name in REPEATABLE}
+    every = {name: [value for other, value in given if other == name] for name in repeatable}
     return values | {name: found for name, found in every.items() if len(found) > 1}

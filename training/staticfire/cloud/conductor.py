@@ -3,7 +3,9 @@
 The conductor is a small container of its own, because under --detach only the last call outlives the laptop.
 """
 
+import math
 import os
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import closing
@@ -20,9 +22,13 @@ from staticfire.config.flags import F, build_config
 from staticfire.config.results import Result
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Cluster, Workspace
+from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import LEG_SECONDS, LIVE_RATES
 from staticfire.costs.watchdog import Watchdog
 from staticfire.runs.results import remember_speed
+
+_ENDING_SECONDS = 30
+"""A job that can pause does so this long before its timeout."""
 
 
 def launch(
@@ -70,14 +76,16 @@ def work_on_gpu(arguments: Json, backend: Backend, cluster: Cluster | None = Non
 def work_once_on_gpu(arguments: Json, backend: Backend) -> Json:
     """Runs a job's GPU part at most once, in a function whose cap is its timeout."""
     job = Job.model_validate(arguments)
+    job = job.but(deadline=job.timeout and time.time() + max(job.timeout - _ENDING_SECONDS, job.timeout / 2))
     return only_once(job, backend, lambda: _work(job, backend, None, on_gpu=True)).as_json()
 
 
 def only_once(job: Job, backend: Backend, work: Callable[[], Answer]) -> Answer:
     """Runs `work` only once: Modal repeats a preempted call whatever `retries` says, and the cap covers one timeout."""
-    if backend.shared.put(f"once/{job.launch}/{job.container}", True, skip_if_exists=True):
+    if backend.shared.put(key := f"once/{job.launch}/{job.container}", time.time(), skip_if_exists=True):
         return reporting_no_cuda(work)
-    return Answer(result=Result.of_error(RunError("The job was interrupted. Launch it again.")))
+    used = min(time.time() - backend.shared.get(key), job.timeout or math.inf)
+    return Answer(was_preempted=True, seconds=used + STARTUP_SECONDS)
 
 
 def _work(

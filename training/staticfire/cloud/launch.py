@@ -41,7 +41,7 @@ from staticfire.train.config import RunConfig
 from staticfire.train.dry_run import require_repos
 from staticfire.train.identity import base_wanted, with_base
 from staticfire.train.inference import InferenceFlags, ModelFlags
-from staticfire.train.job import TrainingJob
+from staticfire.train.job import TrainingJob, WantedBase
 from staticfire.train.limits import DEFAULT_MAX_USD, LEAST_CPU_USD
 from staticfire.train.quote import Progress, quote_job, resolve
 from staticfire.train.trackers import require_trackers, wandb_environment
@@ -139,18 +139,28 @@ def _training_flags(asked: TrainingJob, flags: Json, default_gpu: str, data: Fil
 
 
 def _with_base(asked: TrainingJob, runs: Files, scratch: Path) -> TrainingJob:
-    if (wanted := base_wanted(asked)) and is_remote_run(wanted.name, runs):
-        name = split_step(wanted.name)[0]
-        folder = runs.download(f"{name}/model", ["config.json", ADAPTER_CONFIG, ABOUT_FILE], scratch / "base")
-        if any(folder.iterdir()):
-            shape = model_config(folder, Workspace(), name)
-        else:
-            record = RunFolder(runs.download(name, ["config.json"], scratch / "parent")).record()
-            shape = writer_of(name, record).config_of(cast(RunRecord, record))
-        return asked.but(base=Base(wanted.name, wanted.name, shape, folder, wanted.pretrained))
-    if (job := with_base(asked, Workspace())).base:
-        require_weights(job.base)
+    wanted = {"base": base_wanted(asked), "teacher": asked.task.teacher_asked_for()}
+    remote = {
+        role: _remote_model(each, runs, scratch / role)
+        for role, each in wanted.items()
+        if each and is_remote_run(each.name, runs)
+    }
+    job = with_base(asked.but(**remote), Workspace())
+    for model in job.models.values():
+        require_weights(model)
     return job
+
+
+def _remote_model(wanted: WantedBase, runs: Files, scratch: Path) -> Base:
+    """Returns as much of a run on Modal as tells the size of its model."""
+    name = split_step(wanted.name)[0]
+    folder = runs.download(f"{name}/model", ["config.json", ADAPTER_CONFIG, ABOUT_FILE], scratch / "model")
+    if any(folder.iterdir()):
+        shape = model_config(folder, Workspace(), name)
+    else:
+        record = RunFolder(runs.download(name, ["config.json"], scratch / "run")).record()
+        shape = writer_of(name, record).config_of(cast(RunRecord, record))
+    return Base(wanted.name, wanted.name, shape, folder, wanted.pretrained)
 
 
 def _check_training(asked: TrainingJob, data: Preview, progress: Progress | None) -> str:
@@ -227,6 +237,7 @@ def credentials(flags: Json) -> dict[str, str]:
     return hub | keys | (wandb_environment() if "wandb" in flags else {}) | host_environment()
 
 
+DEFAULT_INFERENCE_GPU = "L4"
 DEFAULT_INFERENCE_USD = 1.0
 
 
@@ -243,11 +254,12 @@ def inference_flags(
     `timed` says that the cap is the timeout of one container.
     """
     flags = config.given()
-    if config.run:
-        require_model(config.run, runs, config.checkpoint)
-    elif not is_remote_run(str(config.model), runs):
-        require_weights(find_base(str(config.model), Workspace()))
-    if "out" in flags:
+    for each in config.models():
+        if each.run:
+            require_model(each.run, runs, each.checkpoint)
+        elif not is_remote_run(str(each.model), runs):
+            require_weights(find_base(str(each.model), Workspace()))
+    if "out" in flags and not isinstance(config, InferenceFlags):
         raise InputError("On Modal an export goes into its run's folder. Give --run, and drop --out.")
     if "live_seconds" in flags:
         raise InputError(

@@ -24,7 +24,7 @@ from staticfire.data.user_code import PythonFile
 from staticfire.grading.flags import FUNCTION_FLAGS, with_files
 from staticfire.models.base import ADAPTER_CONFIG, base_folder, base_of_adapter, model_files
 
-MODEL_FLAGS = ("base", "architecture", "model", "world_model", "encoder", "query_writer")
+MODEL_FLAGS = ("base", "teacher", "against", "architecture", "model", "world_model", "encoder", "query_writer")
 PATH_FLAGS = (
     "data",
     "val_data",

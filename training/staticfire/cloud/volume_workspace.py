@@ -126,11 +126,12 @@ class VolumeWorkspace(Workspace):
         self._leases: dict[str, Lease] = {}
         self._local = Path(tempfile.mkdtemp(prefix="staticfire-"))  # goes with the container
 
-    def commit(self) -> None:
+    def commit(self, only: str | None = None) -> None:
         for lease in self._leases.values():
             lease.require_held()
-        for volume in self._volumes.values():
-            volume.commit()
+        for name, volume in self._volumes.items():
+            if only in (None, name):
+                volume.commit()
 
     def reload_data(self) -> None:
         self._volumes["data"].reload()

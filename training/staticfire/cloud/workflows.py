@@ -134,9 +134,11 @@ class InferenceStage(Stage[Any, R]):
         return frozenset({CONDUCTOR, PREPARE, str(self.requires.function)})
 
     def start(self, config: Any, job: Job, backend: Backend) -> str:
+        return spawn_conductor(backend, job.but(flags=self.launch_flags(config, backend)))
+
+    def launch_flags(self, config: Any, backend: Backend) -> Json:
         gpu = backend.default_gpu(str(self.requires.function))
-        flags = inference_flags(config, gpu, backend.data, backend.runs, backend.home)
-        return spawn_conductor(backend, job.but(flags=flags))
+        return inference_flags(config, gpu, backend.data, backend.runs, backend.home)
 
     def conduct(self, job: Job, backend: Backend) -> Answer:
         kept = 3 * STARTUP_SECONDS * Prices.load().usd_per_second(job.flags["gpu"])
@@ -144,7 +146,9 @@ class InferenceStage(Stage[Any, R]):
         charges = [charge]
 
         def call(number: int, seconds: int) -> Answer:
-            attempt = PaidCall(backend, job.but(flags=prepared.flags, container=number), f"use-{number}")
+            attempt = PaidCall(
+                backend, job.but(flags=prepared.flags, container=number, timeout=seconds), f"use-{number}"
+            )
             answer, charge = attempt.on_gpu(str(self.requires.function), prepared.host, seconds)
             charges.append(charge)
             return answer

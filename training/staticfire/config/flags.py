@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -21,8 +21,6 @@ from staticfire.config.errors import InputError
 _COUNT = re.compile(r"(-?\d+(?:\.\d+)?(?:e\d\d?)?)([kmbt]?)")
 _OTHER_TRAINERS_NAMES = {"learning_rate": "lr", "dataset": "data", "max_length": "seq_len", "lora_r": "lora_rank"}
 _OTHER_TRAINERS_NAMES |= {"num_generations": "generations", "max_completion_length": "max_new_tokens"}
-REPEATABLE = ("data", "reward")
-"""The flags of which every value counts. A stage that takes only one refuses more."""
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
@@ -50,6 +48,9 @@ class Flags(BaseModel):
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    repeatable: ClassVar[tuple[str, ...]] = ("data", "reward")
+    """The flags of which every value counts. A stage that takes only one refuses more."""
 
     def given(self, group: type["Flags"] | None = None) -> dict[str, Any]:
         """Returns the flags that the user gave, or those of them that belong to `group`."""
@@ -122,7 +123,7 @@ def add_arguments(parser: argparse.ArgumentParser, kind: type[Flags], taken: Con
             if is_switch(field):
                 section.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
             else:
-                action = _Repeatable if name in REPEATABLE else "store"
+                action = _Repeatable if name in kind.repeatable else "store"
                 section.add_argument(flag(name), action=action, metavar=name.split("_")[-1].upper(), help=text)
 
 
@@ -161,9 +162,9 @@ def closest_flag(typed: str, known: Iterable[str]) -> str | None:
     return next(iter(candidates), None)
 
 
-def warn_of_repeats(names: Iterable[str]) -> None:
+def warn_of_repeats(names: Iterable[str], repeatable: Container[str]) -> None:
     for name, count in Counter(names).items():
-        if count > 1 and name not in REPEATABLE:
+        if count > 1 and name not in repeatable:
             warn(f"{flag(name)} is given {count} times. Only its last value counts.")
 
 
@@ -181,9 +182,9 @@ def _explain(kind: type[Flags], problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         close = closest_flag(name, kind.model_fields)
         return f"There is no setting {name!r}." + (f" Did you mean {close}?" if close else "")
-    if name in REPEATABLE and isinstance(problem["input"], list) and problem["type"] != "value_error":
+    if name in kind.repeatable and isinstance(problem["input"], list) and problem["type"] != "value_error":
         return f"This stage takes one {flag(name)}, and not {len(problem['input'])}. Give a folder that holds them all."
-    return f"{flag(name)} {problem['input']!r}: {message.replace('Input should', 'it should', 1).rstrip('.')}."
+    return f"{flag(name)} {problem['input']!r:.200}: {message.replace('Input should', 'it should', 1).rstrip('.')}."
 
 
 def read_settings(path: Path, option: str) -> dict[str, Any]:

@@ -52,8 +52,8 @@ class Workspace:
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(f"{nearest} is not a folder that can be written. Set STATICFIRE_HOME to one that is.")
 
-    def commit(self) -> None:
-        """Makes what has been written outlive this machine. Call it with no file open."""
+    def commit(self, only: str | None = None) -> None:
+        """Makes what has been written outlive this machine, in all three folders or `only` one. No file may be open."""
 
     def reload_data(self) -> None:
         """Makes visible what other machines have written to `data`. Call it with no file open."""

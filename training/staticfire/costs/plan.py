@@ -17,7 +17,7 @@ from staticfire.engine.workload import PACKED_BYTES, Layout, Memory, Workload, l
 Range = tuple[float, float]
 
 # Assumptions, as (optimistic, pessimistic). None has been measured on a GPU.
-_PRODUCT_EFFICIENCY = (0.65, 0.40)
+PRODUCT_EFFICIENCY = (0.65, 0.40)
 _PASSES_OVER_ACTIVATIONS = (4, 8)
 _HOST_SECONDS_PER_PASS = (0.010, 0.030)  # a small model waits for Python, whatever the GPU
 _LINK_SHARE_OF_BANDWIDTH = (0.1, 0.02)  # between GPUs, against a GPU's own memory
@@ -173,7 +173,7 @@ def _assumed_step_seconds(workload: Workload, gpu: Gpu, layout: Layout, size: in
     rebuilt *= passes * (workload.serial_passes + 1 + layout.grad_ckpt)
 
     def seconds(case: int) -> float:
-        products = tokens * workload.flops_per_token / (peak * _PRODUCT_EFFICIENCY[case])
+        products = tokens * workload.flops_per_token / (peak * PRODUCT_EFFICIENCY[case])
         traffic = tokens * workload.saved_bytes_per_token[size] * _PASSES_OVER_ACTIVATIONS[case] + rebuilt
         link = gpu.gb_per_second * 1e9 * _LINK_SHARE_OF_BANDWIDTH[case]
         on_device = products + traffic / (gpu.gb_per_second * 1e9) + exchanged / link
@@ -225,7 +225,7 @@ def _row(plan: Plan, bought: bool) -> list[str]:
         ),
         f"{plan.utilisation[0]:.0%}-{plan.utilisation[1]:.0%} {plan.basis}",
         *([_short(plan.parameters or 0), _short(plan.tokens or 0), passes] if bought else []),
-        *(_span(plan.hours), _span(plan.usd)),
+        *(span(plan.hours), span(plan.usd)),
         ", ".join(
             (["cheapest"] if plan.cheapest else [])
             + (["fastest"] if plan.fastest else [])
@@ -234,7 +234,7 @@ def _row(plan: Plan, bought: bool) -> list[str]:
     ]
 
 
-def _span(ends: Range) -> str:
+def span(ends: Range) -> str:
     return "-".join(dict.fromkeys(f"{end:,.2f}" for end in ends))
 
 

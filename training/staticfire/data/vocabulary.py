@@ -58,6 +58,8 @@ class Vocabulary:
     """A pretrained tokenizer's named special tokens are kept here, for a template that it is given later."""
     other_ends: tuple[int, ...] = field(default=(), compare=False)
     """These tokens end an answer, according to the model's generation_config.json."""
+    response_template: Json | None = field(default=None, compare=False)
+    """This tells transformers' response parser how the model writes tool calls, if its tokenizer says so."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, size: int | None) -> "Vocabulary":
@@ -91,7 +93,7 @@ class Vocabulary:
         tokens = {key: value for key, value in loaded.special_tokens_map.items() if isinstance(value, str)}
         chat = {"template": loaded.get_chat_template(), "tokens": tokens} if loaded.chat_template else None
         special = SpecialIds(size + 1, begin, loaded.eos_token_id, size)
-        return cls(tokenizer, special, size, chat, tokens, generation_ends(folder))
+        return cls(tokenizer, special, size, chat, tokens, generation_ends(folder), loaded.response_template)
 
     def tokens_sha256(self) -> str:
         return json_sha256([self.tokenizer.to_str(), dataclasses.asdict(self.special), self.size])
@@ -121,6 +123,14 @@ class Vocabulary:
         if not self._special_ids.intersection(ids := self._with_specials.encode(text, add_special_tokens=False).ids):
             return None
         return [self.special.bos, *ids] if self.adds_begin and ids[0] != self.special.bos else ids
+
+    def encode_answer(self, text: str) -> list[int]:
+        """Returns the tokens of an answer that follows a prompt, without its end token."""
+        return [*self.answer_opening, *self._continuation(text)] if text else []
+
+    def has_tokens_of(self, other: "Vocabulary") -> bool:
+        """Returns whether every id stands for the same token in both."""
+        return self.tokenizer.get_vocab() == other.tokenizer.get_vocab()
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """Decodes `ids` as the continuation of `after`, because some tokenizers drop a leading space."""

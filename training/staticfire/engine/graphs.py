@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from staticfire.config.console import say
 from staticfire.engine.hardware import is_out_of_memory
 
+T = TypeVar("T")
 _EAGER_RUNS = 2
 """The eager runs before a capture. They do the lazy set-up, and avoid capturing a shape that never comes again."""
 
@@ -42,27 +43,27 @@ class Graphs:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._captured
 
-    def run(self, key: Hashable | None, function: Callable[..., Tensor], *on_host: Tensor) -> Tensor:
+    def run(self, key: Hashable | None, function: Callable[..., T], *on_host: Tensor) -> T:
         """Runs a decoding pass, eagerly if it has no key or its key is new. The result is valid until the next call."""
         if self.device.type == "cuda":
             on_host = tuple(each.pin_memory() for each in on_host)
         if key is None or not self.enabled:
-            return function(*map(self._moved, on_host))
+            return function(*map(self.moved, on_host))
         if self._runs.get(key, 0) < _EAGER_RUNS:
             self._runs[key] = self._runs.get(key, 0) + 1
             with self.warming_up():
-                return function(*map(self._moved, on_host))
+                return function(*map(self.moved, on_host))
         try:
             return self.replay(key, function, *on_host)
         except CaptureError as error:
             say(f"Decoding without CUDA graphs, because this model's pass cannot be captured: {error}")
             self.enabled = False
-            return function(*map(self._moved, on_host))
+            return function(*map(self.moved, on_host))
 
     def replay(self, key: Hashable, function: Callable[..., Any], *pinned: Tensor) -> Any:
         """Replays the key's graph on new inputs. It captures `function` first if there is none, which runs nothing."""
         if key not in self._captured:
-            self._captured[key] = self._capture(function, [self._moved(each) for each in pinned])
+            self._captured[key] = self._capture(function, [self.moved(each) for each in pinned])
         graph, inputs, output = self._captured[key]
         for static, new in zip(inputs, pinned, strict=True):
             static.copy_(new, non_blocking=True)
@@ -85,7 +86,7 @@ class Graphs:
         self._runs.clear()
         self._captured.clear()
 
-    def _moved(self, tensor: Tensor) -> Tensor:
+    def moved(self, tensor: Tensor) -> Tensor:
         if self.device.type == "mps" and tensor.is_floating_point():  # a device without float64 samples on the host
             return tensor
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")

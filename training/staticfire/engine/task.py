@@ -178,6 +178,13 @@ class Finishes(Protocol):
 
 
 @runtime_checkable
+class Concludes(Protocol):
+    """A task that has figures which are worth measuring only once, for the model that the run ends with."""
+
+    def last_figures(self, check: Callable[[], None]) -> dict[str, float]: ...
+
+
+@runtime_checkable
 class KeepsSamples(Protocol):
     """A task whose evaluation writes text, of which some is logged."""
 

@@ -26,6 +26,15 @@ def mean_interval(values_B: NDArray[np.float64]) -> Interval | None:
     return float(values_B.mean() - half), float(values_B.mean() + half)
 
 
+def verdict(interval: Interval | None, higher_is_better: bool = True, scale: float = 1) -> str:
+    """Returns a sentence on what the interval of a model's difference from another shows."""
+    if not interval:
+        return ""
+    low, high = (scale * end for end in interval)
+    found = "not shown to differ" if low <= 0 <= high else "better" if (low > 0) == higher_is_better else "worse"
+    return f" Its 95% interval is {low:+.3g} to {high:+.3g}, so the model is {found}."
+
+
 def paired_interval(gains_B: NDArray[np.float64], is_binary: bool) -> Interval | None:
     """Returns the interval of a mean paired difference.
 

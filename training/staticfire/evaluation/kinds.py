@@ -1,5 +1,7 @@
 """Defines how each kind of finished model is evaluated and loaded. A feature adds a kind by subclassing `ModelKind`."""
 
+import dataclasses
+import gc
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -16,9 +18,11 @@ from staticfire.data.flags import DataFlags, Encoding, RowCount
 from staticfire.data.prepare import Needs, is_path, prepare_held_out
 from staticfire.data.readers.folders import split_glob
 from staticfire.engine.flags import Precision
+from staticfire.evaluation.intervals import verdict
 from staticfire.grading.flags import MetricFlags, files_of, parse_functions
+from staticfire.models.decoding.flags import SteeringFlags
 from staticfire.models.saved import SavedModel
-from staticfire.train.inference import InferenceFlags
+from staticfire.train.inference import InferenceFlags, ModelFlags
 
 if TYPE_CHECKING:
     from staticfire.engine.placement import Where
@@ -30,13 +34,15 @@ READING_FLAGS = (
 _OBJECTIVES = {"ar": "Autoregressive", "diffusion": "Diffusion (upper bound)", "unigram": "Unigram baseline"}
 
 
-class EvaluationFlags(MetricFlags, InferenceFlags):
+class EvaluationFlags(SteeringFlags, MetricFlags, InferenceFlags):
     """Data."""
 
     usual_precision: ClassVar[Precision] = "fp32"
 
     data: Text | None = None
     """A file, a folder, a glob or hf:OWNER/NAME[@REV], of which all is scored. Without it: the run's held-out split."""
+    against: Text | None = None
+    """Compare with this run, folder or Hub model on the same rows. Without it, --metric compares with the base."""
     text_field: Text | None = None
     """The column that holds the text, or PROMPT+RESPONSE."""
     query_field: Text | None = None
@@ -76,7 +82,17 @@ class EvaluationFlags(MetricFlags, InferenceFlags):
             raise ValueError("Only a run has a held-out split. With --model, give --data.")
         if not self.data and (given := [flag(name) for name in READING_FLAGS if name in self.given()]):
             raise ValueError(f"{given[0]} says how to read --data. Give that too, or drop it.")
+        if not self.metric and (given := list(map(flag, self.given(SteeringFlags)))):
+            raise ValueError(f"{given[0]} is for the answers that --metric marks. Give that too, or drop it.")
         return self
+
+    def models(self) -> list[ModelFlags]:
+        return [self, *([ModelFlags(model=self.against)] if self.against else [])]
+
+    def rival(self, workspace: Workspace) -> SavedModel | None:
+        if (rival := SavedModel.find(self.against, workspace) if self.against else None) and rival.routes:
+            raise InputError(f"--against {self.against} is a router, which writes no answers.")
+        return rival
 
     def data_flags(self) -> DataFlags:
         return build_config(DataFlags, self.given(DataFlags))
@@ -115,11 +131,16 @@ class Evaluation(Result):
     checkpoint: int | None = None
     examples: str | None = None
     """Names the kind of model, as its staticfire.json does."""
+    against: str | None = None
 
     def tables(self) -> list[Table]:
         return [(["Metric", "Value"], [[name, str(value)] for name, value in self.metrics.items()])]
 
     def notes(self) -> list[str]:
+        return []
+
+    def details(self) -> list[Table]:
+        """Returns tables that are too long for a terminal, and that only the report shows."""
         return []
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:
@@ -136,6 +157,8 @@ class LanguageEvaluation(Evaluation):
     unigram_fitted_on: str
     curve: list[Json]
     speculative_tokens_per_pass: dict[str, float] | None
+    interval: tuple[float, float] | None = None
+    """The 95% confidence interval of the difference in bits per byte from --against."""
 
     def tables(self) -> list[Table]:
         figures = [("bits_per_byte", 3), ("perplexity", 2), ("loss", 3)]
@@ -153,6 +176,10 @@ class LanguageEvaluation(Evaluation):
             f"{self.tokens:,} tokens in {self.rows:,} row(s), with standard errors over rows. The unigram baseline "
             f"is fitted on {self.unigram_fitted_on}."
         ]
+        if self.against:
+            theirs, difference = self.metrics["against_bits_per_byte"], self.metrics["difference"]
+            notes.append(f"{self.against} takes {theirs:.3f} bits per byte, so the difference is {difference:+.3f}.")
+            notes[-1] += verdict(self.interval, higher_is_better=False)
         if speed := self.speculative_tokens_per_pass:
             notes.append(
                 f"Speculation is shown at temperature 1. Greedy, it gives {speed['greedy']:.2f} tokens a pass."
@@ -187,18 +214,38 @@ class ModelKind:
     def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
         """Returns flags under which `measure` finds the data prepared, and reaches no network for it."""
         corpus = self.held_out(config, found, workspace)
+        if not config.metric and (rival := config.rival(workspace)):
+            self._held_out_of_rival(config, rival, found, corpus, workspace)
+            return config.flags_for(found)  # each model finds its own tokens again by the data's flags
         flags = {name: value for name, value in config.flags_for(found).items() if name not in READING_FLAGS}
         return flags | {"data": corpus.name, "response_only": bool(corpus.examples)} if config.data else flags
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
-        from staticfire.evaluation.language import language_figures
+        from staticfire.evaluation.language import RowLosses, language_figures
 
         corpus = self.held_out(config, found, workspace)
+        rival = config.rival(workspace)
+        other = self._held_out_of_rival(config, rival, found, corpus, workspace) if rival else corpus
+        sizes = config.eval_tokens, config.micro_batch
         with config.computing() as placement:
-            model = found.load(placement, workspace)
             training = config.training_data(workspace)
-            figures = language_figures(model, corpus, training, config.eval_tokens, config.micro_batch)
+            figures, losses = language_figures(found.load(placement, workspace), corpus, training, *sizes)
+            if rival:
+                gc.collect()  # the first model may still hold the device's memory
+                theirs = RowLosses.of(rival.load(placement, workspace), other, found.seq_len, *sizes)
+                compared, figures["interval"] = losses.compared(theirs)
+                figures["metrics"] |= compared
         return LanguageEvaluation(data=config.data_label(corpus.name), **figures)
+
+    def _held_out_of_rival(
+        self, config: EvaluationFlags, rival: SavedModel, found: SavedModel, corpus: Corpus, workspace: Workspace
+    ) -> Corpus:
+        if rival.vocabulary.sha256() == found.vocabulary.sha256():
+            return corpus
+        if not config.data:
+            raise only_tokens(config)
+        needs = dataclasses.replace(self.needs(config, found), vocabulary=rival.vocabulary)
+        return prepare_held_out(config.data_flags(), workspace, needs)
 
     def held_out(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Corpus:
         if config.data:
@@ -210,6 +257,13 @@ class ModelKind:
             raise InputError("--query-field and --slug-field are for a router. Use --text-field.")
         answers = found.answers if config.response_only is None else config.response_only
         return Needs(found.vocabulary, Conversations() if answers else None)
+
+
+def only_tokens(config: EvaluationFlags) -> InputError:
+    return InputError(
+        f"{config.against} has another tokenizer or chat template, and the held-out rows of {config.run} are kept "
+        "only as tokens. Give rows as --data."
+    )
 
 
 def _with_error(figures: Json, name: str, digits: int) -> str:

@@ -3,8 +3,10 @@
 import contextlib
 import re
 import unicodedata
+from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
+from json import loads
 from math import floor, log10
 from typing import Any
 
@@ -41,10 +43,41 @@ def math(answer: str, reference: str) -> float:
     return float(verify(theirs, ours, float_rounding=_decimals([*ours, *theirs])))
 
 
+def json(answer: str, reference: str) -> float:
+    given = json_fields(answer)
+    return float(given is not None and given == json_fields(reference))
+
+
+def json_fields(text: str) -> dict[tuple[str, ...], object] | None:
+    """Returns the values of a JSON text by their paths, in a form that compares as JSON does, or None if it is none.
+
+    The order of keys, spacing, escapes, the spelling of a number and a code fence around it all make no difference.
+    """
+    text = _after_thinking(text).strip()
+    fenced = re.fullmatch(r"```(?:json)?\s(.*)```", text, re.DOTALL | re.IGNORECASE)
+    try:
+        value = loads(fenced[1] if fenced else text, parse_float=Decimal, parse_int=Decimal, parse_constant=int)
+        return dict(_leaves(value, ()))
+    except (ValueError, ArithmeticError, RecursionError):
+        return None
+
+
+def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
+    if isinstance(value, dict) and value:
+        for key, each in value.items():
+            yield from _leaves(each, (*path, key))
+    elif isinstance(value, list):
+        yield path, [dict(_leaves(each, ())) for each in value]
+    else:  # with its type, because Python takes true for 1
+        yield path, (type(value), unicodedata.normalize("NFC", value) if isinstance(value, str) else value)
+
+
 def require_markable(name: str, reference: str) -> None:
     """Raises ValueError for a reference that no answer could match, or that unequal ones would."""
     if not _after_thinking(reference).strip():
         raise ValueError("has nothing but thinking")
+    if name == "json" and json_fields(reference) is None:
+        raise ValueError("is not valid JSON")
     if name == "number":
         reference_number(_after_thinking(reference))
     if name == "math":

@@ -23,8 +23,9 @@ from staticfire.data.chat.template import read_template
 from staticfire.data.chat.tokenizing import tokenize_examples
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import BUILTIN_SOURCE, DataFlags
+from staticfire.data.readers.columns import Columns, Row
 from staticfire.data.readers.decoding import SKIPPED_FILE, write_skipped
-from staticfire.data.readers.sources import LocalFiles, RowSource, open_sources
+from staticfire.data.readers.sources import LocalFiles, RowSource, is_plain_text, open_sources, text_lines
 from staticfire.data.user_code import PythonFile
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.grading.flags import Function, MetricFlags, files_of, parse_functions
@@ -47,7 +48,7 @@ class PromptCorpus:
     @property
     def functions(self) -> list[Function]:
         if not self.named:
-            raise InputError("--reward is needed: exact, number, math, or FILE.py:FUNCTION with TRL's signature.")
+            raise InputError("--reward is needed: exact, number, math, json, or FILE.py:FUNCTION with TRL's signature.")
         return parse_functions(self.named)
 
     def key(self, flags: DataFlags, workspace: Workspace) -> tuple[str, object]:
@@ -178,3 +179,27 @@ def require_loading(functions: Sequence[Function]) -> None:
 
 def _template(flags: DataFlags) -> str | None:
     return read_template(flags.chat_template) if flags.chat_template else None
+
+
+class _Lines(LocalFiles):
+    def rows(self, flags: DataFlags, columns: Columns) -> Iterator[Row]:
+        return (Row(where, {"prompt": line}) for where, line in text_lines(self, flags) if line)
+
+
+@dataclass(frozen=True)
+class PlainPrompts(PromptCorpus):
+    """Prompts that nothing marks, which may also be the lines of a text file."""
+
+    @property
+    def functions(self) -> list[Function]:
+        return []
+
+    def _with_rows(self, source: RowSource, flags: DataFlags) -> RowSource:
+        return lines_as_rows(source, flags)
+
+
+def lines_as_rows(source: RowSource, flags: DataFlags) -> RowSource:
+    """Returns a source of plain text as one whose rows are its lines, and any other as it is."""
+    if isinstance(source, LocalFiles) and is_plain_text(source) and not flags.text_field:
+        return _Lines(source.root, source.files, bad_rows=source.bad_rows)
+    return source

@@ -11,7 +11,7 @@ from staticfire.config.flags import Count, Flags, Positive, Text, did_you_mean
 from staticfire.data.user_code import PythonFile
 from staticfire.engine.flags import RunFlags
 
-BUILT_INS = ("exact", "number", "math")
+BUILT_INS = ("exact", "number", "math", "json")
 FUNCTION_FLAGS = ("reward", "metric")
 MOST_FUNCTIONS = 16
 _ONE = re.compile(r"(?:(?P<file>.+\.py)::?)?(?P<name>[^\W\d]\w*)(?:=(?P<weight>-?(?:\d+\.?\d*|\.\d+)(?:e-?\d\d?)?))?")
@@ -98,7 +98,7 @@ class MetricFlags(Flags):
     """Marking answers."""
 
     metric: OneMetric | None = None
-    """Generate answers to the held-out prompts, and mark them by exact, number, math or FILE.py:FUNCTION."""
+    """Generate answers to the held-out prompts, and mark them by exact, number, math, json or FILE.py:FUNCTION."""
     reward_timeout: Positive = 60.0
     """The seconds that a reward or a metric may take over the answers to one prompt."""
 

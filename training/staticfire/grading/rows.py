@@ -13,7 +13,7 @@ import numpy as np
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
 from staticfire.data.chat.examples import Conversations, Example, Examples, Parsed
-from staticfire.data.chat.messages import RowReader
+from staticfire.data.chat.messages import RowReader, is_message
 from staticfire.data.chat.template import Turn
 from staticfire.data.corpus.folder import Corpus, SplitName
 from staticfire.data.corpus.rows import StoredExamples
@@ -27,13 +27,14 @@ from staticfire.data.readers.columns import (
     Columns,
     Number,
     Row,
+    exact_json,
     fold,
 )
 from staticfire.grading.builtin import require_markable
 from staticfire.grading.flags import Function
 
 PROMPTS_KIND = "prompts"
-_PROMPTS = (PROMPTS[0], *CONVERSATIONS, *PROMPTS[1:], "input")
+_PROMPTS = (PROMPTS[0], *CONVERSATIONS, *PROMPTS[1:], "input", "text")
 _REFERENCES = (*ANSWERS, *RESPONSES, "label")
 _OTHER_REFERENCES = ("answers", "final_answer", "golden_answers", "targets")
 _ADVICE = "--text-field PROMPT[+ANSWER]"
@@ -55,6 +56,17 @@ class PromptRow:
     reference: Reference
     """The right answer, which the built-in rewards compare with."""
     columns: Json
+    turns: list[Turn] | None = None
+    """The whole conversation, if it has more than `prompt`, such as a system message or tools."""
+    has_its_turns: bool = True
+    """This is false for a row that was stored as tokens alone, whose `prompt` has the chat template in it."""
+
+    @property
+    def conversation(self) -> list[Turn]:
+        """Returns the turns from which another model's template makes its own prompt."""
+        return self.turns or (
+            [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+        )
 
     @property
     def references(self) -> list[str]:
@@ -71,6 +83,9 @@ class Prompts:
 
     kind: ClassVar[str] = PROMPTS_KIND
 
+    has_references: ClassVar[bool] = True
+    """If false, no column is taken for the right answer, and --text-field names only parts of the prompt."""
+
     built_ins: tuple[str, ...] = ()
     """The built-in rewards that must be able to score each row."""
 
@@ -82,13 +97,13 @@ class Prompts:
         layouts = [flags.text_field.split("+")] if flags.text_field else [[name] for name in _PROMPTS]
         return Columns(layouts, _ADVICE, exact_numbers=True, all_others=True)
 
-    def parse(self, row: Row, flags: DataFlags) -> list[Example]:
+    def parse(self, row: Row, flags: DataFlags) -> Parsed:
         read = RowReader(row.where, flags)
         cells = {fold(name): value for name, value in row.cells.items()}
         whole = flags.rules.reads_whole_rows
         named = list(cells)[: len((flags.text_field or "").split("+"))]
-        asked = {name: cells.pop(name) for name in named[:-1] or named}
-        holder, reference = (named[-1], cells.get(named[-1])) if named[1:] else _find_reference(cells, whole)
+        asked = {name: cells.pop(name) for name in (self.has_references and named[:-1]) or named}
+        holder, reference = self._reference_cell(cells, named, whole)
         name = named[0]
         turns = read.conversation(name, asked[name])
         if turns and turns[-1]["role"] == "assistant":
@@ -110,15 +125,17 @@ class Prompts:
         if not (found := Conversations().examples(read, pair, beside)):
             return Parsed(left_out="with no prompt")
         *before, placeholder = found[0]
-        if whole and not flags.text_field:
+        if whole and self.has_references and not flags.text_field:
             read.require_within(
                 {key: cells[key] for key in (*PROMPTS, *joined) if key in cells}, before, "--text-field A+B+ANSWER"
             )
-        kept = {
+        kept: Json = {
             "prompt": turns or before[-1]["content"],
             "reference": self._reference(read, holder or "answer", reference),
             "columns": {k.strip("\ufeff \t"): _plain(v, flags) for k, v in row.cells.items() if fold(k) != "prompt"},
         }
+        if whole and before != (turns or [{"role": "user", "content": kept["prompt"]}]):
+            kept["turns"] = before
         used = [key for key in row.cells if fold(key) in (*asked, *beside, holder)]
         others = [key for key in row.cells if key not in used]
         return Parsed([[*before, placeholder | {"row": kept}]], used=used, passed_on=others)
@@ -138,15 +155,23 @@ class Prompts:
                     row = example[-1]["row"] | {"where": getattr(example, "where", "a row")}
                     file.write(json.dumps(row | {"columns": names | row["columns"]}) + "\n")
 
+    def _reference_cell(self, cells: dict[str, object], named: list[str], nested: bool) -> tuple[str | None, object]:
+        if not self.has_references:
+            return None, None
+        if named[1:]:
+            return named[-1], cells.get(named[-1])
+        return _find_reference(cells, nested and "json" not in self.built_ins)
+
     def _reference(self, read: RowReader, name: str, value: object) -> Reference:
         is_whole = read.flags.rules.reads_whole_rows
+        ends_with_message = isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]
         if (
-            isinstance(value, list)
-            and value
-            and isinstance(value[-1], dict)
-            and "content" in value[-1]
-            and self.built_ins
+            "json" in self.built_ins
+            and isinstance(value, dict | list)
+            and not (ends_with_message and is_message(value[-1]))
         ):
+            value = exact_json(value, only_ascii=False)
+        elif isinstance(value, list) and ends_with_message and self.built_ins:
             value = value[-1]["content"]
         if is_whole and isinstance(value, list) and all(isinstance(each, str | int | float) for each in value):
             reference: Reference = list(filter(None, (read.text(name, each) for each in value))) or None
@@ -246,4 +271,4 @@ class StoredRows(Sequence[PromptRow]):
         prompt = self._vocabulary.decode(ids[:split])
         answer = self._vocabulary.decode(ids[split:])
         where = f"held-out row {index + 1} ({prompt.strip()[-80:]!r})"
-        return PromptRow(where, ids[:split], prompt, answer, {"answer": answer})
+        return PromptRow(where, ids[:split], prompt, answer, {"answer": answer}, has_its_turns=False)

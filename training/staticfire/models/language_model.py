@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,16 +24,16 @@ from staticfire.data.corpus.rows import TokenRows
 from staticfire.data.vocabulary import Vocabulary
 from staticfire.models.decoding.batcher import Batcher, restarted
 from staticfire.models.decoding.decoders import Canvas
-from staticfire.models.decoding.flags import DecodingFlags, FinishReason, Mode, answer_limit
+from staticfire.models.decoding.flags import USUAL_ANSWER, DecodingFlags, FinishReason, Mode, answer_limit
 from staticfire.models.decoding.network import Drafts, Network, OwnCache
 from staticfire.models.decoding.pace import Pace
 from staticfire.models.decoding.sampler import Sampler
+from staticfire.models.decoding.steering import Guide
 from staticfire.models.decoding.streams import Stream
+from staticfire.models.decoding.tools import wrapped_tools
 from staticfire.models.metrics import Nats
 
 MASK_SIGN = "░"
-USUAL_ANSWER = 512
-"""The cache is allocated ahead for this many new tokens. It grows if an answer has more."""
 _SHORT_ANSWERS_AT_ONCE = 64
 
 
@@ -49,6 +49,10 @@ class Generation:
     """Whether the model ended the text, or a length limit did."""
     forward_passes: int
     seconds: float
+    tool_calls: list[Json] = dataclasses.field(default_factory=list)
+    """The calls that the answer makes, as OpenAI's API gives them. The texts are then what stands beside them."""
+    logprobs: list[Json] | None = None
+    """If they were asked for, each token with its `logprob` and its `top_logprobs`, as OpenAI's API gives them."""
 
     @property
     def new_tokens(self) -> int:
@@ -58,6 +62,14 @@ class Generation:
         speed = {"tokens_per_pass": self.new_tokens / self.forward_passes}
         speed["tokens_per_second"] = self.new_tokens / self.seconds
         return dataclasses.asdict(self) | {"new_tokens": self.new_tokens} | speed
+
+
+class Request(NamedTuple):
+    context: list[int]
+    suffix: list[int]
+    flags: DecodingFlags
+    continued: str
+    """The text that is continued, which is empty for a chat."""
 
 
 class LanguageModel(ABC):
@@ -102,6 +114,11 @@ class LanguageModel(ABC):
     def decoder(self, sampler: Sampler, context: Sequence[int], count: int, suffix: Sequence[int]) -> Iterator[Canvas]:
         """Generates tokens that fit the context, in a diffusion mode that `require_mode` has accepted."""
         raise NotImplementedError
+
+    @functools.cached_property
+    def guides(self) -> Sequence[Guide]:
+        """Returns the guide of each adapter that the network holds. A plain model has one."""
+        return [Guide(self.vocabulary)]
 
     @functools.cached_property
     def prepared_network(self) -> Network | None:
@@ -155,6 +172,12 @@ class LanguageModel(ABC):
         return False
 
     def complete(
+        self, prompts: Sequence[Sequence[int]], most_tokens: int | Sequence[int], **options: Any
+    ) -> list[list[int]]:
+        """Returns the tokens that follow each prompt. The options are those of `streams`."""
+        return [stream.ids for stream in self.streams(prompts, most_tokens, **options)]
+
+    def streams(
         self,
         prompts: Sequence[Sequence[int]],
         most_tokens: int | Sequence[int],
@@ -164,8 +187,9 @@ class LanguageModel(ABC):
         at_once: int | None = None,
         check: Callable[[], None] = lambda: None,
         is_done: Callable[[int, list[int]], bool] = lambda place, answer: False,
-    ) -> list[list[int]]:
-        """Returns the tokens that follow each prompt, up to an end token, the end of the context or `is_done`.
+        steering: Json | None = None,
+    ) -> list[Stream]:
+        """Returns the finished stream of each prompt, up to an end token, the end of the context or `is_done`.
 
         Without noise there is one greedy answer to each prompt. The noise is uniform, with one row for each answer,
         and the answers to a prompt are adjacent. They are samples of the whole distribution, with no token banned.
@@ -173,11 +197,11 @@ class LanguageModel(ABC):
         self.require_mode(DecodingFlags())
         limit = self.longest_context(DecodingFlags())[0]
         copies = 1 if noise_BT is None else len(noise_BT) // len(prompts)
+        shared = DecodingFlags(temperature=0 if noise_BT is None else temperature, **steering or {})
         asked = []
         for prompt, most in zip(prompts, np.broadcast_to(most_tokens, len(prompts)).tolist(), strict=True):
             count = max(min(most, limit + 1 - len(prompt)), 1)
-            flags = DecodingFlags(temperature=0 if noise_BT is None else temperature, max_new_tokens=count)
-            asked += [(prompt, flags)] * copies
+            asked += [(prompt, shared.model_copy(update={"max_new_tokens": count}))] * copies
         room = max((len(prompt) + min(flags.max_new_tokens or 0, USUAL_ANSWER) for prompt, flags in asked), default=0)
         slots = min(at_once or len(asked), len(asked))
         batcher = self.batcher(slots, banned=None if noise_BT is None else (), room=room)
@@ -193,7 +217,7 @@ class LanguageModel(ABC):
                     batcher.cancel(stream)
 
         batcher.finish_all(watch)
-        return [stream.ids for stream in places]
+        return list(places)
 
     def greedy_texts(
         self, questions: Sequence[Sequence[Turn]], most_tokens: int, check: Callable[[], None] = lambda: None
@@ -226,32 +250,40 @@ class LanguageModel(ABC):
 
         `on_pass` follows the first unfinished prompt. A pass's time is divided among the prompts that were in it.
         """
+        flags = build_config(DecodingFlags, settings)
         with self.autocast():
-            return self._generate(prompts, on_pass, batch, build_config(DecodingFlags, settings))
+            return self.generate_each(
+                [self.request(each, flags, at) for at, each in enumerate(prompts)], on_pass, batch
+            )
 
-    def _generate(
+    def request(self, prompt: str | Sequence[Turn], flags: DecodingFlags, number: int = 0) -> Request:
+        """Checks and tokenises a prompt. Its seed is `number` beyond that of the flags."""
+        if not isinstance(prompt, str) and prompt and prompt[0].get("tools") and not flags.tools:
+            flags = build_config(DecodingFlags, flags.given(DecodingFlags) | {"tools": prompt[0]["tools"]})
+        context, suffix = self.checked(prompt, flags)
+        chats = self._chats(prompt, flags)
+        own = {"seed": (flags.seed + number) % 2**63}
+        if (chats or flags.rule) and not flags.max_new_tokens:
+            own["max_new_tokens"] = min(self.answer_limit, self.longest_context(flags)[0] + 1 - len(context))
+        return Request(context, suffix, flags.model_copy(update=own), "" if chats else str(prompt))
+
+    def generate_each(
         self,
-        prompts: Sequence[str | Sequence[Turn]],
-        on_pass: Callable[[str], None] | None,
-        batch: int | None,
-        flags: DecodingFlags,
+        requests: Sequence[Request],
+        on_pass: Callable[[str], None] | None = None,
+        batch: int | None = None,
+        on_progress: Callable[[int], None] = lambda finished: None,
     ) -> list[Generation]:
-        checked = [self.checked(prompt, flags) for prompt in prompts]
+        """Answers checked requests. After each pass, `on_progress` gets how many have finished. It may raise."""
         batcher = self.batcher(batch)
-        shown: dict[Stream, str] = {}
-        for number, (prompt, (context, suffix)) in enumerate(zip(prompts, checked, strict=True)):
-            own = {"seed": (flags.seed + number) % 2**63}
-            if self._chats(prompt, flags) and not flags.max_new_tokens:
-                own["max_new_tokens"] = min(self.answer_limit, self.longest_context(flags)[0] + 1 - len(context))
-            stream = batcher.add(context, flags.model_copy(update=own), suffix)
-            shown[stream] = "" if self._chats(prompt, flags) else str(prompt)
+        shown = {batcher.add(each.context, each.flags, each.suffix): each.continued for each in requests}
         seconds = dict.fromkeys(shown, 0.0)
         unfinished = deque(shown)
         last = time.perf_counter()
 
         def texts(stream: Stream) -> tuple[str, str]:
             added = self._text_of([*stream.ids, *stream.unsettled], stream.context[-4:] if shown[stream] else [])
-            return shown[stream] + added + (flags.suffix or ""), added
+            return shown[stream] + added + (stream.flags.suffix or ""), added
 
         def after_pass(changed: list[Stream]) -> None:
             nonlocal last
@@ -259,6 +291,7 @@ class LanguageModel(ABC):
                 on_pass(texts(unfinished[0])[0])
             while unfinished and unfinished[0].finish:
                 unfinished.popleft()
+            on_progress(len(shown) - batcher.running - batcher.waiting)
             if changed:
                 spent = time.perf_counter() - last
                 last = time.perf_counter()
@@ -266,10 +299,18 @@ class LanguageModel(ABC):
                     seconds[stream] += spent / len(changed)
 
         batcher.finish_all(after_pass)
-        return [
-            Generation(*texts(stream), stream.ids, self.finish_reason(stream.ids), stream.passes, seconds[stream])
-            for stream in shown
-        ]
+        return [self._generation(stream, *texts(stream), seconds[stream]) for stream in shown]
+
+    def _generation(self, stream: Stream, text: str, completion: str, seconds: float) -> Generation:
+        reason = self.finish_reason(stream.ids)
+        calls: list[Json] = []
+        if reason == "stop" and stream.flags.offers_tools:
+            text, calls = self.guides[0].split_calls(text, stream.flags, stream.context)
+            completion = text
+        logprobs = self.guides[0].logprobs(stream.logprobs) if stream.flags.wants_logprobs else None
+        return Generation(
+            text, completion, stream.ids, "tool_calls" if calls else reason, stream.passes, seconds, calls, logprobs
+        )
 
     def finish_reason(self, ids: Sequence[int]) -> FinishReason:
         return "stop" if ids and ids[-1] in self.vocabulary.stop_ids else "length"
@@ -290,6 +331,11 @@ class LanguageModel(ABC):
             self.require_mode(flags)
             if flags.draft_tokens:
                 raise InputError("--draft-tokens needs a train_drafter run. A block run drafts whole blocks: drop it.")
+            if flags.mode != "ar" and (needing := flags.needs_left_to_right):
+                raise InputError(f"{needing} does not work with the drafts of a block run. Use --mode ar.")
+        if flags.tool_choice not in (None, "auto", "none") and not flags.tools:
+            raise InputError("--tool-choice asks for a call, and there are no tools. Give them with --tools.")
+        self.guides[0].matcher(flags)
 
     def checked(self, prompt: str | Sequence[Turn], flags: DecodingFlags) -> tuple[list[int], list[int]]:
         """Returns the tokens of the prompt and of the suffix. Raises if this model cannot serve the request."""
@@ -298,6 +344,9 @@ class LanguageModel(ABC):
         for text in (*(turn["content"] for turn in turns), flags.suffix or ""):
             if text.encode(errors="replace").decode() != text:
                 raise InputError("The prompt or the suffix is not valid Unicode. Check the terminal's encoding.")
+        if flags.tools and turns:
+            first = {key: value for key, value in turns[0].items() if key != "tools"}
+            turns = [first | ({"tools": wrapped_tools(flags.tools)} if flags.offers_tools else {}), *turns[1:]]
         if self._chats(prompt, flags):
             context = self.vocabulary.prompt(turns)
         else:
@@ -348,4 +397,4 @@ class LanguageModel(ABC):
                     return
 
     def _chats(self, prompt: str | Sequence[Turn], flags: DecodingFlags) -> bool:
-        return not isinstance(prompt, str) or (self.answers if flags.chat is None else flags.chat)
+        return not isinstance(prompt, str) or bool(flags.tools) or (self.answers if flags.chat is None else flags.chat)

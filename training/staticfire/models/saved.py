@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from staticfire.config.console import say
 from staticfire.config.storage import MANIFEST, is_sealed, json_sha256, seal
 from staticfire.config.workspace import Workspace
@@ -27,19 +29,37 @@ from staticfire.models.base import (
     with_weights,
 )
 from staticfire.models.causal.family import CausalFamily
+from staticfire.models.causal.workload import Dimensions
 from staticfire.models.encoder_family import EncoderFamily
 from staticfire.models.family import ModelFamily, ModelFiles
 from staticfire.models.hybrid.family import HybridFamily
+from staticfire.models.hybrid.llama_family import shape_of
 
 if TYPE_CHECKING:
     from staticfire.engine.placement import Where
     from staticfire.models.language_model import LanguageModel
+
+_MOST_TRIED_PARAMETERS = 2.5e9
 
 
 def family_of(base: Base) -> ModelFamily:
     if base.config.get("model_type") == ROUTER_MODEL:
         return EncoderFamily()
     return HybridFamily() if base.hybrid else CausalFamily()
+
+
+def cached_values(base: Base) -> int:
+    """Returns how many numbers the KV cache holds for each token."""
+    if base.hybrid:
+        shape = shape_of(base)
+        return 2 * shape.n_layers * shape.kv_heads * shape.head_width
+    size = Dimensions.of(base)
+    return 2 * size.layers * size.matrices.get("k_proj", (0, size.width))[1]
+
+
+def runs_on_this_cpu(base: Base) -> bool:
+    """Returns whether a dry run may load the real model, to show what it answers."""
+    return family_of(base).parameters(base) <= min(_MOST_TRIED_PARAMETERS, psutil.virtual_memory().available / 5)
 
 
 @dataclass(frozen=True)

@@ -147,6 +147,8 @@ class RunRecord(BaseModel):
     """Of a mix or of large data: each source's weight, and how far it has been read."""
     base: Json | None = None
     """The model that it started from: its source, its identity, its config, and its copy's name."""
+    teacher: Json | None = None
+    """The model that it learns from, described like its base."""
     row_tokens: float | None = None
     """The mean length of a row, if rows are examples."""
     rows: dict[str, int] | None = None
@@ -195,6 +197,10 @@ class RunRecord(BaseModel):
         weights = sum(source["weight"] for source in self.sources)
         trained = {each["label"]: steps * self.tokens_per_step * each["weight"] / weights for each in self.sources}
         return {each["label"]: trained[each["label"]] / each["reads"][-1][1] for each in self.sources}
+
+    @property
+    def models(self) -> dict[str, Json]:
+        return {role: model for role in ("base", "teacher") if (model := getattr(self, role))}
 
     @property
     def data_folders(self) -> list[str]:

@@ -145,6 +145,7 @@ def store_evaluation(run: RunFolder, result: Json, workspace: Workspace) -> None
     step = result.get("checkpoint") or model_step(run.result() or {})
     with workspace.claim(f"cache/evaluations-{run.name}", wait=True):
         label = result["data"] + (f", by {result['metric']}" if "metric" in result else "")
+        label += f", against {result['against']}" if result.get("against") else ""
         evaluations = read_evaluations(run.path) | {label: result | {"step": step}}
         write_json(run.path / EVALUATIONS_FILE, {"format_version": EVALUATIONS_VERSION, "evaluations": evaluations})
         workspace.commit()

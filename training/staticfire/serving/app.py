@@ -27,19 +27,21 @@ def make_app(
 ) -> FastAPI:
     """Builds the app. Without a `key` it answers only requests to localhost, unless a proxy authenticates them."""
     config = engine.config
-    name = engine.config.served_name
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "staticfire"}
+    names = config.model_names
+    cards = [{"id": name, "object": "model", "created": int(time.time()), "owned_by": "staticfire"} for name in names]
     app = _guarded_app(key, on_shutdown, behind_proxy)
 
-    def require_served(model: str | None) -> None:
-        if model not in (None, name):
-            raise ApiError(
-                404, f"There is no model {model!r} here. This server has {name!r}.", "model", "model_not_found"
-            )
+    def place_of(model: str | None) -> int:
+        served = f"This server has {', '.join(map(repr, names))}."
+        if model is None and names[1:]:
+            raise ApiError(400, f"The request needs model. {served}", "model", "missing_required_parameter")
+        if model not in (None, *names):
+            raise ApiError(404, f"There is no model {model!r} here. {served}", "model", "model_not_found")
+        return names.index(model) if model else 0
 
     async def read(request: Request, kind: type[B]) -> B:
         body = kind.parse(await _content(request, config.max_request_bytes))
-        require_served(body.model)
+        place_of(body.model)
         return body
 
     async def write(body: CompletionRequest | ChatRequest) -> Response:
@@ -48,7 +50,9 @@ def make_app(
             message = f"The request asks for {count:,} answers, and this server takes {room:,} at once. Split it."
             raise ApiError(400, message, "n" if body.n > 1 else body.input_name, "invalid_value")
         # On a thread, because tokenising a long prompt would hold up every stream.
-        return WritingResponse(engine, body, await asyncio.to_thread(body.works, engine.model, engine.mode))
+        place = place_of(body.model)
+        works = await asyncio.to_thread(body.works, engine.members[place], place, engine.mode)
+        return WritingResponse(engine, body, works)
 
     @app.get("/health")
     async def health() -> Json:
@@ -56,12 +60,11 @@ def make_app(
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": cards}
 
     @app.get("/v1/models/{model:path}")
     async def one_model(model: str) -> Json:
-        require_served(model)
-        return card
+        return cards[place_of(model)]
 
     if isinstance(engine, RoutingEngine):
 

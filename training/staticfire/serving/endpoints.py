@@ -43,6 +43,11 @@ class Endpoint(Record):
         label = re.sub(r"[^a-z0-9]+", "-", self.name.lower())[-24:].strip("-")
         return "staticfire-serve-" + (label if label == self.name else f"{label}-{json_sha256(self.name)[:6]}")
 
+    @property
+    def runs(self) -> list[str]:
+        names = [self.model, *(self.flags or {}).get("other_runs", "").split()]
+        return [name.partition("@")[0] for name in names]
+
     def is_deployed(self) -> bool:
         """Asks Modal whether the app is deployed, because it may have been stopped on Modal's site."""
         from staticfire.cloud.on_modal import is_deployed
@@ -126,5 +131,5 @@ def stop_endpoint(name: str, runs: Files) -> tuple[Json, str]:
 
 def serving_run(run: str, runs: Files) -> list[str]:
     """Returns the endpoints that serve a run now, under the names that `stop` takes."""
-    using = (each for each in endpoints(runs) if each.model.partition("@")[0] == run)
+    using = (each for each in endpoints(runs) if run in each.runs)
     return [PREFIX + each.name for each in using if each.is_deployed()]

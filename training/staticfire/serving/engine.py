@@ -12,8 +12,9 @@ from staticfire.config.errors import InputError, StaticfireError
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.models.decoding.flags import CPU_SLOTS, DecodingFlags, most_slots
+from staticfire.models.saved import SavedModel
 from staticfire.serving.flags import ServerFlags
-from staticfire.serving.text import TextStream
+from staticfire.serving.text import AnswerStream
 
 if TYPE_CHECKING:
     from staticfire.features.routing.router import Router
@@ -58,6 +59,9 @@ class Piece(NamedTuple):
     finish: str | None
     tokens: int
     """The number of tokens in the whole answer so far."""
+    logprobs: Sequence[Json] = ()
+    tool_calls: Sequence[Json] = ()
+    """All calls come with the last piece, once they are known to be well formed."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -68,7 +72,9 @@ class Writing(Work):
     context: list[int]
     suffix: list[int]
     flags: DecodingFlags
-    text: TextStream
+    text: AnswerStream
+    adapter: int = 0
+    reported_tokens: int = 0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -207,6 +213,8 @@ class WritingEngine(Engine[Writing]):
         self.model = model
         self.mode = config.mode or model.default_mode
         model.require_served(DecodingFlags(mode=self.mode))
+        self.members: Sequence[LanguageModel] = getattr(model, "members", [model])
+        """The model of each name that is served, which checks and tokenises its requests."""
         self._reset()
         self._slots = config.slots or most_slots(config.hardware().device.type)
 
@@ -224,7 +232,7 @@ class WritingEngine(Engine[Writing]):
                 self._drop(work)
             elif work not in self._streams:
                 try:
-                    self._streams[work] = self._batcher.add(work.context, work.flags, work.suffix)
+                    self._streams[work] = self._batcher.add(work.context, work.flags, work.suffix, adapter=work.adapter)
                 except StaticfireError as error:
                     self._end(work, _as_api_error(error))
         changed = set(self._batcher.step())
@@ -232,12 +240,17 @@ class WritingEngine(Engine[Writing]):
             if stream.error:
                 self._drop(work, _as_api_error(stream.error))
                 continue
-            text = work.text.read(stream.ids, last=bool(stream.finish))
-            piece = Piece(work.choice, text, "stop" if work.text.stopped else stream.finish, work.text.tokens)
-            if piece.finish:
+            if (piece := self._piece(work, stream)).finish:
                 self._drop(work, piece)
-            elif text:
+            elif piece.text or piece.logprobs:
                 work.report(piece)
+
+    def _piece(self, work: Writing, stream: "Stream") -> Piece:
+        text = work.text.read(stream.ids, stream.finish)
+        tokens = work.text.tokens
+        logprobs = self.model.guides[work.adapter].logprobs(stream.logprobs[work.reported_tokens : tokens])
+        work.reported_tokens = tokens
+        return Piece(work.choice, text, work.text.finish, tokens, logprobs, work.text.tool_calls)
 
     def _drop(self, work: Writing, event: object = None) -> None:
         if (stream := self._streams.pop(work, None)) and not (stream.finish or stream.error):
@@ -279,8 +292,8 @@ def load_engine(config: ServerFlags, workspace: Workspace, device: Any = None) -
     if found.routes:  # the scores must equal those of `route`, which defaults to fp32
         config = config.model_copy(update={"precision": config.precision or "fp32"})
     with config.computing() as placement:
-        if not found.routes:
-            engine = WritingEngine(config, found.load(device or placement, workspace))
+        if config.other_runs or not found.routes:
+            engine = WritingEngine(config, _load_writer(config, found, device or placement, workspace))
             warn_without_template(engine.model)
             if not device:
                 engine.model.prepared_drafter, engine.model.prepared_network  # noqa: B018 - or else the first request waits
@@ -291,6 +304,15 @@ def load_engine(config: ServerFlags, workspace: Workspace, device: Any = None) -
         from staticfire.features.routing.router import Router
 
         return RoutingEngine(config, Router.load(found.base.folder, device or placement, workspace))
+
+
+def _load_writer(config: ServerFlags, found: SavedModel, device: Any, workspace: Workspace) -> "LanguageModel":
+    if not config.other_runs:
+        return found.load(device, workspace)
+    from staticfire.models.causal.adapters import AdaptedModels
+
+    runs = {str(config.run): found} | {str(each.run): each.finished(workspace) for each in config.others()}
+    return AdaptedModels.of_several(runs, device, workspace)
 
 
 def warn_without_template(model: "LanguageModel") -> None:

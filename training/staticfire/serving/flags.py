@@ -2,16 +2,19 @@
 
 import os
 import re
-from typing import Annotated
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, model_validator
 
 from staticfire.config.errors import InputError
-from staticfire.config.flags import Count, Flags, Text
+from staticfire.config.flags import Count, Flags, Text, build_config
+from staticfire.config.workspace import Workspace
 from staticfire.models.decoding.flags import Mode
-from staticfire.train.inference import InferenceFlags
+from staticfire.train.inference import InferenceFlags, ModelFlags
 
 KEY_VARIABLE = "STATICFIRE_API_KEY"
+MOST_RUNS = 32
+"""Every token pays for the ranks of all adapters."""
 
 
 class EndpointFlags(Flags):
@@ -28,6 +31,10 @@ class EndpointFlags(Flags):
 class ServerFlags(EndpointFlags, InferenceFlags):
     """Server."""
 
+    repeatable: ClassVar[tuple[str, ...]] = ("run",)
+
+    other_runs: Text | None = None
+    """More LoRA runs on the same base, with spaces between them. Repeating --run gives the same."""
     host: Text = "127.0.0.1"
     """The address to listen on. Any but loopback needs a key."""
     port: Annotated[int, Field(ge=0, le=65_535)] = 8000
@@ -35,7 +42,7 @@ class ServerFlags(EndpointFlags, InferenceFlags):
     api_key: Annotated[SecretStr | None, Field(exclude=True)] = None
     """What clients must send as their key. Prefer $STATICFIRE_API_KEY, which `ps` and a shell's history do not show."""
     name: Text | None = None
-    """What clients call the model. Without it: --run or --model."""
+    """What clients call the model, or the name of an endpoint with several runs. Without it: --run or --model."""
     mode: Mode | None = None
     """ar, diffusion or speculative, for a request that names none. Without it: what the model was trained for."""
     slots: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -44,6 +51,42 @@ class ServerFlags(EndpointFlags, InferenceFlags):
     """The most answers that wait for a slot. A request beyond that gets the status 429."""
     max_request_bytes: Count = 1_000_000
     """A larger request gets the status 413."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _several_runs(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and isinstance(runs := values.get("run"), list | tuple) and runs):
+            return values
+        others = " ".join(map(str, [*runs[1:], *filter(None, [values.get("other_runs")])]))
+        return values | {"run": runs[0], "other_runs": others or None}
+
+    @model_validator(mode="after")
+    def _distinct_runs(self) -> Self:
+        if self.other_runs and not self.run:
+            raise ValueError("Only runs can share a server. Name each with --run, and drop --model.")
+        try:
+            names = [self.run, *(each.run for each in self.others())]
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        if len(set(names)) < len(names) or len(names) > MOST_RUNS:
+            raise ValueError(f"Clients pick a run by its name, so name each once, and {MOST_RUNS} at most.")
+        return self
+
+    def others(self) -> list[ModelFlags]:
+        return [build_config(ModelFlags, {"run": name}) for name in (self.other_runs or "").split()]
+
+    def models(self) -> list[ModelFlags]:
+        return [self, *self.others()]
+
+    def pinned(self, workspace: Workspace) -> Self:
+        others = [each.pinned(workspace) for each in self.others()]
+        named = " ".join(f"{each.run}@{each.checkpoint}" if each.checkpoint else str(each.run) for each in others)
+        return super().pinned(workspace).model_copy(update={"other_runs": named or None})
+
+    @property
+    def model_names(self) -> list[str]:
+        """Returns what clients may send as `model`."""
+        return [str(each.run) for each in self.models()] if self.other_runs else [self.served_name]
 
     @property
     def served_name(self) -> str:

@@ -12,27 +12,31 @@ from staticfire.config.storage import Json
 from staticfire.data.chat.template import Turn
 from staticfire.features.routing.folder import Method, TfidfWeight, WantedPrecision
 from staticfire.features.routing.rows import plain_query
-from staticfire.models.decoding.flags import DecodingFlags, Mode
+from staticfire.models.decoding.flags import DecodingFlags, Mode, Penalty, ToolFlags
+from staticfire.models.decoding.tools import call_in_a_turn
 from staticfire.serving.engine import ApiError, Routing, Writing
-from staticfire.serving.text import TextStream
+from staticfire.serving.text import AnswerStream
 
 if TYPE_CHECKING:
     from staticfire.models.language_model import LanguageModel
 
 AtLeastOne = Annotated[int, Field(ge=1)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+_AS_FLAGS = {
+    *("temperature", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("mode", "diffusion_steps", "threshold"),
+}
 
 _WITHOUT_EFFECT = {
-    *("user", "safety_identifier", "metadata", "service_tier", "parallel_tool_calls", "include_obfuscation"),
+    *("user", "safety_identifier", "metadata", "service_tier", "include_obfuscation"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "verbosity", "prediction"),
+    *("parsed", "parsed_arguments", "index"),  # which OpenAI's client adds to an answer that is then sent back
 }
 _NEUTRAL: dict[str, list[Any]] = {
-    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "top_logprobs", "min_p", "store")},
-    **{name: [1] for name in ("best_of", "repetition_penalty")},
+    **{"store": [False], "best_of": [1], "modalities": [["text"]], "function_call": ["none", "auto"]},
     **{name: [[]] for name in ("tools", "functions", "tool_calls", "annotations")},
-    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
-    **{"logit_bias": [{}], "response_format": [{"type": "text"}], "modalities": [["text"]]},
 }
-"""These unsupported parameters are accepted at values that change nothing, which many clients send by default."""
+"""These parameters are ignored at values that change nothing, which many clients send by default."""
 
 
 class Body(BaseModel):
@@ -85,6 +89,31 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
+class JsonSchema(Body):
+    """Every schema is enforced, whatever `strict` says."""
+
+    name: str = ""
+    description: str = ""
+    strict: bool = False
+    content: Annotated[Json, Field(alias="schema")]
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the type json_schema needs the field json_schema, and no other type takes it")
+        return self
+
+    def settings(self) -> Json:
+        if self.type == "text":
+            return {}
+        return {"json_schema": self.json_schema.content if self.json_schema else {"type": "object"}}
+
+
 class WritingRequest(Body):
     """Holds the parameters that completions and chat completions share. The defaults are OpenAI's."""
 
@@ -95,13 +124,23 @@ class WritingRequest(Body):
     seed: int | None = None
     n: AtLeastOne = 1
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)] = []
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: dict[Annotated[str, Field(pattern=r"^\d{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # These are not OpenAI's. They work as in the generate stage.
     top_k: AtLeastOne | None = None
+    min_p: Share = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    regex: Text | None = None
+    choices: Annotated[list[Text], Field(min_length=1)] | None = None
     mode: Mode | None = None
     diffusion_steps: AtLeastOne | None = None
     threshold: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    parallel_tool_calls: bool = True
 
     input_name: ClassVar[str]
     _one_or_several = field_validator("stop", mode="before")(_as_list)
@@ -113,27 +152,46 @@ class WritingRequest(Body):
         """Returns the decoding flags that differ between the kinds of request."""
         raise NotImplementedError
 
-    def works(self, model: "LanguageModel", default_mode: str) -> list[Writing]:
+    def works(self, model: "LanguageModel", adapter: int, default_mode: str) -> list[Writing]:
         """Returns the engine's work for each choice: `n` for each input, with consecutive seeds."""
         seed = random.getrandbits(62) if self.seed is None else self.seed
         works = list[Writing]()
-        settings = {"mode": default_mode, "max_new_tokens": None} | self.settings()
-        settings |= self.model_dump(include={"temperature", "mode", "diffusion_steps", "threshold"}, exclude_none=True)
-        settings |= {"top_k": self.top_k if self.top_p else 1, "top_p": self.top_p if 0 < self.top_p < 1 else None}
-        try:
-            asked = build_config(DecodingFlags, settings | {"max_new_tokens": None, "chat": False})
-            model.require_served(asked)
-        except InputError as error:
-            raise ApiError(400, str(error), "suffix" if settings.get("suffix") else "mode", "invalid_value") from None
+        settings = {"max_new_tokens": None} | self.settings()
+        asked = self._flags(model, settings, default_mode)
         for prompt in self.inputs():
             context, suffix = self._tokens(model, prompt, asked)
             room = model.longest_context(asked)[0] + 1 - len(context) - len(suffix)
             count = min(settings["max_new_tokens"] or room, room)
             for number in range(self.n):
                 flags = asked.model_copy(update={"max_new_tokens": count, "seed": (seed + number) % 2**63})
-                text = TextStream(model.vocabulary, self.stop, context[-4:] if isinstance(prompt, str) else ())
-                works.append(Writing(choice=len(works), context=context, suffix=suffix, flags=flags, text=text))
+                text = AnswerStream(model.guides[0], flags, context, self.stop, continues=isinstance(prompt, str))
+                works.append(
+                    Writing(choice=len(works), context=context, suffix=suffix, flags=flags, text=text, adapter=adapter)
+                )
         return works
+
+    def _flags(self, model: "LanguageModel", own: Json, default_mode: str) -> DecodingFlags:
+        """Adds one group of parameters at a time, so that a refusal can name the one at fault."""
+        sampling = self.model_dump(include=_AS_FLAGS, exclude_none=True)
+        sampling |= {"top_k": self.top_k if self.top_p else 1, "top_p": self.top_p if 0 < self.top_p < 1 else None}
+        tools = {name: own[name] for name in ToolFlags.model_fields if name in own}
+        rest = {name: value for name, value in own.items() if name not in (*tools, "max_new_tokens")}
+        groups: dict[str, Json] = {
+            "suffix" if own.get("suffix") else "mode": {"mode": default_mode, "chat": False} | rest | sampling,
+            "logit_bias": {"logit_bias": self.logit_bias or None},
+            "response_format": self.response_format.settings(),
+            "regex": {"regex": self.regex},
+            "choices": {"choices": self.choices},
+            "tools": tools,
+        }
+        settings: Json = {}
+        for param, group in groups.items():
+            if given := {name: value for name, value in group.items() if value is not None}:
+                try:
+                    model.require_served(flags := build_config(DecodingFlags, settings := settings | given))
+                except InputError as error:
+                    raise ApiError(400, str(error), param, "invalid_value") from None
+        return flags
 
     def _tokens(
         self, model: "LanguageModel", prompt: str | list[Turn], flags: DecodingFlags
@@ -150,6 +208,7 @@ class CompletionRequest(WritingRequest):
     max_tokens: AtLeastOne | None = 16
     suffix: str | None = None
     echo: bool = False
+    logprobs: TopLogprobs | None = None
 
     input_name = "prompt"
 
@@ -165,13 +224,48 @@ class CompletionRequest(WritingRequest):
 
     def settings(self) -> Json:
         infilling = {"suffix": self.suffix, "mode": "diffusion"} if self.suffix else {}
-        return {"max_new_tokens": self.max_tokens} | infilling
+        logprobs = {} if self.logprobs is None else {"logprobs": True, "top_logprobs": self.logprobs}
+        return {"max_new_tokens": self.max_tokens} | infilling | logprobs
+
+    @model_validator(mode="after")
+    def _scores_no_prompt(self) -> Self:
+        if self.echo and self.logprobs is not None:
+            raise ValueError("logprobs are of the new tokens alone, so they do not go with echo")
+        return self
+
+
+class Function(Body):
+    name: str
+    arguments: str = "{}"
+
+    @field_validator("arguments")
+    @classmethod
+    def _an_object(cls, value: str) -> str:
+        if not isinstance(json.loads(value or "{}"), dict):
+            raise ValueError("it should be a JSON object, as text")
+        return value
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Function
 
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
     name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant's message has tool_calls")
+        if not (self.tool_calls or "content" in self.model_fields_set):
+            raise ValueError("it needs content")
+        return self
 
     @field_validator("content", mode="before")
     @classmethod
@@ -187,12 +281,22 @@ class Message(Body):
         return "\n".join(part["text"] for part in value)
 
     def turn(self) -> Turn:
-        return self.model_dump(exclude_none=True) | ({"role": "system"} if self.role == "developer" else {})
+        turn: Turn = self.model_dump(exclude_none=True) | ({"role": "system"} if self.role == "developer" else {})
+        return turn | ({"tool_calls": list(map(call_in_a_turn, turn["tool_calls"]))} if self.tool_calls else {})
+
+
+class NamedFunction(Body):
+    type: Literal["function"]
+    function: Function
 
 
 class ChatRequest(WritingRequest):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: AtLeastOne | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: list[Json] | None = None
+    tool_choice: Literal["auto", "required", "none"] | NamedFunction | None = None
 
     input_name = "messages"
 
@@ -206,7 +310,9 @@ class ChatRequest(WritingRequest):
         return [[message.turn() for message in self.messages]]
 
     def settings(self) -> Json:
-        return {"max_new_tokens": self.max_completion_tokens or self.max_tokens}
+        choice = self.tool_choice.function.name if isinstance(self.tool_choice, NamedFunction) else self.tool_choice
+        settings = self.model_dump(include={"logprobs", "top_logprobs", "tools", "parallel_tool_calls"})
+        return settings | {"max_new_tokens": self.max_completion_tokens or self.max_tokens, "tool_choice": choice}
 
 
 class RouteRequest(Body):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import time
 import uuid
@@ -96,17 +97,19 @@ class WritingResponse(EngineResponse):
         self._completion_tokens = 0
         kind = ("chat.completion" + (".chunk" if request.stream else "")) if self._chats else "text_completion"
         self._head: Json = {"id": f"{'chat' if self._chats else ''}cmpl-{uuid.uuid4().hex}", "object": kind}
-        self._head |= {"created": int(time.time()), "model": engine.config.served_name}
+        self._head |= {"created": int(time.time()), "model": request.model or engine.config.served_name}
+        self._has_logprobs = works[0].flags.wants_logprobs
+        self._offsets = [0] * len(works)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._request.stream:
             return await EventSourceResponse(self._chunks(), sep="\n")(scope, receive, send)
-        texts = list(self._openings)
-        finishes = dict[int, str | None]()
+        whole = [Piece(at, text, None, 0) for at, text in enumerate(self._openings)]
         async for piece in self._pieces():
-            texts[piece.choice] += piece.text
-            finishes[piece.choice] = piece.finish
-        choices = [self._choice(at, text, finishes[at], "message", first=True) for at, text in enumerate(texts)]
+            before = whole[piece.choice]
+            logprobs = [*before.logprobs, *piece.logprobs]
+            whole[piece.choice] = piece._replace(text=before.text + piece.text, logprobs=logprobs)
+        choices = [self._choice(piece, "message", first=True) for piece in whole]
         return await JSONResponse(self._body(choices, usage=self._usage()))(scope, receive, send)
 
     async def _chunks(self) -> AsyncIterator[str]:
@@ -114,12 +117,10 @@ class WritingResponse(EngineResponse):
         no_usage = {"usage": None} if with_usage else {}
         for at, text in enumerate(self._openings):
             if self._chats or text:
-                yield json.dumps(self._body([self._choice(at, text, None, "delta", first=True)], **no_usage))
+                yield json.dumps(self._body([self._choice(Piece(at, text, None, 0), "delta", first=True)], **no_usage))
         try:
             async for piece in self._pieces():
-                yield json.dumps(
-                    self._body([self._choice(piece.choice, piece.text, piece.finish, "delta")], **no_usage)
-                )
+                yield json.dumps(self._body([self._choice(piece, "delta")], **no_usage))
         except ApiError as error:  # the status has been sent
             yield json.dumps(error.body())
             return
@@ -135,10 +136,30 @@ class WritingResponse(EngineResponse):
                 unfinished -= 1
                 self._completion_tokens += piece.tokens
 
-    def _choice(self, index: int, text: str, finish: str | None, key: str, first: bool = False) -> Json:
-        role = {"role": "assistant"} if first else {}
-        said = {key: role | {"content": text}} if self._chats else {"text": text}
-        return {"index": index, **said, "logprobs": None, "finish_reason": finish}
+    def _choice(self, piece: Piece, key: str, first: bool = False) -> Json:
+        message: Json = ({"role": "assistant"} if first else {}) | {"content": piece.text}
+        if piece.tool_calls:
+            calls = [call | ({"index": at} if key == "delta" else {}) for at, call in enumerate(piece.tool_calls)]
+            message |= {"content": piece.text or None, "tool_calls": calls}
+        said = {key: message} if self._chats else {"text": piece.text}
+        logprobs = (
+            self._logprobs(piece) if piece.logprobs or (self._has_logprobs and not self._request.stream) else None
+        )
+        return {"index": piece.choice, **said, "logprobs": logprobs, "finish_reason": piece.finish}
+
+    def _logprobs(self, piece: Piece) -> Json:
+        if self._chats:
+            return {"content": list(piece.logprobs)}
+        tokens = [each["token"] for each in piece.logprobs]
+        *offsets, self._offsets[piece.choice] = itertools.accumulate(
+            map(len, tokens), initial=self._offsets[piece.choice]
+        )
+        return {
+            "tokens": tokens,
+            "token_logprobs": [each["logprob"] for each in piece.logprobs],
+            "top_logprobs": [{top["token"]: top["logprob"] for top in each["top_logprobs"]} for each in piece.logprobs],
+            "text_offset": offsets,
+        }
 
     def _body(self, choices: list[Json], **more: Any) -> Json:
         return {**self._head, "choices": choices, **more}

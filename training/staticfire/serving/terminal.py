@@ -6,10 +6,12 @@ from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 from staticfire.config.console import counted, printable, say, write_line
-from staticfire.config.errors import InputError
+from staticfire.config.errors import InputError, TooLongError
+from staticfire.config.storage import Json
 from staticfire.data.chat.template import Turn
 from staticfire.models.decoding.flags import DecodingFlags
-from staticfire.serving.text import TextStream
+from staticfire.models.decoding.tools import call_in_a_turn
+from staticfire.serving.text import AnswerStream
 
 if TYPE_CHECKING:
     from staticfire.models.language_model import LanguageModel
@@ -29,51 +31,76 @@ class Conversation:
         self.turns = list(self._system)
         """The whole transcript, with the turns that no longer fit the context."""
         self.finish_reasons: list[str] = []
+        self.logprobs: list[list[Json]] = []
+        self._unanswered: list[Json] = []
+        """The model's tool calls that still lack a result. The user's next messages are taken as those."""
+        self._asked: list[Turn] = []
         self.cut_at: int | None = None
         """The length of the last answer in tokens, if it reached its limit."""
         self._context([{"role": "user", "content": ""}])  # a template may refuse a system message
 
     def clear(self) -> None:
         self._seen = []
+        self._unanswered = []
 
     def answer(self, message: str) -> Generator[str, None, None]:
         """Yields the answer as it is written. If that is broken off, the history has it as far as it came."""
-        asked: Turn = {"role": "user", "content": message}
+        if self._unanswered:
+            call = self._unanswered.pop(0)
+            result = {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": message}
+            self._asked.append(result)
+            if self._unanswered:
+                return
+        else:
+            self._asked = [{"role": "user", "content": message}]
+        asked = self._asked
         context = self._fitting(asked)
         count = min(self._wanted, self._limit + 1 - len(context))
         seed = (self._flags.seed + len(self.turns) // 2) % 2**63
         flags = self._flags.model_copy(update={"max_new_tokens": count, "seed": seed})
         stream = self._batcher.add(context, flags, [])
-        text = TextStream(self._model.vocabulary)
-        answer = {"role": "assistant", "content": ""}
-        self._seen += [asked, answer]
-        self.turns += [asked, answer]
+        text = AnswerStream(self._model.guides[0], flags, context)
+        answer: Turn = {"role": "assistant", "content": ""}
+        self._seen += [*asked, answer]
+        self.turns += [*asked, answer]
+        self._asked = []
         try:
             while not stream.finish:
                 self._batcher.step()
                 if stream.error:
                     raise stream.error
-                answer["content"] += (piece := text.read(stream.ids, last=bool(stream.finish)))
+                answer["content"] += (piece := text.read(stream.ids, stream.finish))
                 yield piece
+            if text.tool_calls:
+                self._unanswered = list(text.tool_calls)
+                answer["tool_calls"] = list(map(call_in_a_turn, text.tool_calls))
+                yield "\n".join(
+                    f"{call['function']['name']}({call['function']['arguments']})" for call in text.tool_calls
+                )
         finally:
             self.cut_at = count if stream.finish == "length" else None
-            self.finish_reasons.append(stream.finish or "cancelled")
+            self.finish_reasons.append(text.finish or "cancelled")
+            if flags.wants_logprobs:
+                self.logprobs.append(self._model.guides[0].logprobs(stream.logprobs))
             if not stream.finish:  # Ctrl-C may have come in the middle of a pass
                 self._batcher = self._model.batcher(slots=1)
 
-    def _fitting(self, asked: Turn) -> list[int]:
+    def _fitting(self, asked: list[Turn]) -> list[int]:
         """Returns the prompt's tokens, dropping the oldest exchanges until the answer has room or half the context."""
-        context = self._context([asked])  # raises if the message is too long by itself, and then nothing is forgotten
         most = self._limit + 1 - min(self._wanted, self._limit // 2)
-        start = 0
-        while start < len(self._seen):
-            if len(longer := self._model.vocabulary.prompt([*self._system, *self._seen[start:], asked])) <= most:
-                context = longer
-                break
-            start += 2
-        if start:
-            say(f"The model reads {self._limit:,} tokens, so it forgets the oldest {counted(start // 2, 'exchange')}.")
-        self._seen = self._seen[start:]
+        starts = [at for at, turn in enumerate([*self._seen, *asked]) if turn["role"] == "user"]
+        # This raises if the last exchange is too long by itself, and then nothing is forgotten.
+        context = self._context([*self._seen[starts[-1] :], *asked])
+        forgotten = len(starts) - 1
+        for count, start in enumerate(starts[:-1]):
+            with contextlib.suppress(TooLongError):
+                if len(longer := self._context([*self._seen[start:], *asked])) <= most:
+                    context = longer
+                    forgotten = count
+                    break
+        if forgotten:
+            say(f"The model reads {self._limit:,} tokens, so it forgets the oldest {counted(forgotten, 'exchange')}.")
+        self._seen = self._seen[starts[forgotten] :]
         return context
 
     def _context(self, turns: list[Turn]) -> list[int]:

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+from staticfire.config.storage import Json
 from staticfire.data.vocabulary import Vocabulary
+from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.decoding.steering import Guide
 
 _UNFINISHED = "\ufffd"  # how the first bytes of a character decode
 
@@ -55,3 +58,45 @@ class TextStream:
         """Returns the index at which the longest ending of `text` starts that may begin a stop string."""
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         return next(starts, len(text))
+
+
+class AnswerStream:
+    """Decodes one answer as `TextStream` does, and also holds back whatever may be a tool call."""
+
+    def __init__(
+        self,
+        guide: Guide,
+        flags: DecodingFlags,
+        context: Sequence[int],
+        stops: Sequence[str] = (),
+        continues: bool = False,
+    ) -> None:
+        self._guide = guide
+        self._flags = flags
+        self._context = context
+        self._decoded = TextStream(guide.vocabulary, stops, context[-4:] if continues else ())
+        self._text = ""
+        self._released = 0
+        self.finish: str | None = None
+        self.tool_calls: list[Json] = []
+
+    @property
+    def tokens(self) -> int:
+        return self._decoded.tokens
+
+    def read(self, ids: Sequence[int], finish: str | None) -> str:
+        """Takes all the tokens so far, and returns the content that is new."""
+        new = self._decoded.read(ids, last=bool(finish))
+        self.finish = "stop" if self._decoded.stopped else finish
+        if not self._flags.offers_tools:
+            return new
+        self._text += new
+        content = self._text
+        if self.finish == "stop":
+            content, self.tool_calls = self._guide.split_calls(content, self._flags, self._context)
+            self.finish = "tool_calls" if self.tool_calls else "stop"
+        elif not self.finish:
+            content = content[: self._guide.call_format.start_of_calls(content)]
+        new = content[self._released :]
+        self._released += len(new)
+        return new

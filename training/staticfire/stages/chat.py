@@ -10,7 +10,7 @@ from staticfire.config.flags import Count, Text, build_config, flag
 from staticfire.config.results import Result
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
-from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.decoding.flags import DecodingFlags, Mode
 from staticfire.serving.engine import warn_without_template
 from staticfire.serving.terminal import Conversation, converse
 from staticfire.train.inference import InferenceFlags
@@ -21,6 +21,8 @@ class Config(DecodingFlags, InferenceFlags):
 
     system: Text | None = None
     """The system message."""
+    mode: Mode | None = None  # type: ignore[assignment]
+    """ar, diffusion or speculative. Without it: what the model was trained for."""
     max_new_tokens: Count | None = None
     """The most tokens of an answer. Without it: 1,024 or more, within the context."""
 
@@ -37,6 +39,7 @@ class ChatResult(Result):
     messages: list[Json]
     finish_reasons: list[str]
     """These say why each answer ended."""
+    logprobs: list[list[Json]] = []
 
     def lines(self) -> list[str]:
         return []  # they were shown as they came
@@ -53,6 +56,7 @@ def chat(config: Config, workspace: Workspace) -> ChatResult:
         warn_without_template(model)
         converse(conversation)
     used = config.model_dump(include={"checkpoint"}, exclude_none=True)
+    used |= {"logprobs": conversation.logprobs} if flags.wants_logprobs else {}
     return ChatResult(messages=conversation.turns, finish_reasons=conversation.finish_reasons, **used)
 
 

@@ -11,7 +11,7 @@ from staticfire.config.results import Result
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.evaluation.accuracy import AccuracyKind
-from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
+from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, LanguageEvaluation, ModelKind
 from staticfire.features.routing.encoder_files import files_in_encoder
 from staticfire.features.routing.folder import RouterEvaluationFlags
 from staticfire.models.saved import SavedModel
@@ -31,6 +31,8 @@ def _kind_of(found: SavedModel, config: Config) -> ModelKind:
         raise InputError(f"{name} is no strategist, so it has no live trial. Drop --live-seconds.")
     if not found.routes and (given := [each for each in ("off_topic", "encoder") if getattr(config, each)]):
         raise InputError(f"{name} is no router. Drop {flag(given[0])}.")
+    if config.against and not (config.metric or kind.evaluation is LanguageEvaluation):
+        raise InputError(f"--against compares answers or held-out loss, and {name} has neither. Give --metric.")
     return kind
 
 
@@ -44,7 +46,9 @@ def evaluate(config: Config, workspace: Workspace) -> Evaluation:
     kind = _kind_of(found := config.finished(workspace), config)
     result = (AccuracyKind() if config.metric else kind).measure(config, found, workspace)
     result = result.but(
-        run=config.run, examples=kind.examples, **config.model_dump(include={"checkpoint"}, exclude_none=True)
+        run=config.run,
+        examples=kind.examples,
+        **config.model_dump(include={"checkpoint", "against"}, exclude_none=True),
     )
     if run := config.run_folder(workspace):
         gc.collect()  # a model that is still alive keeps its files open, and a volume could not commit

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from staticfire.cloud.calls import Answer, Backend, Job, WebFunction
-from staticfire.cloud.launch import credentials, inference_flags
+from staticfire.cloud.launch import DEFAULT_INFERENCE_GPU, credentials, inference_flags
 from staticfire.cloud.paid_calls import CONDUCTOR, PREPARE, PaidCall, enter, spawn_conductor
 from staticfire.cloud.stage import Requirements, register
 from staticfire.cloud.workflows import InferenceStage
@@ -24,7 +24,6 @@ from staticfire.serving.flags import KEY_VARIABLE, EndpointFlags, ServerFlags
 from staticfire.train.limits import LEAST_CPU_USD
 
 Config = ServerFlags
-_DEFAULT_GPU = "L4"
 _LEAST_SECONDS = ENDING_SECONDS + 15  # to load the model and answer
 _MOST_INPUTS = 1000  # of one container, beyond which requests wait at Modal
 _SPARE_INPUTS = 16  # so that a request beyond a full queue reaches the server, which says so
@@ -56,7 +55,9 @@ def serve(config: Config, workspace: Workspace) -> ServeResult:
         name = config.served_name
         url = url_of(listener) + _path(isinstance(engine, RoutingEngine))
         serve_until_signalled(
-            engine, listener, f"Serving {name} at {url}{', with a key' if key else ''}. Ctrl-C stops it."
+            engine,
+            listener,
+            f"Serving {' and '.join(config.model_names)} at {url}{', with a key' if key else ''}. Ctrl-C stops it.",
         )
     message = f"The server has stopped, after {counted(engine.answered, 'answer')}."
     used = config.model_dump(include={"checkpoint"}, exclude_none=True)
@@ -69,7 +70,7 @@ def _path(routes: bool) -> str:
 
 def check_model(config: Config, workspace: Workspace) -> Json:
     """Refuses what cannot be served, without loading the weights. Returns the flags for the endpoint's containers."""
-    if not (found := config.finished(workspace)).routes or config.mode:
+    if not (found := config.finished(workspace)).routes or config.mode or config.other_runs:
         load_engine(config, workspace, "meta")
     return config.flags_for(found)
 
@@ -90,7 +91,7 @@ class ServeStage(InferenceStage[ServeResult]):
             raise InputError("Give --key-secret or --api-key, and not both.")
         if config.key_secret:
             backend.require_secret(config.key_secret, KEY_VARIABLE)
-        flags = inference_flags(config, _DEFAULT_GPU, backend.data, backend.runs, backend.home, timed=False)
+        flags = inference_flags(config, DEFAULT_INFERENCE_GPU, backend.data, backend.runs, backend.home, timed=False)
         endpoint = Endpoint(
             name=config.served_name,
             model=str(config.run or config.model),

@@ -16,9 +16,10 @@ from staticfire.data.flags import BUILTIN_SOURCE
 from staticfire.data.prepare import Needs
 from staticfire.data.preview import Preview
 from staticfire.engine.workload import Workload
-from staticfire.features.drafting.config import DrafterFlags, PlainPrompts
+from staticfire.features.drafting.config import DrafterFlags
 from staticfire.features.drafting.evaluation import DrafterKind
 from staticfire.features.rewards.config import AnsweredPrompts
+from staticfire.grading.corpus import PlainPrompts
 from staticfire.grading.rows import StoredRows
 from staticfire.models.base import read_about
 from staticfire.models.drafter.files import write_model

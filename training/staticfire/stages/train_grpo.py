@@ -20,6 +20,7 @@ from staticfire.features.rewards.config import AnsweredPrompts, TrackingBuilder,
 from staticfire.grading.corpus import PromptCorpus, stored_functions
 from staticfire.grading.flags import PolicyFlags, Rewards, with_files
 from staticfire.models.causal.workload import Dimensions
+from staticfire.models.saved import cached_values
 from staticfire.train.builders import AdapterBuilder
 from staticfire.train.config import LONGEST_ROW, AdapterConfig
 from staticfire.train.job import TrainingJob, Trial
@@ -40,7 +41,7 @@ class Config(PolicyFlags, AdapterConfig, TrackingConfig):
     other_sources: ClassVar[tuple[str, ...]] = ("reward",)
 
     reward: Rewards | None = None
-    """exact, number, math or FILE.py:FUNCTION. Several add up, as in "number r.py:brief=0.2". It is needed."""
+    """exact, number, math, json or FILE.py:FUNCTION. Several add up, as in "number r.py:brief=0.2". It is needed."""
     batch: Annotated[Count, Field(le=2**20)] | None = None
     """Prompts in one optimiser step, each with its --generations answers. Without it: 8."""
     seq_len: Annotated[Count, Field(ge=2, le=LONGEST_ROW)] | None = None
@@ -100,10 +101,9 @@ class GrpoBuilder(AdapterBuilder, TrackingBuilder):
     def workload(self) -> Workload:
         """Returns a step's cost if all answers reach the limit. A micro-batch's prompts are answered at once."""
         work = super().workload()
-        size = Dimensions.of(self.base)
         row = work.row_tokens or work.seq_len
         group = row + (self.config.generations - 1) * min(self.config.max_new_tokens, row)
-        cached = self.config.generations * size.layers * 2 * size.matrices.get("k_proj", (0, size.width))[1]
+        cached = self.config.generations * cached_values(self.base)
         sampling = self.config.generations * 24 * work.vocab_size + 4 * cached * work.seq_len
         return dataclasses.replace(
             work,

@@ -161,9 +161,9 @@ def _on_rented_gpus(config: RunConfig, workspace: Workspace) -> RunConfig:
 
 
 def _local_inputs(record: RunRecord, workspace: Workspace, after_each_file: Callable[[], None]) -> Path:
-    """Makes the corpus and the base model available side by side on local disk, and returns the corpus folder."""
-    if record.base:
-        workspace.local_copy(workspace.data / record.base["name"], after_each_file)
+    """Makes the corpus and the models available side by side on local disk, and returns the corpus folder."""
+    for name in {model["name"] for model in record.models.values()}:
+        workspace.local_copy(workspace.data / name, after_each_file)
     corpus = Corpus.open(workspace.data / record.data_name)
     for folder in map(corpus.beside, corpus.other_folders):
         workspace.local_view(folder, {path.name for path in folder.glob("*.bin")}, after_each_file)

@@ -17,8 +17,8 @@ from staticfire.models.of_runs import CheckpointFlag
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONGEST_ROW = 2**17
-_BASE_FLAGS = ("base", "architecture", "checkpoint")
-"""These flags name the base model. The model is part of the recipe, but the spelling of its name is not."""
+_BASE_FLAGS = ("base", "architecture", "checkpoint", "teacher")
+"""These flags name models. A model is part of the recipe, but the spelling of its name is not."""
 
 
 class RunConfig(RecipeFlags, RunFlags):

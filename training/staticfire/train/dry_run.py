@@ -24,7 +24,7 @@ from staticfire.data.preview import READ_SECONDS, Preview
 from staticfire.engine.flags import RunFlags
 from staticfire.engine.workload import Memory, Workload
 from staticfire.models.base import ADAPTER_CONFIG, require_weights
-from staticfire.models.saved import stage_base
+from staticfire.models.saved import family_of, stage_base
 from staticfire.runs.folder import RunFolder
 from staticfire.runs.hub_store import HubStore, require_publishable
 from staticfire.train.attempt import train_run
@@ -166,8 +166,8 @@ def prove_and_price(config: RunConfig, workspace: Workspace) -> DryRun:
                 asked = asked.as_asked()
                 progress = _progress(config, old[0], workspace)
         started = with_pinned_base(asked, progress.name, progress.record, workspace) if progress else asked
-        if started.base:
-            require_weights(started.base)
+        for model in started.models.values():
+            require_weights(model)
         data = started.data.preview(workspace, READ_SECONDS, Path(folder, "data"))
         corpus = data.sample
         assert corpus
@@ -177,7 +177,7 @@ def prove_and_price(config: RunConfig, workspace: Workspace) -> DryRun:
             asked = asked.as_asked() if progress else asked
         if data.whole and progress and progress.record.data_fingerprint != corpus.fingerprint:
             raise different_data(progress.name, progress.record)
-        job = resolve(asked, data, progress).but(base=started.base)
+        job = resolve(asked, data, progress).but(**started.models)
         job.task.require_buildable()
         # The formula's quote comes first, because it refuses a model that is too large even to trace.
         with hushed():
@@ -272,6 +272,14 @@ def _rehearse(job: TrainingJob, corpus: Corpus, home: Workspace, workspace: Work
         shrunk.append("the model to a small one of its architecture, with random weights")
     elif base and (base.folder / ADAPTER_CONFIG).exists():  # its own base is in the real workspace
         base = stage_base(base, workspace, home)
+    teacher = job.teacher
+    if teacher and family_of(teacher).parameters(teacher) > _MOST_PRETRAINED_PARAMETERS:
+        from staticfire.models.miniature import miniature
+
+        teacher = miniature(teacher, workspace.home / "teacher", teacher.vocabulary)
+        shrunk.append("the teacher to a small model of its architecture, with random weights")
+    elif teacher and (teacher.folder / ADAPTER_CONFIG).exists():
+        teacher = stage_base(teacher, workspace, home)
     say(f"Training {_STEPS} steps on the CPU, with a pause and a resume.")
 
     flags = recipe | small | {"data": _SAMPLE, "steps": _STEPS, "tokens": None, "epochs": None, "run": "dry-run"}
@@ -279,7 +287,7 @@ def _rehearse(job: TrainingJob, corpus: Corpus, home: Workspace, workspace: Work
     flags |= {
         name: value for name, value in config.given(config.run_flags).items() if name not in RunFlags.model_fields
     }
-    rehearsal = TrainingJob.of(build_config(type(config), flags)).but(base=base)
+    rehearsal = TrainingJob.of(build_config(type(config), flags)).but(base=base, teacher=teacher)
     with hushed():
         for deadline, expected in ((1.0, "paused"), (None, "finished")):
             workspace.deadline = deadline  # one that has passed pauses the run after its first step

@@ -13,7 +13,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.engine.flags import TARGETS
 from staticfire.migrations.reading import TODAY
-from staticfire.models.base import base_folder, find_base, hub_reference, reopen_base
+from staticfire.models.base import Base, base_folder, find_base, hub_reference, reopen_base
 from staticfire.runs.folder import RunFolder, RunRecord
 from staticfire.train.config import RunConfig
 from staticfire.train.job import TrainingJob, WantedBase
@@ -25,10 +25,10 @@ def derived_name(job: TrainingJob, corpus: Corpus) -> str:
     given = _given_recipe(job)
     if job.as_asked().task.shapes():  # another budget buys another model
         given |= config.model_dump(include={"budget", "hours"}, exclude_none=True)
-    if base := job.base:  # the Hub's name and not its commit, so that a new commit starts no new run
-        wanted = job.task.base_asked_for()
+    for role, model in job.models.items():  # the Hub's name and not its commit, so that a new commit starts no new run
+        wanted = _asked_for(job)[role]
         is_pinned = wanted and "@" in wanted.name
-        given["base"] = [base.identity if is_pinned else base.identity.split("@")[0], base.pretrained]
+        given[role] = [model.identity if is_pinned else model.identity.split("@")[0], model.pretrained]
     digest = json_sha256([config.stage, job.data.identity(corpus), given])
     return f"{config.stage.removeprefix('train_')}-{digest[:10]}"
 
@@ -106,7 +106,7 @@ def run_of_earlier_data(job: TrainingJob, new: RunRecord, workspace: Workspace) 
     given = _given_recipe(job) | {"vocab_size": new.config.get("vocab_size")}
     found = []
     for run, old in _records(workspace, f"{new.stage.removeprefix('train_')}-{'?' * 10}"):
-        same_inputs = source(old) == source(new) and old.base == new.base
+        same_inputs = source(old) == source(new) and old.models == new.models
         same_flags = all(old.config.get(name) == value for name, value in given.items())
         if same_inputs and same_flags and old.data_fingerprint != new.data_fingerprint:
             found.append((old.id, run))
@@ -124,8 +124,14 @@ def base_wanted(job: TrainingJob) -> WantedBase | None:
     return wanted
 
 
+def _asked_for(job: TrainingJob) -> dict[str, WantedBase | None]:
+    return {"base": job.task.base_asked_for(), "teacher": job.task.teacher_asked_for()}
+
+
 def with_base(job: TrainingJob, workspace: Workspace) -> TrainingJob:
-    """Finds the model that a new run starts from."""
+    """Finds the model that a new run starts from, and its teacher."""
+    if not job.teacher and (teacher := job.task.teacher_asked_for()):
+        job = job.but(teacher=find_base(teacher.name, workspace))
     if job.base or not (wanted := base_wanted(job)):
         return job
     found = find_base(wanted.name, workspace, wanted.pretrained)
@@ -137,16 +143,27 @@ def with_base(job: TrainingJob, workspace: Workspace) -> TrainingJob:
 
 def with_pinned_base(asked: TrainingJob, name: str, record: RunRecord, workspace: Workspace) -> TrainingJob:
     """Returns the job that resumes the run. A Hub name without a revision means the commit that the run began with."""
-    job = TrainingJob.resuming(asked.config, record)
-    if wanted := asked.task.base_asked_for():
-        pinned = record.base or {"identity": None, "source": "no model", "pretrained": None}
-        repo, revision = (base_folder(wanted.name, workspace) is None and hub_reference(wanted.name)) or (None, None)
-        same_repo = repo and not revision and str(pinned["identity"]).startswith(f"hf:{repo}@")
-        found = None if same_repo else asked.base or find_base(wanted.name, workspace, wanted.pretrained)
-        if wanted.pretrained != pinned["pretrained"] or (found and found.identity != pinned["identity"]):
-            raise different_recipe(
-                name, f"it started from {pinned['source']} as it was then, and not from {wanted.name}"
+
+    def pinned_model(role: str, wanted: WantedBase | None) -> Base | None:
+        stored = record.models.get(role)
+        if wanted:
+            pinned = stored or {"identity": None, "source": "no model", "pretrained": None}
+            repo, revision = (base_folder(wanted.name, workspace) is None and hub_reference(wanted.name)) or (
+                None,
+                None,
             )
-        if found and not (workspace.data / pinned["name"]).exists():  # it may be in another place on this machine
-            return job.but(base=dataclasses.replace(found, own_tokenizer=pinned["own_tokenizer"]))
-    return job.but(base=reopen_base(record.base, workspace) if record.base else None)
+            same_repo = repo and not revision and str(pinned["identity"]).startswith(f"hf:{repo}@")
+            found = (
+                None if same_repo else asked.models.get(role) or find_base(wanted.name, workspace, wanted.pretrained)
+            )
+            if wanted.pretrained != pinned["pretrained"] or (found and found.identity != pinned["identity"]):
+                verb = "started" if role == "base" else "learnt"
+                raise different_recipe(
+                    name, f"it {verb} from {pinned['source']} as it was then, and not from {wanted.name}"
+                )
+            if found and not (workspace.data / pinned["name"]).exists():  # it may be in another place on this machine
+                return dataclasses.replace(found, own_tokenizer=pinned["own_tokenizer"])
+        return reopen_base(stored, workspace) if stored else None
+
+    models = {role: pinned_model(role, wanted) for role, wanted in _asked_for(asked).items()}
+    return TrainingJob.resuming(asked.config, record).but(**models)

@@ -49,6 +49,10 @@ class ModelFlags(SecretFlags):
             raise ValueError("--checkpoint is a step of a run. Name that with --run.")
         return self
 
+    def models(self) -> list["ModelFlags"]:
+        """Returns the flags of each model that the command names."""
+        return [self]
+
     def run_folder(self, workspace: Workspace) -> RunFolder | None:
         if self.run and not (workspace.runs / self.run).is_dir():
             raise no_such_run(self.run, [run.name for run in workspace.runs.glob("*")])

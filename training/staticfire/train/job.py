@@ -54,6 +54,8 @@ class TrainingJob:
     builders: Builders
     base: Base | None = None
     """The job starts from this model."""
+    teacher: Base | None = None
+    """The job learns from this model."""
     row_tokens: float | None = None
     """This is the mean length of a row, if rows are examples."""
     measured: Workload | None = None
@@ -72,10 +74,9 @@ class TrainingJob:
 
     @classmethod
     def resuming(cls, asked: RunConfig, record: RunRecord) -> "TrainingJob":
-        """Returns a job with the run's own recipe and this command's limits. Its base has yet to be located."""
-        base = Base.of_record(record.base, Path()) if record.base else None
-        job = cls.of(asked).with_recipe(record.config)
-        return job.but(base=base, row_tokens=record.row_tokens, measured=record.workload, record=record, asked=asked)
+        """Returns a job with the run's own recipe and this command's limits. Its models have yet to be located."""
+        job = cls.of(asked).with_recipe(record.config).with_models_of(record, Path())
+        return job.but(row_tokens=record.row_tokens, measured=record.workload, record=record, asked=asked)
 
     @property
     def data(self) -> "DataBuilder":
@@ -87,6 +88,14 @@ class TrainingJob:
 
     def but(self, **changes: Any) -> "TrainingJob":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def models(self) -> dict[str, Base]:
+        return {role: model for role in ("base", "teacher") if (model := getattr(self, role))}
+
+    def with_models_of(self, record: RunRecord, data: Path) -> "TrainingJob":
+        """Returns the job with the copies of the run's models that lie in this folder."""
+        return self.but(**{role: Base.of_record(stored, data) for role, stored in record.models.items()})
 
     def with_flags(self, **flags: Any) -> "TrainingJob":
         """Returns the job with these flags changed. They are not checked."""
@@ -201,6 +210,9 @@ class TaskBuilder(ABC):
     def base_asked_for(self) -> WantedBase | None:
         return None
 
+    def teacher_asked_for(self) -> WantedBase | None:
+        return None
+
     def default_base(self) -> WantedBase | None:
         return None
 
@@ -269,6 +281,9 @@ class TaskBuilder(ABC):
 
     def require_buildable(self) -> None:  # noqa: B027 - most tasks need no check
         """Refuses, before a GPU starts, what only building the model would show."""
+
+    def require_usable(self, corpus: Corpus) -> None:  # noqa: B027 - as above
+        """Refuses, before a GPU starts, prepared data that does not suit the job's models."""
 
     def require_xla(self) -> None:
         config = self.config

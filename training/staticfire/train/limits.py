@@ -51,24 +51,30 @@ def host_of_run(asked: RunConfig, workspace: Workspace) -> Host:
 
 def inference_host(config: InferenceFlags, workspace: Workspace) -> Host:
     """Sizes the GPU machine for generate, evaluate and route. An adapter is merged in host memory."""
-    return gpu_host(1, int(_COPIES_TO_LOAD * _fp32_bytes(_model_of(config, workspace))))
+    return gpu_host(1, int(_COPIES_TO_LOAD * _largest_bytes(config, workspace)))
 
 
 def host_on_cpu(config: Flags, workspace: Workspace) -> Host:
     """Sizes the CPU machine that runs a stage without a GPU, or that prepares any other stage."""
     if isinstance(config, ModelFlags):
         copies = _COPIES_TO_LOAD if isinstance(config, InferenceFlags) else _COPIES_TO_EXPORT
-        return cpu_host(int(copies * _fp32_bytes(_model_of(config, workspace))))
+        return cpu_host(int(copies * _largest_bytes(config, workspace)))
     if not isinstance(config, RunConfig):
         return cpu_host()
     if config.run and not config.fresh and RunFolder(workspace.runs / config.run).record():
         return cpu_host()  # it has its copy of the base, and must resume without the Hub
     # Training only copies the files of its models, except that it merges an adapter, or makes a checkpoint's model.
-    models = [_look_up(name, workspace) for key, name in config.given().items() if key in ("base", "world_model")]
+    models = [
+        _look_up(name, workspace) for key, name in config.given().items() if key in ("base", "teacher", "world_model")
+    ]
     adapters = [
         model for model in models if (model.folder / ADAPTER_CONFIG).is_file() or model.folder.name == "checkpoints"
     ]
     return cpu_host(int(_COPIES_TO_LOAD * max(map(_fp32_bytes, adapters), default=0)))
+
+
+def _largest_bytes(config: ModelFlags, workspace: Workspace) -> int:
+    return max(_fp32_bytes(_model_of(each, workspace)) for each in config.models())
 
 
 def _model_of(config: ModelFlags, workspace: Workspace) -> Base:

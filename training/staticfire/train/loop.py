@@ -12,7 +12,7 @@ from staticfire.costs.pacing import Pacer
 from staticfire.engine.flags import RunFlags
 from staticfire.engine.schedule import Schedule
 from staticfire.engine.stopping import Stop, Supervisor
-from staticfire.engine.task import Finishes, KeepsSamples
+from staticfire.engine.task import Concludes, Finishes, KeepsSamples
 from staticfire.engine.trainer import Trainer
 from staticfire.runs.folder import CURVE_FIGURES, curve_loss
 from staticfire.runs.results import NOT_METRICS
@@ -221,6 +221,9 @@ class Loop:
                 last = self._evaluate(full)
             rival = rival and self._confirmed(rival, last, full)
             samples = self.trainer.last_samples(self.check)
+            if isinstance(task := self.trainer.task, Concludes):
+                figures = self.trainer.insisting(lambda: self.trainer.infer(lambda: task.last_figures(self.check)))
+                self.recorder.amend({"step": step, **figures})
         except Stop as stop:
             if not (self.pacer and stop.reason in ("max_usd", "hours")):
                 raise

@@ -213,6 +213,7 @@ def _create(asked: TrainingJob, corpus: Corpus, workspace: Workspace) -> RunReco
     data = asked.data.preview_of(corpus)
     job = asked.task.for_data(data)
     job.task.require_buildable()
+    job.task.require_usable(corpus)
     config = job.config
     work = job.task.workload()
     train_tokens = int(data.trained_tokens(work.seq_len) or 0)
@@ -226,7 +227,6 @@ def _create(asked: TrainingJob, corpus: Corpus, workspace: Workspace) -> RunReco
         train_tokens=train_tokens,
         reading_rules=TODAY.number,
         sources=[each | {"whole": each["whole"] or is_fixed(asked.config)} for each in corpus.meta.get("sources", ())],
-        base=stage_base(job.base, workspace).record() if job.base else None,
         row_tokens=job.row_tokens,
         rows=data.sizes.losses(work.seq_len) if data.sizes else None,
         parameters=work.parameters,
@@ -235,6 +235,7 @@ def _create(asked: TrainingJob, corpus: Corpus, workspace: Workspace) -> RunReco
         metrics=list(job.task.own_metrics(corpus)),
         unit=data.unit,
         workload=job.measured,
+        **_staged_models(job, workspace),
     )
     market = functools.cache(lambda: Market.here(config, workspace))
     record = budgeted(record, job, 0, market()) if config.budget else record
@@ -263,7 +264,11 @@ def _resume(
     if config.budget and not config.finish:
         record = budgeted(record, job, step, market(), may_raise=record.config != before)
     record = with_enough_data(job, job.data, record, corpus, step, market, workspace)
-    return record.model_copy(update={"base": stage_base(pinned.base, workspace).record() if pinned.base else None})
+    return record.model_copy(update=_staged_models(pinned, workspace))
+
+
+def _staged_models(job: TrainingJob, workspace: Workspace) -> Json:
+    return {role: stage_base(model, workspace).record() for role, model in job.models.items()}
 
 
 def _reach_hub(config: RunConfig, run: RunFolder) -> tuple[HubStore, Listing] | None:

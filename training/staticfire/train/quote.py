@@ -212,7 +212,7 @@ def quote_job(
                 on_card = TrainingJob.resuming(on_card.config, progress.record)
                 on_card = on_card.with_flags(**asked.config.given(RecipeFlags))
             else:
-                on_card = for_data(fitted(on_card.but(base=job.base), data, market), data)
+                on_card = for_data(fitted(on_card.but(**job.models), data, market), data)
             work = workload if on_card.task.workload() == job.task.workload() else on_card.task.workload()
             plans[at] = _bought(on_card, work, train_tokens, step, market, prices, workspace)
         _mark_best(plans, config)

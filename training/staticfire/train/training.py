@@ -27,7 +27,6 @@ from staticfire.engine.stopping import Supervisor
 from staticfire.engine.task import UsesCache
 from staticfire.engine.trainer import GroupOutOfMemory, Trainer
 from staticfire.engine.workload import Layout, leanest
-from staticfire.models.base import Base
 from staticfire.models.four_bit import count_parameters
 from staticfire.runs.folder import RunFolder, RunRecord, Timing
 from staticfire.train.cadence import Cadence
@@ -107,8 +106,7 @@ def train(
     advice = "Its checkpoints are intact. Use a larger GPU, --low-memory, a smaller model or a shorter --seq-len."
     job = spec.job
     record = spec.record
-    if record.base:
-        job = job.but(base=Base.of_record(record.base, corpus_folder.parent))
+    job = job.with_models_of(record, corpus_folder.parent)
     if record.execution.get("deterministic") and "deterministic" not in job.config.given():
         job = job.with_flags(deterministic=True)
     steps = record.schedule.steps if record.schedule else None

@@ -60,7 +60,7 @@ def _report(line: str) -> Json | None:
 
 
 _EVERY_STAGE = (
-    *("filelock", "filetype", "huggingface_hub", "jinja2", "loky", "numpy"),
+    *("filelock", "filetype", "huggingface_hub", "jinja2", "llguidance", "loky", "numpy"),
     *("psutil", "pydantic", "rich", "safetensors", "tenacity", "xopen"),
     *("tokenizers", "transformers"),  # Kaggle's own transformers does not import with a newer tokenizers
 )

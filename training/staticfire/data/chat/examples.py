@@ -15,7 +15,9 @@ from staticfire.data.flags import DataFlags
 from staticfire.data.readers.columns import (
     AFTER_THE_PROMPT,
     ANSWERS,
+    ASKED,
     CONVERSATIONS,
+    GENERATED,
     PROMPTS,
     RESPONSES,
     Columns,
@@ -169,6 +171,8 @@ _OTHER_LAYOUTS = [
 ]
 _PART_OF_THE_PROMPT = [*AFTER_THE_PROMPT, "system"]
 _ADVICE = "--text-field PROMPT+RESPONSE"
+_WHOLE = ("", "stop", "tool_calls")
+"""After any other finish_reason, a completion is cut off or missing."""
 _VERDICTS = ("label", "kto_tag", "weight")
 _NOT_TRAINED = ("chosen", "rejected", "documents", *MEDIA_FIELDS)
 _MEANINGFUL = [
@@ -183,22 +187,36 @@ class Conversations:
 
     def columns(self, flags: DataFlags) -> Columns:
         layouts = [flags.text_field.split("+")] if flags.text_field else _LAYOUTS
+        preferred = []
         optional = [] if flags.text_field else list(_PART_OF_THE_PROMPT)
         if flags.rules.reads_tools_and_thinking:
             optional += _MEANINGFUL
         if flags.rules.reads_whole_rows and not flags.text_field:
             optional += ["system_prompt", *PROMPTS]
+            preferred = [[name, *GENERATED] for name in ASKED]
+        if flags.rules.reads_whole_rows:
+            optional += ["finish_reason", "tool_calls"]
         advice = f"{_ADVICE}, or give rows of chosen and rejected answers to train_dpo"
         return Columns(
-            layouts, advice, optional, exact_numbers=True, fallbacks=() if flags.text_field else _OTHER_LAYOUTS
+            layouts,
+            advice,
+            optional,
+            exact_numbers=True,
+            fallbacks=() if flags.text_field else _OTHER_LAYOUTS,
+            preferred=preferred,
         )
 
     def parse(self, row: Row, flags: DataFlags) -> list[Example]:
         read = RowReader(row.where, flags)
         cells: dict[str, Any] = {fold(name): value for name, value in row.cells.items()}
-        usual = 1 if next(iter(cells)) in CONVERSATIONS else 2
+        is_generated = cells.keys() >= set(GENERATED)
+        usual = 1 if next(iter(cells)) in CONVERSATIONS and not is_generated else 2
         layout = list(cells)[: len(flags.text_field.split("+")) if flags.text_field else usual]
         extra = {name: cells.pop(name) for name in list(cells) if name not in layout}
+        if is_generated and (reason := fold(read.text("finish_reason", extra.pop("finish_reason", "")))) not in _WHOLE:
+            return Parsed(left_out=f"whose finish_reason is {reason!r:.30}")
+        if is_generated:
+            cells = _as_generated(read, cells, extra)
         found = self.examples(read, cells, extra)
         found.used = [name for name in row.cells if fold(name) not in found.unused]
         return found
@@ -237,6 +255,19 @@ class Conversations:
 
     def add_files(self, folder: Path, training: Examples | None, held_out: Examples) -> None:
         pass
+
+
+def _as_generated(read: RowReader, cells: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """Returns the exchange in a row that `generate` wrote. What the row said of an earlier answer no longer holds."""
+    for name in extra.keys() & {*_VERDICTS, *THINKING_FIELDS, "chosen", "rejected", *PROMPTS}:
+        del extra[name]
+        read.unused.add(name)
+    first = next(iter(cells))
+    if (turns := read.conversation(first, cells[first])) and turns[-1]["role"] == "assistant":
+        cells = cells | {first: turns[:-1]}
+    if calls := extra.pop("tool_calls", None):
+        return cells | {"completion": [{"role": "assistant", "content": cells["completion"], "tool_calls": calls}]}
+    return cells
 
 
 def _exchanges(read: RowReader, cells: dict[str, Any], extra: dict[str, Any]) -> list[list[Turn]]:

@@ -1,6 +1,7 @@
 """The names that columns go by, and which of a table's columns and rows every stage takes by them."""
 
 import itertools
+import json
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,10 @@ PROMPTS = ("prompt", "instruction", "question", "problem", "query")
 AFTER_THE_PROMPT = ("input", "context")
 RESPONSES = ("response", "completion", "output")
 ANSWERS = ("answer", "solution", "ground_truth", "reference", "target")
+ASKED = ("prompt", *CONVERSATIONS, "text", *PROMPTS[1:], "input")
+"""The columns in which `generate` looks for a prompt, in this order."""
+GENERATED = ("completion", "finish_reason")
+"""The columns that `generate --out` adds to each row."""
 QUERIES = ("query", "text")
 SLUGS = ("slug", "category", "label")
 _KNOWN = {*CONVERSATIONS, *PROMPTS, *AFTER_THE_PROMPT, *RESPONSES, *ANSWERS, *QUERIES, *SLUGS, "chosen", "rejected"}
@@ -42,10 +47,25 @@ class Columns(NamedTuple):
     """Whether every other column is taken too. Then the first layout that a row has counts."""
     fallbacks: Sequence[Layouts] = ()
     """Less usual layouts. Each group counts only for a row that has none of those before it."""
+    preferred: Layouts = ()
+    """Layouts that count before all others. Of these, the first that a row has is taken."""
+    in_file_order: bool = False
+    """Whether a row's cells keep the order of the file, and not that of the layout."""
 
 
 class Number(str):
     """A JSON number, as it was written."""
+
+
+def exact_json(value: object, only_ascii: bool = True) -> str:
+    """Returns a cell's value as JSON, in which each `Number` keeps its spelling."""
+    if isinstance(value, dict):
+        pairs = (f"{exact_json(str(key), only_ascii)}: {exact_json(each, only_ascii)}" for key, each in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(exact_json(each, only_ascii) for each in value)}]"
+    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+    return value if isinstance(value, Number) else json.dumps(text, ensure_ascii=only_ascii, default=str)
 
 
 class NoColumnsError(InputError):
@@ -65,7 +85,7 @@ def find_columns(names: Sequence[str], wanted: Wanted, where: str) -> list[int] 
     """Returns the positions of the wanted columns. Letter case and surrounding spaces do not matter."""
     folded = [fold(name) for name in names]
     if isinstance(wanted, Columns):
-        groups = [wanted.layouts, *wanted.fallbacks]
+        groups = [*([layout] for layout in wanted.preferred), wanted.layouts, *wanted.fallbacks]
     else:
         groups = [[[wanted], wanted.split("+")] if wanted else [["text"], ["prompt", "response"]]]
     matching = ([layout for layout in group if all(fold(name) in folded for name in layout)] for group in groups)
@@ -93,7 +113,7 @@ def find_columns(names: Sequence[str], wanted: Wanted, where: str) -> list[int] 
         if len(matches) > 1:
             raise InputError(f"{where}: {len(matches)} columns are named {name!r}. Rename all but one.")
         positions.append(matches[0])
-    return positions
+    return sorted(positions) if isinstance(wanted, Columns) and wanted.in_file_order else positions
 
 
 def require_columns(names: Sequence[str], wanted: Wanted, where: str) -> list[int]:

@@ -11,6 +11,7 @@ from typing import Any
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError
 from staticfire.data.readers.columns import (
+    GENERATED,
     HEADER_SEARCH_LINES,
     Row,
     Wanted,
@@ -24,6 +25,8 @@ from staticfire.data.readers.decoding import MAX_ROW_CHARS, DataFile, row_too_lo
 from staticfire.migrations.reading import Rules
 
 _SEPARATORS = ",;\t|"
+FORMULA = re.compile(r"'*(?![-+]?\d+(\.\d+)?([eE][-+]?\d+)?\Z)[-=+@\t\r]")
+"""A spreadsheet would run a cell that begins so. `generate --out` guards it by an apostrophe, which is not read."""
 _KEPT_SPACE = "\ud800"  # which no decoded text has
 
 
@@ -65,7 +68,10 @@ def read_csv(file: DataFile, text_field: Wanted, usual_separator: str) -> Iterat
     width = len(header.names)
     unused = unused_columns(header.names, header.positions)
     quoting = header.separator != "\t" or _is_quoted(file, body, header)
+    is_generated = file.rules.reads_whole_rows and set(GENERATED) <= set(header.names)
     for line, cells in _records(file, body(), header, quoting):
+        if is_generated:
+            cells = [cell.removeprefix("'") if FORMULA.match(cell) else cell for cell in cells]
         if not any(cell.strip() for cell in cells):
             yield Row(file.where(line), {})
         elif len(cells) < width or any(cell.strip() for cell in cells[width:]):

@@ -17,6 +17,7 @@ from staticfire.data.readers.columns import (
     Number,
     Row,
     Wanted,
+    exact_json,
     find_columns,
     listed,
     require_columns,
@@ -106,16 +107,7 @@ def _explained(repo: str, error: Exception) -> Exception:
 
 def rewritten(row: Row | str) -> str:
     """Returns the line that stands for a row, or for the message about a bad one, in a `REWRITTEN` file."""
-
-    def written(value: object) -> str:
-        if isinstance(value, dict):
-            return "{" + ",".join(f"{json.dumps(str(key))}:{written(each)}" for key, each in value.items()) + "}"
-        if isinstance(value, list | tuple):
-            return f"[{','.join(map(written, value))}]"
-        text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-        return value if isinstance(value, Number) else json.dumps(text, default=str)
-
-    return written({"bad": row} if isinstance(row, str) else row._asdict()) + "\n"
+    return exact_json({"bad": row} if isinstance(row, str) else row._asdict()) + "\n"
 
 
 def read_rewritten(file: DataFile, wanted: Wanted) -> Iterator[Row]:

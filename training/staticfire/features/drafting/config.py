@@ -1,19 +1,12 @@
-"""The flags of train_drafter, what a step of it costs, and its prompts as prepared data. No torch here."""
+"""The flags of train_drafter, and what a step of it costs. No torch here."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
 
 from staticfire.config.flags import Count
-from staticfire.data.flags import DataFlags
-from staticfire.data.readers.columns import Columns, Row
-from staticfire.data.readers.sources import LocalFiles, RowSource, is_plain_text, text_lines
 from staticfire.engine.flags import RecipeFlags
 from staticfire.engine.workload import Workload
-from staticfire.grading.corpus import PromptCorpus
-from staticfire.grading.flags import Function
 from staticfire.models.hybrid.shape import ModelShape
 
 ANCHORS = 64
@@ -79,20 +72,3 @@ class DrafterFlags(RecipeFlags):
             serial_passes=1 + round(self.max_new_tokens * batch / self.answer_batch / passes),
             other_weight_bytes=int(4 * (base.parameters + self.answer_batch * cached)),
         )
-
-
-class _Lines(LocalFiles):
-    def rows(self, flags: DataFlags, columns: Columns) -> Iterator[Row]:
-        return (Row(where, {"prompt": line}) for where, line in text_lines(self, flags) if line)
-
-
-@dataclass(frozen=True)
-class PlainPrompts(PromptCorpus):
-    @property
-    def functions(self) -> list[Function]:
-        return []
-
-    def _with_rows(self, source: RowSource, flags: DataFlags) -> RowSource:
-        if isinstance(source, LocalFiles) and is_plain_text(source) and not flags.text_field:
-            return _Lines(source.root, source.files, bad_rows=source.bad_rows)
-        return source

@@ -8,7 +8,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.data.prepare import Needs
 from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
-from staticfire.features.drafting.config import PlainPrompts
+from staticfire.grading.corpus import PlainPrompts
 from staticfire.grading.rows import StoredRows
 from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.models.drafter.files import DRAFTS
@@ -46,7 +46,7 @@ class DrafterKind(ModelKind):
         return Needs(found.vocabulary, builder=PlainPrompts(None, trains=False))
 
     def measure(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Evaluation:
-        from staticfire.features.drafting.answers import prompt_ids, timed
+        from staticfire.features.drafting.timing import prompt_ids, timed
 
         corpus = self.held_out(config, found, workspace)
         plain = []

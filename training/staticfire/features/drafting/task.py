@@ -21,12 +21,12 @@ from staticfire.config.errors import InputError
 from staticfire.config.storage import json_sha256
 from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus, SplitName
-from staticfire.data.corpus.order import shuffled
 from staticfire.engine.placement import Placement
 from staticfire.engine.task import CacheAccess, Share
-from staticfire.features.drafting.answers import Answer, Answers
+from staticfire.features.answers import Answer, Answers
 from staticfire.features.drafting.config import ANCHORS, DrafterFlags
-from staticfire.grading.rows import StoredRows
+from staticfire.features.drafting.timing import prompt_ids
+from staticfire.grading.rows import PromptRow, StoredRows
 from staticfire.models.drafter.files import write_model
 from staticfire.models.drafter.network import Drafter, DrafterShape, Tables, candidates, first_places
 from staticfire.models.saved import SavedModel
@@ -71,10 +71,14 @@ class DrafterTask:
             torch.manual_seed(flags.seed)
             self.model = Drafter(shape)
 
+        def ask(row: PromptRow) -> tuple[list[int], int]:
+            prompt = prompt_ids(writer, row)
+            return prompt, max(min(flags.max_new_tokens, seq_len + 1 - len(prompt)), 1)
+
         def answers(split: SplitName) -> Answers:
             identity = json_sha256([base.base.identity, str(placement.frozen_dtype)])[:12]
             rows = StoredRows(corpus, split, seq_len)
-            return Answers(writer, identity, rows, seq_len, flags.max_new_tokens, flags.answer_batch)
+            return Answers(writer, identity, rows, ask, flags.answer_batch, "all states")
 
         self._train = answers("train")
         self._val = answers("val")
@@ -99,10 +103,9 @@ class DrafterTask:
         return self.roll_out(step, step + 1, share, lambda: None)
 
     def roll_out(self, step: int, steps: int, share: Share, check: Callable[[], None]) -> list[DraftBatch]:
-        """Returns a step's micro-batches. The first epoch takes the answers in the order of their generation."""
         numbers = range(step * self._batch, (step + 1) * self._batch)
         count = len(self._train)
-        answers = [self._train.get(n if n < count else shuffled(n, count, self._seed), check) for n in numbers]
+        answers = [self._train.get(place, check) for place in self._train.places(numbers, self._seed)]
         if not step:
             self._measure_offsets(answers)
         if new := [each.tokens_L[each.start :] for n, each in zip(numbers, answers, strict=True) if n < count]:

@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
-import psutil
 
 from staticfire.config.console import counted, hushed, say
 from staticfire.config.errors import RewardError
@@ -34,7 +33,7 @@ from staticfire.models.causal.loading import load_model
 from staticfire.models.causal.model import CausalModel
 from staticfire.models.causal.scorer import Scorer
 from staticfire.models.causal.task import vocabulary_in_training
-from staticfire.models.saved import family_of
+from staticfire.models.saved import family_of, runs_on_this_cpu
 from staticfire.train.job import Trial
 
 
@@ -102,7 +101,6 @@ def _advising() -> Iterator[None]:
         ) from error
 
 
-MOST_PARAMETERS = 2.5e9
 _MOST_GROUPS = 16
 _LEAST_GROUPS = 2
 _SECONDS = 45.0
@@ -111,7 +109,8 @@ _SECONDS = 45.0
 def try_rewards(
     base: Base, corpus: Corpus, seq_len: int, policy: PolicyFlags, timeout: float, workspace: Workspace
 ) -> Trial:
-    if (parameters := family_of(base).parameters(base)) > min(MOST_PARAMETERS, psutil.virtual_memory().available / 5):
+    if not runs_on_this_cpu(base):
+        parameters = family_of(base).parameters(base)
         return Trial(
             warnings=[
                 f"The base has about {parameters / 1e9:.1f}B parameters, too many to answer on this machine, so the "

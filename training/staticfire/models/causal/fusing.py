@@ -51,7 +51,8 @@ def _as_fused(norm: Any) -> nn.Module | None:
     fused = LoweringRMSNorm(len(norm.weight), epsilon, device="meta")
     fused.weight = norm.weight
     weight, *rows = torch.randn(3, len(norm.weight), generator=torch.Generator().manual_seed(0), device="cpu") + 1
-    ours, theirs = (
-        torch.func.functional_call(each, {"weight": weight}, torch.stack(rows)[None]) for each in (fused, norm)
-    )
+    with torch.autocast("cpu", enabled=False):
+        ours, theirs = (
+            torch.func.functional_call(each, {"weight": weight}, torch.stack(rows)[None]) for each in (fused, norm)
+        )
     return fused if torch.allclose(ours, theirs, atol=1e-5) else None

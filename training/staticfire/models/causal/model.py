@@ -193,9 +193,14 @@ class CausalModel(LanguageModel):
     @classmethod
     def of(cls, found: ModelFiles, device: Where, workspace: Workspace) -> "CausalModel":
         model = load_model(found.base.folder, workspace, device, used_in_4bit(found)).eval()
+        return cls.around(model, found)
+
+    @classmethod
+    def around(cls, model: Any, found: ModelFiles, scorer: Scorer | None = None) -> "CausalModel":
+        """Wraps a loaded model with the vocabulary and the limits of these files."""
         context = Dimensions.of(found.base).context
         rows = trained_on_answers(found), trained_seq_len(found), context, "begin_tokens" in found.about
-        return cls(Scorer(model, context), found.vocabulary, *rows)
+        return cls(scorer or Scorer(model, context), found.vocabulary, *rows)
 
     def opening(self, text: str) -> list[int]:
         return self.vocabulary.tokenizer.encode(text).ids or [self.vocabulary.special.bos]

@@ -246,9 +246,14 @@ def token_nats(scorer: Scorer, batch: CausalBatch, temperature: float = 1.0) -> 
     return nats_S + head.gradient_term(hidden_SD, head_VD, batch.targets_S, nats_S.detach())
 
 
-@torch.no_grad()
 def likelihoods(scorer: Scorer, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[tuple[float, bool]]:
     """Returns each continuation's log-probability after its context, and whether greedy decoding gives it."""
+    return [(-nats, not missed) for nats, missed in zip(*nats_and_misses(scorer, pairs), strict=True)]
+
+
+@torch.no_grad()
+def nats_and_misses(scorer: Scorer, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[list[float]]:
+    """Returns each continuation's loss, and then how many of its tokens are not the likeliest at their place."""
     (batch,) = scorer.batches(TokenRows.of(pairs), Share(len(pairs)))
     rows_S = batch.rows_S.numpy()
     batch = scorer.on_device(batch)
@@ -261,5 +266,4 @@ def likelihoods(scorer: Scorer, pairs: Sequence[tuple[Sequence[int], Sequence[in
         parts.append(
             torch.stack([F.cross_entropy(logits_SV, targets_S, reduction="none"), logits_SV.argmax(1) != targets_S])
         )
-    nats_B, missed_B = (np.bincount(rows_S, each, len(pairs)).tolist() for each in torch.cat(parts, 1).cpu().numpy())
-    return [(-nats, not missed) for nats, missed in zip(nats_B, missed_B, strict=True)]
+    return [np.bincount(rows_S, each, len(pairs)).tolist() for each in torch.cat(parts, 1).cpu().numpy()]

@@ -60,6 +60,8 @@ class CausalTask:
     loss_names: tuple[str, ...] = ("ar_loss",)
     begin_tokens = False
     """Whether each row of text, and each document in it, starts behind the begin token."""
+    model_kind: str | None = None
+    """What the model's staticfire.json calls its kind, if that is not the kind of its data."""
     _balance_weight = 0.0
 
     def __init__(
@@ -171,7 +173,11 @@ class CausalTask:
         else:
             write_tokenizer(self.vocabulary, folder)
         write_for_older_readers(folder)
-        about: Json = {"format_version": MODEL_VERSION, "examples": self.corpus.examples, "seq_len": self._seq_len}
+        about: Json = {
+            "format_version": MODEL_VERSION,
+            "examples": self.model_kind or self.corpus.examples,
+            "seq_len": self._seq_len,
+        }
         about |= {"lora": dataclasses.asdict(self._lora)} if self._lora else {}
         about |= {"begin_tokens": True} if self.begin_tokens else {}
         write_json(folder / ABOUT_FILE, about := about | {"base": base.record()})

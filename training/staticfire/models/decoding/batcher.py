@@ -8,6 +8,7 @@ Shapes: N tokens in a pass, S of them that are scored, B rows, K drafts of a row
 """
 
 import itertools
+import math
 import os
 import time
 from collections import deque
@@ -28,7 +29,8 @@ from staticfire.models.decoding.flags import CPU_SLOTS, DEFAULT_NEW_TOKENS, MOST
 from staticfire.models.decoding.kv_cache import Pass, Span, StaticCache
 from staticfire.models.decoding.network import Drafts, Network, OwnCache
 from staticfire.models.decoding.pace import Pace
-from staticfire.models.decoding.sampler import NOT_FINITE, Sampler, Sampling, settings_of
+from staticfire.models.decoding.sampler import Drawn, Draws, Sampler, Token
+from staticfire.models.decoding.steering import Guide, Steering
 from staticfire.models.decoding.streams import Cohort, Row, Solo, Stream
 
 _SHARE_OF_FREE_MEMORY = 0.6
@@ -47,6 +49,9 @@ class Batchable(Protocol):
     """This is the part of a `LanguageModel` that a batcher needs."""
 
     vocabulary: Vocabulary
+
+    @property
+    def guides(self) -> Sequence[Guide]: ...
 
     @property
     def may_pad(self) -> bool: ...
@@ -71,18 +76,17 @@ class _Inputs:
     """Holds the inputs of one forward pass, as lists on the host."""
 
     spans: list[Span] = field(default_factory=list)
-    tokens: list[tuple[int, int, int, int]] = field(default_factory=list)
-    """Each token's id, slot and position, and the id after it if that is known."""
+    tokens: list[tuple[int, int, int, int, int]] = field(default_factory=list)
+    """Each token's id, slot, adapter and position, and the id after it if that is known."""
     scored: list[int] = field(default_factory=list)
-    settings: list[tuple[float, float, float, float]] = field(default_factory=list)
+    draws: Draws = field(default_factory=Draws)
 
-    def add(self, slot: int, start: int, ids: Sequence[int], following: int = 0) -> None:
-        self.tokens += zip(ids, itertools.repeat(slot), itertools.count(start), [*ids[1:], following])
+    def add(self, slot: int, adapter: int, start: int, ids: Sequence[int], following: int = 0) -> None:
+        places = itertools.repeat(slot), itertools.repeat(adapter), itertools.count(start)
+        self.tokens += zip(ids, *places, [*ids[1:], following], strict=False)
 
-    def score_last(self, count: int, row: Row | None) -> None:
+    def score_last(self, count: int) -> None:
         self.scored += range(len(self.tokens) - count, len(self.tokens))
-        for ahead in range(count):
-            self.settings.append((*settings_of(row.stream.flags), row.uniform(ahead)) if row else (0, 1, 1, 0))
 
 
 class Batcher:
@@ -108,16 +112,18 @@ class Batcher:
         self._slots_are_open = slots is None
         self._memory: float | None = None
         """The bytes that the rows may take, if that is what limits their number."""
-        self._stops = model.vocabulary.stop_ids
-        self._banned = model.vocabulary.unspeakable() if banned is None else banned
+        unspeakable = [set(guide.vocabulary.unspeakable() if banned is None else banned) for guide in model.guides]
+        self._banned = sorted(set.intersection(*unspeakable))
+        self._also_banned = [dict.fromkeys(own.difference(self._banned), -math.inf) for own in unspeakable]
+        """An adapter with a chat template of its own may ban more tokens than the others."""
         self._limit = model.longest_context(DecodingFlags())[0]
         self._queue: deque[Row | Solo] = deque()
         self._rows: list[Row] = []
         self._cohorts: list[Cohort] = []
         self._solos: list[Solo] = []
         self._cache = StaticCache(self._slots, room) if room else StaticCache()
-        self._left: list[int] = []
-        """The text of the last row to leave, which slot 0 holds for as long as no other has come."""
+        self._left: tuple[int, list[int]] = (0, [])
+        """The adapter and the text of the last row to leave, which slot 0 holds for as long as no other has come."""
         self._drafter: tuple[Drafts, dict[int, Pace]] | None = None
         """The drafter is loaded for the first request that wants drafts, so plain decoding pays nothing for it."""
         self._on_device: tuple[Graphs, Tensor] | None = None
@@ -131,22 +137,33 @@ class Batcher:
         return len(self._queue)
 
     def add(
-        self, context: Sequence[int], flags: DecodingFlags, suffix: Sequence[int] = (), uniforms: Sequence[float] = ()
+        self,
+        context: Sequence[int],
+        flags: DecodingFlags,
+        suffix: Sequence[int] = (),
+        uniforms: Sequence[float] = (),
+        adapter: int = 0,
     ) -> Stream:
         """Queues a request whose tokens come from the model's `checked`. `uniforms` replace the seed in sampling."""
         stream = Stream(context, flags)
         count = flags.max_new_tokens or DEFAULT_NEW_TOKENS
         model = self._model
+        guide = model.guides[adapter]
+        stops = guide.vocabulary.stop_ids
         limit, at_once = model.longest_context(flags)
         if flags.mode == "speculative" and not self._drafter and model.prepared_drafter:
             self._drafter = model.prepared_drafter
-            self._left = []
+            self._left = (0, [])
             self._on_device = None
         if flags.mode == "ar" or (flags.mode == "speculative" and self._drafter):
-            self._queue.append(Row(stream, Sampler(flags, ()), count, list(context), uniforms=list(uniforms)))
+            steering = Steering(flags, guide.matcher(flags), flags.biases | self._also_banned[adapter])
+            row = Row(
+                stream, Sampler(flags, ()), count, list(context), steering, stops, adapter, uniforms=list(uniforms)
+            )
+            self._queue.append(row)
         else:
             count = min(count, limit + 1 - len(context) - len(suffix)) if at_once else count
-            sampler = Sampler(flags, [*self._banned, *(self._stops if flags.suffix else ())])
+            sampler = Sampler(flags, [*self._banned, *(stops if flags.suffix else ())])
             self._queue.append(Solo(stream, model.canvases(context, sampler, count, suffix), count))
         return stream
 
@@ -197,7 +214,7 @@ class Batcher:
             self._queue.appendleft(row)
         self._rows = []
         self._cohorts = []
-        self._left = []
+        self._left = (0, [])
         self._cache = StaticCache()
         self._on_device = None
 
@@ -221,9 +238,10 @@ class Batcher:
 
     def _start(self, new: Row) -> bool:
         """Gives the row a slot with its longest cached prefix, or returns False to wait for a longer one."""
-        held = [row.text[: row.read + 1] for row in self._rows] or [self._left]
-        common = [_in_common(text, new.text) for text in held]
-        soon = max((_in_common(row.text, new.text) for row in self._rows if not row.decoding), default=0)
+        held = [(row.adapter, row.text[: row.read + 1]) for row in self._rows] or [self._left]
+        common = [_in_common(text, new.text) if adapter == new.adapter else 0 for adapter, text in held]
+        reading = [row for row in self._rows if not row.decoding and row.adapter == new.adapter]
+        soon = max((_in_common(row.text, new.text) for row in reading), default=0)
         if soon > max(*common, 1) and (soon == len(new.text) or soon >= max(common) + _TOKENS_WORTH_A_WAIT):
             return False
         self._reserve(len(self._rows) + 1, len(new.text))
@@ -275,7 +293,7 @@ class Batcher:
         stream.ids += settled[len(stream.ids) :]
         stream.unsettled = canvas[len(settled) :]
         stream.passes += 1
-        if settled and settled[-1] in self._stops:
+        if settled and settled[-1] in self._model.vocabulary.stop_ids:
             stream.finish = "stop"
         elif len(settled) >= solo.count:
             stream.finish = "length"
@@ -284,12 +302,14 @@ class Batcher:
     def _cohort_pass(self, cohort: Cohort) -> list[Stream]:
         rows = list(cohort.rows.values())
         logits_BV = cohort.cache.next_logits({key: row.text for key, row in cohort.rows.items()})
-        sampling = Sampling.of((row.stream.flags for row in rows), logits_BV.shape[1])
-        settings_B4 = torch.tensor(
-            [(*settings_of(row.stream.flags), row.uniform(0)) for row in rows], dtype=torch.float64
-        )
+        draws = Draws()
+        for row in rows:
+            row.ask(draws)
+        sampling = draws.sampling([row.stream.flags for row in rows], logits_BV.shape[1])
         banned = torch.tensor(self._banned, dtype=torch.int64, device=logits_BV.device)
-        for row, token in zip(rows, sampling.draw(logits_BV, banned, settings_B4).tolist(), strict=True):
+        tensors = map(Graphs(logits_BV.device).moved, draws.tensors(sampling))
+        drawn = sampling.draw(logits_BV, banned, self._model.vocabulary.special.mask, *tensors)
+        for row, token in zip(rows, drawn.on_host(), strict=True):
             self._extend(row, [token], [])
         return [row.stream for row in rows]
 
@@ -307,11 +327,15 @@ class Batcher:
         if rows:
             inputs.spans.append(span := self._span(rows, 1 + width, steady))
             for slot in range(span.rows):  # beyond the rows, a graph's padding writes into slots that are free
-                row = rows[slot] if slot < len(rows) else None
-                inputs.add(slot, row.read if row else 0, [row.text[-1], *guesses[slot]] if row else [0] * span.width)
-                inputs.score_last(span.width, row)
+                if slot < len(rows):
+                    inputs.add(slot, rows[slot].adapter, rows[slot].read, [rows[slot].text[-1], *guesses[slot]])
+                    rows[slot].ask(inputs.draws, guesses[slot])
+                else:
+                    inputs.add(slot, 0, 0, [0] * span.width)
+                    inputs.draws.add_unused(span.width)
+                inputs.score_last(span.width)
         begun = self._read_prompts(inputs, len(rows))
-        drawn = iter(self._run(inputs, steady))
+        drawn = self._run(inputs, steady).on_host()
 
         before = [len(row.stream.ids) for row in rows]
         for row, guess in zip(rows, guesses, strict=True):
@@ -333,55 +357,48 @@ class Batcher:
             end = row.read + len(ids)
             room -= len(ids)
             inputs.spans.append(Span(slot, 1, len(ids), end))
-            inputs.add(slot, row.read, ids, *row.text[end : end + 1])
+            inputs.add(slot, row.adapter, row.read, ids, *row.text[end : end + 1])
             if end == len(row.text):
-                inputs.score_last(1, row)
+                inputs.score_last(1)
+                row.ask(inputs.draws)
                 begun.append(row)
             row.read = min(end, len(row.text) - 1)
         return begun
 
-    def _run(self, inputs: _Inputs, steady: bool) -> list[int]:
+    def _run(self, inputs: _Inputs, steady: bool) -> Drawn:
         network = self._network
         drafter = self._drafter
         graphs, banned = self._device_state
-        sampling = Sampling.of((row.stream.flags for row in self._rows), len(network.head_VD))
-        inputs.settings = inputs.settings or [(0, 1, 1, 0)]
+        if not inputs.scored:  # a pass in the middle of a prompt scores a token all the same, so no tensor is empty
+            inputs.draws.add_unused(1)
+        sampling = inputs.draws.sampling([row.stream.flags for row in self._rows], len(network.head_VD))
 
-        def forward(tokens_4N: Tensor, scored_S: Tensor, settings_S4: Tensor) -> Tensor:
-            ids_N, slots_N, positions_N, next_N = tokens_4N
-            states_ND, logits_SV = network(
-                ids_N, scored_S, this := Pass(self._cache, inputs.spans, slots_N, positions_N)
-            )
-            drawn_S = sampling.draw(logits_SV, banned, settings_S4)
+        def forward(tokens_5N: Tensor, scored_S: Tensor, *for_sampling: Tensor) -> Drawn:
+            ids_N, slots_N, adapters_N, positions_N, next_N = tokens_5N
+            this = Pass(self._cache, inputs.spans, slots_N, positions_N)
+            this.adapters_N = adapters_N
+            states_ND, logits_SV = network(ids_N, scored_S, this)
+            drawn = sampling.draw(logits_SV, banned, self._model.vocabulary.special.mask, *for_sampling)
             if drafter:
-                known_N = next_N.scatter(0, scored_S, drawn_S.clamp(min=0)) if inputs.scored else next_N
+                known_N = next_N.scatter(0, scored_S, drawn.tokens_N.clamp(min=0)) if inputs.scored else next_N
                 drafter[0].observe(this, states_ND, known_N)
             if self._keep_states:
                 this.write(_STATES, states_ND[:, None].bfloat16())
-            return drawn_S
+            return drawn
 
-        # A pass in the middle of a prompt scores a token all the same, so that no tensor is empty.
         on_host = torch.tensor(inputs.tokens).T.contiguous(), torch.tensor(inputs.scored or [0])
         key = (inputs.spans[0], sampling) if steady else None
-        return graphs.run(key, forward, *on_host, torch.tensor(inputs.settings, dtype=torch.float64)).tolist()
+        return graphs.run(key, forward, *on_host, *inputs.draws.tensors(sampling))
 
-    def _extend(self, row: Row, drawn: Sequence[int], drafts: Sequence[int]) -> None:
-        stream = row.stream
+    def _extend(self, row: Row, drawn: Sequence[Token], drafts: Sequence[int]) -> None:
         row.decoding = True
-        stream.passes += 1
+        row.stream.passes += 1
         for token, draft in itertools.zip_longest(drawn, drafts):
-            if token < 0:
-                stream.error = RunError(NOT_FINITE)
-                stream.finish = "cancelled"
+            row.append(token)
+            if token.id < 0:
                 row.text = []
                 self._cache.clear()
-                return
-            stream.ids.append(token)
-            row.text.append(token)
-            row.read += 1
-            if token in self._stops or len(stream.ids) == row.count:
-                stream.finish = "stop" if token in self._stops else "length"
-            if token != draft or stream.finish or len(row.text) > self._limit:
+            if token.id != draft or row.stream.finish or len(row.text) > self._limit:
                 return
 
     def _pace(self, rows: Sequence[Row]) -> Pace | None:
@@ -435,7 +452,7 @@ class Batcher:
             held = row.text
             if not self._leaves(row):
                 continue
-            self._left = held[: row.read + 1]
+            self._left = (row.adapter, held[: row.read + 1])
             if self._keep_states and stream.finish in ("stop", "length"):
                 stream.states = self._cache.tensors[_STATES][slot, 0, : row.read].to("cpu", copy=True)
             last_decoding = max((at for at, each in enumerate(rows) if each.decoding), default=0)

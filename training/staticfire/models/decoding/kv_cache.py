@@ -84,6 +84,8 @@ class Pass:
         self.spans = spans
         self.slots_N = slots_N
         self.positions_N = positions_N
+        self.adapters_N: Tensor | None = None
+        """The adapter of each token, for a network that has several."""
         self.windows: list[int | None] = []
         """The sliding window of each layer that has attended so far."""
         self._masks: dict[Hashable, list[Tensor]] = {}

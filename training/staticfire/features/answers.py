@@ -1,6 +1,6 @@
-"""The base's greedy answers with their hidden states, generated in batches when training first needs them.
+"""A frozen model's greedy answers with their hidden states, generated in batches when training first needs them.
 
-Each batch is a file in the workspace's cache, named by the base and the prompts. So a run that is interrupted loses one
+Each batch is a file in the workspace's cache, named by the model and the prompts. So an interrupted run loses one
 batch at most, and another run on the same prompts pays for none.
 """
 
@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -18,10 +18,10 @@ from torch import Tensor
 
 from staticfire.config.console import counted, duration, say, warn
 from staticfire.config.storage import file_sha256, full_disk_errors, json_sha256
-from staticfire.data.corpus.order import permute
+from staticfire.data.corpus.order import permute, shuffled
 from staticfire.engine.task import CacheAccess
 from staticfire.grading.rows import PromptRow
-from staticfire.models.decoding.flags import DecodingFlags, Mode
+from staticfire.models.decoding.flags import DecodingFlags
 from staticfire.models.decoding.streams import Stream
 from staticfire.models.language_model import LanguageModel
 
@@ -29,31 +29,31 @@ ANSWERS_FOLDER = "answers"
 _VERSION = 1
 
 
+Kept = Literal["all states", "the answer's states", "tokens"]
+Ask = Callable[[PromptRow], tuple[list[int], int]]
+"""Gives a row's prompt in the model's tokens, and the most tokens of its answer."""
+
+
 class Answer(NamedTuple):
     tokens_L: Tensor
-    """The prompt without its first token, and the answer."""
+    """The prompt without its first token, if that is kept, and the answer."""
     states_LD: Tensor
-    """The hidden state that predicted each of them."""
+    """The hidden state that predicted each of them. Its width is 0 if only the tokens are kept."""
     start: int
     """Where the answer begins."""
 
 
-def prompt_ids(model: LanguageModel, row: PromptRow) -> list[int]:
-    """Returns a prompt's tokens as `generate` builds them: a model not trained on answers continues the text."""
-    return row.ids if model.answers or not isinstance(row.prompt, str) else model.opening(row.prompt)
-
-
 class Answers:
-    """The base's answers to the prompts, in a fixed, shuffled order, so that a batch is a fair sample of them."""
+    """A model's answers to the prompts, in a fixed, shuffled order, so that a batch is a fair sample of them."""
 
     def __init__(
-        self, model: LanguageModel, identity: str, rows: Sequence[PromptRow], seq_len: int, most_tokens: int, batch: int
+        self, model: LanguageModel, identity: str, rows: Sequence[PromptRow], ask: Ask, batch: int, kept: Kept
     ) -> None:
         self._model = model
         self._identity = identity
         self._rows = rows
-        self._seq_len = seq_len
-        self._most_tokens = most_tokens
+        self._ask = ask
+        self._kept = kept
         self._batch = batch
         self._local = tempfile.TemporaryDirectory(prefix="staticfire-")  # no file may stay open on a volume
         self.cache: CacheAccess | None = None
@@ -65,6 +65,10 @@ class Answers:
     def row(self, place: int) -> PromptRow:
         return self._rows[permute(place, len(self._rows), 0)]
 
+    def places(self, numbers: range, seed: int) -> list[int]:
+        """Returns the places of a run's rows. The first epoch takes the answers in the order of their generation."""
+        return [number if number < len(self) else shuffled(number, len(self), seed) for number in numbers]
+
     def get(self, place: int, check: Callable[[], None]) -> Answer:
         number, index = divmod(place, self._batch)
         if not (path := Path(self._local.name, f"{number}.safetensors")).exists():
@@ -75,16 +79,15 @@ class Answers:
 
     def _fetch(self, number: int, path: Path, check: Callable[[], None]) -> None:
         places = range(len(self))[number * self._batch :][: self._batch]
-        prompts = [prompt_ids(self._model, self.row(place)) for place in places]
-        room = [max(min(self._most_tokens, self._seq_len + 1 - len(prompt)), 1) for prompt in prompts]
+        prompts, room = zip(*(self._ask(self.row(place)) for place in places), strict=True)
         folder = f"{ANSWERS_FOLDER}/{self._identity}"
-        key = json_sha256([_VERSION, prompts, room])[:16]
+        key = json_sha256([_VERSION, prompts, room, *([] if self._kept == "all states" else [self._kept])])[:16]
         advice = "Free some disk space, or lower --limit, and repeat the command."
         with full_disk_errors(advice):
             if not (self.cache and _copy_stored(self.cache, folder, key, path)):
                 started = time.monotonic()
                 streams = self._generate(prompts, room, check)
-                _write(streams, path)
+                _write(streams, path, with_prompts=self._kept == "all states")
                 tokens = sum(len(stream.ids) for stream in streams)
                 seconds = time.monotonic() - started
                 say(
@@ -96,8 +99,8 @@ class Answers:
                         (root / folder).mkdir(parents=True, exist_ok=True)
                         shutil.copyfile(path, root / folder / f"{key}-{file_sha256(path)[:16]}.safetensors")
 
-    def _generate(self, prompts: list[list[int]], room: list[int], check: Callable[[], None]) -> list[Stream]:
-        batcher = self._model.batcher(self._batch, keep_states=True)
+    def _generate(self, prompts: Sequence[list[int]], room: Sequence[int], check: Callable[[], None]) -> list[Stream]:
+        batcher = self._model.batcher(self._batch, keep_states=self._kept != "tokens")
         streams = list(map(batcher.add, prompts, (DecodingFlags(temperature=0, max_new_tokens=most) for most in room)))
         batcher.finish_all(lambda changed: check())
         return streams
@@ -116,28 +119,13 @@ def _copy_stored(cache: CacheAccess, folder: str, key: str, path: Path) -> bool:
     return False
 
 
-def _write(streams: Sequence[Stream], path: Path) -> None:
+def _write(streams: Sequence[Stream], path: Path, with_prompts: bool) -> None:
     tokens = list[int]()
+    states = []
     bounds = []
     for stream in streams:
-        begin = len(tokens)
-        tokens += [*stream.context[1:], *stream.ids]
-        bounds.append((begin, len(tokens) - len(stream.ids), len(tokens)))
-    states = torch.cat([stream.states for stream in streams if stream.states is not None])
-    assert len(states) == len(tokens)
-    save_file({"tokens": torch.tensor(tokens), "states": states, "bounds": torch.tensor(bounds)}, path)
-
-
-class Timed(NamedTuple):
-    ids: list[int]
-    passes: int
-    seconds: float
-    """The time taken, including the pass that reads the prompt."""
-
-
-def timed(model: LanguageModel, prompt: Sequence[int], mode: Mode, most_tokens: int) -> Timed:
-    batcher = model.batcher(1)
-    stream = batcher.add(prompt, DecodingFlags(mode=mode, temperature=0, max_new_tokens=most_tokens))
-    started = time.perf_counter()
-    batcher.finish_all()
-    return Timed(stream.ids, stream.passes, time.perf_counter() - started)
+        own = [*stream.context[1:], *stream.ids] if with_prompts else stream.ids
+        bounds.append((len(tokens), len(tokens) + len(own) - len(stream.ids), len(tokens) + len(own)))
+        tokens += own
+        states.append(torch.empty(len(own), 0) if stream.states is None else stream.states[-len(own) :])
+    save_file({"tokens": torch.tensor(tokens), "states": torch.cat(states), "bounds": torch.tensor(bounds)}, path)
