@@ -21,9 +21,15 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Cluster
 from staticfire.costs.host import check_host, cpu_host, cron_host, gpu_host
 from staticfire.costs.prices import CONDUCTOR_HOST, beside_gpus
+from staticfire.pipelines.launching import app_name, scheduled_pipeline
 from staticfire.serving.container import endpoint_app
 
-app = modal.App("staticfire", tags=APP_TAGS)
+# Only `modal deploy` reads pipeline.toml and campaign.toml by itself, so a mistake in them never stops a `modal run`.
+DEPLOYING = modal.is_local() and "deploy" in sys.argv[1:3]
+with errors_end_the_command():
+    SCHEDULED = scheduled_pipeline() if DEPLOYING else None
+
+app = modal.App(app_name(SCHEDULED), tags=APP_TAGS)
 
 HOME = PurePosixPath("/srv/staticfire")
 VOLUMES = {
@@ -44,7 +50,9 @@ EVERY_FUNCTION: dict[str, Any] = {
 with errors_end_the_command():
     WITH_A_GPU = beside_gpus(1) | EVERY_FUNCTION
     WITH_A_CPU = cpu_host().options() | EVERY_FUNCTION
-    SCRIPT_IMAGE = images.script_image(backend.command.flags.get("requirements"))
+    SCRIPT_IMAGE = images.script_image(
+        SCHEDULED.requirements if SCHEDULED else backend.command.flags.get("requirements")
+    )
 
 
 def _trains_on(stage: str, gpu: str, image: modal.Image) -> None:
@@ -71,7 +79,7 @@ _trains_on("train_custom", "L4", images.GRPO_IMAGE)
 _trains_on("run_script", "L4", SCRIPT_IMAGE)
 
 
-@backend.function(gpu="L4", image=images.GRPO_IMAGE, timeout=DAY, retries=0, **WITH_A_GPU)
+@backend.function(gpu="L4", image=images.INFERENCE_IMAGE, timeout=DAY, retries=0, **WITH_A_GPU)
 def use_on_gpu(job: Json) -> Json:
     """generate, evaluate and route. Their cap is the timeout that `conduct` sets."""
     return work_once_on_gpu(job, backend)
@@ -129,13 +137,12 @@ if NODES > 1:
 
     backend.functions["train_on_cluster"] = train_on_cluster
 
-# Only `modal deploy` reads campaign.toml, so a mistake in it never stops a `modal run`.
 _CRON = EVERY_FUNCTION | cron_host().options()
-if modal.is_local() and "deploy" in sys.argv[1:3]:
+if DEPLOYING:
     from staticfire.campaign.deploying import cron_options
 
     with errors_end_the_command():
-        _CRON |= cron_options(backend)
+        _CRON |= cron_options(backend, SCHEDULED)
 
 
 @backend.function(image=images.CRON_IMAGE, timeout=DAY, retries=0, max_containers=1, **_CRON)

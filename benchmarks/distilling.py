@@ -105,7 +105,7 @@ def quality(folder: Path, split: str, flags: Json) -> list[str]:
         for name, share, steps, seconds in found
     ]
     lines = table(["Model", "Accuracy", "Of the teacher's", "Steps", "Seconds"], cells)
-    return [*lines, *first.notes()[-2:-1], *second.notes()[-2:-1], train_distill.STAGE.summary(student)]
+    return [*lines, *first.lines()[-2:-1], *second.lines()[-2:-1], train_distill.STAGE.summary(student)]
 
 
 def _prepared(rows: list[Json], folder: Path, flags: Json) -> tuple[TrainingJob, Corpus]:

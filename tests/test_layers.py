@@ -19,7 +19,7 @@ LAYERS = [
         "evaluation",
         "features",
     ),
-    *("exporting", "cloud", "serving", "sweeps", "campaign", "stages", "api", "public", "cli"),
+    *("exporting", "cloud", "serving", "sweeps", "pipelines", "campaign", "stages", "api", "public", "cli"),
 ]
 """The lowest first."""
 

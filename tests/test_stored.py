@@ -135,3 +135,16 @@ def test_models_of_format_version_2_still_answer():
     assert answer.result["text"] == "the valve stops"
     routes = stage("route", model=folder / "router", query="the engine under", top_k=1).result["routes"]
     assert routes == [{"slug": "valve", "score": pytest.approx(0.831, abs=1e-3)}]
+
+
+def test_a_stored_pipeline_its_promoted_name_and_its_stacked_adapter_open(tmp_path):
+    shutil.copytree(ROOT / "tests" / "stored_pipelines" / "v1", tmp_path, dirs_exist_ok=True)
+    listed = {run["run"]: run for run in call("runs", "--local").result["runs"]}
+    assert (listed["kept"]["status"], listed["kept"]["step"]) == ("finished", 4)
+    assert call("report", "kept", "--out", tmp_path / "report.html").status == 0
+    again = stage("pipeline", file=tmp_path / "pipeline.toml")
+    assert ("Training on" in again.stderr, again.result["promoted"]) == (False, True)
+    model = tmp_path / "home" / "runs" / again.result["promotion"]["run"] / "model"
+    assert json.loads((model / "staticfire.json").read_text())["format_version"] == 3
+    scored = stage("evaluate", run="prod", data=tmp_path / "chats.jsonl").result["metrics"]["ar_bits_per_byte"]
+    assert scored == pytest.approx(again.result["promotion"]["score"]["value"], rel=1e-4)

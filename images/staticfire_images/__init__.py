@@ -66,7 +66,7 @@ def _with_sources(image: modal.Image, *more: str) -> modal.Image:
 
 # debian_slim has the C compiler that Triton needs.
 _WITHOUT_TORCH = _install(_pinned(modal.Image.debian_slim(python_version=PYTHON)), *_EVERYWHERE)
-_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets", "openpyxl", "pygments", "trl")
+_WITH_CPU_TORCH = _install(_WITHOUT_TORCH, *_MODELS, "datasets", "lm_eval", "openpyxl", "pygments", "trl")
 _WITH_CUDA = _install(_WITHOUT_TORCH, *_MODELS, "triton", "tensorboard", "wandb", cuda=True).env(
     {"TORCHINDUCTOR_COMPILE_THREADS": str(COMPILE_WORKERS)}
 )
@@ -81,6 +81,7 @@ CLUSTER_IMAGE = _with_sources(_WITH_CUDA.apt_install("libibverbs1", "ibverbs-pro
 _WITH_TRL = _install(_WITH_CUDA, "datasets", "trl", cuda=True)
 GRPO_IMAGE = _with_sources(_WITH_TRL)
 """For whatever runs a user's code. Reward functions often import trl or datasets."""
+INFERENCE_IMAGE = _with_sources(_install(_WITH_TRL, "lm_eval", cuda=True))
 SERVE_IMAGE = _with_sources(_install(_WITH_CUDA, "fastapi", "sse-starlette", cuda=True))
 CPU_IMAGE = _with_sources(_WITH_CPU_TORCH)
 CRON_IMAGE = _with_sources(_install(_WITH_CPU_TORCH, "croniter", "kaggle", "kagglesdk"))

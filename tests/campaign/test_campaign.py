@@ -11,8 +11,8 @@ from staticfire.campaign.platforms import session
 from staticfire.campaign.platforms.local import LocalPlatform
 from staticfire.campaign.spec import Campaign
 from staticfire.campaign.stores.store import FolderStore
-from staticfire.cloud.files import FolderFiles
 from staticfire.config.storage import verify
+from staticfire.runs.files import FolderFiles
 from tests.bases import stage
 from tests.campaigns import TOKENS_PER_STEP, Hook, campaign, write_campaign
 from tests.running import QUICK, ROOT, SMALL_MODEL, finish, flip_a_bit, prose, start, train, wait_for, weights
@@ -198,8 +198,13 @@ def test_a_recurring_job_runs_again_only_when_its_data_changes(tmp_path, workspa
     first = weights(workspace.runs / "r")
     data.touch()
     assert "unchanged" in campaign("tick", file).result["recurring"]["a"]
+    data.write_text("zq xj " * 1500)  # which is easier, and so has the better held-out figure of its own
+    assert "Run r stays" in campaign("tick", file).result["recurring"]["a"]
+    assert weights(workspace.runs / "r") == first
+    jobs[0]["flags"]["steps"] = 20
+    write_campaign(tmp_path, data, recurring=jobs, **dict.fromkeys(["stage", "tokens", "store", "platforms"]))
     data.write_text(prose(8000, seed=1))
-    assert campaign("tick", file).result["recurring"] == {"a": "finished"}
+    assert "The new model is in" in campaign("tick", file).result["recurring"]["a"]
     assert (weights(workspace.runs / "r") != first, len(list(workspace.runs.glob("r.old-*")))) == (True, 1)
 
 

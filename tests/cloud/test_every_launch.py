@@ -16,6 +16,7 @@ from tests.cloud.test_modal import cloud, failure_of, launch, result_of  # noqa:
 from tests.cloud.test_modal_money import command
 from tests.features.routing.encoders import routes, write_sheet
 from tests.features.scripts.test_run_script import script  # noqa: F401
+from tests.pipelines.files import PRE, write_pipeline
 from tests.running import SMALL_MODEL, arguments, prose, train, training
 from tests.tasks import write_task
 
@@ -34,6 +35,7 @@ def test_every_stage_is_capped_and_gets_no_login(
         "evaluate": {"model": bases(), "data": text_file},
         "export": {"run": "r"},
         "generate": {"model": bases()},
+        "pipeline": {"file": write_pipeline(tmp_path / "pipeline", PRE)},
         "prepare_data": {"data": text_file},
         "route": {"model": bases(), "query": "a"},
         "run_script": {"script": script("")},

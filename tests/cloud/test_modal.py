@@ -32,7 +32,7 @@ def cloud(tmp_path):
     print(server.logs())
     assert not server.classes_on_the_wire()
     for job in (container.job for container in server.containers if container.job):
-        assert job.get("paid_until") or job["flags"].get("max_usd"), "a call without a cap"
+        assert job.get("paid_until") or job["flags"].keys() & {"max_usd", "budget"}, "a call without a cap"
     for resources in (container.function.resources for container in server.containers):  # or else more is billed
         assert resources.milli_cpu_max == resources.milli_cpu > 0
         assert resources.memory_mb_max == resources.memory_mb > 0

@@ -16,12 +16,12 @@ from staticfire.campaign.platforms.local import LocalPlatform
 from staticfire.campaign.state import Saved, State
 from staticfire.campaign.stores.hub import HubCampaignStore
 from staticfire.campaign.transfers import Transfers
-from staticfire.cloud.files import fetch_sealed
 from staticfire.config.errors import InputError, UnreachableError
 from staticfire.config.hub import RateLimitedError, StorageFullError
 from staticfire.config.storage import DamagedError, seal
 from staticfire.exporting.exporting import publish
 from staticfire.runs import hub_store
+from staticfire.runs.files import fetch_sealed
 from staticfire.runs.folder import Checkpoints, RunFolder, RunRecord
 from staticfire.runs.hub_store import RUN_FILES, HubStore
 from tests.campaigns import campaign, write_campaign

@@ -5,8 +5,8 @@ import openai
 import pytest
 
 from staticfire.config.flags import build_config
-from staticfire.serving.engine import load_engine
 from staticfire.serving.flags import KEY_VARIABLE, ServerFlags
+from staticfire.serving.following import Served
 from staticfire.serving.local import listen, serving, url_of
 from tests.running import wait_for
 
@@ -68,9 +68,9 @@ def serve(bases, workspace):
         def start(**flags):
             model = {} if "run" in flags else {"model": str(bases())}
             config = build_config(ServerFlags, {"port": 0, "name": "m"} | model | flags)
-            listener, engine = stack.enter_context(listen(config)), load_engine(config, workspace)
-            server = Server(engine, url_of(listener))
-            stack.enter_context(serving(engine, listener))
+            listener, served = stack.enter_context(listen(config)), Served(config, workspace)
+            server = Server(served.engine, url_of(listener))
+            stack.enter_context(serving(served, listener))
             stack.enter_context(server.client)
             return server
 

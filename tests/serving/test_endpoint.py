@@ -11,7 +11,6 @@ import openai
 import pytest
 from fastapi.testclient import TestClient
 
-from staticfire.cloud import files
 from staticfire.cloud.calls import Job
 from staticfire.cloud.stage import find_stage
 from staticfire.config.errors import InputError
@@ -19,6 +18,7 @@ from staticfire.config.flags import build_config
 from staticfire.costs.ledger import USES_FILE, Charge, Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import Prices
+from staticfire.runs import files
 from staticfire.serving import container as meter
 from staticfire.serving.container import ENDING_SECONDS, Container, EndpointMeter
 from staticfire.serving.endpoints import Endpoint

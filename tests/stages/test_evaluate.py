@@ -1,5 +1,6 @@
 """The evaluate stage, its place in the report, and the adapter for lm-evaluation-harness."""
 
+import contextlib
 import json
 import math
 import shutil
@@ -139,3 +140,40 @@ def test_the_harness_applies_the_chat_template_and_works_in_batches(bases):
     tokens = [(pair, theirs.tok_encode(pair[0]), theirs.tok_encode(pair[1])) for pair in asked]
     scores = ours.loglikelihood([SimpleNamespace(args=pair) for pair in asked])
     np.testing.assert_allclose(scores, theirs._loglikelihood_tokens(tokens), rtol=1e-4)
+
+
+def write_tasks(folder):
+    """A task whose data lies beside its file."""
+    folder.mkdir()
+    lines = [line.split() for line in prose(700, seed=3).splitlines()]
+    write_rows(folder / "rows.jsonl", [{"start": " ".join(w[:5]), "endings": [w[5], "pump café"]} for w in lines])
+    task = {"task": "endings", "dataset_path": "json", "dataset_kwargs": {"data_files": "rows.jsonl"}}
+    task |= {"test_split": "train", "output_type": "multiple_choice", "doc_to_text": "start", "doc_to_target": 0}
+    (folder / "endings.yaml").write_text(json.dumps(task | {"doc_to_choice": "endings"}))
+    return folder
+
+
+@pytest.mark.slow
+def test_tasks_are_a_stage_with_a_dry_run_a_rival_and_a_place_in_the_report(bases, text_file, tmp_path, workspace):
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    stage("train_lm", base=bases(), data=text_file, run="r", steps=20, seq_len=32, lr=0.01)
+    flags = {"run": "r", "tasks": "endings", "task_folder": (folder := write_tasks(tmp_path / "tasks"))}
+    assert stage("evaluate", dry_run=True, **flags).result["plans"][0]["usd"][1] > 0
+    assert not (workspace.runs / "r" / "evaluations.json").exists()
+    result = stage("evaluate", against=bases(), **flags).result
+    with contextlib.chdir(folder):
+        manager = TaskManager(include_path=folder, include_defaults=False)
+        theirs = [
+            lm_eval.simple_evaluate(HFLM(str(model), device="cpu"), tasks=["endings"], task_manager=manager)
+            for model in (workspace.runs / "r" / "model", bases())
+        ]
+    assert [result["metrics"]["endings/acc"], result["against_value"]] == [
+        each["results"]["endings"]["acc,none"] for each in theirs
+    ]
+    call("report", "r", "--out", page := tmp_path / "page.html")
+    assert "acc_norm" in page.read_text()
+    assert "Did you mean endings" in refusal("evaluate", **flags | {"tasks": "ending"})
+    assert "Drop --data" in refusal("evaluate", data=text_file, **flags)

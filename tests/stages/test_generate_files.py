@@ -15,7 +15,9 @@ from staticfire.data.flags import DataFlags
 from staticfire.data.readers.sources import open_sources
 from staticfire.grading import builtin
 from tests.bases import pairs, refusal, save_base, stage, write_rows
-from tests.running import QUICK, arguments, call, finish, start, summary, wait_for
+from tests.features.preferences.test_train_dpo import preferences
+from tests.features.routing.encoders import routes, write_sheet
+from tests.running import QUICK, arguments, call, finish, start, summary, train, wait_for
 
 SHORT = {"regex": "[=@a-c-][a-é ]{0,3}x", "seed": 3}
 
@@ -184,3 +186,24 @@ def test_a_rival_answers_the_same_rows_in_its_own_template(bases, pairs_file, tm
     theirs = stage("evaluate", run="rival", data=marking["data"]).result["metrics"]["ar_bits_per_byte"]
     assert by_loss["metrics"]["against_bits_per_byte"] == pytest.approx(theirs) and by_loss["interval"][0] > 0
     assert stage("evaluate", run="r", against="r").result["interval"] == [0, 0]
+
+
+def test_routers_preference_models_and_other_tokenizers_are_compared_too(bases, text_file, tmp_path):
+    pairs = write_rows(tmp_path / "preferences.jsonl", preferences(40))
+    stage("train_dpo", base=bases(), data=pairs, run="liked", steps=3)
+    result = stage("evaluate", run="liked", against=bases()).result
+    assert result["against_value"] == result["metrics"]["base_likelihood_accuracy"]
+
+    sheet = write_sheet(tmp_path / "routes.csv", routes(30))
+    for run, steps in (("a", 1), ("b", 3)):
+        stage("train_router", base=bases(), data=sheet, run=run, steps=steps)
+    test = write_sheet(tmp_path / "test.csv", routes(10, seed=1))
+    theirs = stage("evaluate", run="b", data=test, encoder="none").result["metrics"]["hit_at_1"]
+    assert stage("evaluate", run="a", against="b", data=test, encoder="none").result["against_value"] == theirs
+    assert "another kind of model" in refusal("evaluate", run="a", against="liked")
+
+    for run, size in (("small", 280), ("large", 320)):
+        train(text_file, run=run, steps=2, vocab_size=size)
+    own = stage("evaluate", run="large").result["metrics"]["ar_bits_per_byte"]
+    compared = stage("evaluate", run="small", against="large").result["metrics"]
+    assert compared["against_bits_per_byte"] == pytest.approx(own, rel=0.02)

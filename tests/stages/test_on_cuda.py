@@ -37,6 +37,7 @@ def commands(text_file, pairs_file, bases, system, scheduler_base, tmp_path_fact
     hybrid, on_text = {"data": text_file} | SMALL_MODEL, {"data": text_file, "seq_len": 32, "batch": 4}
     tuning, scheduling = {"data": pairs_file, "lr": 0.003}, {"data": system, "base": scheduler_base, "batch": 4}
     experts = save_base(folder / "experts", "mixtral", num_local_experts=4)
+    teacher = save_base(folder / "teacher", num_hidden_layers=3)
     router = {"data": write_sheet(folder / "routes.csv", routes(30)), "base": bases(), "lr": 0.003}
     drafter = {"data": pairs_file, "base": bases(), "limit": 12, "max_new_tokens": 4, "d_model": 32, "block_size": 2}
     # The warm start must converge. At higher rates its loss spikes, and rounding decides which answer it ends on.
@@ -53,6 +54,7 @@ def commands(text_file, pairs_file, bases, system, scheduler_base, tmp_path_fact
         "sft, all weights": ("train_sft", tuning | {"base": bases(), "all_weights": True}, "ar_val_loss"),
         "sft, experts": ("train_sft", tuning | {"base": experts}, "ar_val_loss"),
         "drafter": ("train_drafter", drafter, "val_draft_loss"),
+        "distill": ("train_distill", tuning | {"base": bases(), "teacher": teacher, "max_new_tokens": 4}, "val_loss"),
         "custom": ("train_custom", {"task": write_task(folder / "task"), "no_norm": True, "lr": 0.003}, "val_loss"),
         "router": ("train_router", router, "ar_val_loss"),
         "world model": ("train_world_model", scheduling | {"lr": 0.003}, "ar_val_loss"),
@@ -104,7 +106,7 @@ def steps_never_wait(monkeypatch):
     "command",
     [
         *("hybrid", "blocks", "low memory", "hybrid LoRA", "lm", "lm, from scratch"),
-        *("sft", "sft, recomputed", "sft, all weights", "sft, experts", "custom", "drafter"),
+        *("sft", "sft, recomputed", "sft, all weights", "sft, experts", "custom", "drafter", "distill"),
         pytest.param("router", marks=needs("sklearn")),
         pytest.param("world model", marks=needs("sklearn")),
         pytest.param("strategist", marks=needs("sklearn")),

@@ -24,7 +24,7 @@ from modal_proto import api_pb2 as pb
 
 from tests.standins import forking
 from tests.standins.modal_containers import Image
-from tests.standins.modal_functions import APP, Endpoint, Functions
+from tests.standins.modal_functions import Endpoint, Functions
 from tests.standins.modal_maps import Maps
 from tests.standins.modal_web import WebFunctions
 
@@ -140,15 +140,17 @@ class ModalStandIn(Functions, Maps, WebFunctions):
 
         self._loop.call_soon_threadsafe(cut)
 
+    def _deployed_functions(self):
+        return {name: id_ for app in self._deployed.values() for name, id_ in self._apps[app]["functions"].items()}
+
     def schedules(self):
-        deployed = self._apps[self._deployed[APP]]["functions"] if APP in self._deployed else {}
-        functions = (self._functions[id_][1] for id_ in deployed.values())
+        functions = (self._functions[id_][1] for id_ in self._deployed_functions().values())
         return {f.function_name: f.schedule.cron.cron_string for f in functions if f.HasField("schedule")}
 
     def fire(self, name):
         """Call a deployed function as its schedule would, and wait for its output."""
         assert name in self.schedules()
-        functions = self._apps[self._deployed[APP]]["functions"]
+        functions = self._deployed_functions()
         arguments = pb.FunctionInput(args=pickle.dumps(((), {})), data_format=pb.DATA_FORMAT_PICKLE)
         call = self._call(self._id("fc"), *self._functions[functions[name]], arguments)
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()

@@ -22,6 +22,7 @@ class Site:
     inputs: list = field(default_factory=list)
     taken: dict = field(default_factory=dict)
     """The container of each request that is being answered."""
+    retired: list = field(default_factory=list)
     last_answer: float = 0
     scaler: asyncio.Task | None = None
 
@@ -91,13 +92,20 @@ class WebFunctions:
         site, idle_seconds = container.site, container.function.autoscaler_settings.scaledown_window
         site.last_answer = site.last_answer or time.monotonic()
         for _ in range(50):
-            if site.inputs:
+            if container in site.retired:
+                if not site.taken:
+                    return {"inputs": [{"kill_switch": True}]}
+            elif site.inputs:
                 site.taken[site.inputs[0]["function_call_id"]] = container
                 return {"inputs": [site.inputs.pop(0)]}
             if not site.taken and time.monotonic() - site.last_answer > idle_seconds:
                 return {"inputs": [{"kill_switch": True}]}
             await asyncio.sleep(0.02)
         return {}
+
+    def ContainerStop(self, request, container):
+        assert request.graceful
+        container.site.retired.append(container)
 
     def _end_web_input(self, site, call_id):
         with contextlib.suppress(KeyError):

@@ -37,6 +37,8 @@ class SimulatedRun:
     A quarter of those kill without the time to save.
     """
 
+    most_steps = 10**9
+
     def __init__(self, seed, hours=(0.5, 20)):
         self.random = draw = random.Random(seed)
         rate, seconds = Prices().usd_per_second(draw.choice(["T4", "L4", "A100", "H100"])), 3600 * self.spread(*hours)
@@ -64,7 +66,7 @@ class SimulatedRun:
         try:
             meter.begin("launch", self.saved, self.now)
             self.work(self.random.uniform(5, 40))  # loading
-            self.train(Pacer(10**9, reserve_seconds(self.limits)))
+            self.train(Pacer(self.most_steps, reserve_seconds(self.limits)))
         except (Stop, RunError):
             meter.end("paused")
             return "paused"

@@ -178,11 +178,11 @@ def test_when_nothing_fits_it_shows_the_table_and_what_would(text_file):
 
 
 def test_the_scheduler_pipeline_shares_a_budget():
-    from staticfire.features.linux_scheduler.pipeline import Pipeline
+    from staticfire.features.linux_scheduler.pipeline import SchedulerChain
 
     waiting = [("train_world_model", {"run": "w"}), ("train_strategist", {"run": "s"}), ("export", {"run": "s"})]
     used = {run: {"max_usd": 0, "hours": 0} for run in "ws"}
-    pipeline = Pipeline(run="s", waiting=waiting, limits={"max_usd": 3}, used=used, budgeted=True, export_usd=0.1)
+    pipeline = SchedulerChain(run="s", waiting=waiting, limits={"max_usd": 3}, used=used, budgeted=True, export_usd=0.1)
     assert pipeline.next_stage()[1]["budget"] == 1
     pipeline = pipeline.after({"status": "finished", "run": "w", "usd": 0.5, "seconds": 1})
     assert pipeline.next_stage()[1]["budget"] == 2.4

@@ -21,7 +21,7 @@ from staticfire.models.base import base_folder, read_about
 from staticfire.models.saved import SavedModel
 from staticfire.train.inference import InferenceFlags
 
-_PATHS = (*PATH_FLAGS, "out", "requirements", "states", "gguf")
+_PATHS = (*PATH_FLAGS, "file", "out", "requirements", "states", "gguf")
 _ROWS = {"data": "text", "val_data": "text", "prompts": "prompt", "queries": "query", "states": "state"}
 """These flags take a list of rows in place of a file. Each maps to the column that a row fills if it is no dict."""
 _PLAIN_DATA = ("json_schema", "tools", "logit_bias")

@@ -13,6 +13,7 @@ from staticfire.stages.chat import STAGE as _CHAT
 from staticfire.stages.evaluate import STAGE as _EVALUATE
 from staticfire.stages.export import STAGE as _EXPORT
 from staticfire.stages.generate import STAGE as _GENERATE
+from staticfire.stages.pipeline import STAGE as _PIPELINE
 from staticfire.stages.prepare_data import STAGE as _PREPARE_DATA
 from staticfire.stages.prepare_transitions import STAGE as _PREPARE_TRANSITIONS
 from staticfire.stages.record_transitions import STAGE as _RECORD_TRANSITIONS
@@ -62,6 +63,7 @@ __all__ = [
     "export",
     "generate",
     "load",
+    "pipeline",
     "prepare_data",
     "prepare_transitions",
     "record_transitions",
@@ -101,6 +103,7 @@ train_scheduler = StageFunction(_TRAIN_SCHEDULER)
 train_custom = StageFunction(_TRAIN_CUSTOM)
 run_script = StageFunction(_RUN_SCRIPT)
 sweep = StageFunction(_SWEEP)
+pipeline = StageFunction(_PIPELINE)
 generate = StageFunction(_GENERATE)
 evaluate = StageFunction(_EVALUATE)
 route = StageFunction(_ROUTE)

@@ -11,7 +11,7 @@ import torch
 
 import local_runner
 from staticfire.features.linux_scheduler.one_pass import halve_weights
-from staticfire.features.linux_scheduler.pipeline import TRIAL, Pipeline
+from staticfire.features.linux_scheduler.pipeline import TRIAL, SchedulerChain
 from staticfire.features.linux_scheduler.transitions import FEATURES
 from staticfire.models.causal.model import CausalNetwork
 from staticfire.models.decoding.packing import packed
@@ -62,7 +62,7 @@ def test_the_pipeline_repeats_nothing_that_is_finished(pipeline, home):
 def test_one_cap_covers_every_stage():
     waiting = [("train_world_model", {"run": "w"}), ("train_strategist", {"run": "s"}), ("export", {"run": "s"})]
     used = {"w": {"max_usd": 1, "hours": 0}, "s": {"max_usd": 2, "hours": 0}}
-    chain = Pipeline(run="s", waiting=waiting, limits={"max_usd": 10}, used=used, simulator="auto", world_run="w")
+    chain = SchedulerChain(run="s", waiting=waiting, limits={"max_usd": 10}, used=used, simulator="auto", world_run="w")
     assert chain.next_stage()[1]["max_usd"] == 8
     figures = {"parse_rate": 1, "wt_us_error": 1, "wt_us_neighbours_error": 2}
     done = {"run": "w", "status": "finished", "usd": 7, "seconds": 1, "metrics": figures}
@@ -75,7 +75,7 @@ def test_one_cap_covers_every_stage():
 
 def test_a_world_model_trains_on_only_if_it_beats_the_neighbours_at_its_trial():
     waiting = [("train_world_model", {"run": "w", "fresh": True} | TRIAL), ("train_strategist", {"run": "s"})]
-    chain = Pipeline(run="s", waiting=waiting, limits={"hours": 3}, used={}, simulator="auto", world_trial=True)
+    chain = SchedulerChain(run="s", waiting=waiting, limits={"hours": 3}, used={}, simulator="auto", world_trial=True)
     figures = {"parse_rate": 0.9, "wt_us_error": 1, "wt_us_neighbours_error": 2}
     paused = {"run": "w", "status": "paused", "reason": "pause_at", "usd": 0, "seconds": 3600, "metrics": figures}
     assert chain.after(paused).next_stage() == ("train_world_model", {"run": "w", "hours": 3})

@@ -5,11 +5,11 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from staticfire.cloud.files import FolderFiles
 from staticfire.cloud.uploads import unpack_uploads, upload_inputs
 from staticfire.config.secrets import keys_as_variables, masked_arguments
 from staticfire.config.workspace import Workspace
 from staticfire.features.scripts.config import ScriptFlags
+from staticfire.runs.files import FolderFiles
 from tests.features.scripts.test_run_script import files, run, script  # noqa: F401
 from tests.running import call
 

@@ -20,6 +20,9 @@ from staticfire.config.storage import Json
 
 _MOST_TRIES = 20
 
+Preparer = Callable[[str, Json, str], Json | None]
+"""Takes a stage, its flags and a launch id. Returns the result of preparing that run, or None while that goes on."""
+
 
 @dataclass(frozen=True)
 class Context:
@@ -30,8 +33,8 @@ class Context:
     """The platforms that this supervisor may use."""
     host: str
     clock: Callable[[], float] = time.time
-    prepare: Callable[[str, Json, str], Json | None] | None = None
-    """Prepares a run outside the tick. It is called like a recurring job's `Runner`."""
+    prepare: Preparer | None = None
+    """Prepares a run outside the tick."""
 
     def update(self, change: Callable[[State], State]) -> State:
         """Applies a change to the latest state, and returns the new one. An unchanged state is not written."""

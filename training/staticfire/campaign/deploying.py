@@ -12,24 +12,24 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from staticfire.campaign.commands import connect, tick
-from staticfire.campaign.context import Context, post
+from staticfire.campaign.context import Context, Preparer, post
 from staticfire.campaign.decide import UNRECORDED_CRON_USD, week_start
 from staticfire.campaign.planning import plan, plan_lines
 from staticfire.campaign.platforms.kaggle_account import KaggleAccount
 from staticfire.campaign.platforms.on_modal import LATEST_JOB_KEY, answer_of
 from staticfire.campaign.recurring import RECURRING_FOLDER, RECURRING_VERSION, Runner
-from staticfire.campaign.spec import Campaign, Recurring
+from staticfire.campaign.spec import Campaign, Recurring, Spec
 from staticfire.campaign.state import State
 from staticfire.campaign.status import status_lines
 from staticfire.campaign.transfers import parent_tokens
 from staticfire.cloud.calls import Backend, Job
-from staticfire.cloud.files import Files
-from staticfire.cloud.launch import credentials, default_data
+from staticfire.cloud.chains import with_chain
+from staticfire.cloud.launch import DEFAULT_INFERENCE_USD, credentials
 from staticfire.cloud.modal_backend import ModalBackend
-from staticfire.cloud.on_modal import shared_dict, stop_deployed_app
+from staticfire.cloud.on_modal import APP, shared_dict, stop_deployed_app
 from staticfire.cloud.paid_calls import spawn_conductor
 from staticfire.cloud.stage import find_stage
-from staticfire.cloud.uploads import MODEL_FLAGS, unpack_uploads, upload_inputs
+from staticfire.cloud.uploads import MODEL_FLAGS, default_data, unpack_uploads, upload_inputs
 from staticfire.config.console import counted, say
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Flags, build_config
@@ -42,6 +42,12 @@ from staticfire.costs.prices import LEG_SECONDS, Prices, parse_gpus
 from staticfire.costs.watchdog import Watchdog
 from staticfire.data.flags import DataFlags
 from staticfire.engine.flags import RUN_NAME
+from staticfire.pipelines.launching import app_name, require_modal_steps, upload_file, uploaded_pipeline, volumes_of
+from staticfire.pipelines.pipeline import STAGE_NAME
+from staticfire.pipelines.planning import Planner
+from staticfire.pipelines.spec import PipelineSpec
+from staticfire.runs.chain import Chain
+from staticfire.runs.files import Files
 from staticfire.train.limits import DEFAULT_MAX_USD
 
 _USUAL_TICK_SECONDS = STARTUP_SECONDS + 30
@@ -113,26 +119,31 @@ def paying_for_a_tick(campaign: Campaign, workspace: Workspace) -> Iterator[bool
 def end_cron(campaign: Campaign, why: str) -> None:
     """Stops the deployed app, and with it this container, because Modal cannot remove only a schedule."""
     name, deadline = shared_dict().get(LATEST_JOB_KEY) or ("", 0)
-    if name != campaign.spec.name and deadline > time.time():
+    if campaign.app == APP and name != campaign.spec.name and deadline > time.time():
         say(f"The cron stays for now, because campaign {name} may have a job in this app.")
         return
     say(f"Stopping the cron, because {why}. `staticfire deploy` starts it again.")
-    stop_deployed_app()
+    stop_deployed_app(campaign.app)
 
 
 FILE_VARIABLE = "STATICFIRE_CAMPAIGN"
 CAMPAIGN_VARIABLE = "STATICFIRE_DEPLOYED_CAMPAIGN"
 
 
-def cron_options(backend: ModalBackend) -> Json:
-    """Returns the schedule and the secret of the Modal function that ticks the campaign."""
+def cron_options(backend: ModalBackend, pipeline: PipelineSpec | None) -> Json:
+    """Returns the schedule and the secret of the Modal function that ticks the pipeline, or else the campaign."""
+    if pipeline:
+        return backend.scheduled(*_pipeline_deployment(pipeline, backend))
     found = deployment(backend.default_gpus(), backend.data, backend.home)
     return backend.scheduled(*found) if found else {}
 
 
 def tick_in_container(backend: Backend) -> Json:
-    def run(stage: str, flags: Json, launch: str, **more: Any) -> Json | None:
-        answer = answer_of(spawn_conductor(backend, Job(stage=stage, flags=flags, launch=launch, **more)))
+    def run(stage: str, flags: Json, launch: str, chain: Chain | None = None, **more: Any) -> Json | None:
+        job = Job(stage=stage, flags=flags, launch=launch, **more)
+        if stage == STAGE_NAME:
+            job = job.but(later_flags=[step.flags for step in PipelineSpec.read(Path(flags["file"])).steps])
+        answer = answer_of(spawn_conductor(backend, with_chain(job, chain) if chain else job))
         while answer and "next_call" in answer:
             answer = answer_of(answer["next_call"])
         return answer and answer["result"]
@@ -155,14 +166,16 @@ def deployment(gpus: Mapping[str, str], data: Files, home: PurePosixPath) -> tup
         """Uploads the local files that the flags name, and returns the new flags. A path on the volume is kept."""
         if isinstance(config, DataFlags) and config.mix:  # which a list of data is too
             flags = {key: value for key, value in flags.items() if key != "data"} | {"mix": config.mix}
-        there = {key: value for key, value in flags.items() if key != "mix" and str(value).startswith(f"{home}/")}
         secret.update(credentials(flags))
-        here = {key: value for key, value in flags.items() if key not in there}
-        return upload_inputs(here, data, home / "data", config) | there
+        return upload_inputs(flags, data, home / "data", config)
 
-    jobs = [job for job in spec.recurring if job.on == "modal"]
-    flags = [uploaded(_with_gpu(job, gpus), build_config(find_stage(job.stage).config, job.flags)) for job in jobs]
-    changes: Json = {"recurring": [job.model_copy(update={"flags": own}) for job, own in zip(jobs, flags, strict=True)]}
+    def moved(job: Recurring) -> Recurring:
+        own: Json = {"flags": uploaded(_with_gpu(job, gpus), build_config(find_stage(job.stage).config, job.flags))}
+        if isinstance(job.promote, dict):
+            own["promote"] = uploaded(job.promote, build_config(find_stage("evaluate").config, job.promote))
+        return job.model_copy(update=own)
+
+    changes: Json = {"recurring": [moved(job) for job in spec.recurring if job.on == "modal"]}
     if spec.stage:
         context = connect(campaign, workspace, in_cloud=True)
         state = _show_plan(context, workspace)
@@ -174,19 +187,44 @@ def deployment(gpus: Mapping[str, str], data: Files, home: PurePosixPath) -> tup
             changes["flags"] = uploaded(default_data(spec.config()) | spec.flags | runs, spec.config())
         if not (state and state.record):
             changes["parent_tokens"] = parent_tokens(spec, workspace)
-    campaign = campaign.model_copy(update={"cron_usd_per_second": (cron := usd_per_second_over_time(campaign))})
-    campaign = campaign.model_copy(update={"deployment": uuid.uuid4().hex})
+    for job in changes["recurring"]:
+        usd = job.flags.get("max_usd", DEFAULT_MAX_USD)
+        compares = job.promote is not False and find_stage(job.stage).trains and "run" in job.flags
+        scoring = (job.promote if isinstance(job.promote, dict) else {}).get("max_usd", DEFAULT_INFERENCE_USD)
+        more = f", and {scoring:g} more to compare the new model with the old" if compares else ""
+        say(f"{job.name} may cost {usd:g} USD each time that its data changes{more}.")
+    return _with_cron(campaign.with_spec(**changes), secret, data, [])
+
+
+def _pipeline_deployment(pipeline: PipelineSpec, backend: Backend) -> tuple[str, dict[str, str]]:
+    """A scheduled pipeline is ticked as the one recurring job of a campaign."""
+    require_modal_steps(pipeline)
+    budget = pipeline.budget or DEFAULT_MAX_USD
+    Planner(pipeline, Workspace(), True, Prices.load(), volumes_of(backend)).plan(budget, None, fresh=True)
+    pipeline = uploaded_pipeline(pipeline, backend)
+    secret = {name: value for step in pipeline.steps for name, value in credentials(step.flags).items()}
+    flags = {"file": upload_file(pipeline, backend), "budget": budget, "new_pass": True}
+    job = Recurring(name="pass", stage=STAGE_NAME, flags=flags)
+    spec = Spec(name=pipeline.name, schedule=str(pipeline.schedule), recurring=[job], cron_usd=pipeline.cron_usd)
+    campaign = Campaign(spec=spec, recipe="", usd_per_second={}, app=app_name(pipeline))
+    say(f"A tick that finds new data may cost {budget:g} USD. `modal app stop {campaign.app}` ends the schedule.")
+    return _with_cron(campaign, secret, backend.data, [pipeline.as_file()])
+
+
+def _with_cron(campaign: Campaign, secret: dict[str, str], data: Files, more: list[Json]) -> tuple[str, dict[str, str]]:
+    """States the cron's cost, and stores all that names an upload, with `more`, so that `clean` keeps those."""
+    spec = campaign.spec
+    cron = usd_per_second_over_time(campaign)
     sooner = "" if spec.recurring else " It ends sooner with the campaign, whose caps count it."
     say(
         f"The cron costs about {24 * 3600 * cron:.2f} USD a day. It stops at cron_usd, {spec.cron_cap:g} USD, which "
         f"takes about {counted(round(spec.cron_cap / cron / 86_400), 'day')}.{sooner}"
     )
-    for job in jobs:
-        say(f"{job.name} may cost {job.flags.get('max_usd', DEFAULT_MAX_USD):g} USD each time that its data changes.")
-    named_uploads = {"format_version": 1, "flags": [changes.get("flags"), *flags]}  # so that `clean` keeps them
+    jobs = [flags for job in spec.recurring for flags in (job.flags, job.promote) if isinstance(flags, dict)]
+    named_uploads = {"format_version": 1, "flags": [spec.flags, *jobs, *more]}
     data.upload({f"{RECURRING_FOLDER}/{spec.name}.deployed-flags.json": json.dumps(named_uploads).encode()})
-    secret[CAMPAIGN_VARIABLE] = campaign.with_spec(**changes).model_dump_json()
-    return spec.schedule, secret
+    campaign = campaign.model_copy(update={"cron_usd_per_second": cron, "deployment": uuid.uuid4().hex})
+    return spec.schedule, secret | {CAMPAIGN_VARIABLE: campaign.model_dump_json()}
 
 
 def _show_plan(context: Context, workspace: Workspace) -> State | None:
@@ -207,7 +245,7 @@ def _logins(context: Context) -> dict[str, str]:
     return (KaggleAccount().environment() if on_kaggle else {}) | (hub_environment() if on_hub else {})
 
 
-def deployed_tick(workspace: Workspace, run: Runner, prepare: Runner | None = None) -> Json:
+def deployed_tick(workspace: Workspace, run: Runner, prepare: Preparer | None = None) -> Json:
     if CAMPAIGN_VARIABLE not in os.environ:
         raise InputError("This app was deployed without a campaign.toml, so there is nothing to tick.")
     campaign = Campaign.model_validate_json(os.environ[CAMPAIGN_VARIABLE])
@@ -221,7 +259,7 @@ def deployed_tick(workspace: Workspace, run: Runner, prepare: Runner | None = No
     return {"campaign": campaign.spec.name, "status": "out_of_budget", "message": f"The cron has stopped: {why}."}
 
 
-def _tick(campaign: Campaign, workspace: Workspace, run: Runner, prepare: Runner | None) -> Json:
+def _tick(campaign: Campaign, workspace: Workspace, run: Runner, prepare: Preparer | None) -> Json:
     unpack_uploads(campaign.spec.model_dump(), workspace)
     context = connect(campaign, workspace, in_cloud=True) if campaign.spec.stage else None
     began = time.monotonic()

@@ -9,9 +9,8 @@ import sys
 import uuid
 from pathlib import Path
 
-from staticfire.campaign.context import Context
+from staticfire.campaign.context import Context, Preparer
 from staticfire.campaign.decide import week_start
-from staticfire.campaign.recurring import Runner
 from staticfire.campaign.state import State
 from staticfire.cloud.stage import find_stage
 from staticfire.config.children import import_environment
@@ -113,7 +112,7 @@ def data_for_raised_target(context: Context, state: State) -> Json | None:
     return prepared.model_dump(mode="json", include={"data_name", "sources"})
 
 
-def in_the_background(workspace: Workspace) -> Runner:
+def in_the_background(workspace: Workspace) -> Preparer:
     """Returns a runner that prepares data in a process of its own. A later tick restarts that if it was killed."""
 
     def run(stage: str, flags: Json, launch: str) -> Json | None:
@@ -138,7 +137,7 @@ def in_the_background(workspace: Workspace) -> Runner:
     return run
 
 
-def _within_the_tick(workspace: Workspace) -> Runner:
+def _within_the_tick(workspace: Workspace) -> Preparer:
     def run(stage: str, flags: Json, _: str) -> Json:
         try:
             prepare_run(build_config(find_stage(stage).config, flags), workspace, find_stage(stage).metrics)

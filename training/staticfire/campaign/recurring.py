@@ -1,10 +1,13 @@
 """Recurring jobs: a stage that runs again when its data has changed. Finding that out needs no GPU."""
 
-from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
 
 from staticfire.campaign.context import post
 from staticfire.campaign.spec import Recurring, Spec
+from staticfire.cloud.chains import run_chain
 from staticfire.cloud.stage import find_stage
+from staticfire.cloud.uploads import unpack_uploads
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, RunError, StaticfireError
 from staticfire.config.flags import build_config
@@ -15,19 +18,33 @@ from staticfire.data.prepare import is_path, is_prepared_name
 from staticfire.data.readers.folders import existing_path
 from staticfire.data.readers.sources import content_sha256, each_source, open_sources
 from staticfire.features.routing.notes import note_files
+from staticfire.models.of_runs import has_finished
+from staticfire.pipelines.keys import step_keys
+from staticfire.pipelines.pipeline import STAGE_NAME
+from staticfire.pipelines.retraining import Retraining
+from staticfire.pipelines.spec import PipelineSpec
+from staticfire.runs.chain import Chain
+from staticfire.runs.files import FolderFiles
 from staticfire.runs.folder import RunFolder
 
 RECURRING_VERSION = 1
 RECURRING_FOLDER = "recurring"
 """A folder in the workspace's data."""
 
-Runner = Callable[[str, Json, str], Json | None]
-"""Takes a stage, its flags and a launch id. Returns the result, or None while it runs. No id runs twice at once."""
+
+class Runner(Protocol):
+    def __call__(self, stage: str, flags: Json, launch: str, /, chain: Chain | None = None) -> Json | None:
+        """Runs the stage, or else the `chain` that begins with it. Returns the result, or None while it runs.
+
+        No `launch` runs twice at once.
+        """
 
 
 def run_here(workspace: Workspace) -> Runner:
-    def run(stage: str, flags: Json, _: str) -> Json:
+    def run(stage: str, flags: Json, _: str, chain: Chain | None = None) -> Json:
         try:
+            if chain:
+                return run_chain(chain, workspace)
             return find_stage(stage)(build_config(find_stage(stage).config, flags), workspace).as_json()
         except (InputError, RunError) as error:  # an outage passes on, and the next tick tries again
             return error.as_result()
@@ -55,30 +72,63 @@ def _tick(spec: Spec, job: Recurring, workspace: Workspace, run: Runner) -> str:
         workspace.commit()
         return record
 
+    def outcome(last: Json) -> str | None:
+        """Starts the recorded launch, or looks at it. Returns None while it runs."""
+        launch = f"{spec.name}-{job.name}-{last['count']}-{last['data'][:12]}"
+        flags, chain = _replacing(job, last, workspace)
+        result = run(last["stage"], flags, launch, chain)
+        if not result or (result["status"] == "interrupted" and job.on == "local"):  # the next tick resumes it
+            return None
+        keep(last | {"status": result["status"], "result": result})
+        return _announced(spec, job, result)
+
     with workspace.claim(f"data/recurring-{spec.name}.{job.name}"):
         last: Json = read_json(path, RECURRING_VERSION) if path.exists() else {"count": 0, "status": None}
-        if last["status"] != "running":
-            data = _fingerprint(job.flags)
-            settings = json_sha256([job.stage, job.flags])
-            if (data, settings) == (last.get("data"), last.get("settings")):
-                return f"its data is unchanged since it {last['status']}"
-            say(f"Running {job.name}, because its data or its flags are new.")
-            replaces = _run_id(job, workspace) if last.get("data", data) != data else None
-            launch = {"data": data, "settings": settings, "stage": job.stage, "flags": job.flags, "replaces": replaces}
-            last = keep(launch | {"count": last["count"] + 1, "status": "running"})
-        # A named run of the earlier data is set aside, and only that one.
-        flags = last["flags"] | (
-            {"fresh": True} if last["replaces"] and last["replaces"] == _run_id(job, workspace) else {}
-        )
-        result = run(last["stage"], flags, f"{spec.name}-{job.name}-{last['count']}-{last['data'][:12]}")
-        if not result or (result["status"] == "interrupted" and job.on == "local"):  # the next tick resumes it
+        if last["status"] == "running" and not (ended := outcome(last)):
             return "running"
-        keep(last | {"status": result["status"], "result": result})
+        # The tick that collects a result also looks at the data, or a weekly job would run every other week.
+        data = _pipeline_fingerprint(job.flags, workspace) if job.stage == STAGE_NAME else _fingerprint(job.flags)
+        settings = json_sha256([job.stage, job.flags])
+        if (data, settings) == (last.get("data"), last.get("settings")):
+            return str(ended) if last["status"] == "running" else f"its data is unchanged since it {last['status']}"
+        say(f"Running {job.name}, because its data or its flags are new.")
+        current = _run_id(job, workspace)
+        has_other_data = last.get("data", data) != data or last.get("replaces") == current
+        launch: Json = {"data": data, "settings": settings, "stage": job.stage, "flags": job.flags}
+        launch |= {"replaces": current if has_other_data else None, "count": last["count"] + 1, "status": "running"}
+        return outcome(keep(launch)) or "running"
+
+
+def _replacing(job: Recurring, launch: Json, workspace: Workspace) -> tuple[Json, Chain | None]:
+    """Returns the launch's flags, and the chain that guards the named run of the earlier data, if there is one."""
+    flags = launch["flags"]
+    if not launch["replaces"] or launch["replaces"] != _run_id(job, workspace):
+        return flags, None
+    if job.promote is False or not has_finished(RunFolder(workspace.runs / flags["run"])):
+        return flags | {"fresh": True}, None
+    candidate = f"{flags['run'][:80]}-new-{launch['count']}"
+    scoring = job.promote if isinstance(job.promote, dict) else {}
+    return flags, Retraining(
+        stage=launch["stage"], flags=flags, candidate=candidate, scoring=scoring, rented=workspace.rented
+    )
+
+
+def _announced(spec: Spec, job: Recurring, result: Json) -> str:
     cause = result.get("error") or result.get("message", "")
     if spec.webhook:
         event = "out_of_budget" if result["status"] == "paused" else result["status"]
         post(spec.webhook, event, f"Recurring job {job.name}: {result['status']}. {cause}".strip(), {"job": job.name})
     return f"{result['status']}. {cause}".rstrip(". ")
+
+
+def _pipeline_fingerprint(flags: Json, workspace: Workspace) -> str:
+    """Returns a hash of the steps' keys. A missing file is a change too: its pass fails, and `runs` shows that."""
+    pipeline = PipelineSpec.read(Path(flags["file"]))
+    unpack_uploads(pipeline.as_file(), workspace)
+    try:
+        return json_sha256(step_keys(pipeline, FolderFiles(workspace.runs)))
+    except InputError as error:
+        return json_sha256(str(error))
 
 
 def _run_id(job: Recurring, workspace: Workspace) -> str | None:

@@ -1,6 +1,5 @@
 """The schema of campaign.toml, and loading and checking that file."""
 
-import contextlib
 import glob
 import os
 import re
@@ -8,20 +7,20 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from staticfire.cloud.billing import use_live_rates
 from staticfire.cloud.stage import all_stages, find_stage
-from staticfire.cloud.uploads import PATH_FLAGS
+from staticfire.cloud.uploads import PATH_FLAGS, map_paths
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Count, Positive, Text, build_config, did_you_mean, read_settings
 from staticfire.config.hub import REPO_ID
 from staticfire.config.storage import Json, json_sha256
+from staticfire.config.tables import Cron, Name, TomlTable, parse_table
 from staticfire.costs.prices import LIVE_RATES, Prices, checked_gpus, parse_gpus
-from staticfire.data.flags import parse_mix, write_mix
 from staticfire.data.readers.decoding import DataFile
 from staticfire.engine.flags import TARGETS, Device, RunFlags
-from staticfire.grading.flags import FUNCTION_FLAGS, MetricFlags, with_files
+from staticfire.grading.flags import MetricFlags
 from staticfire.train.config import RunConfig
 
 SESSION_HOURS = {"kaggle": 12.0, "tpu": 9.0, "modal": 23.0, "local": 24.0 * 7}
@@ -49,18 +48,6 @@ _PER_JOB = (
 )
 
 
-def _cron(text: str) -> str:
-    from croniter import CroniterError, croniter
-
-    try:
-        if not re.fullmatch(r"[\d*/,-]+( +[\d*/,-]+){2}( +[A-Za-z\d*/,-]+){2}", text.strip()):
-            raise CroniterError
-        croniter(text).get_next()
-    except CroniterError:
-        raise ValueError('write a cron string of five fields that comes true, such as "*/15 * * * *"') from None
-    return text.strip()
-
-
 def _store(text: str) -> str:
     if text.startswith("hf:") and not re.fullmatch(f"hf:{REPO_ID}", text, re.ASCII):
         raise ValueError("write a Hub repo as hf:OWNER/NAME")
@@ -71,29 +58,10 @@ def _store(text: str) -> str:
     return text
 
 
-def _name(text: str) -> str:
-    if not re.fullmatch(r"\w[\w-]{0,63}", text, re.ASCII):
-        raise ValueError("use up to 64 ASCII letters, digits, '_' and '-', and begin with a letter or digit")
-    return text
-
-
-Name = Annotated[str, AfterValidator(_name)]
 Usd = Annotated[float, Field(ge=0)]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"there is no key {key!r}.{did_you_mean(key, list(cls.model_fields))}")
-        return values
-
-
-class PlatformSpec(_Table):
+class PlatformSpec(TomlTable):
     kind: Literal["kaggle", "modal", "local"]
     accelerator: Literal["gpu", "tpu"] | None = None
     gpu: Annotated[Text | None, AfterValidator(checked_gpus)] = None
@@ -132,18 +100,20 @@ class PlatformSpec(_Table):
         return "tpu" if self.accelerator == "tpu" else self.kind
 
 
-class Recurring(_Table):
+class Recurring(TomlTable):
     name: Name
     stage: str
     flags: Json
     on: Literal["modal", "local"] = "modal"
+    promote: Json | bool = True
+    """evaluate's flags for comparing a new model with the current one, or false to replace that in any case."""
 
 
-class Spec(_Table):
+class Spec(TomlTable):
     """The content of campaign.toml. campaign.example.toml explains each key."""
 
     name: Name
-    schedule: Annotated[str, AfterValidator(_cron)] = "*/15 * * * *"
+    schedule: Cron = "*/15 * * * *"
     webhook: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     recurring: list[Recurring] = []
     cron_usd: Positive | None = None
@@ -195,6 +165,8 @@ class Campaign(BaseModel):
     """The content of the prices file, merged over Modal's live rates."""
     recipe_parts: list[Any] = []
     """What `recipe` is a hash of."""
+    app: str = "staticfire"
+    """The deployed app that has the cron."""
     deployment: str = ""
     """An id that differs for each `modal deploy`."""
     cron_usd_per_second: float = 0.0
@@ -205,11 +177,10 @@ class Campaign(BaseModel):
         if not path.is_file():
             raise InputError(f"There is no {path}. Copy campaign.example.toml to it, or name another with --file.")
         try:
-            spec = Spec.model_validate(tomllib.loads("".join(DataFile(path).blocks())))
-        except ValidationError as error:
-            raise InputError("\n".join(_explain(path, problem) for problem in error.errors())) from None
+            values = tomllib.loads("".join(DataFile(path).blocks()))
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid TOML: {error}.") from error
+        spec = parse_table(Spec, values, path)
         try:
             return cls._of(spec, path.absolute().parent)
         except InputError as error:
@@ -274,27 +245,22 @@ def _checked(job: Recurring, folder: Path) -> Recurring:
         raise InputError(f"the recurring job {job.name} cannot have {min(taken)}.")
     if job.on == "modal" and find_stage(job.stage).requires.gpu and "max_usd" not in given:
         raise InputError(f"the recurring job {job.name} needs a max_usd among its flags, for each time that it runs.")
-    return job.model_copy(update={"flags": given})
+    if isinstance(job.promote, bool):
+        return job.model_copy(update={"flags": given})
+    if not (find_stage(job.stage).trains and "run" in given) or job.promote.keys() & {"run", "model", "against"}:
+        raise InputError(f"the promote of {job.name} compares two models of the run in its flags, and names no other.")
+    scoring = build_config(find_stage("evaluate").config, _located(job.promote, folder) | {"run": given["run"]})
+    scoring.check_inputs()
+    return job.model_copy(update={"flags": given, "promote": scoring.given()})
 
 
 def _located(flags: Json, folder: Path) -> Json:
-    def located(value: object, is_data: bool = False) -> Any:
-        if isinstance(value, list) and is_data:
-            return [located(each, True) for each in value]
-        if not (isinstance(value, str) and value):
-            return value
+    def located(flag: str, value: str) -> str:
+        is_data = flag.endswith("data") or flag == "mix"
         found = os.path.lexists(path := _path(value, folder)) or (is_data and any(glob.iglob(path, recursive=True)))  # noqa: PTH207
         return path if found else value
 
-    flags = _spelt(flags)
-    flags |= {key: located(value, key.endswith("data")) for key, value in flags.items() if key in PATH_FLAGS}
-    for key in flags.keys() & FUNCTION_FLAGS:
-        with contextlib.suppress(ValueError):  # as below
-            flags[key] = with_files(flags[key], located)
-    if isinstance(mix := flags.get("mix"), str):
-        with contextlib.suppress(ValueError):  # the stage's config says what is wrong with it
-            flags["mix"] = write_mix(each._replace(data=located(each.data, True)) for each in parse_mix(mix))
-    return flags
+    return map_paths(_spelt(flags), located)
 
 
 def _spelt(flags: Json) -> Json:
@@ -303,14 +269,3 @@ def _spelt(flags: Json) -> Json:
 
 def _path(text: str, folder: Path) -> str:
     return str(folder / os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
-
-
-def _explain(path: Path, problem: Any) -> str:
-    where = ".".join(str(part + 1) if isinstance(part, int) else part for part in problem["loc"][:3])
-    message = (
-        problem["msg"]
-        .removeprefix("Value error, ")
-        .replace("Input should", "it should", 1)
-        .replace("Field required", "it is needed")
-    )
-    return f"{path}: {where + ': ' if where else ''}{message.rstrip('.')}{'' if message.endswith('?') else '.'}"

@@ -15,7 +15,6 @@ from pathlib import Path
 from staticfire.campaign.spec import Campaign, Spec
 from staticfire.campaign.state import Job, Saved, State
 from staticfire.campaign.stores.store import Store
-from staticfire.cloud.files import Files, fetch_sealed
 from staticfire.cloud.stage import find_stage
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, UnreachableError
@@ -23,6 +22,7 @@ from staticfire.config.storage import MANIFEST, DamagedError, Json, copy_folder,
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Attempt, Charge, Ledger
 from staticfire.models.base import base_folder
+from staticfire.runs.files import Files, fetch_sealed
 from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, best_row, folder_name
 from staticfire.train.job import TrainingJob
 from staticfire.train.limits import limits_of

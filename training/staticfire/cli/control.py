@@ -4,24 +4,27 @@ import codecs
 import itertools
 import sys
 import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import PurePosixPath
 
 from rich.filesize import decimal
 
-from staticfire.cli.listing import History, find_history, local_names, remote_name, remote_names
-from staticfire.cloud.files import Files, FolderFiles
-from staticfire.cloud.volume_workspace import is_leased, stop_key
+from staticfire.cli.listing import History, find_history, remote_name, remote_names
+from staticfire.cloud.volume_workspace import is_leased, leased, stop_key
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import OTHER_USES
 from staticfire.features.scripts.process import OUTPUT
-from staticfire.models.base import ABOUT_FILE
+from staticfire.models.base import ABOUT_FILE, run_names
 from staticfire.models.of_runs import MODELS_FOLDER, split_step
+from staticfire.runs.files import Files, FolderFiles
 from staticfire.runs.folder import LOG_FILE, SCRIPT_FOLDER
+from staticfire.runs.promotions import promoted_model, protected_runs
 from staticfire.serving.endpoints import endpoints
 
 
@@ -42,6 +45,10 @@ class Place(ABC):
 
     @abstractmethod
     def is_claimed(self, key: str) -> bool: ...
+
+    @abstractmethod
+    def claim(self, key: str) -> AbstractContextManager[None]:
+        """Waits until this process is the only writer of `key`."""
 
     @abstractmethod
     def other_records(self) -> list[bytes]:
@@ -72,13 +79,16 @@ class Here(Place):
         self.models = FolderFiles(workspace.cache / MODELS_FOLDER)
 
     def names(self) -> list[str]:
-        return local_names(self.workspace)
+        return run_names(self.workspace)
 
     def history(self, name: str) -> History:
         return find_history(name, self.workspace, None)
 
     def is_claimed(self, key: str) -> bool:
         return self.workspace.is_claimed(key)
+
+    def claim(self, key: str) -> AbstractContextManager[None]:
+        return self.workspace.claim(key, wait=True)
 
     def other_records(self) -> list[bytes]:
         patterns = ("campaigns/*/runs/*/config.json", f"models/*/{ABOUT_FILE}")
@@ -121,6 +131,11 @@ class OnModal(Place):
         with self._errors():
             return is_leased(self._shared, key)
 
+    @contextmanager
+    def claim(self, key: str) -> Iterator[None]:
+        with self._errors(), leased(self._shared, key, uuid.uuid4().hex):
+            yield
+
     def other_records(self) -> list[bytes]:
         serving = [each for each in endpoints(self.runs) if each.is_deployed()]
         if unknown := [each.name for each in serving if each.flags is None and each.ledger == OTHER_USES]:
@@ -138,8 +153,10 @@ class OnModal(Place):
 
 def locate(value: str, workspace: Workspace) -> tuple[Place, str]:
     """Returns a run's place and name. `modal:NAME` is the run on Modal, and otherwise a local run comes first."""
-    if value in (local := local_names(workspace)):
+    if value in (local := run_names(workspace)):
         return Here(workspace), value
+    if promoted := promoted_model(value, workspace.runs):
+        return Here(workspace), promoted.run
     modal = OnModal.if_logged_in(workspace)
     name = remote_name(value.removeprefix("modal:"), modal.runs if modal else None, local)
     assert modal
@@ -149,11 +166,16 @@ def locate(value: str, workspace: Workspace) -> tuple[Place, str]:
 _STOP_SECONDS = 600
 
 
+def _with_members(place: Place, name: str) -> list[str]:
+    """Returns a run with those that it consists of: a sweep's trials, or a pipeline's steps, begun or not."""
+    known = place.names()
+    members = place.history(name).record.members
+    return [name, *(run for each in members for run in (_with_members(place, each) if each in known else [each]))]
+
+
 def log_of(place: Place, name: str, follow: bool) -> Iterator[str]:
     """Yields a run's log. With `follow`, it also yields what the run goes on to write, until the run stops."""
-    history = place.history(name)
-    logs = [(run, LOG_FILE) for run in history.record.members or [name]]
-    logs = [(name, f"{SCRIPT_FOLDER}/{OUTPUT}")] if history.record.stage == "run_script" else logs
+    logs = [(run, file) for run in _with_members(place, name) for file in (LOG_FILE, f"{SCRIPT_FOLDER}/{OUTPUT}")]
     read = dict.fromkeys(logs, 0)
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     shown = name
@@ -174,7 +196,7 @@ def log_of(place: Place, name: str, follow: bool) -> Iterator[str]:
 
 def stop(place: Place, name: str) -> tuple[Json, str]:
     """Asks a run to stop, and waits until it has saved."""
-    names = [name, *place.history(name).record.members]
+    names = _with_members(place, name)
     was_running = any(map(place.is_running, names))
     for each in names:  # even if it is not running: a launch may be waiting for its GPU
         place.request_stop(each)
@@ -185,6 +207,8 @@ def stop(place: Place, name: str) -> tuple[Json, str]:
         if time.monotonic() > deadline:
             raise RunError(f"Run {name} has not stopped in {_STOP_SECONDS // 60} minutes. `logs {name}` shows why.")
         time.sleep(_pause(place))
+        for each in filter(place.is_running, names):  # a step that was just starting has cleared its request
+            place.request_stop(each)
     facts = place.history(name).overview()
     state = f"{facts['status']}" + (f" at step {facts['step']:,}" if facts["step"] else "")
     text = f"Run {name} is {state}." + (" Its command continues it." if facts["status"] == "paused" else "")
@@ -193,14 +217,17 @@ def stop(place: Place, name: str) -> tuple[Json, str]:
 
 
 def remove(runs: Sequence[tuple[Place, str]], confirm: Callable[[], bool]) -> tuple[Json, str]:
-    """Removes runs, and a sweep's trials with it. Nothing is removed unless all of them can be."""
+    """Removes runs, with a sweep's trials and a pipeline's steps. Nothing is removed unless all of them can be."""
     places = {place.label: place for place, _ in runs}
     doomed: list[tuple[Place, str]] = []
     for label, place in places.items():
         others = {name: _readable(place, name) for name in place.names()}
         names = [name for each, name in runs if each.label == label]
-        members = [member for name in names if (run := others[name]) for member in run.record.members]
-        names = [name for name in dict.fromkeys(names + members) if name in others]
+        members = [member for name in names for member in _members(name, others)]
+        kept = _kept_for_promotion(place, others)
+        if staying := [name for name in members if name in kept and name not in names]:
+            say(f"{' and '.join(staying)} {'stay' if staying[1:] else 'stays'}, for a promoted model.")
+        names = [name for name in dict.fromkeys(names + members) if name in others and name not in staying]
         for name in names:
             _require_unused(place, name, [run for key, run in others.items() if run and key not in names])
         doomed += [(place, name) for name in names]
@@ -220,6 +247,21 @@ def remove(runs: Sequence[tuple[Place, str]], confirm: Callable[[], bool]) -> tu
     return {"status": "finished", "removed": removed, "freed_bytes": sum(sizes)}, text
 
 
+def _members(name: str, runs: dict[str, History | None]) -> list[str]:
+    members = run.record.members if (run := runs.get(name)) else []
+    return [each for member in members for each in (member, *_members(member, runs))]
+
+
+def _kept_for_promotion(place: Place, runs: dict[str, History | None]) -> set[str]:
+    """Returns the promoted runs, and those that they were trained from."""
+    kept = set(protected_runs(place.runs))
+    while more := {
+        name for name in runs.keys() - kept for each in kept if (run := runs.get(each)) and _needs(run, name)
+    }:
+        kept |= more
+    return kept
+
+
 def ask_to_remove() -> bool:
     if not sys.stdin.isatty():
         raise InputError("Nothing was removed, because there is no terminal to ask on. Give --yes.")
@@ -230,6 +272,8 @@ def ask_to_remove() -> bool:
 def _require_unused(place: Place, name: str, others: list[History]) -> None:
     if place.is_running(name):
         raise InputError(f"Run {name} is running. `stop {name}` saves and stops it.")
+    if why := protected_runs(place.runs).get(name):
+        raise InputError(f"Run {name} is {why}. Promote another run, or remove the name with `promote --remove`.")
     if users := [other.name for other in others if _needs(other, name)]:
         raise InputError(f"Run {name} is needed by {' and '.join(users)}. Remove them together, or keep it.")
 
@@ -237,7 +281,7 @@ def _require_unused(place: Place, name: str, others: list[History]) -> None:
 def _needs(run: History, name: str) -> bool:
     record = run.record
     if name in record.members:
-        return run.status != "finished"
+        return run.status != "finished" and not (run.pipeline and name not in (s.run for s in run.pipeline.steps))
     base = record.base or {}
     for source in filter(
         None, [base.get("source"), record.source.get("world_model"), record.config.get("world_model")]

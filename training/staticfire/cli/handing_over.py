@@ -9,6 +9,7 @@ from typing import NoReturn
 from staticfire.cloud.stage import find_stage
 from staticfire.config.errors import InputError
 from staticfire.config.extras import require_installed
+from staticfire.config.flags import read_settings
 
 
 def launch(words: Sequence[str]) -> NoReturn:
@@ -21,7 +22,12 @@ def launch(words: Sequence[str]) -> NoReturn:
 
 
 def deploy(words: Sequence[str]) -> NoReturn:
-    """Deploy the Modal app, whose cron supervises ./campaign.toml. Further words go to `modal deploy`."""
+    """Deploy the cron of a campaign or a scheduled pipeline: deploy [FILE]. Further words go to `modal deploy`."""
+    if words and words[0].endswith(".toml"):
+        file, *words = words
+        is_pipeline = "step" in read_settings(Path(file), "deploy")
+        os.environ["STATICFIRE_PIPELINE"] = file if is_pipeline else "none"
+        os.environ["STATICFIRE_CAMPAIGN"] = "none" if is_pipeline else file
     _become("modal", "deploy", *words, str(_modal_app()))
 
 

@@ -1,5 +1,6 @@
 """Finding runs here and on Modal, reading their history without disturbing them, and fetching their models."""
 
+import functools
 import shutil
 import statistics
 import tempfile
@@ -11,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from staticfire.cloud.files import Files
 from staticfire.cloud.stage import Stage, all_stages
 from staticfire.config.console import duration, table, warn
 from staticfire.config.errors import InputError
@@ -22,7 +22,11 @@ from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import LEDGER_FILE, OTHER_USES, USES_FILE, Attempt, Charge, Ledger
 from staticfire.costs.meter import RESERVE_SECONDS, STARTUP_SECONDS
 from staticfire.engine.flags import RUN_NAME
+from staticfire.models.base import run_names
+from staticfire.pipelines.pipeline import STAGE_NAME, Pipeline
+from staticfire.runs.files import Files
 from staticfire.runs.folder import SCRIPT_FOLDER, RunFolder, RunRecord
+from staticfire.runs.promotions import promoted_model
 from staticfire.runs.results import EVALUATIONS_FILE, model_step, read_evaluations, remember_speed
 
 HISTORY_FILES = ["config.json", "metrics.jsonl", "ledger.json", "result.json", EVALUATIONS_FILE, USES_FILE]
@@ -75,10 +79,15 @@ class History:
         if self.result:
             return self.result["status"]
         if not self.ledger.attempts:
-            return "running" if self.claimed else "waiting"
+            was_killed = self.pipeline and self.where == "local"  # on Modal, its next conductor may be starting
+            return "running" if self.claimed else "lost" if was_killed else "waiting"
         last = self.ledger.attempts[-1]
         gone = self.claimed is False or time.time() - last.started - last.seconds > RESERVE_SECONDS
         return "lost" if last.outcome == "running" and gone and not self.claimed else last.outcome
+
+    @functools.cached_property
+    def pipeline(self) -> Pipeline | None:
+        return Pipeline.of_record(self.record, self.name) if self.record.stage == STAGE_NAME else None
 
     @property
     def stage(self) -> Stage[Any, Any] | None:
@@ -114,6 +123,18 @@ class History:
         return [*paid, *self.ledger.charges, *self.uses.charges]
 
     def overview(self) -> Json:
+        facts = self._overview()
+        if not (pipeline := self.pipeline):
+            return facts
+        facts |= {"step": len(pipeline.steps) - len(pipeline.waiting), "steps": len(pipeline.steps)}
+        error = (self.result or {}).get("error")
+        return (
+            facts
+            | {"usd" if pipeline.rented else "rehearsed_usd": round(pipeline.usd, 6)}
+            | ({"error": error} if error else {})
+        )
+
+    def _overview(self) -> Json:
         # A running attempt's reservation is not spent yet.
         unspent = self.status == "running" and self.ledger.attempts and not self.ledger.attempts[-1].rehearsed
         call = next((attempt.call for attempt in reversed(self.ledger.attempts)), None)
@@ -159,7 +180,7 @@ def list_runs(
     """
     found = []
     on_modal = []
-    places = [(name, None) for name in local_names(workspace)]
+    places = [(name, None) for name in run_names(workspace)]
     for name, remote in [*places, *((name, volume) for name in (remote_names(volume) if volume else []))]:
         try:
             history = _read(name, workspace, remote, is_running)
@@ -184,7 +205,7 @@ def _add_bills(runs: list[tuple[History, Json]], billed_since: Callable[[float],
     billed = billed_since(min(entry.started for entry in entries)) if entries else {}
     totals = defaultdict[str, float](float)
     for entry in entries:
-        totals[entry.launch.rstrip("+")] += entry.usd  # a pipeline adds + for each of its stages
+        totals[entry.launch.rstrip("+")] += entry.usd  # a chain adds + for each of its stages
     for run, overview in runs:
         own = [(entry.launch.rstrip("+"), entry.usd) for entry in run.paid_entries() if entry.usd]
         shares = [billed[launch] * usd / totals[launch] for launch, usd in own if launch in billed]
@@ -201,7 +222,7 @@ def find_history(
     name: str, workspace: Workspace, volume: Files | None, is_running: Callable[[str], bool] | None = None
 ) -> History:
     """Returns a run's history. `modal:NAME` is the run on Modal, and otherwise a local run comes first."""
-    local = local_names(workspace)
+    local = run_names(workspace)
     if name in local:
         return _read(name, workspace, None)
     return _read(remote_name(name.removeprefix("modal:"), volume, local), workspace, volume, is_running)
@@ -244,6 +265,9 @@ def runs_lines(result: Json) -> list[str]:
     ]
     lines = table(header, [[run["run"], run["where"], run["status"], *_figures(run)][: len(header)] for run in runs])
     notes = [f"{run['run']} on Modal: {run['dashboard']}" for run in runs if run.get("dashboard")]
+    notes += [f"{run['run']} has failed. {run['error']}" for run in runs if "error" in run]
+    if any(run.get("stage") == STAGE_NAME for run in runs):
+        notes.append("A pipeline's row counts its steps, and its USD includes those of their runs.")
     if "other_usd" in result:
         notes.append(f"Commands that belong to no run: {result.get('other_usd', 0):.2f} USD.")
     if billed:
@@ -274,12 +298,10 @@ def remote_names(volume: Files) -> list[str]:
     return [name for name in volume.names("") if name != OTHER_USES]
 
 
-def local_names(workspace: Workspace) -> list[str]:
-    return sorted(path.name for path in workspace.runs.glob("*") if path.is_dir())
-
-
 def remote_name(name: str, volume: Files | None, also_known: list[str]) -> str:
     remote = remote_names(volume) if volume else []
+    if volume and name not in remote and (promoted := promoted_model(name, volume)):
+        name = promoted.run
     if name not in remote or not RUN_NAME.match(name):
         hint = did_you_mean(name, also_known + remote) or " `runs` lists them."
         raise InputError(f"There is no run {name!r}{'' if also_known else ' on Modal'}.{hint}")

@@ -15,7 +15,8 @@ from typing import Any, NoReturn, TextIO
 from staticfire import __version__
 from staticfire.cli import handing_over
 from staticfire.cli.control import Here, OnModal, Place, ask_to_remove, locate, log_of, remove, stop
-from staticfire.cli.listing import fetch_model, list_runs, local_names, runs_lines
+from staticfire.cli.listing import History, fetch_model, list_runs, runs_lines
+from staticfire.cli.promoting import change_name, promote_run, promoted_lines, promoted_names, show_history
 from staticfire.cli.report import report_page
 from staticfire.cloud.billing import billed_by_launch
 from staticfire.cloud.stage import all_stages, find_stage
@@ -27,6 +28,7 @@ from staticfire.config.results import Result
 from staticfire.config.storage import Json, write_atomically
 from staticfire.config.workspace import Workspace
 from staticfire.engine.stopping import exit_quickly
+from staticfire.models.base import run_names
 from staticfire.serving import endpoints
 
 Answer = tuple[Json, str]
@@ -87,6 +89,15 @@ def build_parser(words: Sequence[str] = ()) -> argparse.ArgumentParser:
     cleaning.add_argument("--yes", "-y", action="store_true", help="Do not ask.")
     cleaning.add_argument("--local", action="store_true", help="Leave Modal alone.")
 
+    promoting = add_command("promote", "Make a name stand for a run's model. Without a run: show the names.")
+    promoting.add_argument("run", nargs="?", metavar="RUN", help=f"{a_run} RUN@STEP is one of its checkpoints.")
+    promoting.add_argument("--as", metavar="NAME", help="The name. By itself, this shows its history.")
+    change = promoting.add_mutually_exclusive_group()
+    change.add_argument("--back", action="store_true", help="Return the name to the model that it had before.")
+    change.add_argument("--remove", action="store_true", help="Remove the name and its history. The runs stay.")
+    config = add_command("config", "Print the TOML that --config takes to repeat a run.")
+    config.add_argument("name", metavar="NAME", help=a_run)
+
     campaign = add_command("campaign", "Train to a token target across platforms, unattended.")
     actions = ["plan", "run", "tick", "status", "pause", "resume", "fetch"]
     campaign.add_argument("action", choices=actions, help="run supervises in the foreground; tick takes one step.")
@@ -110,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(argv)
         logs = functools.partial(_logs, out=sys.stdout)
         commands = {"runs": _runs, "report": _report, "campaign": _campaign, "logs": logs, "stop": _stop, "rm": _remove}
-        commands["clean"] = _clean
+        commands |= {"clean": _clean, "promote": _promote, "config": _config}
         command: Any = commands.get(arguments.command, functools.partial(_stage, out=sys.stdout))
         # Whatever a library prints is not the result.
         with contextlib.redirect_stdout(sys.stderr), naming_missing_extras(arguments.command):
@@ -182,31 +193,40 @@ def _runs(arguments: argparse.Namespace) -> Answer:
         )
         if modal and (served := endpoints.overviews(modal.runs)):
             result["endpoints"] = served
+        if promoted := promoted_names([Here(workspace), *filter(None, [modal])]):
+            result["promoted"] = promoted
     except StaticfireError as error:
         warn(f"{error} Only local runs are listed.")
         result = list_runs(workspace, None)
-    return result, "\n".join(runs_lines(result) + endpoints.overview_lines(result.get("endpoints", [])))
+    lines = runs_lines(result) + promoted_lines(result.get("promoted", []))
+    return result, "\n".join(lines + endpoints.overview_lines(result.get("endpoints", [])))
 
 
 def _report(arguments: argparse.Namespace) -> Answer:
     workspace = Workspace()
     named = [name for value in arguments.names + arguments.run for name in value.split(",")]
-    if not (names := named or local_names(workspace)):
+    if not (names := named or run_names(workspace)):
         raise InputError(f"There are no runs in {workspace.runs}. Train one, or name one on Modal as modal:NAME.")
-    found = {}
+    found: dict[tuple[str, str], History] = {}
     for place, name in (locate(name, workspace) for name in names):
         try:
-            found[place.label, name] = run = place.history(name)
-            found |= {(place.label, each): place.history(each) for each in run.record.members if each in place.names()}
+            found |= {(place.label, run.name): run for run in _with_parts(place, name)}
         except InputError as error:
             if named or len(names) == 1:
                 raise
             warn(f"{error} The report leaves {name} out.")
-    sweeps = [run for run in found.values() if run.record.members]
-    page = report_page([run for run in found.values() if not run.record.members], sweeps)
+    wholes = [run for run in found.values() if run.record.members or run.pipeline]
+    page = report_page([run for run in found.values() if not (run.record.members or run.pipeline)], wholes)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(arguments.out, page.encode(errors="backslashreplace"))
     return {"status": "finished", "runs": names, "report": str(arguments.out)}, f"Wrote {arguments.out}"
+
+
+def _with_parts(place: Place, name: str) -> list[History]:
+    """Returns a run with the trials of a sweep, or with the runs of a pipeline's present steps."""
+    run = place.history(name)
+    parts = [step.run for step in run.pipeline.steps] if run.pipeline else run.record.members
+    return [run, *(each for part in parts if part in place.names() for each in _with_parts(place, str(part)))]
 
 
 def _logs(arguments: argparse.Namespace, out: TextIO) -> Answer:
@@ -245,6 +265,28 @@ def _clean(arguments: argparse.Namespace) -> Answer:
     workspace = Workspace()
     modal = None if arguments.local else OnModal.if_logged_in(workspace)
     return clean([Here(workspace), *([modal] if modal else [])], lambda: arguments.yes or ask_to_remove())
+
+
+def _promote(arguments: argparse.Namespace) -> Answer:
+    workspace = Workspace()
+    name = getattr(arguments, "as")
+    if arguments.back or arguments.remove:
+        if bool(name) == bool(arguments.run):
+            raise InputError("--back and --remove take only the name, as in `promote --back --as prod`.")
+        return change_name(name or arguments.run, arguments.back, workspace)
+    if arguments.run and not name:
+        raise InputError(f"Give the name that it is to have, as in `promote {arguments.run} --as prod`.")
+    if name:
+        return promote_run(arguments.run, name, workspace) if arguments.run else show_history(name, workspace)
+    names = promoted_names([Here(workspace), *filter(None, [OnModal.if_logged_in(workspace)])])
+    return {"status": "finished", "promoted": names}, "\n".join(promoted_lines(names)) or "No run is promoted."
+
+
+def _config(arguments: argparse.Namespace) -> Answer:
+    from staticfire.cli.recipes import recipe_file
+
+    place, name = locate(arguments.name, Workspace())
+    return recipe_file(place.history(name))
 
 
 def _campaign(arguments: argparse.Namespace) -> Answer:

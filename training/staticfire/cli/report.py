@@ -12,6 +12,8 @@ from staticfire.cli.listing import History
 from staticfire.cloud.stage import read_evaluation
 from staticfire.config.console import duration, printable
 from staticfire.data.corpus.rows import evenly_spaced
+from staticfire.evaluation.kinds import Evaluation
+from staticfire.pipelines.results import PipelineResult
 from staticfire.sweeps.results import SweepResult
 
 Point = tuple[float, float]
@@ -130,16 +132,16 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f6f6f6; paddi
 """
 
 
-def report_page(runs: Sequence[History], sweeps: Sequence[History] = ()) -> str:
-    """Returns the report as HTML. `runs` must include the trials of `sweeps`."""
-    trials = {name for sweep in sweeps for name in sweep.record.members}
-    title = escape(", ".join(run.name for run in (*sweeps, *runs) if run.name not in trials))
+def report_page(runs: Sequence[History], wholes: Sequence[History] = ()) -> str:
+    """Returns the report as HTML. `wholes` are sweeps and pipelines, and `runs` must include their parts."""
+    parts = {name for whole in wholes for name in whole.record.members}
+    title = escape(", ".join(run.name for run in (*wholes, *runs) if run.name not in parts))
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{title}</title><style>{_STYLE}</style></head><body>
 <h1>{title}</h1>
-{_overview(runs)}{"".join(map(_trials, sweeps))}
+{"".join(map(_steps, wholes))}{_overview(runs)}{"".join(map(_trials, wholes))}
 <h2>Curves</h2>
 <p>A dotted vertical line marks where an attempt ended early. Diffusion figures are upper bounds.</p>
 <div class="grid">{"".join(charts(runs))}</div>
@@ -228,24 +230,48 @@ def _overview(runs: Sequence[History]) -> str:
     return _table(header, rows) + "".join(f"<p>{escape(error)}</p>" for error in errors)
 
 
+def _steps(whole: History) -> str:
+    """Returns a pipeline's steps and dollars, and the scores of those steps that no run of it has stored."""
+    if not (pipeline := whole.pipeline):
+        return ""
+    result = PipelineResult.model_validate(pipeline.result()).but(status=whole.status)
+    notes = [*result.notes(), *filter(None, [result.error])]
+    own = {step.run for step in pipeline.steps if step.run}
+    scored = [step for step in result.steps if step.stage == "evaluate" and step.figure and step.run not in own]
+    scores = "".join(_evaluation(step.name, read_evaluation(step.result or {})) for step in scored)
+    heading = f"<h2>Steps of {escape(whole.name)}</h2>"
+    return (
+        heading
+        + _table(*result.table())
+        + "".join(f"<p>{escape(printable(note))}</p>" for note in notes)
+        + scores
+        + "<h2>Runs</h2>"
+    )
+
+
 def _trials(sweep: History) -> str:
     if not (sweep.result and sweep.result.get("trials")):
         return ""
     return f"<h2>Trials of {escape(sweep.name)}</h2>{_table(*SweepResult.model_validate(sweep.result).table())}"
 
 
+def _evaluation(name: str, result: Evaluation) -> str:
+    tables = "<br>".join(_table(header, rows) for header, rows in result.tables())
+    notes = escape(" ".join(result.all_notes()))
+    blocks = [f"<div><h3>{escape(name)}, on {escape(result.data)}</h3>{tables}<p>{notes}</p></div>"]
+    blocks += [f'<div class="wide">{_table(*each)}</div>' for each in result.details()]
+    curves = zip(result.curves().items(), _COLORS, strict=False)
+    if lines := [Line(mode, color, points, mode == "diffusion") for (mode, points), color in curves]:
+        blocks.append(chart("Quality against speed (bits per byte)", "tokens a forward pass", lines))
+    return "".join(blocks)
+
+
 def _evaluations(runs: Sequence[History]) -> str:
-    blocks = []
-    for run in runs:
-        for stored in run.evaluations:
-            result = read_evaluation(stored, run.stage.model_kind if run.stage else None)
-            tables = "<br>".join(_table(header, rows) for header, rows in result.tables())
-            notes = escape(" ".join(result.notes()))
-            blocks.append(f"<div><h3>{escape(run.name)}, on {escape(result.data)}</h3>{tables}<p>{notes}</p></div>")
-            blocks += [f'<div class="wide">{_table(*each)}</div>' for each in result.details()]
-            curves = zip(result.curves().items(), _COLORS, strict=False)
-            if lines := [Line(mode, color, points, mode == "diffusion") for (mode, points), color in curves]:
-                blocks.append(chart("Quality against speed (bits per byte)", "tokens a forward pass", lines))
+    blocks = [
+        _evaluation(run.name, read_evaluation(stored, run.stage.model_kind if run.stage else None))
+        for run in runs
+        for stored in run.evaluations
+    ]
     return (
         f'<div class="grid">{"".join(blocks)}</div>'
         if blocks

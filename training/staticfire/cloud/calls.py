@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Protocol
+from typing import Any, Protocol
 
-from staticfire.cloud.files import Files
 from staticfire.cloud.volume_workspace import SharedDict
 from staticfire.config.console import say
 from staticfire.config.errors import RunError
@@ -15,6 +14,7 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.meter import CRASHES_WITHOUT_PROGRESS, STARTUP_SECONDS
 from staticfire.costs.prices import LEG_SECONDS, Host
+from staticfire.runs.files import Files
 from staticfire.train.rented_gpu import CudaStartError
 
 
@@ -43,7 +43,7 @@ class Job(Record):
     prepare_only: bool = False
     """A campaign sets this to end the job once its run is prepared."""
     state: Json = {}
-    """This holds a pipeline's state between conductors, the files for a container to tokenise, or an endpoint."""
+    """This holds a chain between conductors, the files for a container to tokenise, or an endpoint."""
     later_flags: list[Json] = []
     """The job also needs credentials and uploads for these flags: of later stages, trials, or a resumed run's data."""
 
@@ -89,6 +89,7 @@ class Backend(Protocol):
     data: Files
     runs: Files
     shared: SharedDict
+    functions: dict[str, Any]
 
     def default_gpu(self, function: str) -> str: ...
 
@@ -110,6 +111,9 @@ class Backend(Protocol):
         """Deploys the app from the laptop, replacing any of that name and its containers. Returns the URL."""
 
     def stop_app(self, name: str) -> None: ...
+
+    def retire_container(self) -> None:
+        """Has this container finish its inputs and end. Later inputs wait for another container."""
 
     def tag(self, launch: str) -> None:
         """Tags, from the laptop, all that this command starts, so that its bill can be found."""

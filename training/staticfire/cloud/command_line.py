@@ -44,7 +44,7 @@ class Command:
         flags = config.given()
         if flags.get("nodes", 1) > 1 and (flags["nodes"], flags["gpu"]) != (self.nodes, self.gpus):
             missing.append("a cluster of this size and GPU")
-        if flags.get("requirements") != self.flags.get("requirements"):
+        if stage.image_flags(config)["requirements"] != self.flags.get("requirements"):
             missing.append("an image with these requirements")
         if missing:
             raise InputError(
@@ -69,9 +69,10 @@ def read_command(words: Sequence[str], stages: Mapping[str, Stage[Any, Any]]) ->
     try:
         config = build_config(stage.config, values, values.pop("config", None))
         functions = frozenset() if config.given().get("dry_run") else stage.functions(config)
+        flags = config.given() | (stage.image_flags(config) if functions else {})
     except InputError:  # the entrypoint meets the same error and shows it, with no image built first
         return idle
-    command = replace(idle, functions=functions, flags=(flags := config.given()))
+    command = replace(idle, functions=functions, flags=flags)
     return replace(command, nodes=flags["nodes"], gpus=flags["gpu"]) if CLUSTER in functions else command
 
 

@@ -12,6 +12,7 @@ from contextlib import closing
 
 from staticfire.cloud.billing import use_live_rates
 from staticfire.cloud.calls import Answer, Backend, Job, reporting_no_cuda
+from staticfire.cloud.chains import conduct_chain, has_chain
 from staticfire.cloud.paid_calls import spawn_conductor
 from staticfire.cloud.spreading import OUT_OF_MONEY, Spreader, paid_seconds
 from staticfire.cloud.stage import Stage, find_stage
@@ -52,7 +53,7 @@ def launch(
 def conduct_job(arguments: Json, backend: Backend) -> Json:
     LIVE_RATES.update((job := Job.model_validate(arguments)).rates)
     try:
-        outcome = find_stage(job.stage).conduct(job, backend)
+        outcome = conduct_chain(job, backend) if has_chain(job) else find_stage(job.stage).conduct(job, backend)
     except (InputError, RunError) as error:
         outcome = Answer(result=Result.of_error(error))
     return (Answer(next_call=spawn_conductor(backend, outcome)) if isinstance(outcome, Job) else outcome).as_json()

@@ -6,11 +6,10 @@ import tempfile
 from pathlib import Path, PurePosixPath
 from typing import cast
 
-from staticfire.cloud.files import Files
-from staticfire.cloud.uploads import MODEL_FLAGS, PATH_FLAGS, upload_inputs
+from staticfire.cloud.uploads import MODEL_FLAGS, PATH_FLAGS, default_data, upload_inputs
 from staticfire.config.console import counted, say, warn
 from staticfire.config.errors import InputError
-from staticfire.config.flags import Flags, did_you_mean
+from staticfire.config.flags import did_you_mean
 from staticfire.config.hub import hub_environment
 from staticfire.config.secrets import key_variables
 from staticfire.config.storage import MANIFEST, Json
@@ -34,8 +33,10 @@ from staticfire.models.base import (
     require_weights,
 )
 from staticfire.models.of_runs import Checkpoint, split_step, writer_of
+from staticfire.runs.files import Files
 from staticfire.runs.folder import STEP_FOLDER, RunFolder, RunRecord, limits_in_force, no_checkpoint
 from staticfire.runs.hub_store import require_publishable
+from staticfire.runs.promotions import promoted_model
 from staticfire.train.builders import TextData
 from staticfire.train.config import RunConfig
 from staticfire.train.dry_run import require_repos
@@ -49,7 +50,9 @@ from staticfire.train.trackers import require_trackers, wandb_environment
 
 def require_model(name: str, runs: Files, step: Checkpoint | None = None) -> None:
     """Raises unless the run is on Modal, with a finished model or a checkpoint."""
-    if name not in (known := runs.names("")):
+    if name not in (known := runs.names("")) and (promoted := promoted_model(name, runs)):
+        name = promoted.run
+    if name not in known:
         local = f" For the one on this machine, give the folder {Workspace().runs / name}."
         hint = local if (Workspace().runs / name).exists() else did_you_mean(name, known) or " `runs` lists them."
         raise InputError(f"There is no run {name!r} on Modal.{hint}")
@@ -93,16 +96,9 @@ def launch_flags(
             flags = _training_flags(
                 TrainingJob.of(config).task.checked(), flags, default_gpu, data, runs, Path(scratch)
             )
-        elif isinstance(config, DataFlags) and not _prepared_on_modal(config, data, Path(scratch)):
+        elif isinstance(config, DataFlags) and not prepared_on_modal(config, data, Path(scratch)):
             preview_data(config.only_data(), Workspace(), DEFAULT_VOCAB_SIZE, _READ_SECONDS, None)
     return upload_inputs(flags, data, home / "data", config)
-
-
-def default_data(config: Flags) -> Json:
-    """Returns --data even when it is the default, because the built-in text is uploaded like any other."""
-    return (
-        {} if config.given().keys() & {"mix", "documents"} else config.model_dump(include={"data"}, exclude_none=True)
-    )
 
 
 def capped(max_usd: float | None, what: str = "this run") -> float:
@@ -133,7 +129,7 @@ def _training_flags(asked: TrainingJob, flags: Json, default_gpu: str, data: Fil
     if progress and not flags.keys() & {"data", "mix"}:
         preview = Preview(0, progress.record.train_tokens, True, "", unit=progress.record.unit)
     elif isinstance(builder, TextData):
-        preview = _prepared_on_modal(builder.asked, data, scratch, builder.needs(tokenizing=False))
+        preview = prepared_on_modal(builder.asked, data, scratch, builder.needs(tokenizing=False))
     gpu = _check_training(asked, preview or builder.preview(Workspace(), _READ_SECONDS), progress)
     return {"processes": parse_gpus(gpu)[1]} | flags | {"gpu": gpu}
 
@@ -141,19 +137,20 @@ def _training_flags(asked: TrainingJob, flags: Json, default_gpu: str, data: Fil
 def _with_base(asked: TrainingJob, runs: Files, scratch: Path) -> TrainingJob:
     wanted = {"base": base_wanted(asked), "teacher": asked.task.teacher_asked_for()}
     remote = {
-        role: _remote_model(each, runs, scratch / role)
+        role: remote_model(each, runs, scratch / role)
         for role, each in wanted.items()
         if each and is_remote_run(each.name, runs)
     }
-    job = with_base(asked.but(**remote), Workspace())
+    job = with_base(asked.but(**remote), Workspace(), only_to_price=True)
     for model in job.models.values():
         require_weights(model)
     return job
 
 
-def _remote_model(wanted: WantedBase, runs: Files, scratch: Path) -> Base:
+def remote_model(wanted: WantedBase, runs: Files, scratch: Path) -> Base:
     """Returns as much of a run on Modal as tells the size of its model."""
     name = split_step(wanted.name)[0]
+    name = promoted.run if (promoted := promoted_model(name, runs)) else name
     folder = runs.download(f"{name}/model", ["config.json", ADAPTER_CONFIG, ABOUT_FILE], scratch / "model")
     if any(folder.iterdir()):
         shape = model_config(folder, Workspace(), name)
@@ -194,7 +191,7 @@ def _check_training(asked: TrainingJob, data: Preview, progress: Progress | None
     return plan.gpu
 
 
-def _prepared_on_modal(flags: DataFlags, data: Files, scratch: Path, needs: Needs = ANY_TEXT) -> Preview | None:
+def prepared_on_modal(flags: DataFlags, data: Files, scratch: Path, needs: Needs = ANY_TEXT) -> Preview | None:
     """Previews data that prepare_data left on Modal. Returns None unless --data is a name that it printed."""
     if not is_prepared_name(flags.data):
         return None

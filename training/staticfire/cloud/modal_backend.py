@@ -10,13 +10,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import modal
+import modal.experimental
 from modal.exception import InputCancellation, InvalidError, NotFoundError
 
 from staticfire.cloud.billing import APP_TAGS, LAUNCH_TAG
 from staticfire.cloud.calls import Answer, Job, WebFunction
 from staticfire.cloud.command_line import Command, read_command
 from staticfire.cloud.conductor import launch
-from staticfire.cloud.files import Files
 from staticfire.cloud.on_modal import (
     ConnectionLostError,
     VolumeFiles,
@@ -35,6 +35,7 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.prices import Host
 from staticfire.engine.stopping import exit_quickly
+from staticfire.runs.files import Files
 
 
 @contextmanager
@@ -99,6 +100,10 @@ class ModalBackend:
 
     def stop_app(self, name: str) -> None:
         stop_deployed_app(name)
+
+    def retire_container(self) -> None:
+        with translated_errors():
+            modal.experimental.stop_fetching_inputs()
 
     def default_gpu(self, function: str) -> str:
         return self.functions[function].info().gpus[0][0]

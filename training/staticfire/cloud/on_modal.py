@@ -16,10 +16,10 @@ from modal import exception
 from modal.exception import NotFoundError
 from modal.types import FileEntryType
 
-from staticfire.cloud.files import Content, Files
 from staticfire.config.console import warn
 from staticfire.config.errors import InputError, RunError, StaticfireError, UnreachableError
 from staticfire.config.storage import MANIFEST, Json
+from staticfire.runs.files import Content, Files
 
 ENDINGS = (
     exception.ExecutionError,

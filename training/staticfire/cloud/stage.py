@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from staticfire.cloud.calls import Answer, Backend, Job
+from staticfire.cloud.uploads import default_data, upload_inputs
 from staticfire.config.console import printable
 from staticfire.config.errors import InputError
 from staticfire.config.extras import naming_missing_extras, require_installed
@@ -19,6 +20,7 @@ from staticfire.config.results import Metric, Result
 from staticfire.config.storage import Json, full_disk_errors
 from staticfire.config.workspace import Workspace
 from staticfire.evaluation.accuracy import AccuracyEvaluation
+from staticfire.evaluation.benchmarks import TasksEvaluation
 from staticfire.evaluation.kinds import Evaluation, ModelKind
 
 ENTRY_POINT_GROUP = "staticfire.stages"
@@ -57,6 +59,8 @@ class Stage(Generic[F, R]):
 
     trains: ClassVar[bool] = False
     """If true, the stage uses the training loop, so a campaign can move its checkpoints between platforms."""
+    makes_run: ClassVar[bool] = False
+    """If true, --run names a run that the stage makes, and whose ledger enforces its cap."""
 
     def __call__(self, config: F, workspace: Workspace) -> R:
         require_installed(self.name, *self.requires.packages)
@@ -82,6 +86,14 @@ class Stage(Generic[F, R]):
     def functions(self, config: F) -> frozenset[str]:
         """Returns the names of the functions in modal_app.py that a launch may call."""
         return frozenset()
+
+    def image_flags(self, config: F) -> Json:
+        """Returns the flags that decide a script's image, which has to be declared before the launch."""
+        return {"requirements": config.given().get("requirements")}
+
+    def upload(self, config: F, backend: Backend) -> Json:
+        """Uploads the job's files, and returns the flags that name them in a container."""
+        return upload_inputs(default_data(config) | config.given(), backend.data, backend.home / "data", config)
 
     def start(self, config: F, job: Job, backend: Backend) -> str:
         """Checks the job on the laptop, uploads its files, and returns the id of its first call."""
@@ -136,6 +148,8 @@ def model_kind(about: Json) -> ModelKind:
 
 def read_evaluation(stored: Json, kind: ModelKind | None = None) -> Evaluation:
     """Parses a stored evaluation. Those of the first release name no model kind, so `kind` gives their stage's."""
+    if "figures" in stored:
+        return TasksEvaluation.model_validate(stored)
     if "metric" in stored:
         return AccuracyEvaluation.model_validate(stored)
     return (kind or model_kind(stored)).evaluation.model_validate(stored)

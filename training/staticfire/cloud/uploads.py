@@ -1,13 +1,16 @@
 """This module uploads local files to the data volume, and never uploads the same content twice."""
 
+import contextlib
+import functools
 import json
+import os
 import re
 import tarfile
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
-from staticfire.cloud.files import Content, Files
 from staticfire.config.console import say
 from staticfire.config.flags import Flags
 from staticfire.config.storage import Json, is_sealed, json_sha256
@@ -23,6 +26,7 @@ from staticfire.data.tokenizer import find_tokenizer
 from staticfire.data.user_code import PythonFile
 from staticfire.grading.flags import FUNCTION_FLAGS, with_files
 from staticfire.models.base import ADAPTER_CONFIG, base_folder, base_of_adapter, model_files
+from staticfire.runs.files import Content, Files
 
 MODEL_FLAGS = ("base", "teacher", "against", "architecture", "model", "world_model", "encoder", "query_writer")
 PATH_FLAGS = (
@@ -36,6 +40,7 @@ PATH_FLAGS = (
     "documents",
     "off_topic",
     "task",
+    "task_folder",
     "script",
     *MODEL_FLAGS,
 )
@@ -50,32 +55,53 @@ _MOST_LOOSE_FILES = 200
 _SMALL_FILE_BYTES = 256_000
 
 
+def default_data(config: Flags) -> Json:
+    """Returns --data even when it is the default, because the built-in text is uploaded like any other."""
+    return (
+        {} if config.given().keys() & {"mix", "documents"} else config.model_dump(include={"data"}, exclude_none=True)
+    )
+
+
+def map_paths(flags: Json, change: Callable[[str, str], str]) -> Json:
+    """Returns the flags with `change(flag, value)` in place of each value that may name a file or a model.
+
+    A value that is malformed stays, because the stage's config says what is wrong with it.
+    """
+
+    def changed(flag: str, value: Any) -> Any:
+        if isinstance(value, list) and flag != "mix":
+            return [changed(flag, each) for each in value]
+        if not (isinstance(value, str) and value):
+            return value
+        with contextlib.suppress(ValueError):
+            if flag in FUNCTION_FLAGS:
+                return with_files(value, functools.partial(change, flag))
+            if flag == "mix" and re.search(r"[^\d\s.,%]", value):  # and not only the weights of several --data
+                return write_mix(each._replace(data=change(flag, each.data)) for each in parse_mix(value))
+        return change(flag, value) if flag in PATH_FLAGS else value
+
+    return {flag: changed(flag, value) for flag, value in flags.items()}
+
+
 def upload_inputs(flags: Json, volume: Files, mounted_at: PurePosixPath, config: Flags | None = None) -> Json:
     """Returns the flags with each local path replaced by that of its copy. `config` may choose the files."""
+
+    def uploaded(flag: str, value: str) -> str:
+        stays = value.startswith(f"{mounted_at.parent}/") or not is_here(flag, value)
+        return value if stays else _upload("data" if flag == "mix" else flag, value, volume, mounted_at, config)
+
     moved: Json = {}
     if (step := flags.get("checkpoint")) and (base := flags.get("base")) and Path(base).expanduser().exists():
         # Only that checkpoint's model is uploaded.
         flags = {name: value for name, value in flags.items() if name != "checkpoint"}
         moved["base"] = _upload("base", f"{base}@{step}", volume, mounted_at, config)
-    for name in PATH_FLAGS:
-        if name not in moved and (value := flags.get(name)) and _is_here(name, value):
-            moved[name] = _upload(name, value, volume, mounted_at, config)
-    for name in flags.keys() & FUNCTION_FLAGS:
-        moved[name] = with_files(flags[name], lambda file: _upload_code(file, volume, mounted_at))
-    if mix := flags.get("mix"):
-        moved["mix"] = write_mix(
-            each._replace(data=upload_inputs({"data": each.data}, volume, mounted_at, config)["data"])
-            if not each.data.startswith(f"{mounted_at.parent}/")
-            else each
-            for each in parse_mix(mix)
-        )
     if config and "hub_token" in type(config).model_fields and any(map(_has_base_on_hub, _local_models(flags))):
         moved["hub_token"] = True
-    return flags | moved
+    return map_paths(flags | moved, uploaded)
 
 
 def _local_models(flags: Json) -> list[Path]:
-    names = [flags[name] for name in MODEL_FLAGS if name in flags and _is_here(name, flags[name])]
+    names = [flags[name] for name in MODEL_FLAGS if name in flags and is_here(name, flags[name])]
     return [folder for name in names if (folder := base_folder(name, Workspace()))]
 
 
@@ -84,16 +110,22 @@ def _has_base_on_hub(model: Path) -> bool:
     return (model / ADAPTER_CONFIG).is_file() and base_of_adapter(model, Workspace()).source.startswith("hf:")
 
 
-def _is_here(flag: str, value: str) -> bool:
+def is_here(flag: str, value: str) -> bool:
     """Returns whether the value is local. The built-in text is, because it differs between Python versions."""
+    if value.startswith("@") and not os.path.lexists(value):  # what an earlier step of a pipeline makes
+        return False
     return value == BUILTIN_SOURCE or (Path(value).expanduser().exists() if flag in MODEL_FLAGS else is_path(value))
 
 
-def _upload(flag: str, value: str, volume: Files, mounted_at: PurePosixPath, config: Flags | None) -> str:
-    if value == BUILTIN_SOURCE:
-        top = f"{PythonDocs.label}.txt"
-        docs = PythonDocs()
-        return str(mounted_at / _store(volume, value, docs.fingerprint(), {top: docs.text().encode()}) / top)
+class LocalInput(NamedTuple):
+    root: Path
+    top: str
+    pattern: str | None
+    files: dict[str, Path]
+    """The files that a flag's value stands for, by their paths in an upload."""
+
+
+def local_input(flag: str, value: str, config: Flags | None) -> LocalInput:
     finders = {"tokenizer": find_tokenizer, "chat_template": find_template}
     if flag in MODEL_FLAGS:
         root = base_folder(value, Workspace()) or existing_path(value)
@@ -109,6 +141,17 @@ def _upload(flag: str, value: str, volume: Files, mounted_at: PurePosixPath, con
     if not pattern and root.is_dir() and is_corpus(root):
         for folder in map((corpus := Corpus.open(root)).beside, corpus.other_folders):
             files |= {f"{folder.name}/{path.name}": path for path in folder.iterdir()}
+    return LocalInput(root, top, pattern, files)
+
+
+def _upload(flag: str, value: str, volume: Files, mounted_at: PurePosixPath, config: Flags | None) -> str:
+    if flag in FUNCTION_FLAGS:
+        return _upload_code(value, volume, mounted_at)
+    if value == BUILTIN_SOURCE:
+        top = f"{PythonDocs.label}.txt"
+        docs = PythonDocs()
+        return str(mounted_at / _store(volume, value, docs.fingerprint(), {top: docs.text().encode()}) / top)
+    root, top, pattern, files = local_input(flag, value, config)
     digest = json_sha256({key: content_sha256(path) for key, path in files.items()})
     has_many = len(files) > _MOST_LOOSE_FILES and flag not in MODEL_FLAGS and not is_corpus(root)
     if has_many and sum(path.stat().st_size for path in files.values()) < len(files) * _SMALL_FILE_BYTES:
@@ -117,8 +160,6 @@ def _upload(flag: str, value: str, volume: Files, mounted_at: PurePosixPath, con
 
 
 def _upload_code(value: str, volume: Files, mounted_at: PurePosixPath) -> str:
-    if value.startswith(f"{mounted_at}/"):
-        return value
     code = PythonFile.find(value)
     files = dict(zip(code.hashes, code.files, strict=True))
     return str(mounted_at / _store(volume, value, json_sha256(code.hashes), files) / code.path.name)

@@ -87,6 +87,18 @@ class Lease:
                 warn(f"Could not renew {self._key}: {error!r}")
 
 
+@contextmanager
+def leased(shared: SharedDict, key: str, owner: str) -> Iterator[None]:
+    """Waits for a lease that is only ever held for a moment."""
+    lease = Lease(shared, key, owner)
+    while not lease.acquire():
+        time.sleep(0.5)
+    try:
+        yield
+    finally:
+        lease.release()
+
+
 def is_leased(shared: SharedDict, key: str) -> bool:
     held = shared.get(f"lease/{key}")
     return bool(held) and time.time() - held["heartbeat"] <= STALE_SECONDS

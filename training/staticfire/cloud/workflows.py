@@ -171,6 +171,8 @@ class InferenceStage(Stage[Any, R]):
 class ResumableStage(Stage[F, R]):
     """A resumable stage prepares a run on a CPU, and makes attempts at it on a GPU under the ledger's cap."""
 
+    makes_run: ClassVar[bool] = True
+
     def conduct(self, job: Job, backend: Backend) -> Answer | Job:
         deadline = time.time() + job.leg_seconds
         if job.leg == 0:

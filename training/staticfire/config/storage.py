@@ -85,6 +85,10 @@ def parse_json(content: bytes, path: Path | str, version: int) -> Json:
         value = json.loads(content)
     except ValueError as error:
         raise DamagedError(f"{path} is damaged: {error}") from error
+    return require_known_version(value, path, version)
+
+
+def require_known_version(value: Any, path: Path | str, version: int) -> Json:
     if not isinstance(value, dict) or not isinstance(value.get("format_version"), int):
         raise DamagedError(f"{path} is damaged: it has no format_version")
     if value["format_version"] > version:

@@ -10,6 +10,7 @@ from staticfire.costs.meter import STARTUP_SECONDS, Limits
 
 BESIDES_STEPS = 1.05
 """The factor on training time that allows for periodic evaluations and checkpoints."""
+MOST_RESERVED_SHARE = 0.08
 _RESTART_SECONDS = STARTUP_SECONDS + 60  # and loading the model
 _SAMPLE_SECONDS = 2.0
 _TRUSTED_TIMINGS = 8
@@ -18,7 +19,9 @@ _TRUSTED_TIMINGS = 8
 def reserve_seconds(limits: Limits) -> float:
     """Returns the time that a budget leaves unplanned, so that a run preempted near its end can restart and finish."""
     seconds = limits.max_usd / limits.usd_per_second if limits.max_usd and limits.usd_per_second else 0.0
-    return min(3 * _RESTART_SECONDS + 0.03 * seconds, 0.08 * seconds) if limits.rented else 0.02 * seconds
+    return (
+        min(3 * _RESTART_SECONDS + 0.03 * seconds, MOST_RESERVED_SHARE * seconds) if limits.rented else 0.02 * seconds
+    )
 
 
 def seconds_for_steps(limits: Limits, usd_spent: float = 0.0) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 
 from staticfire.config.console import Table, counted, progress, warn
 from staticfire.config.errors import InputError
-from staticfire.config.storage import Json, write_atomically
+from staticfire.config.storage import Json, json_sha256, write_atomically
 from staticfire.config.workspace import Workspace
 from staticfire.data.cache import slug_of
 from staticfire.data.chat.examples import Conversations
@@ -20,7 +20,7 @@ from staticfire.data.corpus.folder import Corpus
 from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.data.prepare import Needs, prepare_held_out
 from staticfire.evaluation.intervals import paired_interval, verdict
-from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind, only_tokens
+from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind, Score, only_tokens
 from staticfire.grading.builtin import json_fields
 from staticfire.grading.corpus import PromptCorpus, require_loading, stored_functions
 from staticfire.grading.flags import Function, parse_functions
@@ -60,8 +60,12 @@ class AccuracyEvaluation(Evaluation):
     fields: dict[str, list[float]] = {}
     """Under `json`, the accuracy of each of the references' fields: this model's, and then the other's."""
 
+    def score(self) -> Score:
+        score = self._scored(name := "accuracy" if "accuracy" in self.metrics else "reward")
+        return score.but(rival=self.against or self.base, rival_value=self.metrics.get(f"base_{name}"))
+
     def tables(self) -> list[Table]:
-        name = "accuracy" if "accuracy" in self.metrics else "reward"
+        name = self.score().metric
         form = ".1%" if self.metrics["is_binary"] else ".3f"
         rows = [
             [title, f"{self.metrics[prefix + name]:{form}}", *self._lengths(prefix)]
@@ -148,7 +152,7 @@ class AccuracyKind(ModelKind):
             metrics |= {prefix + key: value for key, value in {name: float(marks_B.mean()), **each.figures}.items()}
         data = config.data_label(corpus.name)
         metric = " and ".join(each.name for each in functions)
-        label = "-".join([data, metric, *([slug_of(config.against)] if config.against else [])])
+        label = "-".join([data, metric, *_variant(config)])
         answered = [_answered(row, at, marked) for at, row in enumerate(rows)]
         answers, fetch = _write_rows(answered, "answers", label, config, found, workspace)
         best = 1 if metrics["is_binary"] else marks_MB[0, kept].max()
@@ -289,6 +293,13 @@ def _base_of(config: EvaluationFlags, found: SavedModel, workspace: Workspace) -
     return SavedModel(stage_base(base, workspace), about) if base else None
 
 
+def _variant(config: EvaluationFlags) -> list[str]:
+    """Returns what tells this evaluation's files from others on the same data."""
+    steering = config.given(SteeringFlags)
+    parts = [config.against, config.checkpoint and f"step {config.checkpoint}", steering and json_sha256(steering)[:6]]
+    return [slug_of(str(part)) for part in parts if part]
+
+
 def _answered(row: PromptRow, at: int, marked: Sequence[_Marked]) -> Json:
     facts: Json = {"row": row.where, "prompt": row.prompt, "reference": row.reference}
     for prefix, (marks, _, logprobs) in zip(("", "base_"), marked, strict=False):
@@ -324,8 +335,10 @@ def _field_accuracies(rows: Sequence[PromptRow], marked: Sequence[_Marked]) -> d
 
 def _write_rows(
     rows: list[Json], kind: str, label: str, config: EvaluationFlags, found: SavedModel, workspace: Workspace
-) -> tuple[str, str | None]:
+) -> tuple[str | None, str | None]:
     """Returns the file's path, and on Modal the command that downloads it."""
+    if config.dry_run:
+        return None, None
     run = config.run_folder(workspace)
     folder = run.path / kind if run else workspace.cache / kind / slug_of(found.base.label)
     folder.mkdir(parents=True, exist_ok=True)

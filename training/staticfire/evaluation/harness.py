@@ -21,6 +21,7 @@ from staticfire.config.flags import build_config
 from staticfire.config.workspace import Workspace
 from staticfire.engine.hardware import choose_hardware
 from staticfire.models.decoding.flags import DecodingFlags
+from staticfire.models.language_model import LanguageModel
 from staticfire.models.saved import SavedModel
 
 T = TypeVar("T")
@@ -41,13 +42,19 @@ class StaticfireLM(LM):  # type: ignore[misc]
     """
 
     def __init__(
-        self, model: str, device: str | None = None, batch_size: Any = 1, max_batch_size: Any = None, **decoding: Any
+        self,
+        model: str | LanguageModel,
+        device: str | None = None,
+        batch_size: Any = 1,
+        max_batch_size: Any = None,
+        **decoding: Any,
     ) -> None:
         super().__init__()
         # The harness's command line says cuda:0 when it was told nothing.
         self._device = choose_hardware("auto" if device in (None, "cuda:0") else str(device), "fp32").device
-        workspace = Workspace()
-        self._writer = SavedModel.find(str(model), workspace).load(self._device, workspace)
+        if not isinstance(model, LanguageModel):
+            model = SavedModel.find(str(model), Workspace()).load(self._device, Workspace())
+        self._writer = model
         self._decoding = decoding
         self._writer.require_served(build_config(DecodingFlags, decoding))
         self._limit = self._writer.longest_context(DecodingFlags())[0]

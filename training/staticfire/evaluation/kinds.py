@@ -2,21 +2,25 @@
 
 import dataclasses
 import gc
+import json
+import tempfile
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from staticfire.config.console import Table, table
 from staticfire.config.errors import InputError
 from staticfire.config.flags import Count, Positive, Text, build_config, flag
-from staticfire.config.results import Result
+from staticfire.config.results import Record, Result
 from staticfire.config.storage import Json, verify
 from staticfire.config.workspace import Workspace
 from staticfire.data.chat.examples import Conversations
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.flags import DataFlags, Encoding, RowCount
 from staticfire.data.prepare import Needs, is_path, prepare_held_out
-from staticfire.data.readers.folders import split_glob
+from staticfire.data.readers.folders import existing_path, split_glob
 from staticfire.engine.flags import Precision
 from staticfire.evaluation.intervals import verdict
 from staticfire.grading.flags import MetricFlags, files_of, parse_functions
@@ -63,6 +67,16 @@ class EvaluationFlags(SteeringFlags, MetricFlags, InferenceFlags):
     """Leave out up to this many rows that cannot be read, and list them in a file."""
     response_only: bool | None = None
     """Read rows as prompts and responses, and score the responses. Without it: as the model was trained."""
+    tasks: Text | None = None
+    """Instead of --data, run these tasks of lm-evaluation-harness, separated by commas. --limit cuts each short."""
+    task_folder: Text | None = None
+    """A folder with task files of your own. Paths in them are relative to it."""
+    shots: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """The examples in each prompt of --tasks. Without it: each task's own number."""
+    chat: bool = False
+    """Put the prompts of --tasks in the model's chat template, as the harness's --apply_chat_template does."""
+    dry_run: bool = False
+    """Score a few rows on this CPU, store nothing, and estimate the time and the price on each GPU."""
     eval_tokens: Count = 262_144
     """The most tokens to score for each objective. A router is given every query."""
     eval_rows: Count = 1000
@@ -77,10 +91,20 @@ class EvaluationFlags(SteeringFlags, MetricFlags, InferenceFlags):
     """Rows in one forward pass. Without it: about 4,096 tokens to score, or 32,768 to answer."""
 
     @model_validator(mode="after")
+    def _tasks_or_data(self) -> Self:
+        given = self.given()
+        for_data = ("data", "metric", *(name for name in READING_FLAGS if name != "limit"))
+        if self.tasks and (others := [name for name in for_data if name in given]):
+            raise ValueError(f"--tasks bring their own data and metrics. Drop {flag(others[0])}.")
+        if not self.tasks and (others := [name for name in ("task_folder", "shots", "chat") if name in given]):
+            raise ValueError(f"{flag(others[0])} is for --tasks. Give that too, or drop it.")
+        return self
+
+    @model_validator(mode="after")
     def _has_data(self) -> Self:
-        if not self.data and not self.run:
+        if not (self.data or self.run or self.tasks):
             raise ValueError("Only a run has a held-out split. With --model, give --data.")
-        if not self.data and (given := [flag(name) for name in READING_FLAGS if name in self.given()]):
+        if not (self.data or self.tasks) and (given := [flag(name) for name in READING_FLAGS if name in self.given()]):
             raise ValueError(f"{given[0]} says how to read --data. Give that too, or drop it.")
         if not self.metric and (given := list(map(flag, self.given(SteeringFlags)))):
             raise ValueError(f"{given[0]} is for the answers that --metric marks. Give that too, or drop it.")
@@ -90,9 +114,7 @@ class EvaluationFlags(SteeringFlags, MetricFlags, InferenceFlags):
         return [self, *([ModelFlags(model=self.against)] if self.against else [])]
 
     def rival(self, workspace: Workspace) -> SavedModel | None:
-        if (rival := SavedModel.find(self.against, workspace) if self.against else None) and rival.routes:
-            raise InputError(f"--against {self.against} is a router, which writes no answers.")
-        return rival
+        return SavedModel.find(self.against, workspace) if self.against else None
 
     def data_flags(self) -> DataFlags:
         return build_config(DataFlags, self.given(DataFlags))
@@ -103,6 +125,8 @@ class EvaluationFlags(SteeringFlags, MetricFlags, InferenceFlags):
     def check_inputs(self) -> None:
         if self.data and is_path(self.data):
             split_glob(self.data)
+        if self.task_folder and not existing_path(self.task_folder).is_dir():
+            raise InputError(f"--task-folder {self.task_folder} is a file. Give the folder that holds it.")
         if self.metric:
             files_of(parse_functions(self.metric))
 
@@ -123,6 +147,21 @@ class EvaluationFlags(SteeringFlags, MetricFlags, InferenceFlags):
         return corpus
 
 
+class Score(Record):
+    """The one figure by which a model is better or worse than its rival on the same rows."""
+
+    metric: str
+    value: float
+    higher_is_better: bool = True
+    rival: str | None = None
+    rival_value: float | None = None
+
+    @property
+    def lead(self) -> float | None:
+        """Returns by how much the model is better than its rival, if it has one."""
+        return None if self.rival_value is None else (self.value - self.rival_value) * (2 * self.higher_is_better - 1)
+
+
 class Evaluation(Result):
     """Holds the result of `evaluate`. Each kind of model adds its own fields, and says how they are printed."""
 
@@ -132,6 +171,23 @@ class Evaluation(Result):
     examples: str | None = None
     """Names the kind of model, as its staticfire.json does."""
     against: str | None = None
+    against_value: float | None = None
+    """The rival's main figure, where the kind of model has no fuller comparison."""
+
+    def score(self) -> Score | None:
+        return None
+
+    def _scored(self, metric: str, higher_is_better: bool = True) -> Score:
+        figures = {"value": self.metrics[metric], "rival": self.against, "rival_value": self.against_value}
+        return Score.model_validate({"metric": metric, "higher_is_better": higher_is_better} | figures)
+
+    def all_notes(self) -> list[str]:
+        if self.against_value is None or not (score := self.score()):
+            return self.notes()
+        compared = (
+            f"On the same rows, {score.metric} is {score.value:.4g}, and {self.against_value:.4g} for {self.against}."
+        )
+        return [*self.notes(), compared]
 
     def tables(self) -> list[Table]:
         return [(["Metric", "Value"], [[name, str(value)] for name, value in self.metrics.items()])]
@@ -148,7 +204,7 @@ class Evaluation(Result):
         return {}
 
     def lines(self) -> list[str]:
-        return [*(line for each in self.tables() for line in [*table(*each), ""]), *self.notes()]
+        return [*(line for each in self.tables() for line in [*table(*each), ""]), *self.all_notes()]
 
 
 class LanguageEvaluation(Evaluation):
@@ -159,6 +215,14 @@ class LanguageEvaluation(Evaluation):
     speculative_tokens_per_pass: dict[str, float] | None
     interval: tuple[float, float] | None = None
     """The 95% confidence interval of the difference in bits per byte from --against."""
+
+    def score(self) -> Score:
+        """Without a rival, the model is compared with the unigram baseline."""
+        name = "ar_bits_per_byte" if "ar_bits_per_byte" in self.metrics else "diffusion_bits_per_byte"
+        score = self._scored(name, higher_is_better=False)
+        if self.against:
+            return score.but(rival_value=self.metrics["against_bits_per_byte"])
+        return score.but(rival="the unigram baseline", rival_value=self.metrics["unigram_bits_per_byte"])
 
     def tables(self) -> list[Table]:
         figures = [("bits_per_byte", 3), ("perplexity", 2), ("loss", 3)]
@@ -200,6 +264,14 @@ class ModelKind:
     has_live_trial: ClassVar[bool] = False
     writes_text: ClassVar[bool] = True
     """Whether `load` gives a language model."""
+    is_evaluated: ClassVar[bool] = True
+    """Whether `evaluate` and `export` take such a model."""
+    has_held_out_answers: ClassVar[bool] = True
+    """Whether `evaluate` can score a run of this kind without --data."""
+    measures_rival: ClassVar[bool] = True
+    """Whether `measure` compares with --against itself. Otherwise `rival_value` does."""
+    comparable_with_base: ClassVar[bool] = True
+    """Whether the model that training began with can be scored like the trained one."""
 
     def load(self, name: str, device: "Where", workspace: Workspace) -> object:
         return SavedModel.find(name, workspace).load(device, workspace)
@@ -237,15 +309,26 @@ class ModelKind:
                 figures["metrics"] |= compared
         return LanguageEvaluation(data=config.data_label(corpus.name), **figures)
 
+    def rival_value(self, config: EvaluationFlags, rival: SavedModel, workspace: Workspace) -> float:
+        """Returns the rival's main figure on the rows that `config` names."""
+        score = self.measure(config, rival, workspace).score()
+        assert score
+        return score.value
+
     def _held_out_of_rival(
         self, config: EvaluationFlags, rival: SavedModel, found: SavedModel, corpus: Corpus, workspace: Workspace
     ) -> Corpus:
         if rival.vocabulary.sha256() == found.vocabulary.sha256():
             return corpus
-        if not config.data:
-            raise only_tokens(config)
         needs = dataclasses.replace(self.needs(config, found), vocabulary=rival.vocabulary)
-        return prepare_held_out(config.data_flags(), workspace, needs)
+        if config.data:
+            return prepare_held_out(config.data_flags(), workspace, needs)
+        if corpus.examples:
+            raise only_tokens(config)
+        with tempfile.TemporaryDirectory() as scratch:
+            rows = (json.dumps({"text": text}) + "\n" for text in _held_out_texts(corpus))
+            (path := Path(scratch, "held-out.jsonl")).write_text("".join(rows), encoding="utf-8")
+            return prepare_held_out(DataFlags(data=str(path), verbatim=True), workspace, needs)
 
     def held_out(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Corpus:
         if config.data:
@@ -257,6 +340,14 @@ class ModelKind:
             raise InputError("--query-field and --slug-field are for a router. Use --text-field.")
         answers = found.answers if config.response_only is None else config.response_only
         return Needs(found.vocabulary, Conversations() if answers else None)
+
+
+def _held_out_texts(corpus: Corpus) -> list[str]:
+    """Turns the held-out tokens back into their documents."""
+    stream = corpus.stream("val")
+    ids = stream.read(0, len(stream))
+    documents = np.split(ids, np.flatnonzero(ids == corpus.special_ids.eos))
+    return [text for text in corpus.tokenizer().decode_batch([each.tolist() for each in documents]) if text.strip()]
 
 
 def only_tokens(config: EvaluationFlags) -> InputError:

@@ -130,6 +130,10 @@ def require_exportable(found: SavedModel, types: list[str], out: Path) -> None:
         found.base.folder.resolve()
     ):
         raise InputError(f"--out {out} overlaps the model itself. Choose another folder.")
+    require_replaceable(out)
+
+
+def require_replaceable(out: Path) -> None:
     if out.exists() and not (out.is_dir() and (not any(out.iterdir()) or _is_earlier_export(out))):
         raise InputError(f"{out} exists, and holds more than an earlier export. Remove it, or choose another --out.")
 
@@ -143,19 +147,23 @@ def export_model(found: SavedModel, run: RunFolder | None, types: list[str], out
     advice = "The model and any earlier export are intact. Free some disk space, and repeat the command."
     with full_disk_errors(advice), workspace.claim(key), workspace.scratch(key) as built:
         difference = _build(found, run, types, built, workspace)
-        partial = out.absolute().with_name(f".{out.absolute().name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        try:
-            copy_folder(built, partial)
-        except BaseException:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise
-        if out.exists():
-            shutil.rmtree(out)
-        partial.rename(out)
+        put_in_place(built, out)
         gc.collect()  # a model that is still alive keeps its files open
         workspace.commit()
     return {"folder": str(out), "files": file_sizes(out), "log_probability_difference": difference}
+
+
+def put_in_place(built: Path, out: Path) -> None:
+    partial = out.absolute().with_name(f".{out.absolute().name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        copy_folder(built, partial)
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    if out.exists():
+        shutil.rmtree(out)
+    partial.rename(out)
 
 
 def is_current(out: Path, found: SavedModel, types: list[str]) -> bool:

@@ -22,13 +22,14 @@ from staticfire.config.flags import did_you_mean
 from staticfire.config.hub import REPO_ID, download_snapshot, hub_call, parse_reference
 from staticfire.config.storage import MANIFEST, DamagedError, Json, is_sealed, json_sha256, read_json, verify
 from staticfire.config.workspace import Workspace
-from staticfire.costs.ledger import LEDGER_FILE
+from staticfire.costs.ledger import LEDGER_FILE, OTHER_USES
 from staticfire.data.readers.sources import content_sha256
 from staticfire.data.tokenizer import TOKENIZER_FILE, SpecialIds, load_tokenizer
 from staticfire.data.vocabulary import Vocabulary, has_thinking
 from staticfire.engine.flags import RUN_NAME
 from staticfire.models.of_runs import Checkpoint, announce, model_of_run, split_step
 from staticfire.runs.folder import RunFolder
+from staticfire.runs.promotions import promoted_model
 
 HYBRID = "staticfire-hybrid"
 ROUTER_MODEL = "staticfire-router"
@@ -42,6 +43,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MERGED_ADAPTER = "adapter"
 """When a base was an adapter, this subfolder of its merged copy keeps the adapter itself."""
+TUNING_PREFIX = "tuning-"
+"""A base's copy begins with this if it differs from its source, as tuning_base.py describes."""
 DRAFTER_WEIGHTS = "drafter.safetensors"
 _READABLE_QUANTISATIONS = ("bitsandbytes", "mxfp4", "fp8")
 
@@ -76,6 +79,10 @@ class Base:
     def label(self) -> str:
         """Returns the name of the model's repo, run or folder."""
         return Path(self.source.removesuffix("/model")).name.split("@")[0]
+
+    @property
+    def is_changed_copy(self) -> bool:
+        return self.folder.name.startswith(TUNING_PREFIX)
 
     @property
     def hybrid(self) -> bool:
@@ -119,13 +126,19 @@ class Base:
 
 
 def run_named(value: str, workspace: Workspace) -> tuple[RunFolder, Checkpoint | None] | None:
-    """Returns the run that `value` names by its name or its folder, and the step if it is written RUN@STEP."""
+    """Returns the run that `value` names by its name, its folder or a promoted name, and the step of RUN@STEP."""
     for name, step in ((value, None), split_step(value)):
         if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 - as in `base_folder`
             return (RunFolder(Path(path)), step) if Path(path, LEDGER_FILE).exists() else None
         if RUN_NAME.fullmatch(name) and (workspace.runs / name).is_dir():
             return RunFolder(workspace.runs / name), step
+        if promoted := promoted_model(name, workspace.runs):
+            return RunFolder(workspace.runs / promoted.run), step or split_step(promoted.model)[1]
     return None
+
+
+def run_names(workspace: Workspace) -> list[str]:
+    return sorted(path.name for path in workspace.runs.glob("*") if path.is_dir() and path.name != OTHER_USES)
 
 
 def base_folder(value: str, workspace: Workspace) -> Path | None:
@@ -136,7 +149,7 @@ def base_folder(value: str, workspace: Workspace) -> Path | None:
         return Path(path)
     if hub_reference(value):
         return None
-    hint = did_you_mean(value, [run.name for run in workspace.runs.glob("*")])
+    hint = did_you_mean(value, run_names(workspace))
     raise InputError(f"{value} is no folder and no run.{hint} For a model on the Hub, write OWNER/NAME.")
 
 
@@ -239,6 +252,10 @@ def reopen_base(record: Json, workspace: Workspace) -> Base:
         verify(base.folder)
         return base
     except DamagedError as error:
+        if base.is_changed_copy:
+            raise InputError(
+                f"{error}. Repeat the command that trained from {base.source}: it makes that copy again."
+            ) from error
         if base.folder.exists():
             warn(f"{error}. Taking the base from {base.source} again.")
     if not base.source.startswith("hf:") and not Path(base.source).exists():

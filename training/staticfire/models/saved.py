@@ -50,6 +50,8 @@ def family_of(base: Base) -> ModelFamily:
 
 def cached_values(base: Base) -> int:
     """Returns how many numbers the KV cache holds for each token."""
+    if base.config.get("model_type") == ROUTER_MODEL:
+        return 1
     if base.hybrid:
         shape = shape_of(base)
         return 2 * shape.n_layers * shape.kv_heads * shape.head_width

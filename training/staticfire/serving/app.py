@@ -6,7 +6,7 @@ import ipaddress
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -15,7 +15,8 @@ from starlette.requests import ClientDisconnect
 
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
-from staticfire.serving.engine import ApiError, Engine, RoutingEngine, WritingEngine
+from staticfire.serving.engine import ApiError, RoutingEngine, WritingEngine
+from staticfire.serving.following import Served
 from staticfire.serving.requests import ChatRequest, CompletionRequest, RouteRequest
 from staticfire.serving.responses import RouteResponse, WritingResponse, error_response
 
@@ -23,20 +24,20 @@ B = TypeVar("B", ChatRequest, CompletionRequest, RouteRequest)
 
 
 def make_app(
-    engine: Engine[Any], key: str | None, on_shutdown: Callable[[], None] = lambda: None, behind_proxy: bool = False
+    served: Served, key: str | None, on_shutdown: Callable[[], None] = lambda: None, behind_proxy: bool = False
 ) -> FastAPI:
     """Builds the app. Without a `key` it answers only requests to localhost, unless a proxy authenticates them."""
-    config = engine.config
+    config = served.engine.config
     names = config.model_names
     cards = [{"id": name, "object": "model", "created": int(time.time()), "owned_by": "staticfire"} for name in names]
     app = _guarded_app(key, on_shutdown, behind_proxy)
 
     def place_of(model: str | None) -> int:
-        served = f"This server has {', '.join(map(repr, names))}."
+        known = f"This server has {', '.join(map(repr, names))}."
         if model is None and names[1:]:
-            raise ApiError(400, f"The request needs model. {served}", "model", "missing_required_parameter")
+            raise ApiError(400, f"The request needs model. {known}", "model", "missing_required_parameter")
         if model not in (None, *names):
-            raise ApiError(404, f"There is no model {model!r} here. {served}", "model", "model_not_found")
+            raise ApiError(404, f"There is no model {model!r} here. {known}", "model", "model_not_found")
         return names.index(model) if model else 0
 
     async def read(request: Request, kind: type[B]) -> B:
@@ -45,6 +46,7 @@ def make_app(
         return body
 
     async def write(body: CompletionRequest | ChatRequest) -> Response:
+        engine = served.engine
         assert isinstance(engine, WritingEngine)
         if (count := body.n * len(body.inputs())) > (room := engine.room):
             message = f"The request asks for {count:,} answers, and this server takes {room:,} at once. Split it."
@@ -56,7 +58,7 @@ def make_app(
 
     @app.get("/health")
     async def health() -> Json:
-        return engine.load()
+        return served.engine.load() | ({"promoted": served.models} if served.models else {})
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -66,11 +68,13 @@ def make_app(
     async def one_model(model: str) -> Json:
         return cards[place_of(model)]
 
-    if isinstance(engine, RoutingEngine):
+    if isinstance(served.engine, RoutingEngine):
 
         @app.post("/route")
         async def route(request: Request) -> Response:
             body = await read(request, RouteRequest)
+            engine = served.engine
+            assert isinstance(engine, RoutingEngine)
             try:
                 engine.router.require_method(body.method)
                 engine.router.combination.with_tfidf_weight(body.tfidf_weight)

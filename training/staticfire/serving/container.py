@@ -14,8 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from staticfire.cloud.calls import Backend, Job
-from staticfire.cloud.files import Files
-from staticfire.cloud.volume_workspace import Lease, SharedDict
+from staticfire.cloud.volume_workspace import SharedDict, leased
 from staticfire.config.console import say, warn
 from staticfire.config.errors import InputError, RunError, StaticfireError
 from staticfire.config.flags import build_config
@@ -23,9 +22,11 @@ from staticfire.costs.ledger import Charge, Ledger
 from staticfire.costs.meter import CRASHES_WITHOUT_PROGRESS, STARTUP_SECONDS
 from staticfire.costs.prices import LIVE_RATES, Prices
 from staticfire.costs.watchdog import Watchdog
+from staticfire.runs.files import Files
 from staticfire.serving.endpoints import Endpoint
-from staticfire.serving.engine import ApiError, Engine, load_engine
+from staticfire.serving.engine import ApiError
 from staticfire.serving.flags import KEY_VARIABLE, ServerFlags
+from staticfire.serving.following import Served, promoted_models
 from staticfire.train.rented_gpu import on_cuda
 
 RENEWAL_SECONDS = 20.0
@@ -86,18 +87,14 @@ class EndpointMeter:
     @contextmanager
     def _ledger(self) -> Iterator[Ledger]:
         """Yields the ledger under the lease that all its writers take, and then stores the container's charge."""
-        lease = Lease(self._shared, f"runs/{self._endpoint.ledger}/uses", self._charge.id)
-        while not lease.acquire():
-            time.sleep(0.5)
-        try:
+        with leased(self._shared, f"runs/{self._endpoint.ledger}/uses", self._charge.id):
             yield (ledger := self._endpoint.read_ledger(self._runs))
             ledger.merge(Ledger(charges=[self._charge]))
             self._endpoint.write_ledger(ledger, self._runs)
-        finally:
-            lease.release()
 
 
 JOB_VARIABLE = "STATICFIRE_ENDPOINT"
+_PROMOTION_POLL_SECONDS = 5
 _CLOSING_SECONDS = 5  # for the forward pass that is under way
 
 
@@ -115,7 +112,7 @@ class Container:
         self._endpoint = Endpoint.model_validate(job.state)
         rate = Prices.load().usd_per_second(self._endpoint.gpu, host=job.host)
         self._meter = EndpointMeter(self._endpoint, rate, backend.runs, backend.shared, watchdog.arm)
-        self._engine: Engine[Any] | None = None
+        self._served: Served | None = None
         self._refusal: ApiError | None = None
         self._closing = threading.Event()
         self._paying = threading.Thread(target=self._pay, name="meter", daemon=True)
@@ -144,13 +141,13 @@ class Container:
 
         if self._refusal:
             return refusing_app(self._refusal, key, self.close)
-        assert self._engine
-        return make_app(self._engine, key, self.close, behind_proxy=self._endpoint.proxy_auth)
+        assert self._served
+        return make_app(self._served, key, self.close, behind_proxy=self._endpoint.proxy_auth)
 
     def close(self) -> None:
         self._closing.set()
-        if self._engine:
-            self._engine.close(wait_seconds=_CLOSING_SECONDS)
+        if self._served:
+            self._served.engine.close(wait_seconds=_CLOSING_SECONDS)
         self._paying.join()
         self._meter.end()
         self._watchdog.close()
@@ -169,11 +166,25 @@ class Container:
         shared.put(counter, failures + 1)
         config = on_cuda(build_config(ServerFlags, self._job.flags))
         workspace = self._backend.workspace(self._job.launch)
-        engine = load_engine(config, workspace)
+        served = Served(config, workspace)
         shared.put(counter, 0)
-        engine.start()
-        self._engine = engine
+        served.engine.start()
+        self._served = served
+        if served.models:
+            threading.Thread(target=self._retire_on_promotion, args=[served], name="follower", daemon=True).start()
         say(f"Serving {config.served_name}, with money for {self._meter.seconds_left:,.0f} seconds.")
+
+    def _retire_on_promotion(self, served: Served) -> None:
+        """Leaves a newly promoted model to the next container: this one has files open, so it cannot see new runs."""
+        while not self._closing.wait(_PROMOTION_POLL_SECONDS):
+            try:
+                models = promoted_models(served.engine.config, self._backend.runs)
+                if models.keys() == served.models.keys() and models != served.models:
+                    say("Another model is promoted. This container finishes its answers, and the next one loads it.")
+                    self._backend.retire_container()
+                    return
+            except StaticfireError as error:  # the next try may pass
+                warn(f"Could not look for a newly promoted model: {error}")
 
     def _pay(self) -> None:
         while not self._closing.wait(min(RENEWAL_SECONDS, max(self._meter.seconds_left, 0))) and not self._refusal:
@@ -197,8 +208,8 @@ class Container:
         """Refuses requests and stops the app. Otherwise each request would start another billed container."""
         self._refusal = refusal
         say(f"error: {refusal}")
-        if self._engine:
-            self._engine.close(refusal, wait_seconds=0)
+        if self._served:
+            self._served.engine.close(refusal, wait_seconds=0)
         stored = self._endpoint.stored(self._backend.runs)
         if not stored or stored.launch == self._job.launch:  # a newer deployment has its own cap
             try:

@@ -5,13 +5,13 @@ import re
 import tempfile
 from pathlib import Path
 
-from staticfire.cloud.files import Files
 from staticfire.config.console import table
 from staticfire.config.errors import InputError
 from staticfire.config.flags import did_you_mean
 from staticfire.config.results import Record
 from staticfire.config.storage import Json, json_sha256, parse_json
 from staticfire.costs.ledger import OTHER_USES, USES_FILE, Charge, Ledger
+from staticfire.runs.files import Files
 
 PREFIX = "serve:"
 """This prefix tells `stop` that a name is an endpoint's."""

@@ -100,6 +100,8 @@ class Engine(ABC, Generic[W]):
         self._changed = threading.Condition()
         self._refusal: ApiError | None = None
         self._aborted = False
+        self.device_lock = threading.Lock()
+        """An engine shares this with the one that it replaces, so that the two take turns on the device."""
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
     @property
@@ -170,7 +172,8 @@ class Engine(ABC, Generic[W]):
                 try:
                     with self.config.computing():
                         while works:
-                            self._advance(works)
+                            with self.device_lock:
+                                self._advance(works)
                             works = self._awaited()
                 except Exception as error:  # noqa: BLE001 - it fails one request, and the others may be served
                     if len(works) > 1:

@@ -79,9 +79,16 @@ class ServerFlags(EndpointFlags, InferenceFlags):
         return [self, *self.others()]
 
     def pinned(self, workspace: Workspace) -> Self:
-        others = [each.pinned(workspace) for each in self.others()]
-        named = " ".join(f"{each.run}@{each.checkpoint}" if each.checkpoint else str(each.run) for each in others)
-        return super().pinned(workspace).model_copy(update={"other_runs": named or None})
+        """Pins each run to one checkpoint. A promoted name stays, because the server follows it."""
+
+        def kept(named: ModelFlags) -> ModelFlags:
+            pinned = ModelFlags.pinned(named, workspace)
+            return pinned if pinned.run == named.run else named
+
+        others = [
+            f"{each.run}@{each.checkpoint}" if each.checkpoint else str(each.run) for each in map(kept, self.others())
+        ]
+        return self.model_copy(update={"checkpoint": kept(self).checkpoint, "other_runs": " ".join(others) or None})
 
     @property
     def model_names(self) -> list[str]:

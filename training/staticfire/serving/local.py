@@ -13,8 +13,9 @@ from staticfire.config.console import say
 from staticfire.config.errors import InputError, RunError
 from staticfire.engine.stopping import deferred_signals
 from staticfire.serving.app import is_loopback, make_app
-from staticfire.serving.engine import Engine, shutting_down
+from staticfire.serving.engine import shutting_down
 from staticfire.serving.flags import KEY_VARIABLE, ServerFlags
+from staticfire.serving.following import Served
 
 _FINISHING_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, so that none is closed just as it is used again
@@ -42,28 +43,29 @@ def url_of(listener: socket.socket) -> str:
 
 
 @contextmanager
-def serving(engine: Engine[Any], listener: socket.socket) -> Iterator[threading.Thread]:
+def serving(served: Served, listener: socket.socket) -> Iterator[threading.Thread]:
     """Answers requests on other threads. When the block ends, unfinished answers get an error."""
     options = {"log_level": "warning", "access_log": False, "log_config": None, "lifespan": "off", "ws": "none"}
     timeouts = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": 2}
     settings: dict[str, Any] = options | timeouts
-    server = uvicorn.Server(uvicorn.Config(make_app(engine, engine.config.key()), **settings))
+    server = uvicorn.Server(uvicorn.Config(make_app(served, served.engine.config.key()), **settings))
     thread = threading.Thread(target=server.run, args=[[listener]], name="http", daemon=True)
-    engine.start()
+    served.start()
     thread.start()
     try:
         yield thread
     finally:
-        engine.close()
+        served.close()
         server.should_exit = True
         thread.join()
 
 
-def serve_until_signalled(engine: Engine[Any], listener: socket.socket, announcement: str) -> None:
-    with deferred_signals() as signals, serving(engine, listener) as http:
+def serve_until_signalled(served: Served, listener: socket.socket, announcement: str) -> None:
+    with deferred_signals() as signals, serving(served, listener) as http:
         say(announcement)
-        while not signals and engine.alive and http.is_alive():
+        while not signals and served.engine.alive and http.is_alive():
             time.sleep(0.1)
+        engine = served.engine
         if not signals:
             raise RunError(f"The server has failed{f' with {engine.failure!r}' if engine.failure else ''}.")
         engine.refuse(shutting_down())

@@ -158,6 +158,8 @@ class WritingRequest(Body):
         works = list[Writing]()
         settings = {"max_new_tokens": None} | self.settings()
         asked = self._flags(model, settings, default_mode)
+        if self.stop and (asked.rule or asked.forces_calls):
+            raise ApiError(400, "A stop string could end a constrained answer before it is valid. Drop it.", "stop")
         for prompt in self.inputs():
             context, suffix = self._tokens(model, prompt, asked)
             room = model.longest_context(asked)[0] + 1 - len(context) - len(suffix)

@@ -210,6 +210,7 @@ def _answer_file(config: Config, workspace: Workspace, only_if_done: bool = Fals
     flags = config.decoding_flags()
     source = open_questions(data)
     reading = data.model_dump(include={"text_field", "encoding", "limit"})
+    reading |= config.model_dump(include={"precision"}, exclude_none=True)
     key = json_sha256([found.base.identity, source.fingerprint(), reading, flags.model_dump()])[:12]
     with Parts.claimed(key, workspace) as parts:
         rows = parts.counts(lambda: survey(found.load("meta", workspace), read_questions(source, data), flags))["rows"]

@@ -6,11 +6,12 @@ from staticfire.cloud.calls import Answer, Backend, Job
 from staticfire.cloud.launch import capped, remote_record
 from staticfire.cloud.paid_calls import CONDUCTOR, PREPARE, spawn_conductor
 from staticfire.cloud.stage import Requirements, register
-from staticfire.cloud.uploads import upload_inputs, upload_text
+from staticfire.cloud.uploads import upload_text
 from staticfire.cloud.workflows import ResumableStage, explain_local_price
 from staticfire.config.console import say
 from staticfire.config.results import Result
 from staticfire.config.secrets import keys_as_variables
+from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
 from staticfire.features.scripts.config import ScriptFlags
@@ -42,9 +43,7 @@ class _ScriptStage(ResumableStage[Config, ScriptResult | ScriptDryRun]):
         earlier = None if config.fresh else remote_record(name, backend.runs)
         stored = limits_in_force(config.given(), earlier.limits if earlier else {})
         gpu = stored.get("gpu", gpu)
-        args, keys = keys_as_variables(config.args)
-        os.environ.update(keys)  # from where they travel as a secret
-        config = config.model_copy(update=stored | {"run": name, "gpu": gpu, "args": args})
+        config = config.model_copy(update=stored | {"run": name, "gpu": gpu})
         priced = config.model_copy(update={"max_usd": capped(config.max_usd)})
         priced.require_useful_cap()
         limits = priced.limits(rented=True)
@@ -52,10 +51,15 @@ class _ScriptStage(ResumableStage[Config, ScriptResult | ScriptDryRun]):
             f"Run {config.run} on {gpu}, with {config.host()}, costs {3600 * limits.usd_per_second:.2f} USD an hour. "
             f"The whole cap buys {limits.seconds_affordable(Ledger()) / 3600:.2f} hours."
         )
-        flags = upload_inputs(config.given(), backend.data, backend.home / "data", config)
+        return spawn_conductor(backend, job.but(flags=self.upload(config, backend)))
+
+    def upload(self, config: Config, backend: Backend) -> Json:
+        args, keys = keys_as_variables(config.args)
+        os.environ.update(keys)  # from where they travel as a secret
+        flags = super().upload(config.model_copy(update={"args": args}), backend)
         if text := config.requirements_text():  # as one file, with all that it includes
             flags["requirements"] = upload_text(text, "requirements.txt", backend.data, backend.home / "data")
-        return spawn_conductor(backend, job.but(flags=flags))
+        return flags
 
     def on_cpu(self, config: Config, workspace: Workspace) -> Answer:
         config, result = prepare_script(config, workspace)

@@ -21,6 +21,7 @@ from staticfire.serving.container import ENDING_SECONDS, JOB_VARIABLE, seconds_a
 from staticfire.serving.endpoints import PREFIX, Endpoint
 from staticfire.serving.engine import RoutingEngine, load_engine
 from staticfire.serving.flags import KEY_VARIABLE, EndpointFlags, ServerFlags
+from staticfire.serving.following import Served
 from staticfire.train.limits import LEAST_CPU_USD
 
 Config = ServerFlags
@@ -51,17 +52,17 @@ def serve(config: Config, workspace: Workspace) -> ServeResult:
     key = config.key()
     with listen(config) as listener:
         config = config.pinned(workspace)
-        engine = load_engine(config, workspace)
+        served = Served(config, workspace)
         name = config.served_name
-        url = url_of(listener) + _path(isinstance(engine, RoutingEngine))
+        url = url_of(listener) + _path(isinstance(served.engine, RoutingEngine))
         serve_until_signalled(
-            engine,
+            served,
             listener,
             f"Serving {' and '.join(config.model_names)} at {url}{', with a key' if key else ''}. Ctrl-C stops it.",
         )
-    message = f"The server has stopped, after {counted(engine.answered, 'answer')}."
+    message = f"The server has stopped, after {counted(served.answered, 'answer')}."
     used = config.model_dump(include={"checkpoint"}, exclude_none=True)
-    return ServeResult(name=name, url=url, answered=engine.answered, message=message, **used)
+    return ServeResult(name=name, url=url, answered=served.answered, message=message, **used)
 
 
 def _path(routes: bool) -> str:
@@ -95,7 +96,7 @@ class ServeStage(InferenceStage[ServeResult]):
         endpoint = Endpoint(
             name=config.served_name,
             model=str(config.run or config.model),
-            ledger=config.run or OTHER_USES,
+            ledger=config.run if config.run and config.run in backend.runs.names("") else OTHER_USES,
             launch=job.launch,
             gpu=flags["gpu"],
             max_usd=flags["max_usd"],

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from typing import ClassVar
 
 from staticfire.cloud.calls import Answer, Backend, Job
 from staticfire.cloud.launch import capped, launch_flags, remote_record
@@ -53,6 +54,8 @@ class _SweepStage(Stage[Config, SweepResult | SweepDryRun]):
     The laptop draws the trials, and sends them as a grid with one list for each flag, to be read across.
     """
 
+    makes_run: ClassVar[bool] = True
+
     def flag_groups(self, words: Sequence[str]) -> list[type[Flags]]:
         return [Config, *trial_stage(peek(words, "stage") or DEFAULT_STAGE).flag_groups(words)]
 
@@ -84,6 +87,12 @@ class _SweepStage(Stage[Config, SweepResult | SweepDryRun]):
         columns = {name: [values[name] for values in moved] for name in config.vary}
         flags = {name: value for name, value in (own | shared | {"vary": columns}).items() if value is not None}
         return spawn_conductor(backend, job.but(flags=flags, later_flags=moved))
+
+    def upload(self, config: Config, backend: Backend) -> Json:
+        stage = trial_stage(config.stage)
+        trials = [stage.upload(config.config_of(values), backend) for values in config.draw()]
+        shared = {name: value for name, value in trials[0].items() if name not in config.vary and name in _UPLOADED}
+        return config.given() | shared | {"vary": {name: [each[name] for each in trials] for name in config.vary}}
 
     def on_cpu(self, config: Config, workspace: Workspace) -> Answer:
         trials = [dict(zip(config.vary, values, strict=True)) for values in zip(*config.vary.values(), strict=True)]

@@ -240,6 +240,7 @@ def _write(about: Json, files: dict[str, Path], folder: Path, link_data: bool) -
 
 class _CustomKind(ModelKind):
     writes_text = False
+    is_evaluated = False
     examples = CUSTOM_KIND
 
     def load(self, name: str, device: "Where", workspace: Workspace) -> object:

@@ -79,6 +79,7 @@ class PairData(TextData):
 class DpoBuilder(AdapterBuilder):
     config: Config
     bf16_on_cpu = True
+    needs_chat_template = True
     has_usual_loss = False
 
     def default_epochs(self) -> float | None:

@@ -81,6 +81,7 @@ def _longest_answer(job: TrainingJob, data: Preview) -> int:
 
 class GrpoBuilder(AdapterBuilder, TrackingBuilder):
     config: Config
+    needs_chat_template = True
     has_usual_loss = False
 
     def for_data(self, data: Preview) -> TrainingJob:

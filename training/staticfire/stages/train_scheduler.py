@@ -8,13 +8,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from staticfire.cloud.calls import Answer, Backend, Job
-from staticfire.cloud.files import Files, FolderFiles
+from staticfire.cloud.calls import Backend, Job
+from staticfire.cloud.chains import run_chain, with_chain
 from staticfire.cloud.launch import capped, launch_flags
 from staticfire.cloud.paid_calls import CONDUCTOR, EXPORT, PREPARE, spawn_conductor
 from staticfire.cloud.stage import Stage, find_stage, register
-from staticfire.config.console import say
-from staticfire.config.errors import InputError, RunError, StaticfireError
+from staticfire.config.errors import InputError
 from staticfire.config.flags import Count, Flags, Positive, Text, build_config, flag
 from staticfire.config.results import Result
 from staticfire.config.storage import MANIFEST, Json, is_sealed, json_sha256, parse_json
@@ -23,9 +22,10 @@ from staticfire.costs.ledger import LEDGER_FILE, Ledger
 from staticfire.costs.prices import Prices
 from staticfire.engine.flags import TARGETS, Device, Precision, Repo, RunFlags, RunName
 from staticfire.exporting.gguf_file import require_convertible
-from staticfire.features.linux_scheduler.pipeline import TRIAL, TRIAL_SHARE, WORLD_STAGE, Pipeline, failed_trial
+from staticfire.features.linux_scheduler.pipeline import TRIAL, TRIAL_SHARE, WORLD_STAGE, SchedulerChain, failed_trial
 from staticfire.features.linux_scheduler.results import verdict_lines
 from staticfire.features.linux_scheduler.transition_folder import TransitionFolder
+from staticfire.runs.files import Files, FolderFiles
 from staticfire.runs.folder import RunFolder, limits_in_force
 from staticfire.runs.hub_store import require_publishable
 from staticfire.train.cadence import pause_step
@@ -136,7 +136,7 @@ class Config(Flags):
         finished: Callable[[str], bool],
         rehearsed: bool,
         result_of: Callable[[str], Json | None] = lambda run: None,
-    ) -> Pipeline:
+    ) -> SchedulerChain:
         """Builds the pipeline, and checks every stage's flags before any stage runs."""
         name = self.run or self.derived_name()
         waiting = []
@@ -165,7 +165,7 @@ class Config(Flags):
         if self.simulator == "world-model" and self.skip_world_model and not finished(f"{name}-world"):
             raise InputError(f"--simulator world-model needs the run {name}-world. Drop --skip-world-model.")
         limits = {"max_usd": self.budget or self.max_usd, "hours": self.hours}
-        pipeline = Pipeline(
+        pipeline = SchedulerChain(
             run=name,
             waiting=waiting,
             limits={key: value for key, value in limits.items() if value},
@@ -187,7 +187,7 @@ class Config(Flags):
         return f"scheduler-{json_sha256([TransitionFolder.find(self.data).fingerprint(), recipe, own])[:10]}"
 
 
-def _with_world_trial(pipeline: Pipeline, earlier: Json | None) -> Pipeline:
+def _with_world_trial(pipeline: SchedulerChain, earlier: Json | None) -> SchedulerChain:
     """Gives the world model a short trial first. If `earlier`, its last result, failed that, it gets no further GPU."""
     (stage, flags), *rest = pipeline.waiting
     if earlier and failed_trial(earlier):
@@ -197,7 +197,7 @@ def _with_world_trial(pipeline: Pipeline, earlier: Json | None) -> Pipeline:
     return pipeline.model_copy(update={"waiting": [(stage, TRIAL | flags), *rest], "world_trial": True})
 
 
-class PipelineResult(Result):
+class SchedulerResult(Result):
     """`metrics` are those of the last training stage, and the status is that of the last stage."""
 
     stage: str = "train_scheduler"
@@ -238,7 +238,7 @@ def _under_its_limits(config: Config, data: Files) -> Config:
     return config.model_copy(update=limits)
 
 
-def run_pipeline(config: Config, workspace: Workspace) -> PipelineResult:
+def run_pipeline(config: Config, workspace: Workspace) -> SchedulerResult:
     config = _under_its_limits(config, FolderFiles(workspace.data))
     pipeline = config.chain(
         lambda name: Ledger.read(workspace.runs / name),
@@ -251,17 +251,12 @@ def run_pipeline(config: Config, workspace: Workspace) -> PipelineResult:
         rehearsals = [(stage, flags | {"dry_run": True}) for stage, flags in pipeline.waiting]
         pipeline.waiting = [each for each in rehearsals if each[0] != "export"] or rehearsals
         pipeline.simulator = "neighbours"  # the world model does not exist yet
-    while following := pipeline.next_stage():
-        say(f"== {following[0]}")
-        stage = find_stage(following[0])
-        try:
-            pipeline = pipeline.after(stage(build_config(stage.config, following[1]), workspace).as_json())
-        except StaticfireError as error:
-            pipeline = pipeline.after(error.as_result())
-    return PipelineResult.model_validate(pipeline.result())
+    return SchedulerResult.model_validate(run_chain(pipeline, workspace))
 
 
-def launch_chain(config: Config, gpus: Mapping[str, str], data: Files, runs: Files, home: PurePosixPath) -> Pipeline:
+def launch_chain(
+    config: Config, gpus: Mapping[str, str], data: Files, runs: Files, home: PurePosixPath
+) -> SchedulerChain:
     """Does the laptop's part of a launch on Modal: every stage's checks, estimate and uploads."""
     config = _under_its_limits(config, data)
     config = config.model_copy(update={"max_usd": capped(config.budget or config.max_usd, "the pipeline")})
@@ -282,9 +277,7 @@ def launch_chain(config: Config, gpus: Mapping[str, str], data: Files, runs: Fil
     return pipeline
 
 
-class _PipelineStage(Stage[Config, PipelineResult]):
-    """On Modal each of its stages has a conductor, which starts the next one's."""
-
+class _SchedulerStage(Stage[Config, SchedulerResult]):
     def functions(self, config: Config) -> frozenset[str]:
         skipped = {"train_world_model": config.skip_world_model, "train_strategist": config.skip_strategist}
         training = [str(find_stage(name).requires.function) for name, skip in skipped.items() if not skip]
@@ -301,29 +294,13 @@ class _PipelineStage(Stage[Config, PipelineResult]):
                 f"{pipeline.world_run} has lost to nearest neighbours, and the other stages are skipped. To train it "
                 "further all the same, give --simulator world-model."
             )
-        return spawn_conductor(backend, self._next_job(pipeline, job))
-
-    def conduct(self, job: Job, backend: Backend) -> Answer | Job:
-        pipeline = Pipeline(**job.state)
-        stage = find_stage(pipeline.waiting[0][0])
-        try:
-            outcome = stage.conduct(job.but(stage=stage.name), backend)
-        except (InputError, RunError) as error:
-            outcome = Answer(result=Result.of_error(error))
-        if isinstance(outcome, Job):
-            return outcome.but(stage=self.name)
-        assert outcome.result
-        if (pipeline := pipeline.after(outcome.result.as_json())).next_stage():
-            return self._next_job(pipeline, job)
-        return Answer(result=PipelineResult.model_validate(pipeline.result()))
-
-    def _next_job(self, pipeline: Pipeline, job: Job) -> Job:
-        _, flags = pipeline.next_stage() or ("", {})
-        later = [flags for _, flags in pipeline.waiting]
-        return job.but(flags=flags, state=pipeline.model_dump(), later_flags=later, launch=f"{job.launch}+", leg=0)
+        job = job.but(
+            flags={"max_usd": pipeline.limits["max_usd"]}, later_flags=[flags for _, flags in pipeline.waiting]
+        )
+        return spawn_conductor(backend, with_chain(job, pipeline))
 
 
-def _require_exportable(pipeline: Pipeline, workspace: Workspace | None) -> None:
+def _require_exportable(pipeline: SchedulerChain, workspace: Workspace | None) -> None:
     """Refuses now what the export would refuse after training. `workspace` is None for Modal, which has llama.cpp."""
     flags = dict(pipeline.waiting)
     if repo := flags.get("export", {}).get("publish"):
@@ -339,5 +316,5 @@ def _require_exportable(pipeline: Pipeline, workspace: Workspace | None) -> None
 
 
 STAGE = register(
-    _PipelineStage(name="train_scheduler", about=__doc__, config=Config, run=run_pipeline, result=PipelineResult)
+    _SchedulerStage(name="train_scheduler", about=__doc__, config=Config, run=run_pipeline, result=SchedulerResult)
 )

@@ -21,6 +21,7 @@ class Config(AdapterConfig, TrackingConfig):
 class SftBuilder(AdapterBuilder, TrackingBuilder):
     config: Config
     bf16_on_cpu = True
+    needs_chat_template = True
 
     def task_type(self) -> "type[CausalTask]":
         from staticfire.features.rewards.tracking import TrackingTask

@@ -15,6 +15,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.runs.folder import RUN_VERSION, RunFolder, RunRecord, limits_in_force, new_run_id
+from staticfire.runs.promotions import require_changeable, require_unpromoted_name
 from staticfire.sweeps.flags import SweepFlags, trial_stage
 from staticfire.sweeps.results import SweepResult, TrialResult
 from staticfire.train.cadence import pause_step
@@ -95,6 +96,8 @@ def prepare_sweep(flags: SweepFlags, trials: list[Json], workspace: Workspace) -
     members = [f"{name}-trial-{at:02}" for at in range(1, len(trials) + 1)]
     with workspace.claim(f"runs/{name}"):
         workspace.request_stop(name, False)
+        require_unpromoted_name(name, workspace.runs)
+        require_changeable(name, workspace.runs)
         earlier = None if whole.fresh else run.record()
         if earlier and (earlier.stage, earlier.config.get("trials")) != ("sweep", trials):
             raise InputError(f"Run {name} is not this sweep. Name another --run, or set it aside with --fresh.")

@@ -26,6 +26,7 @@ from staticfire.migrations.reading import RULES, TODAY
 from staticfire.models.base import Base, quantisation
 from staticfire.models.causal.workload import Dimensions, causal_workload
 from staticfire.models.lora import Lora
+from staticfire.models.tuning_base import tuning_base, with_standard_config
 from staticfire.runs.folder import RunRecord
 from staticfire.train.config import DEFAULT_BASE, LONGEST_ROW, AdapterConfig, CausalConfig, TrainingConfig
 from staticfire.train.job import DataBuilder, TaskBuilder, TrainingJob, WantedBase
@@ -208,12 +209,17 @@ class CausalBuilder(TextTaskBuilder):
     config: CausalConfig
     has_usual_loss: ClassVar[bool] = True
     """This says whether the loss is next-token cross-entropy, to which a load-balancing loss can be added."""
+    needs_chat_template: ClassVar[bool] = False
+    """If true, a base that was pre-trained here is given a chat template."""
 
     @property
     def base(self) -> Base:
         if not self.job.base:
             raise InputError(f"{self.config.stage} needs a model to start from. Name one with --base.")
         return self.job.base
+
+    def adapted_base(self, base: Base, workspace: Workspace | None) -> Base:
+        return tuning_base(base, workspace, self.needs_chat_template) if workspace else with_standard_config(base)
 
     def lora(self) -> Lora | None:
         return None

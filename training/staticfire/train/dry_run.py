@@ -11,7 +11,7 @@ from staticfire.config.console import counted, hushed, say, warn
 from staticfire.config.errors import InputError, RunError
 from staticfire.config.flags import build_config, flag
 from staticfire.config.results import Record, Result
-from staticfire.config.storage import Json
+from staticfire.config.storage import Json, json_sha256
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
 from staticfire.costs.plan import Plan, plan_table
@@ -81,7 +81,6 @@ _STEPS = 4
 _LARGEST_STEP_FLOPS = 50e9
 _MOST_PARAMETERS = 20e6
 _MOST_PRETRAINED_PARAMETERS = 200e6
-_SAMPLE = "sample-000000000000"
 
 
 class Resumes(Record):
@@ -222,6 +221,16 @@ def prove_and_price(config: RunConfig, workspace: Workspace) -> DryRun:
     )
 
 
+def rehearse_run(config: RunConfig, workspace: Workspace, name: str) -> list[str]:
+    """Trains a run of this name in small form, for a later step to use. Returns what was shrunk for that."""
+    asked = _with_choices(with_base(TrainingJob.of(config).task.checked(), workspace), workspace)
+    data = asked.data.preview(workspace, READ_SECONDS, workspace.cache / "samples" / name)
+    assert data.sample
+    job = resolve(asked, data, None).but(**asked.models)
+    job.task.require_buildable()
+    return _rehearse(job, data.sample, workspace, workspace, name)
+
+
 def require_repos(config: RunConfig) -> None:
     """Refuses a Hub repo that the run could not write, without creating it."""
     if config.hf_repo:
@@ -254,21 +263,27 @@ def _progress(asked: RunConfig, name: str | None, workspace: Workspace) -> Progr
     return Progress(name, record, run.checkpoints.newest_step(), Ledger.read(run.path))
 
 
-def _rehearse(job: TrainingJob, corpus: Corpus, home: Workspace, workspace: Workspace) -> list[str]:
+def _rehearse(
+    job: TrainingJob, corpus: Corpus, home: Workspace, workspace: Workspace, name: str | None = None
+) -> list[str]:
     """Runs the real stage: train, pause, save, resume, evaluate and load. Returns what was shrunk for that."""
     config = job.config
     recipe = config.recipe()
     workload = job.task.workload()
     slow = workload.flops_per_token * workload.tokens_per_step > _LARGEST_STEP_FLOPS
     small = job.task.shrunk() if slow or workload.parameters > _MOST_PARAMETERS else {}
-    shrunk = [f"{flag(name)} {recipe[name]} to {value}" for name, value in small.items() if value != recipe[name]]
-    workspace.data.mkdir(parents=True)
-    (workspace.data / _SAMPLE).symlink_to(corpus.folder.absolute())
+    if name:  # the next step's rows have to fit the model's context
+        small.pop("seq_len", None)
+    shrunk = [f"{flag(key)} {recipe[key]} to {value}" for key, value in small.items() if value != recipe[key]]
+    name = name or "dry-run"
+    own = workspace.cache / "miniatures" / name
+    workspace.data.mkdir(parents=True, exist_ok=True)
+    (workspace.data / (sample := f"sample-{json_sha256(name)[:12]}")).symlink_to(corpus.folder.absolute())
     base = job.base
     if base and workload.parameters > (_MOST_PRETRAINED_PARAMETERS if base.pretrained else _MOST_PARAMETERS):
         from staticfire.models.miniature import miniature
 
-        base = miniature(base, workspace.home / "miniature", corpus.vocabulary())
+        base = miniature(base, own / "miniature", corpus.vocabulary())
         shrunk.append("the model to a small one of its architecture, with random weights")
     elif base and (base.folder / ADAPTER_CONFIG).exists():  # its own base is in the real workspace
         base = stage_base(base, workspace, home)
@@ -276,17 +291,15 @@ def _rehearse(job: TrainingJob, corpus: Corpus, home: Workspace, workspace: Work
     if teacher and family_of(teacher).parameters(teacher) > _MOST_PRETRAINED_PARAMETERS:
         from staticfire.models.miniature import miniature
 
-        teacher = miniature(teacher, workspace.home / "teacher", teacher.vocabulary)
+        teacher = miniature(teacher, own / "teacher", teacher.vocabulary)
         shrunk.append("the teacher to a small model of its architecture, with random weights")
     elif teacher and (teacher.folder / ADAPTER_CONFIG).exists():
         teacher = stage_base(teacher, workspace, home)
     say(f"Training {_STEPS} steps on the CPU, with a pause and a resume.")
 
-    flags = recipe | small | {"data": _SAMPLE, "steps": _STEPS, "tokens": None, "epochs": None, "run": "dry-run"}
+    flags = recipe | small | {"data": sample, "steps": _STEPS, "tokens": None, "epochs": None, "run": name}
     flags |= {"device": "cpu", "log_every": 1, "eval_tokens": 256 if base else 2048}
-    flags |= {
-        name: value for name, value in config.given(config.run_flags).items() if name not in RunFlags.model_fields
-    }
+    flags |= {key: value for key, value in config.given(config.run_flags).items() if key not in RunFlags.model_fields}
     rehearsal = TrainingJob.of(build_config(type(config), flags)).but(base=base, teacher=teacher)
     with hushed():
         for deadline, expected in ((1.0, "paused"), (None, "finished")):

@@ -13,7 +13,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.folder import Corpus
 from staticfire.engine.flags import TARGETS
 from staticfire.migrations.reading import TODAY
-from staticfire.models.base import Base, base_folder, find_base, hub_reference, reopen_base
+from staticfire.models.base import TUNING_PREFIX, Base, base_folder, find_base, hub_reference, reopen_base
 from staticfire.runs.folder import RunFolder, RunRecord
 from staticfire.train.config import RunConfig
 from staticfire.train.job import TrainingJob, WantedBase
@@ -128,17 +128,17 @@ def _asked_for(job: TrainingJob) -> dict[str, WantedBase | None]:
     return {"base": job.task.base_asked_for(), "teacher": job.task.teacher_asked_for()}
 
 
-def with_base(job: TrainingJob, workspace: Workspace) -> TrainingJob:
-    """Finds the model that a new run starts from, and its teacher."""
+def with_base(job: TrainingJob, workspace: Workspace, only_to_price: bool = False) -> TrainingJob:
+    """Finds the model that a new run starts from, and its teacher. `only_to_price` needs no torch."""
     if not job.teacher and (teacher := job.task.teacher_asked_for()):
         job = job.but(teacher=find_base(teacher.name, workspace))
     if job.base or not (wanted := base_wanted(job)):
-        return job
+        return job.but(base=job.task.adapted_base(job.base, None)) if job.base else job
     found = find_base(wanted.name, workspace, wanted.pretrained)
     if not found.pretrained:  # an architecture's tokenizer is only the default
         own = found.has_tokenizer and not job.task.brings_tokenizer()
-        found = dataclasses.replace(found, own_tokenizer=own)
-    return job.but(base=found)
+        return job.but(base=dataclasses.replace(found, own_tokenizer=own))
+    return job.but(base=job.task.adapted_base(found, None if only_to_price else workspace))
 
 
 def with_pinned_base(asked: TrainingJob, name: str, record: RunRecord, workspace: Workspace) -> TrainingJob:
@@ -146,6 +146,8 @@ def with_pinned_base(asked: TrainingJob, name: str, record: RunRecord, workspace
 
     def pinned_model(role: str, wanted: WantedBase | None) -> Base | None:
         stored = record.models.get(role)
+        if stored and stored["name"].startswith(TUNING_PREFIX) and not (workspace.data / stored["name"]).exists():
+            wanted = wanted or WantedBase(stored["source"])
         if wanted:
             pinned = stored or {"identity": None, "source": "no model", "pretrained": None}
             repo, revision = (base_folder(wanted.name, workspace) is None and hub_reference(wanted.name)) or (
@@ -162,6 +164,9 @@ def with_pinned_base(asked: TrainingJob, name: str, record: RunRecord, workspace
                     name, f"it {verb} from {pinned['source']} as it was then, and not from {wanted.name}"
                 )
             if found and not (workspace.data / pinned["name"]).exists():  # it may be in another place on this machine
+                found = find_base(wanted.name, workspace, wanted.pretrained) if found.is_changed_copy else found
+                if pinned["name"].startswith(TUNING_PREFIX):
+                    found = asked.task.adapted_base(found, workspace)
                 return dataclasses.replace(found, own_tokenizer=pinned["own_tokenizer"])
         return reopen_base(stored, workspace) if stored else None
 

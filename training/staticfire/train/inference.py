@@ -12,9 +12,11 @@ from staticfire.config.storage import Json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.prices import checked_gpus
 from staticfire.engine.flags import Precision, RunName, SecretFlags, WritingDevice
+from staticfire.models.base import run_names
 from staticfire.models.of_runs import CheckpointFlag, announce, checkpoint_step, model_of_run, split_step
 from staticfire.models.saved import SavedModel
 from staticfire.runs.folder import RunFolder
+from staticfire.runs.promotions import promoted_model
 
 if TYPE_CHECKING:
     from staticfire.engine.hardware import Hardware
@@ -25,7 +27,7 @@ class ModelFlags(SecretFlags):
     """Model."""
 
     run: RunName | None = None
-    """A run, which stands for its best model by its held-out figure. RUN@STEP, RUN@best and RUN@last work too."""
+    """A run, which stands for its best model by its held-out figure, or a promoted name. RUN@STEP works too."""
     model: Text | None = None
     """Instead, a model's folder, or OWNER/NAME[@REV] on the Hub."""
     checkpoint: CheckpointFlag | None = None
@@ -53,22 +55,32 @@ class ModelFlags(SecretFlags):
         """Returns the flags of each model that the command names."""
         return [self]
 
+    def resolved(self, workspace: Workspace) -> Self:
+        """Returns the config with the run that a promoted name stands for now."""
+        if not (promoted := self.run and promoted_model(self.run, workspace.runs)):
+            return self
+        checkpoint = self.checkpoint or split_step(promoted.model)[1]
+        return self.model_copy(update={"run": promoted.run, "checkpoint": checkpoint})
+
     def run_folder(self, workspace: Workspace) -> RunFolder | None:
-        if self.run and not (workspace.runs / self.run).is_dir():
-            raise no_such_run(self.run, [run.name for run in workspace.runs.glob("*")])
-        return RunFolder(workspace.runs / self.run) if self.run else None
+        name = self.resolved(workspace).run
+        if name and not (workspace.runs / name).is_dir():
+            raise no_such_run(name, run_names(workspace))
+        return RunFolder(workspace.runs / name) if name else None
 
     def pinned(self, workspace: Workspace) -> Self:
-        """Returns the config pinned to one checkpoint, since the run may still be training, and prints which."""
-        if not (run := self.run_folder(workspace)):
+        """Returns the config pinned to one run and checkpoint, since both may change meanwhile, and prints which."""
+        config = self.resolved(workspace)
+        if not (run := config.run_folder(workspace)):
             return self
-        announce(run.name, folder := model_of_run(run, workspace, self.checkpoint))
-        return self.model_copy(update={"checkpoint": checkpoint_step(folder)})
+        announce(run.name, folder := model_of_run(run, workspace, config.checkpoint))
+        return config.model_copy(update={"checkpoint": checkpoint_step(folder)})
 
     def model_name(self, workspace: Workspace) -> str:
         """Returns --model, or else the folder of the run's model."""
-        run = self.run_folder(workspace)
-        return str(model_of_run(run, workspace, self.checkpoint) if run else self.model)
+        config = self.resolved(workspace)
+        run = config.run_folder(workspace)
+        return str(model_of_run(run, workspace, config.checkpoint) if run else self.model)
 
     def finished(self, workspace: Workspace) -> SavedModel:
         return SavedModel.find(self.model_name(workspace), workspace)

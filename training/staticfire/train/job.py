@@ -216,6 +216,10 @@ class TaskBuilder(ABC):
     def default_base(self) -> WantedBase | None:
         return None
 
+    def adapted_base(self, base: Base, workspace: Workspace | None) -> Base:
+        """Returns the base in the form that the stage trains. Without a workspace, only its config need be right."""
+        return base
+
     def brings_tokenizer(self) -> bool:
         """Returns whether the flags or the data decide the vocabulary."""
         return False

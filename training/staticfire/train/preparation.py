@@ -23,6 +23,7 @@ from staticfire.migrations.reading import TODAY
 from staticfire.models.saved import stage_base
 from staticfire.runs.folder import Rollback, RunFolder, RunRecord, limits_in_force, new_run_id, no_checkpoint, step_of
 from staticfire.runs.hub_store import HubStore, Listing, require_publishable, stage_upload
+from staticfire.runs.promotions import require_changeable, require_unpromoted_name
 from staticfire.runs.results import EVALUATIONS_FILE, RunResult, run_result, stop_outcome
 from staticfire.train.budget import Market, budgeted, fitted_to_its_data
 from staticfire.train.config import RunConfig
@@ -149,6 +150,9 @@ def prepare_job(asked: TrainingJob, workspace: Workspace, metrics: Sequence[Metr
     run = RunFolder(workspace.runs / name)
     with workspace.claim(f"runs/{name}"), workspace.scratch(f"runs/{name}") as scratch:
         workspace.request_stop(name, False)
+        require_unpromoted_name(name, workspace.runs)
+        if config.fresh or config.rollback:
+            require_changeable(name, workspace.runs)
         hub = _reach_hub(config, run)
         limits = limits_in_force(config.given(), {})
         if config.fresh:
@@ -258,11 +262,14 @@ def _resume(
     ledger = Ledger.read(run.path)
     step = run.checkpoints.newest_step()
     before = record.config
+    schedule = record.schedule
     record = retargeted(record, config, step, ledger.seconds())
     job = TrainingJob.resuming(config, record)
     market = functools.cache(lambda: Market.here(config, workspace, ledger))
     if config.budget and not config.finish:
         record = budgeted(record, job, step, market(), may_raise=record.config != before)
+    if record.schedule != schedule:
+        require_changeable(run.name, workspace.runs)
     record = with_enough_data(job, job.data, record, corpus, step, market, workspace)
     return record.model_copy(update=_staged_models(pinned, workspace))
 

@@ -16,11 +16,11 @@ from staticfire.campaign.platforms.platform import JobRequest, JobStatus
 from staticfire.campaign.platforms.session import ORDER_FILE, OUTCOME_FILE
 from staticfire.campaign.spec import PlatformSpec
 from staticfire.campaign.state import Job
-from staticfire.cloud.files import FolderFiles
 from staticfire.config.children import import_environment
 from staticfire.config.storage import copy_folder, write_json
 from staticfire.config.workspace import Workspace
 from staticfire.costs.ledger import Ledger
+from staticfire.runs.files import FolderFiles
 
 _LOCK = "alive.lock"
 _OWNER = "owner"

@@ -17,11 +17,11 @@ from staticfire.campaign.platforms.platform import JobRequest, JobStatus, Progre
 from staticfire.campaign.platforms.session import OUTCOME_FILE
 from staticfire.campaign.spec import KERNEL_EXIT_SECONDS, PlatformSpec
 from staticfire.campaign.state import Job, Quota
-from staticfire.cloud.files import FolderFiles
 from staticfire.cloud.stage import find_stage
 from staticfire.config.errors import StaticfireError, UnreachableError
 from staticfire.config.storage import Json, json_sha256
 from staticfire.features.routing.encoder_files import ENCODER_FOLDER
+from staticfire.runs.files import FolderFiles
 from staticfire.train.config import RunConfig
 
 _LAST_LINES = 3

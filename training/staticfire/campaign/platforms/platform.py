@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from staticfire.campaign.state import Job, Quota
-from staticfire.cloud.files import Files
 from staticfire.config.errors import InputError
 from staticfire.config.storage import Json
+from staticfire.runs.files import Files
 
 
 class NotDeployedError(InputError):

@@ -13,9 +13,9 @@ from huggingface_hub.utils import disable_progress_bars
 
 from staticfire.campaign.state import State
 from staticfire.campaign.stores.store import STATE_FILE, Store, encoded, follows
-from staticfire.cloud.files import Content
 from staticfire.config.errors import UnreachableError
 from staticfire.config.hub import hub_call
+from staticfire.runs.files import Content
 from staticfire.runs.hub_files import commit_files, free_pruned
 from staticfire.runs.hub_store import require_writable
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import filelock
 
 from staticfire.campaign.state import State
-from staticfire.cloud.files import Files, FolderFiles
 from staticfire.config.errors import InputError
 from staticfire.config.storage import write_atomically
+from staticfire.runs.files import Files, FolderFiles
 
 STATE_FILE = "campaign.json"
 

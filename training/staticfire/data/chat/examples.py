@@ -171,8 +171,8 @@ _OTHER_LAYOUTS = [
 ]
 _PART_OF_THE_PROMPT = [*AFTER_THE_PROMPT, "system"]
 _ADVICE = "--text-field PROMPT+RESPONSE"
-_WHOLE = ("", "stop", "tool_calls")
-"""After any other finish_reason, a completion is cut off or missing."""
+_WHOLE = ("", "stop", "tool_calls", "function_call", "end_turn", "stop_sequence", "tool_use", "eos", "eos_token")
+"""APIs name a whole answer's end in these ways. After any other finish_reason, a completion is cut off or missing."""
 _VERDICTS = ("label", "kto_tag", "weight")
 _NOT_TRAINED = ("chosen", "rejected", "documents", *MEDIA_FIELDS)
 _MEANINGFUL = [

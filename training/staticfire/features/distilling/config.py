@@ -53,6 +53,7 @@ def shares_tokens(teacher: Vocabulary, student: Vocabulary) -> bool:
 
 class DistilledKind(ModelKind):
     examples = DISTILLED_KIND
+    has_held_out_answers = False
 
     def held_out(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Corpus:
         if not config.data:

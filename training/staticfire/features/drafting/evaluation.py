@@ -7,7 +7,7 @@ from staticfire.config.results import Metrics
 from staticfire.config.workspace import Workspace
 from staticfire.data.corpus.rows import evenly_spaced
 from staticfire.data.prepare import Needs
-from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
+from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind, Score
 from staticfire.grading.corpus import PlainPrompts
 from staticfire.grading.rows import StoredRows
 from staticfire.models.decoding.flags import DecodingFlags
@@ -22,6 +22,9 @@ class DrafterEvaluation(Evaluation):
     rows: int
     tokens: int
     device: str
+
+    def score(self) -> Score:
+        return self._scored("tokens_per_pass")
 
     def tables(self) -> list[Table]:
         m = self.metrics
@@ -41,6 +44,8 @@ class DrafterEvaluation(Evaluation):
 class DrafterKind(ModelKind):
     examples: ClassVar[str] = DRAFTS
     evaluation = DrafterEvaluation
+    measures_rival = False
+    comparable_with_base = False
 
     def needs(self, config: EvaluationFlags, found: SavedModel) -> Needs:
         return Needs(found.vocabulary, builder=PlainPrompts(None, trains=False))

@@ -1,10 +1,10 @@
-"""Stages one after another, under one cap. A chain is plain data, so that containers can hand it on."""
+"""The scheduler's stages as a chain under one cap, in which the world model first has to pass a trial."""
 
 import math
-
-from pydantic import BaseModel
+from typing import Self
 
 from staticfire.config.storage import Json
+from staticfire.runs.chain import Chain
 
 _NEXT_TO_NOTHING = 1e-9  # a limit must be positive; under this one a finished stage reports, and any other pauses
 WORLD_STAGE = "train_world_model"
@@ -28,7 +28,7 @@ def failed_trial(result: Json) -> bool:
     return result.get("reason") == "pause_at" and "parse_rate" in metrics and not beats("neighbours", metrics)
 
 
-class Pipeline(BaseModel):
+class SchedulerChain(Chain):
     run: str
     waiting: list[tuple[str, Json]]
     """Each stage with its flags."""
@@ -63,7 +63,7 @@ class Pipeline(BaseModel):
             flags = flags | {"budget": min(flags["max_usd"], self.limits["max_usd"] / (3 if shares else 1))}
         return stage, flags
 
-    def after(self, result: Json) -> "Pipeline":
+    def after(self, result: Json) -> Self:
         (stage, flags), *waiting = self.waiting
         used = (
             {result["run"]: {"max_usd": result["usd"], "hours": result["seconds"] / 3600}}

@@ -10,7 +10,7 @@ from staticfire.config.workspace import Workspace
 from staticfire.data.chat.sizes import PAIRS
 from staticfire.data.corpus.folder import Corpus
 from staticfire.data.prepare import Needs
-from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, LanguageEvaluation, ModelKind
+from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, LanguageEvaluation, ModelKind, Score
 from staticfire.features.preferences.rows import Pairs
 from staticfire.models.base import Base, reopen_base
 from staticfire.models.saved import SavedModel, stage_base
@@ -53,6 +53,10 @@ class PreferenceEvaluation(LanguageEvaluation):
     curve: list[Json] = []
     speculative_tokens_per_pass: dict[str, float] | None = None
 
+    def score(self) -> Score:
+        """Preference accuracy depends on each model's own reference, so models are compared by their likelihoods."""
+        return self._scored("likelihood_accuracy") if "likelihood_accuracy" in self.metrics else super().score()
+
     def tables(self) -> list[Table]:
         def row(name: str, title: str, form: str) -> list[str]:
             error = self.metrics[f"{name}_se"]
@@ -73,6 +77,7 @@ class PreferenceEvaluation(LanguageEvaluation):
 class PreferenceKind(ModelKind):
     examples: ClassVar[str] = PAIRS
     evaluation = PreferenceEvaluation
+    measures_rival = False
 
     def prepare(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Json:
         flags = super().prepare(config, found, workspace)

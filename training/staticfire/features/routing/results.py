@@ -15,7 +15,7 @@ from staticfire.data.flags import DataFlags
 from staticfire.data.prepare import Needs
 from staticfire.data.readers.columns import QUERIES
 from staticfire.data.readers.sources import read_prompts
-from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind
+from staticfire.evaluation.kinds import Evaluation, EvaluationFlags, ModelKind, Score
 from staticfire.features.routing.baseline import OFF_TOPIC, fitted_baseline
 from staticfire.features.routing.encoder_files import DEFAULT_ENCODER, ENCODER_FOLDER, EncoderFiles
 from staticfire.features.routing.evaluation import router_figures
@@ -49,6 +49,9 @@ class RouterEvaluation(Evaluation):
     calibrated: bool = False
     off_topic_rows: int = 0
     weights: dict[str, float] = {}
+
+    def score(self) -> Score:
+        return self._scored(HIT_AT_1.name)
 
     def tables(self) -> list[Table]:
         def cell(figures: Json, name: str, form: str) -> str:
@@ -88,6 +91,8 @@ class RouterEvaluation(Evaluation):
 class RouterKind(ModelKind):
     examples: ClassVar[str] = Routes.kind
     evaluation = RouterEvaluation
+    measures_rival = False
+    comparable_with_base = False
 
     def load(self, name: str, device: "Where", workspace: Workspace) -> object:
         return Router.load(SavedModel.find(name, workspace).base.folder, device, workspace)
@@ -117,6 +122,11 @@ class RouterKind(ModelKind):
                 frozen = fitted_baseline(encoder, config.own_data(workspace), slugs, placement)
             figures = router_figures(found, corpus, placement, workspace, weight, off_topic, frozen)
         return RouterEvaluation(data=config.data_label(corpus.name), **figures)
+
+    def rival_value(self, config: EvaluationFlags, rival: SavedModel, workspace: Workspace) -> float:
+        corpus = self.held_out(config, rival, workspace)
+        with config.computing() as placement:
+            return router_figures(rival, corpus, placement, workspace, None)["metrics"][HIT_AT_1.name]
 
     def held_out(self, config: EvaluationFlags, found: SavedModel, workspace: Workspace) -> Corpus:
         record = (run := config.run_folder(workspace)) and run.record()

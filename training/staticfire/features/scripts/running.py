@@ -31,6 +31,7 @@ from staticfire.features.scripts.guard import KEYS_VARIABLE
 from staticfire.features.scripts.process import CODE, FILES, OUTPUT, Mirror, ScriptProcess
 from staticfire.migrations.runs import script_hashes
 from staticfire.runs.folder import RUN_VERSION, SCRIPT_FOLDER, RunFolder, RunRecord, limits_in_force, new_run_id
+from staticfire.runs.promotions import require_changeable, require_unpromoted_name
 from staticfire.runs.results import stop_outcome
 from staticfire.train.attempt import metering, outcome_of
 from staticfire.train.limits import DEFAULT_CAP
@@ -68,6 +69,8 @@ def prepare_script(config: ScriptFlags, workspace: Workspace) -> tuple[ScriptFla
     hashes = {name: content_sha256(path) for name, path in files.items()}
     with workspace.claim(f"runs/{run.name}"):
         workspace.request_stop(run.name, False)
+        require_unpromoted_name(run.name, workspace.runs)
+        require_changeable(run.name, workspace.runs)
         earlier = None if config.fresh else run.record()
         if earlier and earlier.stage != "run_script":
             raise InputError(f"{run.name} is a {earlier.stage} run. Name another --run, or set it aside with --fresh.")
@@ -87,7 +90,7 @@ def prepare_script(config: ScriptFlags, workspace: Workspace) -> tuple[ScriptFla
         recipe = {"script": script.name, "args": config.args, "requirements": config.requirements_text()}
         facts = {"train_tokens": 0, "parameters": 0, "flops_per_token": 0, "data_name": "", "config": recipe}
         facts |= {"stage": "run_script", "id": earlier.id if earlier else new_run_id(), "limits": limits}
-        facts["source"] = {"files": [*files], "hashes": hashes, "data": config.data}
+        facts["source"] = {"files": [*files], "hashes": hashes, "data": config.data, "script": str(script)}
         run.write_record(RunRecord.model_validate(facts | {"data_fingerprint": _fingerprint(config, hashes)}))
         workspace.commit()
         ledger = Ledger.read(run.path)

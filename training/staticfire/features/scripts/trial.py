@@ -1,6 +1,7 @@
 """The dry run of a script: a short trial on this machine, and the price of its hours on each GPU."""
 
 import math
+import shutil
 import signal
 import tempfile
 import time
@@ -55,7 +56,8 @@ class ScriptDryRun(Result):
         ]
 
 
-def try_and_price(config: ScriptFlags, workspace: Workspace) -> ScriptDryRun:
+def try_and_price(config: ScriptFlags, workspace: Workspace, keep_in: Path | None = None) -> ScriptDryRun:
+    """`keep_in` gets the files that the script has written."""
     prices = Prices.load(config.prices)
     warnings = []
     config.require_useful_cap()
@@ -76,6 +78,8 @@ def try_and_price(config: ScriptFlags, workspace: Workspace) -> ScriptDryRun:
                     f"ran for {config.trial_seconds:g} s, and ended {time.monotonic() - signalled:.1f} s after SIGTERM"
                 )
         written = len(stamps(folder / FILES))
+        if keep_in:
+            shutil.copytree(folder / FILES, keep_in)
     if status is None:
         trial = f"ran for {config.trial_seconds:g} s, and had to be killed"
         warnings.append(

@@ -146,7 +146,7 @@ def _load_adapted(folder: Path, workspace: Workspace, placement: Placement, in_4
     from peft import PeftModel
 
     if (size := replace(base, config=model_config(folder, workspace, str(folder))).vocab_size) != base.vocab_size:
-        _resize(model, size)
+        resize_embeddings(model, size)
     if placement.hollow:
         return model
     try:
@@ -162,7 +162,7 @@ def name_in_peft(name: str) -> str:
 
 
 @torch.no_grad()
-def _resize(model: Any, size: int) -> None:
+def resize_embeddings(model: Any, size: int) -> None:
     """Resizes the embedding and the head. A new row is the mean of the old ones, unless the adapter sets it later."""
     before = len(model.get_input_embeddings().weight)
     with torch.random.fork_rng(devices=[]):

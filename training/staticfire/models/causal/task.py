@@ -208,7 +208,7 @@ def _name_for_peft(base: Base, model: Path) -> tuple[str, str | None]:
     """
     source = Path(base.source)
     was_adapter = (base.folder / MERGED_ADAPTER).exists() or (source / ADAPTER_CONFIG).exists()
-    if was_adapter or checkpoint_step(source) or (source.parent / LEDGER_FILE).exists():
+    if was_adapter or base.is_changed_copy or checkpoint_step(source) or (source.parent / LEDGER_FILE).exists():
         is_copy = base.folder.parent.name != "data"  # on a container's own disk
         return str(workspace_of(model).data / base.folder.name if is_copy else base.folder), None
     return parse_reference(base.source) if base.source.startswith("hf:") else (base.source, None)

@@ -1,11 +1,12 @@
 """Turns a JSON schema, a regular expression or a list of choices into a grammar, which llguidance enforces."""
 
 import csv
+import difflib
 import functools
 import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,14 @@ MOST_CHARACTERS = 200_000
 # With free whitespace, a model that is at a loss writes spaces up to its limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _CONSTRAINING = {"type", "enum", "const", "properties", "items", "prefixItems", "$ref", "anyOf", "oneOf", "allOf"}
+_HOLDING_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_HOLDING_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_KEYWORDS = {
+    *(*_CONSTRAINING, *_HOLDING_NAMED_SCHEMAS, *_HOLDING_SCHEMAS, "required", "pattern", "format", "multipleOf"),
+    *(f"{end}{what}" for end in ("min", "max") for what in ("imum", "Length", "Items", "Properties")),
+    *("exclusiveMinimum", "exclusiveMaximum"),
+}
+"""JSON Schema ignores a keyword that it does not know, so one that misspells any of these is refused."""
 _KEPT_MATCHERS = 32
 
 
@@ -59,7 +68,21 @@ def schema_rule(schema: object, name: str = "The schema") -> str:
         schema = schema["schema"]
     if not isinstance(schema, dict) or (schema and not schema.keys() & _CONSTRAINING):
         raise InputError(f"{name} is no JSON Schema: it needs a keyword such as 'type'. It may be an example.")
+    for keyword in _keywords(schema):
+        if keyword not in _KEYWORDS and (close := difflib.get_close_matches(keyword, _KEYWORDS, n=1, cutoff=0.85)):
+            raise InputError(f"{name} has {keyword!r}, which would enforce nothing. Did you mean {close[0]}?")
     return _checked(f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}", name)
+
+
+def _keywords(schema: object) -> Iterator[str]:
+    """Yields the keywords of a schema and of those within it, and not the names of properties or the keys of values."""
+    for each in schema if isinstance(schema, list) else [schema]:
+        for keyword, value in each.items() if isinstance(each, dict) else ():
+            yield keyword
+            if keyword in _HOLDING_NAMED_SCHEMAS and isinstance(value, dict):
+                yield from _keywords(list(value.values()))
+            elif keyword in _HOLDING_SCHEMAS:
+                yield from _keywords(value)
 
 
 def regex_rule(pattern: str) -> str:
@@ -99,6 +122,7 @@ def _checked(rule: str, name: str) -> str:
 def _cause(message: str) -> str:
     """Returns llguidance's message without its quotation of the grammar, which the user never wrote."""
     lines = [line for line in message.splitlines() if line.strip() and not re.match(r"\s*(\d+ )?\||[\s^|]*$", line)]
+    lines = [re.sub(r"Enable 'coerce_one_of'.*", "Write anyOf in its place", line) for line in lines]
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(" ".join(lines).split()))[:400]
 
 
