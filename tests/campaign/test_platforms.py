@@ -1,5 +1,6 @@
 """Campaigns on Kaggle and on Modal, through their real clients and the stand-ins."""
 
+import functools
 import json
 import pickle
 import signal
@@ -67,7 +68,11 @@ def test_a_run_passes_from_kaggle_to_modal_to_this_machine(cloud, kaggle, tmp_pa
     with ThreadPoolExecutor() as thread:
         ticked = thread.submit(tick_by_cron, cloud)
         (container,) = wait_for(lambda: cloud.started("train_diffusion_on_gpu"))
-        wait_for(lambda: len(list(container.views["vo-staticfire-runs"].folder.glob("*/checkpoints/*"))) > 1)
+        saved = functools.partial(container.views["vo-staticfire-runs"].folder.glob, "*/checkpoints/*")
+        delivered = wait_for(
+            lambda: max((path.name for path in cloud.volume("runs").glob("*/checkpoints/*")), default="")
+        )
+        wait_for(lambda: any(path.name > delivered for path in saved()))
         container.signal(signal.SIGSTOP)
     result = ticked.result()
     assert ([job["platform"] for job in result["jobs"]], result["step"] > 0) == (["kaggle", "modal-T4"], True)

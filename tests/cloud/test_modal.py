@@ -323,10 +323,11 @@ def test_gpu_check_runs_once_under_a_cap(cloud, tmp_path):
     (_, _, known_timeout), _ = pickle.loads(cloud.sent("FunctionMap")[0].pipelined_inputs[0].input.args)
     assert known_timeout == container.function.timeout_secs
 
-    client = launch(cloud, "gpu_check", "--device", "cpu", "--out", out)
+    launch(cloud, "gpu_check", "--device", "cpu", "--out", out)
     wait_for(lambda: len(cloud.sent("DictUpdate")) == 2)
     cloud.containers[-1].preempt(grace_seconds=1)  # an import may swallow the signal, but not the kill
-    assert "was interrupted" in failure_of(client)
+    timeouts = wait_for(lambda: (found := [each.function.timeout_secs for each in cloud.containers[1:]])[2:] and found)
+    assert timeouts[2] < timeouts[0] - STARTUP_SECONDS, "another container gets only what is left of the cap"
 
 
 @slow

@@ -55,7 +55,8 @@ def test_an_empty_machine_resumes_through_429_and_503_to_the_same_weights(text_f
     assert {429, 503} <= set(hub.faults_served)
     newest = [steps_in(files)[-1] for files in repo.commits[1:]]
     assert newest == sorted(set(newest)), "each commit is one whole, newer checkpoint"
-    assert steps_in(repo.files) == newest[-2:]
+    kept = set(steps_in(repo.files))
+    assert (kept >= set(newest[-2:]), len(kept) <= 3) == (True, True), "the two newest stay, and the best"
     stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()] + list(repo.files.values())
     assert not any(TOKEN.encode() in content for content in [*stored, first.stderr.encode(), second.stderr.encode()])
 

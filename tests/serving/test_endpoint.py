@@ -212,3 +212,23 @@ def test_an_endpoint_needs_its_key_scales_to_zero_is_listed_and_stops_at_its_cap
     assert not [name for name, request, _ in cloud.requests if KEY in str(request)]
     stored = b"".join(path.read_bytes() for path in cloud.folder.glob("volumes/**/*") if path.is_file())
     assert KEY not in cloud.logs() + stored.decode(errors="replace") + (cloud.folder / "result.json").read_text()
+
+
+@pytest.mark.slow
+def test_an_endpoint_follows_its_promoted_name_and_no_request_fails(cloud, text_file, workspace):
+    texts = []
+    for seed, run in enumerate("ab"):
+        train(text_file, run=run, steps=2, seed=seed)
+        texts.append(stage("generate", run=run, prompt="the", temperature=0, max_new_tokens=5).result["completion"])
+        shutil.move(workspace.runs / run, cloud.volume("runs") / run)
+    command(cloud, "promote", "a", "--as", "prod")
+    url = result_of(cloud, launch(cloud, "serve", *arguments(run="prod", device="cpu")))["url"]
+    client = openai.OpenAI(base_url=url, api_key=KEY, max_retries=0)
+
+    def answer():
+        return client.completions.create(model="prod", prompt="the", temperature=0, max_tokens=5).choices[0].text
+
+    assert answer() == texts[0] != texts[1]
+    command(cloud, "promote", "b", "--as", "prod")
+    wait_for(lambda: answer() == texts[1])
+    assert [container.process.poll() for container in cloud.started("serve_on_gpu")] == [0, None]

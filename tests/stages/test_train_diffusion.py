@@ -212,10 +212,11 @@ def test_hours_alone_become_a_stored_target_which_more_hours_extend(text_file, w
     train(text_file, steps=1)  # so that loading libraries does not use up the hours
     first = train(text_file, run="r", hours=0.001).result
     assert record(workspace.runs / "r")["schedule"]["targets"] == [[0, first["steps"]]]
-    assert train(text_file, run="r").result["step"] == first["steps"]
+    longer = train(text_file, run="longer", hours=0.001).result
+    assert train(text_file, run="r", steps=first["steps"], hours=1).result["step"] == first["steps"]
     train(text_file, run="same", steps=first["steps"])
     assert weights(workspace.runs / "r") == weights(workspace.runs / "same"), "the probe must leave no trace"
-    assert train(text_file, run="r", hours=first["seconds"] / 3600 + 0.002).result["steps"] > first["steps"]
+    assert train(text_file, run="longer", hours=longer["seconds"] / 3600 + 0.002).result["steps"] > longer["steps"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")

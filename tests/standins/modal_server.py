@@ -281,6 +281,9 @@ class ModalStandIn(Functions, Maps, WebFunctions):
         self._images[image_id := self._id("im")] = Image([*inherited, *request.image.dockerfile_commands])
         return {"image_id": image_id, "result": {"status": 1}, "metadata": {"image_builder_version": BUILDER}}
 
+    def BlobGet(self, request, _):
+        return {"download_url": f"{self._blob_url}/{request.blob_id}"}
+
     def BlobCreate(self, request, _):
         return {"blob_ids": [blob := self._id("bl")], "upload_urls": {"items": [f"{self._blob_url}/{blob}"]}}
 

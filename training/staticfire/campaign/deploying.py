@@ -41,7 +41,7 @@ from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import LEG_SECONDS, Prices, parse_gpus
 from staticfire.costs.watchdog import Watchdog
 from staticfire.data.flags import DataFlags
-from staticfire.engine.flags import RUN_NAME
+from staticfire.models.base import base_folder, run_named
 from staticfire.pipelines.launching import app_name, require_modal_steps, upload_file, uploaded_pipeline, volumes_of
 from staticfire.pipelines.pipeline import STAGE_NAME
 from staticfire.pipelines.planning import Planner
@@ -183,7 +183,9 @@ def deployment(gpus: Mapping[str, str], data: Files, home: PurePosixPath) -> tup
         unread = state and not all(source["whole"] for source in state.record.get("sources", ()))
         if unread or not (state and state.record):  # or else all its inputs are in the store
             models = {key: name for key, name in spec.flags.items() if key in MODEL_FLAGS}
-            runs = {key: str(workspace.runs / name) for key, name in models.items() if RUN_NAME.fullmatch(name)}
+            runs = {
+                key: str(base_folder(name, workspace)) for key, name in models.items() if run_named(name, workspace)
+            }
             changes["flags"] = uploaded(default_data(spec.config()) | spec.flags | runs, spec.config())
         if not (state and state.record):
             changes["parent_tokens"] = parent_tokens(spec, workspace)

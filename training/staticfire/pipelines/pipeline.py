@@ -55,8 +55,6 @@ class Pipeline(Chain):
     budget: float | None = None
     """This is None only on this machine, where the steps then run without a price."""
     budget_of_file: float | None = None
-    budget_is_given: bool = False
-    """Whether `budget` comes from the command. Otherwise a budget that an earlier command gave this pass holds."""
     promote_as: str | None = None
     fresh: bool = False
     new_pass: bool = False
@@ -159,8 +157,6 @@ class Pipeline(Chain):
                 step.usd = min(old.usd, step.usd_before) if step.run else old.usd  # its run may have been removed
                 step.usd_before -= step.usd if step.run else 0
         self.other_usd += earlier.other_usd + sum(old.usd for old in before.values()) - sum(s.usd for s in self.steps)
-        if earlier.budget and not self.budget_is_given and self.budget_of_file == earlier.budget_of_file:
-            self.budget = earlier.budget
 
     @contextmanager
     def held(self, workspace: Workspace, launch: str) -> Iterator[Self]:
@@ -420,6 +416,7 @@ def _figure(stage: str, result: Json) -> str:
     if stage == "evaluate":
         score = read_evaluation(result).score()
         return f"{score.metric} {score.value:.4g}" if score else ""
-    declared = (each["name"] for each in result.get("declared_metrics", ()) if each["held_out"])
-    name = next((name for name in declared if result["metrics"].get(name) is not None), None)
+    declared = [each["name"] for each in result.get("declared_metrics", ()) if each["held_out"]]
+    names = [result["metric"]] if stage == "sweep" else declared
+    name = next((name for name in names if result["metrics"].get(name) is not None), None)
     return f"{name} {result['metrics'][name]:.4g}" if name else ""

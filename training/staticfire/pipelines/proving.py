@@ -14,7 +14,7 @@ from staticfire.costs.prices import Prices
 from staticfire.data.prepare import is_prepared_name
 from staticfire.evaluation.pricing import FEW_ROWS
 from staticfire.features.scripts.trial import try_and_price
-from staticfire.models.base import base_folder, find_base, hub_reference
+from staticfire.models.base import base_folder, find_base, run_named
 from staticfire.models.miniature import miniature
 from staticfire.models.saved import runs_on_this_cpu
 from staticfire.pipelines.budgeting import Step, allowance, needed_usd, rounded_up
@@ -92,7 +92,7 @@ def _flags_in(rehearsal: Workspace, step: StepSpec, finished: dict[str, tuple[st
     """Returns the step's flags for the rehearsal's workspace, in which no run or data of the real one has a name."""
 
     def outside(flag: str, value: str) -> str:
-        if flag in ("run", *MODEL_FLAGS) and not (Reference.of(value) or hub_reference(value)):
+        if flag in ("run", *MODEL_FLAGS) and not Reference.of(value) and run_named(value, home):
             return str(base_folder(value, home))
         return str(home.data / value) if is_prepared_name(value) else value
 

@@ -8,7 +8,6 @@ from staticfire.config.storage import Json
 from staticfire.costs.plan import Range, span
 from staticfire.pipelines.gate import Verdict
 
-
 _WRITING = ("generate", "export", "run_script")
 
 

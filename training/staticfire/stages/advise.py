@@ -20,6 +20,7 @@ from staticfire.exporting.gguf_file import TYPES
 from staticfire.features.linux_scheduler.prompts import NUMBERS, Prompt
 from staticfire.features.linux_scheduler.spec import SPEC_FILE, StrategistSpec
 from staticfire.features.linux_scheduler.transitions import FEATURES, Numbers
+from staticfire.models.base import run_named
 from staticfire.models.saved import SavedModel
 from staticfire.train.inference import ModelFlags
 
@@ -199,7 +200,8 @@ def _gguf_file(config: Config, workspace: Workspace) -> Path | None:
 
     if not config.gguf or (kind := config.gguf.upper()) not in TYPES:
         return existing_path(config.gguf) if config.gguf else None
-    folder = workspace.runs / config.run / EXPORT_FOLDER if config.run else Path(str(config.model)).expanduser()
+    run = config.run and run_named(config.run, workspace)
+    folder = run[0].path / EXPORT_FOLDER if run else Path(str(config.model)).expanduser()
     if not (path := folder / f"model-{kind}.gguf").is_file():
         raise InputError(f"There is no {path}. Write it with `export --gguf {kind}`.")
     return path

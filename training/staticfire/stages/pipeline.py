@@ -58,9 +58,11 @@ def _spec_of(config: Config) -> PipelineSpec:
 
 def _plan(config: Config, planner: Planner, capped_at: float | None = None) -> Pipeline:
     earlier = None if config.fresh else Pipeline.stored(planner.spec.name, planner.runs)
-    budget = config.budget or planner.spec.budget or (earlier and earlier.budget) or capped_at
-    facts = {"fresh": config.fresh, "new_pass": config.new_pass, "budget_is_given": bool(config.budget)}
-    return planner.plan(budget, None if config.dry_run else earlier, **facts)
+    goes_on = earlier and not (earlier.has_finished or config.new_pass)
+    # A pass keeps the budget that it was given, unless the file's has changed since.
+    kept = earlier.budget if earlier and goes_on and earlier.budget_of_file == planner.spec.budget else None
+    budget = config.budget or kept or planner.spec.budget or (earlier and earlier.budget) or capped_at
+    return planner.plan(budget, earlier, fresh=config.fresh, new_pass=config.new_pass)
 
 
 def run_pipeline(config: Config, workspace: Workspace) -> PipelineResult | PipelineDryRun:

@@ -17,6 +17,7 @@ from staticfire.costs.ledger import OTHER_USES
 from staticfire.costs.meter import STARTUP_SECONDS
 from staticfire.costs.prices import Host, Prices
 from staticfire.models.decoding.flags import MOST_CUDA_SLOTS
+from staticfire.runs.promotions import promoted_model
 from staticfire.serving.container import ENDING_SECONDS, JOB_VARIABLE, seconds_affordable
 from staticfire.serving.endpoints import PREFIX, Endpoint
 from staticfire.serving.engine import RoutingEngine, load_engine
@@ -96,7 +97,7 @@ class ServeStage(InferenceStage[ServeResult]):
         endpoint = Endpoint(
             name=config.served_name,
             model=str(config.run or config.model),
-            ledger=config.run if config.run and config.run in backend.runs.names("") else OTHER_USES,
+            ledger=config.run if config.run and not promoted_model(config.run, backend.runs) else OTHER_USES,
             launch=job.launch,
             gpu=flags["gpu"],
             max_usd=flags["max_usd"],

@@ -42,6 +42,7 @@ class Config(DistillFlags, AdapterConfig):
     """Teacher and prompts (part of the recipe)."""
 
     stage: ClassVar[str] = "train_distill"
+    model_flags: ClassVar[tuple[str, ...]] = (*AdapterConfig.model_flags, "teacher")
     one_device: ClassVar[bool] = True
 
     teacher: Text | None = None

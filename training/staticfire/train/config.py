@@ -17,8 +17,6 @@ from staticfire.models.of_runs import CheckpointFlag
 
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONGEST_ROW = 2**17
-_BASE_FLAGS = ("base", "architecture", "checkpoint", "teacher")
-"""These flags name models. A model is part of the recipe, but the spelling of its name is not."""
 
 
 class RunConfig(RecipeFlags, RunFlags):
@@ -67,11 +65,13 @@ class BaseFlags(Flags):
 class TrainingConfig(DataFlags, BaseFlags, RunConfig):
     """The config of a stage that trains a language model on tokenised text."""
 
+    model_flags: ClassVar[tuple[str, ...]] = ("base", "architecture", "checkpoint")
+    """These flags name models. A model is part of the recipe, but the spelling of its name is not."""
     other_sources: ClassVar[tuple[str, ...]] = ()
     """The content of these flags goes into the prepared data, like that of the data flags."""
 
     def recipe(self) -> Json:
-        others = {*self.run_flags.model_fields, *DataFlags.model_fields, *_BASE_FLAGS, *self.other_sources}
+        others = {*self.run_flags.model_fields, *DataFlags.model_fields, *self.model_flags, *self.other_sources}
         return self.model_dump(exclude=others - {"vocab_size"})
 
     def source(self) -> Json:

@@ -64,9 +64,9 @@ def host_on_cpu(config: Flags, workspace: Workspace) -> Host:
     if config.run and not config.fresh and RunFolder(workspace.runs / config.run).record():
         return cpu_host()  # it has its copy of the base, and must resume without the Hub
     # Training only copies the files of its models, except that it merges an adapter, or makes a checkpoint's model.
-    models = [
-        _look_up(name, workspace) for key, name in config.given().items() if key in ("base", "teacher", "world_model")
-    ]
+    teacher = TrainingJob.of(config).task.teacher_asked_for()  # a strategist's --teacher is no model
+    names = [*map(config.given().get, ("base", "world_model")), teacher and teacher.name]
+    models = [_look_up(name, workspace) for name in names if name]
     adapters = [
         model for model in models if (model.folder / ADAPTER_CONFIG).is_file() or model.folder.name == "checkpoints"
     ]
