@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import tempfile
 
 # Before any library reads them. One thread makes weights comparable across processes, and no test may
 # find a real account or reach a real Hub.
@@ -11,6 +12,8 @@ for _name in list(os.environ):
     ):
         del os.environ[_name]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or else each of hundreds of children compiles the source
+_HF_HOME = tempfile.TemporaryDirectory()  # or else a test would find the models that this machine has downloaded
+os.environ["HF_HOME"] = _HF_HOME.name
 os.environ["KAGGLE_API_ENDPOINT"] = "http://127.0.0.1:9"
 
 import pytest  # noqa: E402

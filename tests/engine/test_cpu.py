@@ -99,7 +99,7 @@ def test_a_run_that_chose_bf16_says_so_and_learns_what_fp32_does(text_file, monk
     monkeypatch.setattr(cpu_settings, "_LEAST_BF16_WIDTH", 0)
     monkeypatch.setattr(cpu_settings, "_LEAST_BF16_FLOPS", 0)
     low, wide = (train(text_file, run=each, steps=20, device="cpu", precision=each) for each in ("auto", "fp32"))
-    assert ("threads), bf16" in low.stderr, "threads), fp32" in wide.stderr) == (True, True)
+    assert ("), bf16" in low.stderr, "), fp32" in wide.stderr) == (True, True)
     for name in ("ar_val_loss", "diffusion_val_loss"):
         assert low.result["metrics"][name] == pytest.approx(wide.result["metrics"][name], rel=0.01)
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from staticfire.config.workspace import Workspace
 from staticfire.models.base import find_base
+from staticfire.models.causal.model import CausalModel
 from staticfire.models.hybrid.llama_family import shape_of
 from staticfire.models.hybrid.model import HybridModel
 from staticfire.models.hybrid.task import started_from
@@ -78,7 +79,9 @@ def test_an_earlier_run_is_a_base_and_later_changes_to_it_do_not_reach_the_child
     train(text_file, run="parent", steps=12)
     assert "it started from" in refusal("train_diffusion", base="parent", **flags)
     assert stage("train_diffusion", run="child", steps=2).result["step"] == 2
-    assert "is a hybrid model" in refusal("train_lm", base="parent", data=text_file)
+    causal = CausalModel.load(stage("train_lm", base="child", data=text_file, steps=1, lr=1e-12).result["model"])
+    usable = (expected := parent.causal_logits([1, 50, 60], 3)).isfinite()  # which the mask token is not
+    torch.testing.assert_close(causal.causal_logits([1, 50, 60], 3)[usable], expected[usable])
 
 
 def test_a_damaged_copy_is_made_again_and_a_changed_source_is_refused(bases, text_file, tmp_path, workspace):

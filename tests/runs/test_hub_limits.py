@@ -96,7 +96,7 @@ def stored_name(step):
 UPLOADS = {
     "mirror": lambda folder: HubStore("me/runs", "r").push("id", folder),
     "campaign": lambda folder: HubCampaignStore("me/runs", "c").send(folder, "checkpoints/a"),
-    "publish": lambda folder: publish(folder, "me/runs"),
+    "publish": lambda folder: publish(folder, "me/runs", "r", replace=True),
 }
 
 

@@ -48,7 +48,7 @@ def test_the_result_the_log_and_a_model_that_stands_alone(text_file, workspace, 
         "tokens": 1280,
     }
     assert ran.result == json.loads((workspace.runs / "r" / "result.json").read_text())
-    assert "Training on cpu (1 threads), fp32" in ran.stderr
+    assert "Training on cpu (1 thread), fp32" in ran.stderr
     assert all(word in ran.stderr.splitlines()[-1] for word in ("20/20", " ar ", " diffusion ", "tokens/s", "left"))
     assert "\x1b" not in ran.stderr
     shutil.move(workspace.runs / "r" / "model", tmp_path / "model")

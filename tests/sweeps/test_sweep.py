@@ -88,7 +88,7 @@ def test_it_sweeps_a_users_own_task_from_python(tmp_path):
     result = staticfire.sweep(
         stage="train_custom", task=write_task(tmp_path / "task"), vary={"lr": [1e-6, 0.01]}, steps=8
     )
-    assert (result.metric, result.trials[0].values) == ("val_loss", {"lr": 0.01})
+    assert (result.metric, result.trials[0].values) == ("mean_error", {"lr": 0.01})
     assert staticfire.load(result.best) is not None
 
 

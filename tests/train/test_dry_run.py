@@ -62,7 +62,7 @@ MISTAKES = [
     ({"split": "test"}, "are for hf: data sets", "Drop them"),
     ({"tokenizer": "tokenizer.json", "vocab_size": None}, "is not a tokenizer.json", "save_pretrained"),
     ({"tokenizer": "tokenizer.json"}, "brings its own vocabulary", "Drop --vocab-size"),
-    ({"vocab_size": 100}, "--vocab-size '100'", "greater than or equal to 260"),
+    ({"vocab_size": 100}, "--vocab-size 100", "at least 260"),
     ({"d_model": 100, "n_heads": 12}, "does not split into 12 heads", "multiple of 24"),
     ({"seq_len": 16384}, "--seq-len '16384'", "8192"),
     ({"lr": 30}, "diverges", "Lower --lr"),
@@ -166,15 +166,15 @@ def test_checkpoints_that_outgrow_the_disk_get_a_warning_and_no_repo_is_made(tex
     assert not hub.repos
 
 
-@pytest.mark.parametrize(("layers", "warned"), [(16, False), (24, True)])
-def test_the_hub_needs_room_for_three_checkpoints(workspace, layers, warned):
+@pytest.mark.parametrize(("layers", "warned"), [(8, False), (16, True)])
+def test_the_hub_needs_room_for_four_checkpoints(workspace, layers, warned):
     shape = {"d_model": 4096, "n_heads": 32, "d_ff": 11_008, "n_layers": layers}
     job = task_builder(Config(steps=100_000, gpu="H200:8", hf_repo="me/new", **shape)).filled(32_768, None)
     workload = job.task.workload()
     quote = quote_job(job, job, preview.Preview(32_768, 10**12, True, ""), None, workspace)
     warnings = [text for text in quote.warnings_for(quote.chosen()) if "me/new" in text]
-    assert (3 * workload.checkpoint_bytes > 100e9, len(warnings)) == (warned, warned)
-    assert all(f"up to {3 * workload.checkpoint_bytes / 1e9:.0f} GB" in text for text in warnings)
+    assert (4 * workload.checkpoint_bytes > 100e9, len(warnings)) == (warned, warned)
+    assert all(f"up to {4 * workload.checkpoint_bytes / 1e9:.0f} GB" in text for text in warnings)
 
 
 def test_short_rows_fill_a_micro_batch_by_tokens_and_so_take_fewer_passes():

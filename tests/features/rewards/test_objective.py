@@ -19,7 +19,8 @@ PROMPTS = [[1, 5, 6, 7, 8, 9], [1, 5, 20], [1, 5, 6, 30]]
 
 
 def writer(scorer, *stop_ids):
-    return CausalModel.sharing(scorer, SimpleNamespace(stop_ids=set(stop_ids), unspeakable=list), 64)
+    vocabulary = SimpleNamespace(stop_ids=set(stop_ids), unspeakable=list, special=SimpleNamespace(mask=None))
+    return CausalModel.sharing(scorer, vocabulary, 64)
 
 
 @pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 3})])

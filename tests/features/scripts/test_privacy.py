@@ -26,7 +26,7 @@ def uploaded(tmp_path, **flags):
     config = ScriptFlags(**{name: str(value) for name, value in flags.items()})
     volume = FolderFiles(tmp_path / f"volume-{len(flags)}")
     upload_inputs(config.given(), volume, PurePosixPath("/srv/data"), config)
-    return {name.split("/", 2)[2] for name in volume.walk("uploads") if name.count("/") > 1} | {"train.py"}
+    return {name.split("/", 1)[1] for name in volume.walk("uploads") if "/" in name}
 
 
 def test_ignored_hidden_and_linked_files_stay_at_home_unless_they_are_named(script, tmp_path):
@@ -44,7 +44,7 @@ def test_ignored_hidden_and_linked_files_stay_at_home_unless_they_are_named(scri
     for name, target in links.items():
         (code / name).symlink_to(target)
     flags = {"script": path, "data": tmp_path / "data"}
-    usual = {"train.py", "kept.json", "lib/f.py", "near.py", "rows.txt"}
+    usual = {"train.py", "kept.json", "lib/f.py", "near.py", "data/rows.txt"}
     assert uploaded(tmp_path, **flags) == usual
     assert uploaded(tmp_path, **flags, include="far/, b.json") == usual | {"far/id_rsa", "b.json"}
 

@@ -280,7 +280,9 @@ class Trainer:
 
     def _seed(self, micro_batch: int) -> None:
         """Seeds torch's generator for this micro-batch's dropout."""
-        torch.manual_seed(hash((self.flags.seed, self.step, self.group.rank, micro_batch)))
+        # torch.manual_seed records a traceback for each kind of device that is not in use, which takes milliseconds.
+        seed = torch.default_generator.manual_seed if self.hardware.device.type == "cpu" else torch.manual_seed
+        seed(hash((self.flags.seed, self.step, self.group.rank, micro_batch)))
 
     def _backward(self, micro_batch: Any) -> None:
         with self.hardware.autocast():

@@ -216,7 +216,7 @@ def limits_in_force(given: Json, stored: Json) -> Json:
     """Returns a command's own limits, with those of its run for each kind of limit that it leaves out."""
     money = given if given.keys() & {"budget", "max_usd"} else stored
     limits: Json = {name: money[name] for name in ("budget", "max_usd") if name in money}
-    if limits and (gpu := given.get("gpu") or money.get("gpu")):
+    if limits and (gpu := given.get("gpu") or stored.get("gpu")):
         limits["gpu"] = gpu
     return limits | ({"hours": hours} if (hours := given.get("hours") or stored.get("hours")) else {})
 
