@@ -92,11 +92,11 @@ def quality(folder: Path, split: str, flags: Json) -> list[str]:
     teacher = float(first.metrics["base_accuracy"] or 0)
     found = [
         ("Teacher", teacher, "-", "-"),
-        ("train_distill", first.metrics["accuracy"], student.steps, f"{student.seconds:.0f}"),
+        ("train_distill", first.metrics["accuracy"], student.step, f"{student.seconds:.0f}"),
         (
             "generate, then train_sft",
             second.metrics["base_accuracy"],
-            rival.steps,
+            rival.step,
             f"{answers.seconds + rival.seconds:.0f}",
         ),
     ]

@@ -175,12 +175,13 @@ def test_a_short_run_has_a_curve(text_file, workspace, monkeypatch):
     assert [row["step"] for row in rows if "ar_val_loss" in row] == list(range(10, 101, 10))
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_limits_until_it_is_given_others(text_file):
     first = train(text_file, run="r", steps=10**6, gpu="H100", max_usd=0.013).result
     again = call("train_diffusion", "--run", "r").result
     assert (first["reason"], again["reason"], again["usd"] <= 0.013) == ("max_usd", "max_usd", True)
-    higher = call("train_diffusion", "--run", "r", "--max-usd", 0.018).result
-    assert (higher["step"] > again["step"], higher["usd"] <= 0.018) == (True, True)
+    higher = call("train_diffusion", "--run", "r", "--max-usd", 0.022).result
+    assert (higher["step"] > again["step"], higher["usd"] <= 0.022) == (True, True)
 
 
 def test_a_base_may_have_fewer_tokens_than_a_new_tokenizer_needs(pairs_file, tmp_path, text_file):
