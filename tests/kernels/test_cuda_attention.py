@@ -20,7 +20,7 @@ def backends(card):
 @pytest.mark.parametrize(("model", "backend"), [("T4", "efficient"), ("L4", "flash"), ("H100", "flash")])
 def test_shapes_that_change_get_a_fused_kernel_and_never_cudnn(simulate, text_file, model, backend):
     card = simulate(model)
-    assert train(text_file, steps=2, device="cuda").status == 0
+    assert train(text_file, steps=2, full_sequence=True, device="cuda").status == 0
     assert backend in backends(card) <= {backend, "efficient"}
 
 

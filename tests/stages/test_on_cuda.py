@@ -237,13 +237,13 @@ def test_the_schedulers_models_are_evaluated_as_on_the_cpu(system, on_cpu, each_
 
 @pytest.mark.parametrize("command", ["blocks", "sft"])
 def test_a_loaded_model_writes_with_16_bit_weights_and_cache(on_cpu, each_card, monkeypatch, command):
-    types, write = set(), StaticCache.write
+    types, write, folder = set(), StaticCache.write, on_cpu(command)["model"]
 
     def watched(cache, *arguments):
         types.add((stored := write(cache, *arguments)).dtype)
         return stored
 
     monkeypatch.setattr(StaticCache, "write", watched)
-    model, dtype = staticfire.load(on_cpu(command)["model"], device="cuda"), choose_hardware("cuda", "auto").dtype
+    model, dtype = staticfire.load(folder, device="cuda"), choose_hardware("cuda", "auto").dtype
     assert model.generate("the valve", max_new_tokens=4).new_tokens > 0
     assert (types, model.prepared_network.head_VD.dtype) == ({dtype}, dtype)
