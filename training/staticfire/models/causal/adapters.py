@@ -104,13 +104,17 @@ class SwitchingNetwork(CausalNetwork):
         owners_R = self._owners.setdefault(owners, torch.tensor(owners, device=self.device))
         key = (is_head, id(owners_R))
 
-        def add(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            if (mask_NR := self._masks.get(key)) is None:
-                mask_NR = self._masks[key] = (self._adapters_S if is_head else self._adapters_N)[:, None] == owners_R
-            low_NR = (inputs[0].flatten(0, -2).to(a_IR.dtype) @ a_IR).mul_(mask_NR)
-            return torch.addmm(output.flatten(0, -2), low_NR, b_RO).view_as(output)
+        base = layer.forward
 
-        layer.register_forward_hook(add)
+        def forward(x: Tensor) -> Tensor:
+            if (mask_NR := self._masks.get(key)) is None:
+                adapters_N = self._adapters_S if is_head else self._adapters_N
+                mask_NR = self._masks[key] = (adapters_N[:, None] == owners_R).to(a_IR.dtype)
+            x_NI = x.flatten(0, -2)
+            low_NR = torch.mm(x_NI.to(a_IR.dtype), a_IR).mul_(mask_NR)
+            return torch.addmm(base(x_NI), low_NR, b_RO).view(*x.shape[:-1], -1)
+
+        layer.forward = forward  # a hook would slow down each of hundreds of calls
 
     def _replace_rows(self, rows: Mapping[int, tuple[list[int], Tensor]]) -> None:
         if not rows:
