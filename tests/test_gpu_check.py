@@ -42,6 +42,7 @@ def test_a_peer_that_is_not_installed_is_named_and_skipped(monkeypatch):
     assert "Skipped TRL, defaults: no_such_peer not installed." in sft.lines(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{}, {"ar_fraction": 1}], ids=["hybrid", "causal"])
 def test_the_plain_loop_has_the_default_recipes_loss(flags):
     result = step.measure(choose_hardware("cpu", "auto"), step.TOY | flags, rounds=1, compiled=False)

@@ -186,6 +186,7 @@ def test_overlapping_supervisors_on_a_hub_store_launch_one_job(tmp_path, text_fi
     assert verify(workspace.runs / finish(supervisor("fetch")).result["run"] / "model")
 
 
+@pytest.mark.slow
 def test_a_recurring_job_runs_again_only_when_its_data_changes(tmp_path, workspace):
     (data := tmp_path / "notes.txt").write_text(prose(8000))
     flags = {"data": "notes.txt", "run": "r", "steps": 2} | SMALL_MODEL | QUICK

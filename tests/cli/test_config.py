@@ -29,6 +29,7 @@ def cases(text_file, pairs_file, base, folder):
 NAMES = ["from scratch", "first recipe", "a size by its tokens", "adapted", "an architecture", "lora", "default target"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*NAMES, "pairs", "rewards", "teacher", "custom"])
 def test_the_file_gives_the_same_weights(name, text_file, pairs_file, bases, tmp_path, workspace):
     command, flags = cases(text_file, pairs_file, bases(), tmp_path)[name]

@@ -24,6 +24,7 @@ class Page(HTMLParser):
         self.text += data + "\n"
 
 
+@pytest.mark.slow
 def test_runs_lists_each_run_even_beside_a_damaged_one(text_file, workspace):
     done = train(text_file, run="done", steps=10, gpu="L4").result
     train(text_file, run="failed", steps=10, lr=1e30)

@@ -19,6 +19,7 @@ def test_a_budget_run_always_finishes_never_overspends_and_uses_most_of_its_mone
     assert all(each.rates[-1] < 0.25 for each in outcomes), "the rate must have decayed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decay", ["linear", "cosine", "restarts"])
 def test_corrections_leave_past_steps_alone_and_end_the_decay_at_the_new_target(decay):
     for seed in range(40):

@@ -91,6 +91,7 @@ def test_each_source_is_prepared_once_and_gives_its_share(sources, workspace, ca
     assert "Prepared" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_mixed_run_reports_each_source_and_resumes_to_the_same_weights(sources, workspace, tmp_path):
     words = [*training("web.txt", steps=8, decay="linear", ckpt_every=4), "--data", "my code", "--mix", "1 3"]
     result = call(*words, "--run", "r").result

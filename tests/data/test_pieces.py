@@ -98,6 +98,7 @@ def write_sorted(path, rows):
     return path
 
 
+@pytest.mark.slow
 def test_a_sorted_file_gives_training_text_and_held_out_text_from_all_of_it(tmp_path):
     lines = prose(600_000).splitlines()
     rows = [{"text": f"part{3 * at // len(lines)} {line}"} for at, line in enumerate(lines)]
@@ -168,6 +169,7 @@ def test_what_a_read_adds_is_visited_once_before_anything_is_repeated():
     ]
 
 
+@pytest.mark.slow
 def test_a_raised_target_reads_more_and_changes_no_batch(folder, workspace):
     def batches(steps):
         rows = rows_of(data_of(workspace), 16)
@@ -200,6 +202,7 @@ def test_a_target_in_passes_reads_all_and_a_changed_source_is_refused(folder, wo
     assert "has changed since its beginning" in refusal("train_diffusion", run="r", steps=1000)
 
 
+@pytest.mark.slow
 def test_prepared_data_of_several_folders_serves_by_name_and_as_a_folder(folder, tmp_path, monkeypatch):
     made = stage("prepare_data", data=folder, vocab_size=300, tokens=20_000).result
     assert made["train_tokens"] == 20_000
@@ -209,6 +212,7 @@ def test_prepared_data_of_several_folders_serves_by_name_and_as_a_folder(folder,
     assert train(made["folder"], run="r", batch=2000, steps=2).result["metrics"] == by_name["metrics"]
 
 
+@pytest.mark.slow
 def test_conversations_are_read_in_pieces_too(bases, tmp_path, workspace):
     rows = [
         {"prompt": line[:40] + line[-8:], "response": line[40:], "label": n % 10 > 0} for n, line in enumerate(LINES)

@@ -112,6 +112,7 @@ def outcome(name, kind, vocabulary):
     return "reported" if lost else "whole"
 
 
+@pytest.mark.slow
 def test_every_template_scores_each_answer_once_and_no_prompt():
     outcomes = {kind: Counter() for kind in CONVERSATIONS}
     for name, template in TEMPLATES.items():

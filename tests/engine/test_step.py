@@ -163,6 +163,7 @@ def test_stochastic_rounding_keeps_changes_that_nearest_rounding_drops():
     assert stochastic.float().mean(0).tolist() == pytest.approx([1.3, -0.7], abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_low_memory_halves_the_state_learns_alike_and_resumes_exactly(text_file, workspace, optimizer):
     flags = {"steps": 60, "ckpt_every": 30, "eval_every": 60, "optimizer": optimizer, "device": "cpu"}

@@ -56,6 +56,7 @@ def test_the_markers_of_a_raw_prompt_are_tokens_and_those_in_a_message_are_text(
     assert model.checked("<|im_start|>", DecodingFlags(chat=True))[0].count(start) == 3
 
 
+@pytest.mark.slow
 def test_an_answer_that_never_ends_gets_the_context_and_is_counted_as_cut(scripted, tmp_path):
     model = scripted(["4", "2", "4"])
     result = stage("generate", model=model, prompt="Go", chat=True, temperature=0).result

@@ -15,6 +15,7 @@ from tests.running import QUICK, train
 QUESTION = [{"role": "user", "content": "the rocket"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["train_diffusion", "train_lm"])
 def test_it_gets_a_template_whose_tokens_an_adapter_learns(first, text_file, pairs_file, bases, workspace):
     if first == "train_lm":

@@ -127,6 +127,7 @@ def listing_lines():
     return runs_lines(call("runs", "--local").result)
 
 
+@pytest.mark.slow
 def test_a_dry_run_hands_each_result_on_and_prices_every_step(tmp_path, bases, workspace):
     steps = [
         PRE | {"size": "auto"},

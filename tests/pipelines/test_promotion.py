@@ -15,6 +15,7 @@ from tests.serving.conftest import no_key, serve
 __all__ = ["no_key", "serve"]
 
 
+@pytest.mark.slow
 def test_a_name_stands_for_its_run_everywhere_and_goes_back(text_file, workspace, tmp_path):
     for run, seed in (("a", 0), ("b", 1), ("c", 2)):
         train(text_file, run=run, steps=2, seed=seed)
@@ -51,6 +52,7 @@ def test_nothing_removes_or_changes_a_promoted_model(text_file, workspace):
     assert call("rm", "a", "b", "--yes").result["removed"] == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_shuffled_labels_are_not_promoted_better_data_is_and_a_client_sees_no_error(tmp_path, bases, serve, workspace):
     write_rows(tmp_path / "test.jsonl", labelled(40, seed=9))
     file = write_pipeline(tmp_path, tuning(bases()), promote=GATE, budget=5)
@@ -93,6 +95,7 @@ def test_shuffled_labels_are_not_promoted_better_data_is_and_a_client_sees_no_er
     )
 
 
+@pytest.mark.slow
 def test_the_first_model_has_to_beat_its_base(tmp_path):
     gate = {"run": "@chat", "as": "prod", "data": "chats.jsonl"}
     result = pipeline(
@@ -106,6 +109,7 @@ def test_the_first_model_has_to_beat_its_base(tmp_path):
     assert "needs data or tasks" in pipeline(without_rows, status=2)["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("promote", [None, {"data": "test.jsonl", "metric": "exact", "max_new_tokens": 3}, False])
 def test_a_recurring_job_keeps_a_better_model_unless_told_otherwise(tmp_path, bases, workspace, promote):
     flags = {key: value for key, value in tuning(bases(), run="r").items() if key not in ("name", "stage")}

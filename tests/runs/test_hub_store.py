@@ -99,6 +99,7 @@ def test_a_damaged_upload_a_different_recipe_and_fresh(text_file, tmp_path, work
     assert finish(on_hub(text_file, tmp_path / "d", run="r")).result["step"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("token", "private", "cause"),
     [("", True, "needs a Hub token"), (READ_ONLY_TOKEN, True, "answered 403"), (TOKEN, False, "is public")],

@@ -222,6 +222,7 @@ def test_parse_gives_a_pydantic_object_with_its_logprobs_whole_or_streamed(serve
     assert caught.value.param == "response_format"
 
 
+@pytest.mark.slow
 def test_adapters_share_one_base_and_one_batch_and_each_gives_its_own_text(serve, pairs_file, bases, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(base := save_base(tmp_path / "base"))
     model.get_input_embeddings().weight.data[1:3] = 0  # the template's tokens, whose rows each adapter then trains

@@ -60,6 +60,7 @@ def test_greedy_speculation_equals_ar_on_100_prompts_and_never_takes_more_passes
     assert saved > 50, "drafts must be accepted, or this proves nothing"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"temperature": 1.0}, {"temperature": 1.5, "top_k": 2}], ids=str)
 def test_sampled_speculation_has_the_distribution_of_ar(settings):
     torch.manual_seed(1)

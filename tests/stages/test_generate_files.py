@@ -188,6 +188,7 @@ def test_a_rival_answers_the_same_rows_in_its_own_template(bases, pairs_file, tm
     assert stage("evaluate", run="r", against="r").result["interval"] == [0, 0]
 
 
+@pytest.mark.slow
 def test_routers_preference_models_and_other_tokenizers_are_compared_too(bases, text_file, tmp_path):
     pairs = write_rows(tmp_path / "preferences.jsonl", preferences(40))
     stage("train_dpo", base=bases(), data=pairs, run="liked", steps=3)

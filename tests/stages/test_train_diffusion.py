@@ -116,6 +116,7 @@ def test_fresh_deletes_nothing(text_file, workspace, tmp_path):
     assert weights(aside) == old
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
     "damage",
@@ -197,6 +198,7 @@ def test_running_out_of_memory_lowers_the_micro_batch_and_changes_nothing_else(t
     assert "with one row at a time" in train(text_file, run="none", steps=5).result["error"]
 
 
+@pytest.mark.slow
 def test_hours_pause_a_run_and_count_over_attempts(text_file):
     flags = {"run": "r", "steps": "1B", "log_every": 1000}
     first = train(text_file, **flags, hours=0.0005)

@@ -55,6 +55,7 @@ def test_the_best_model_is_the_runs_wherever_it_is_named(little_text, workspace,
     assert ("Resuming from step 200" in raised.stderr, raised.result["model_step"]) == (True, best)
 
 
+@pytest.mark.slow
 def test_a_paused_run_stands_for_its_best_checkpoint(little_text, workspace):
     train(little_text, **OVERFITS, pause_at=0.9)
     run = RunFolder(workspace.runs / "r")
@@ -66,6 +67,7 @@ def test_a_paused_run_stands_for_its_best_checkpoint(little_text, workspace):
     assert f"checkpoint of step {best} of run r" in child.stderr
 
 
+@pytest.mark.slow
 def test_the_best_is_kept_where_there_is_no_time_to_write_each_improvement(little_text, workspace, monkeypatch):
     train(little_text, **OVERFITS)
     expected = weights(workspace.runs / "r")

@@ -48,6 +48,7 @@ def last_rate(workspace, name="r"):
     return rows[-1]["lr"] / record(workspace, name)["config"]["lr"]
 
 
+@pytest.mark.slow
 def test_a_budget_run_finishes_decayed_within_its_money_and_a_higher_budget_goes_on(text_file, workspace, clock):
     first = train(text_file, run="r", gpu="L4", budget=60 * L4)
     assert (first.result["status"], "the money buys" in first.stderr) == ("finished", True)
@@ -59,6 +60,7 @@ def test_a_budget_run_finishes_decayed_within_its_money_and_a_higher_budget_goes
     assert (more["status"], more["step"] > first.result["step"], more["usd"] <= 100 * L4) == ("finished", True, True)
 
 
+@pytest.mark.slow
 def test_a_corrected_run_resumes_exactly(text_file, workspace, clock, monkeypatch):
     train(text_file, run="whole", gpu="L4", budget=30 * L4)
     advance = Trainer.advance
@@ -136,6 +138,7 @@ def test_size_auto_grows_with_the_money_until_the_data_limits_it():
     assert 10 < 1e8 / parameters(None, 1e12, tokens=10**8) < 40, "a target alone goes by tokens a parameter"
 
 
+@pytest.mark.slow
 def test_size_auto_trains_and_the_same_command_finds_its_run(text_file):
     words = ["train_diffusion", *arguments(data=text_file, size="auto", tokens=4000, **QUICK)]
     first = call(*words)

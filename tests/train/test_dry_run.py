@@ -194,6 +194,7 @@ def test_short_rows_fill_a_micro_batch_by_tokens_and_so_take_fewer_passes():
     assert shown == [f"{filled.micro_batch_tokens:,} tokens", str(filled.micro_batch)]
 
 
+@pytest.mark.slow
 def test_of_a_large_source_it_says_how_much_it_read(tmp_path, monkeypatch):
     monkeypatch.setattr(preview, "SAMPLE_CHARS", 200_000)
     monkeypatch.setattr(preview, "READ_SECONDS", 0)
@@ -205,6 +206,7 @@ def test_of_a_large_source_it_says_how_much_it_read(tmp_path, monkeypatch):
     assert data["train_tokens"] == pytest.approx(call("prepare_data", *flags).result["train_tokens"], rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{"ar_fraction": 1}, {}, {"size": "small", "n_layers": 3, "full_sequence": True}])
 def test_the_formulas_of_a_launch_agree_with_the_traced_model(text_file, workspace, flags):
     corpus = prepare_corpus(DataFlags(data=str(text_file)), workspace, 1024, 2)

@@ -20,6 +20,7 @@ from tests.running import QUICK, ROOT, arguments, call, flip_a_bit, prose, train
 from tests.tasks import write_task
 
 
+@pytest.mark.slow
 def test_every_stage_takes_a_paused_run_and_says_which_checkpoint(text_file, workspace, tmp_path):
     result = train(text_file, run="r", steps=12, pause_at=0.5, ckpt_every=2).result
     before = sorted(path for path in (workspace.runs / "r").rglob("*"))
@@ -66,6 +67,7 @@ def test_a_damaged_newest_checkpoint_is_passed_over_aloud(text_file, workspace):
     assert ("newest sound checkpoint" in said, "checkpoint of step 4" in said) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lm", "sft", "hybrid LoRA", "router", "custom", "world model", "strategist"])
 def test_the_model_of_a_checkpoint_is_the_one_that_the_run_would_write(
     kind, text_file, pairs_file, bases, system, scheduler_base, tmp_path, workspace
@@ -106,6 +108,7 @@ def rate_explodes(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_diverged_run_stops_keeps_its_best_checkpoint_and_rolls_back(text_file, workspace, rate_explodes):
     flags = {"run": "r", "steps": 300, "lr": 0.02, "ckpt_every": 5, "keep_checkpoints": 2, "eval_every": 20}
     failed = train(text_file, **flags).result

@@ -50,6 +50,7 @@ def test_the_loss_and_its_gradients_are_trls(beta):
         torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{}, {"on_policy": 0.25, "beta": 0.1}, {"text_only": True}])
 def test_the_student_comes_to_agree_and_its_figure_is_that_of_its_greedy_answers(
     flags, teacher, prompts, bases, tmp_path
@@ -74,6 +75,7 @@ def test_the_student_comes_to_agree_and_its_figure_is_that_of_its_greedy_answers
     assert "USD for 1,000 answers, teacher" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_with_another_tokenizer_it_learns_the_text_and_says_so(teacher, prompts, tmp_path):
     flags = {"teacher": teacher, "base": save_base(tmp_path / "other", "qwen2"), "data": prompts}
     ran = stage("train_distill", **flags | LEARNING)
@@ -95,6 +97,7 @@ def test_a_student_without_a_template_takes_the_teachers(teacher, prompts, tmp_p
     assert "<|im_start|>" in transformers.AutoTokenizer.from_pretrained(ran.result["model"]).chat_template
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["teacher", "base"])
 def test_either_model_may_cap_its_logits_and_have_a_larger_vocabulary(side, bases, prompts, tmp_path):
     odd = save_base(tmp_path / "odd", "gemma2", byte_level_tokenizer("llama"), head_dim=8, vocab_size=448)
@@ -115,6 +118,7 @@ def test_a_model_has_nothing_to_learn_from_itself_and_a_hybrid_run_can_teach(bas
     )
 
 
+@pytest.mark.slow
 def test_answers_are_made_once_and_a_paused_run_ends_as_an_unbroken_one(teacher, prompts, bases, tmp_path, monkeypatch):
     copy = shutil.copytree(teacher, tmp_path / "teacher")
     flags = {"teacher": copy, "base": bases(), "data": prompts, "on_policy": 0.5, "precision": "bf16"} | SHORT

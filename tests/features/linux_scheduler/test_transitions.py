@@ -190,6 +190,7 @@ def children_of(pid):
     return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
 
+@pytest.mark.slow
 @measurable
 def test_a_recording_renices_only_its_children_and_shows_the_actions_effect(tmp_path, monkeypatch):
     changed, renice = set(), os.setpriority

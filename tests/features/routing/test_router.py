@@ -69,6 +69,7 @@ def test_a_router_learns_and_evaluate_compares_it_with_the_baselines(trained, ro
     assert ("Model alone" in page.text, "b" in dict(page.tags)) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_text", [True, False])
 def test_a_router_without_an_encoder_is_compared_with_a_frozen_one(bases, encoder, tmp_path, keeps_text):
     data, test = write_sheet(tmp_path / "a.csv", routes(8)), write_sheet(tmp_path / "b.csv", routes(20, seed=1))
