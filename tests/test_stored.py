@@ -47,6 +47,17 @@ def test_repeating_a_command_finds_its_run_and_data_and_ends_with_the_releases_w
     assert distance(found) < 0.01 * distance(paused)  # another CPU rounds otherwise
 
 
+def test_a_released_run_on_one_thread_keeps_the_micro_batch_that_it_had_come_to(tmp_path, monkeypatch):
+    shutil.copytree(PAUSED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    command = COMMANDS["46dcf70"]["lm"]
+    record = json.loads((file := tmp_path / "home" / "runs" / command["run"] / "config.json").read_text())
+    record["execution"]["micro_batch"] = 1  # as after running out of memory
+    file.write_text(json.dumps(record))
+    ran = stage(command["stage"], eval_tokens=256, device="cpu", **command["flags"])
+    assert "with a micro-batch of 1." in ran.stderr
+
+
 def test_recorded_transitions_of_format_version_2_open():
     transitions = TransitionSet.read(PAUSED / "transitions")
     assert (len(transitions.train.actions_N), transitions.has_ratios, transitions.window_ms) == (4, True, 20)

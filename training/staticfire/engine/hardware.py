@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from staticfire.config.console import say
+from staticfire.config.console import counted, say
 from staticfire.config.errors import InputError, RunError
 from staticfire.engine import xla
 from staticfire.engine.flags import Precision
@@ -124,7 +124,7 @@ def choose_hardware(device_flag: str, precision: Precision, processes: int = 1, 
             raise InputError(f"A {name} has no bf16 arithmetic. Drop --precision, or give {native}.")
     else:
         # Whether bf16 pays on a CPU depends on the job too, so a run decides that for itself.
-        name = "Apple GPU" if device.type == "mps" else f"{torch.get_num_threads()} threads"
+        name = "Apple GPU" if device.type == "mps" else counted(torch.get_num_threads(), "thread")
         native = "fp32"
     return Hardware(device, native if precision == "auto" else precision, name)
 

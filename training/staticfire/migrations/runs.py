@@ -10,7 +10,7 @@ FIRST_METHOD: Json = {"prompt": "numbers", "teacher": "rule", "simulator": "neig
 
 
 def upgrade_record(stored: Json) -> Json:
-    """Gives config.json the recipe flags that came later, with the values that the run has trained with."""
+    """Gives config.json the flags and names that came later, with the values that the run has trained with."""
     recipe = stored.get("config")
     if not isinstance(recipe, dict):
         return stored
@@ -21,6 +21,8 @@ def upgrade_record(stored: Json) -> Json:
     if stored.get("stage") == "run_script":  # this also keeps keys out of a new record
         recipe = recipe | {"args": masked_arguments(str(recipe["args"]))}
         recipe["requirements"] = masked(str(recipe["requirements"]))
+    if (execution := stored.get("execution") or {}).get("name") == "1 threads":  # by its name a run knows its machine
+        stored = stored | {"execution": execution | {"name": "1 thread"}}
     budget = stored.get("budget")
     return {"limits": {"budget": budget, "max_usd": budget} if budget else {}} | stored | {"config": recipe}
 
