@@ -24,7 +24,7 @@ def steps_in(files):
     return sorted(int(name.split("step_")[1][:12]) for name in files if name.endswith("manifest.json"))
 
 
-@pytest.mark.slow
+@slow
 def test_an_empty_machine_resumes_through_429_and_503_to_the_same_weights(text_file, workspace, tmp_path, hub):
     generator, statuses, failed_last = random.Random(0), itertools.cycle([429, 503]), set()
 
@@ -99,7 +99,7 @@ def test_a_damaged_upload_a_different_recipe_and_fresh(text_file, tmp_path, work
     assert finish(on_hub(text_file, tmp_path / "d", run="r")).result["step"] == 1
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize(
     ("token", "private", "cause"),
     [("", True, "needs a Hub token"), (READ_ONLY_TOKEN, True, "answered 403"), (TOKEN, False, "is public")],

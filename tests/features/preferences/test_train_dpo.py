@@ -165,7 +165,7 @@ def interrupted_at(monkeypatch, *steps):
     monkeypatch.setattr(Trainer, "advance", interrupted)
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_resume_gives_the_same_bits_and_no_pair_meets_the_reference_again(bases, data, workspace, monkeypatch, kind):
     flags = data | KINDS[kind] | {"base": bases(), "steps": 6, "batch": 4, "micro_batch": 3, "lr": 0.003}
@@ -239,7 +239,7 @@ def test_a_run_learns_its_pairs_and_every_stage_takes_it(bases, pairs_file, work
     assert again["base_likelihood_accuracy"] == metrics["likelihood_accuracy"]
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_dry_run_shows_a_pair_and_counts_the_reference(bases, data, workspace, kind):
     ran = stage("train_dpo", dry_run=True, base=bases(), batch=5, **data | KINDS[kind])

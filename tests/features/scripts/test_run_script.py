@@ -130,7 +130,7 @@ def test_an_interrupt_reaches_it_as_sigterm(script, workspace, number):
     assert (finish(process).status, (files(workspace) / "count").read_text()) == (128 + number, "1")
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize(
     ("body", "warnings"),
     [
